@@ -1,0 +1,92 @@
+"""Picks the device, the dtype, and the fastest backend that passes its self-test."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import torch
+
+from lorafleet_kernels.cpu import backend as cpu
+from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.selftest import SelfTest
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class UnusableDevice(Exception):
+    pass
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UnusableDevice(
+            f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and that torch is a CUDA "
+            "build that the driver supports (drivers older than 580 need a CUDA 12.6 build)."
+        )
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        major, minor = torch.cuda.get_device_capability()
+        build = "13.0 (cu130)" if major >= 10 else "12.6 (cu126)"
+        raise UnusableDevice(
+            f"torch {torch.__version__} cannot run on this GPU (sm_{major}{minor}): {error}. "
+            f"Install a build of torch for CUDA {build}."
+        ) from error
+    return torch.device("cuda")
+
+
+def choose_dtype(wanted: str, checkpoint: str, device: torch.device) -> torch.dtype:
+    dtype = DTYPES.get(checkpoint, torch.float32) if wanted == "auto" else DTYPES[wanted]
+    if dtype == torch.bfloat16 and device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        if major < 8 and wanted != "auto":
+            raise UnusableDevice(f"this GPU (sm_{major}{minor}) has no bfloat16: use float16")
+        if major < 8:
+            log.warning("This GPU (sm_%d%d) has no bfloat16: using float16.", major, minor)
+            return torch.float16
+    return dtype
+
+
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, threads: int, heads: int, kv_heads: int, head_dim: int
+) -> Kernels:
+    for name, build in _candidates(device, dtype, threads).items():
+        try:
+            kernels = build()
+            SelfTest(kernels).run(heads, kv_heads, head_dim)
+        except Exception as error:  # compilers and drivers raise anything
+            log.warning("The %s kernels cannot be used: %s: %s", name, type(error).__name__, error)
+        else:
+            log.info("Using the %s kernels, which passed their self-test.", kernels.name)
+            return kernels
+    log.warning(
+        "SLOW PATH: using the reference kernels. Answers are right, but several times slower."
+    )
+    return Kernels(device, dtype)
+
+
+def _candidates(
+    device: torch.device, dtype: torch.dtype, threads: int
+) -> dict[str, Callable[[], Kernels]]:
+    if device.type == "cuda":
+        return {"triton": functools.partial(_triton, device, dtype)}
+    try:
+        variants = cpu.variants()
+    except ImportError as error:
+        log.warning(
+            "The native CPU kernels were not built (%s). Install a C++17 compiler and Python's "
+            "headers, then install lorafleet again.",
+            error,
+        )
+        return {}
+    return {f"native-{v}": functools.partial(cpu.CpuKernels, v, dtype, threads) for v in variants}
+
+
+def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+    from lorafleet_kernels.gpu.backend import TritonKernels  # Triton exists only on Linux
+
+    return TritonKernels(device, dtype)

@@ -1,0 +1,104 @@
+// Causal attention over the paged cache. A task takes one chunk of queries and one KV head, and
+// its rows are the (token, query head) pairs that share that head.
+#pragma once
+#include "product.h"
+#include "threads.h"
+
+// One KV head of one sequence.
+template <class W>
+struct Pages {
+  const W *keys, *values;
+  const std::int32_t* table;
+  i64 block_stride, head_dim;
+
+  const W* key_column(i64 token) const {
+    return keys + table[token / BLOCK_TOKENS] * block_stride + token % BLOCK_TOKENS;
+  }
+  const W* value_block(i64 token) const {
+    return values + table[token / BLOCK_TOKENS] * block_stride;
+  }
+};
+
+// Scores for `length` keys, rounded up to whole vectors. The excess is whatever the block holds.
+template <int ROWS, class W>
+void score(float* scores, i64 stride, const float* q, const Pages<W>& pages, i64 length) {
+  for_each_column_tile(ceil_div(length, LANES) * LANES, [&](i64 token, auto vectors, auto) {
+    const W* keys[vectors];
+    UNROLL for (int v = 0; v < vectors; v++) keys[v] = pages.key_column(token + v * LANES);
+    Floats sums[ROWS][vectors] = {};
+    accumulate(sums, q, pages.head_dim, pages.head_dim,
+               [&](i64 d, int v) { return load(keys[v] + d * BLOCK_TOKENS); });
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int v = 0; v < vectors; v++)
+        store(scores + r * stride + token + v * LANES, sums[r][v]);
+  });
+}
+
+// Turns the first `visible` scores into unnormalised weights and the rest into zeros.
+// Returns what normalises them.
+inline float soften(float* scores, i64 visible, i64 length) {
+  const i64 padded = ceil_div(length, LANES) * LANES;
+  std::fill(scores + visible, scores + padded, -INFINITY);
+  Floats peaks = load(scores), total = {};
+  for (i64 i = LANES; i < padded; i += LANES) peaks = larger(peaks, load(scores + i));
+  float peak = peaks[0];
+  for (int i = 1; i < LANES; i++) peak = std::max<float>(peak, peaks[i]);
+  for (i64 i = 0; i < padded; i += LANES) {
+    Floats weights = exponential(load(scores + i) - peak);
+    store(scores + i, weights);
+    total += weights;
+  }
+  return 1 / sum(total);
+}
+
+template <int ROWS, class W>
+void mix(float* const* out, const float* norms, const float* weights, i64 stride,
+         const Pages<W>& pages, i64 length) {
+  for_each_column_tile(pages.head_dim, [&](i64 column, auto vectors, auto lanes) {
+    Floats sums[ROWS][vectors] = {};
+    for (i64 token = 0; token < length; token += BLOCK_TOKENS) {
+      const W* values = pages.value_block(token) + column;
+      accumulate(sums, weights + token, stride, std::min<i64>(BLOCK_TOKENS, length - token),
+                 [&](i64 t, int v) { return load(values + t * pages.head_dim + v * LANES, lanes); });
+    }
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int v = 0; v < vectors; v++)
+        store(out[r] + column + v * LANES, sums[r][v] * norms[r], lanes);
+  });
+}
+
+inline void attention(i64 dtype, float* out, const float* q, void* keys, void* values,
+                      const AttentionChunk* chunks, i64 chunk_count, const std::int32_t* tables,
+                      i64 table_stride, i64 heads, i64 head_dim, i64 kv_heads, float scale) {
+  const i64 group = heads / kv_heads, head_size = head_dim * BLOCK_TOKENS;
+  with_dtype(dtype, [&](auto* type) {
+    using W = std::remove_pointer_t<decltype(type)>;
+    parallel(chunk_count * kv_heads, [&](i64 task) {
+      const AttentionChunk chunk = chunks[task / kv_heads];
+      const i64 kv_head = task % kv_heads, row_count = chunk.tokens * group;
+      const Pages<W> pages{static_cast<W*>(keys) + kv_head * head_size,
+                           static_cast<W*>(values) + kv_head * head_size,
+                           tables + chunk.sequence * table_stride, kv_heads * head_size, head_dim};
+      const auto visible = [&](i64 row) { return chunk.first_position + row / group + 1; };
+      const i64 stride = ceil_div(visible(row_count - 1), BLOCK_TOKENS) * BLOCK_TOKENS;
+      float* scores = scratch(PRODUCT_ROWS * (stride + head_dim));
+      float* queries = scores + PRODUCT_ROWS * stride;
+      for (i64 first = 0; first < row_count; first += PRODUCT_ROWS) {
+        with_constant<PRODUCT_ROWS>(row_count - first, [&](auto rows) {
+          const i64 length = visible(first + rows - 1);
+          float *outputs[rows], norms[rows];
+          for (i64 r = 0; r < rows; r++) {
+            const i64 token = chunk.first_token + (first + r) / group;
+            const i64 at = (token * heads + kv_head * group + (first + r) % group) * head_dim;
+            for (i64 d = 0; d < head_dim; d++) queries[r * head_dim + d] = q[at + d] * scale;
+            outputs[r] = out + at;
+          }
+          score<rows>(scores, stride, queries, pages, length);
+          for (i64 r = 0; r < rows; r++)
+            norms[r] = soften(scores + r * stride, visible(first + r), length);
+          mix<rows>(outputs, norms, scores, stride, pages, length);
+        });
+      }
+    });
+  });
+}

@@ -1,0 +1,170 @@
+// One vector type, as wide as the compiler's flags allow. Only this file knows instruction sets.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#include "tables.h"
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+constexpr int LANES = 16, REGISTERS = 32;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+// Accumulators stay in registers only if every loop over them is unrolled.
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef std::uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+
+struct BFloat16 {
+  std::uint16_t bits;
+};
+struct Float16 {
+  std::uint16_t bits;
+};
+
+template <class To>
+INLINE To read_as(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats load(const float* from) { return read_as<Floats>(from); }
+
+template <class Half>
+INLINE Words load_bits(const Half* from) {
+  // GCC splits the generic conversion in two halves.
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32(read_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(read_as<__m128i>(from));
+#else
+  return __builtin_convertvector(read_as<Shorts>(from), Words);
+#endif
+}
+
+INLINE Floats load(const BFloat16* from) { return (Floats)(load_bits(from) << 16); }
+
+INLINE Floats load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read_as<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Floats)vcvt_f32_f16(read_as<float16x4_t>(from));
+#else
+  // The product moves the exponent's bias, and normalises subnormals on the way.
+  Words bits = load_bits(from);
+  Words magnitude = (Words)((Floats)((bits & 0x7fff) << 13) * 0x1p112f);
+  Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Floats)(magnitude | not_finite | (bits & 0x8000) << 16);
+#endif
+}
+
+// The first `count` values and then zeros, without reading past them.
+template <class T>
+INLINE Floats load(const T* from, i64 count) {
+  if (count >= LANES) return load(from);
+  T padded[LANES] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+INLINE void store(float* to, Floats values, i64 count = LANES) {
+  if (count >= LANES) {
+    std::memcpy(to, &values, sizeof values);
+  } else if (count > 0) {
+    Floats spilled = values;
+    std::memcpy(to, &spilled, count * sizeof(float));
+  }
+}
+
+// Each `narrow` rounds to nearest even, as torch does.
+INLINE void narrow(float* to, float value) { *to = value; }
+
+INLINE void narrow(BFloat16* to, float value) {
+  auto bits = read_as<std::uint32_t>(&value);
+  to->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE void narrow(Float16* to, float value) {
+  auto bits = read_as<std::uint32_t>(&value);
+  float size = std::fabs(value);
+  std::uint32_t magnitude;
+  if (!(size < 65520.0f)) {
+    magnitude = value != value ? 0x7e00 : 0x7c00;
+  } else if (size < 0x1p-14f) {
+    magnitude = std::lrint(size * 0x1p24f);
+  } else {
+    magnitude = ((bits & 0x7fffffff) - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  }
+  to->bits = magnitude | (bits >> 16 & 0x8000);
+}
+
+INLINE Floats larger(Floats a, Floats b) {
+  Words first = (Words)(a > b);
+  return (Floats)(((Words)a & first) | ((Words)b & ~first));
+}
+
+INLINE float sum(Floats values) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[LANES / 4];
+  std::memcpy(parts, &values, sizeof values);
+  UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// e^x to about one unit in the last place, and 0 below -87. NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+  Words underflows = (Words)(x < -87.0f);
+  x = -larger(splat(-88.0f), -larger(splat(-87.0f), x));
+  const float integer_grid = 0x1.8p23f;
+  Floats shifted = x * 1.44269504f + integer_grid;
+  Floats power = shifted - integer_grid;
+  Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts
+  Floats series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * r + term;
+  return (Floats)((Words)(series * (Floats)(((Words)shifted + 127) << 23)) & ~underflows);
+}
+
+// Calls `body` with `count`, from 1 to MAX, as a compile-time constant.
+template <int MAX, class Body>
+INLINE void with_constant(i64 count, Body&& body) {
+  if (count >= MAX) return body(std::integral_constant<int, MAX>{});
+  if constexpr (MAX > 1) with_constant<MAX - 1>(count, body);
+}
+
+// Calls `body` with a null pointer to the element type that `code` stands for in backend.py.
+template <class Body>
+void with_dtype(i64 code, Body&& body) {
+  if (code == 0) return body(static_cast<float*>(nullptr));
+  if (code == 1) return body(static_cast<BFloat16*>(nullptr));
+  body(static_cast<Float16*>(nullptr));
+}
+
+// This thread's working memory, aligned to a cache line and valid until its next call.
+inline float* scratch(i64 floats) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> lines;
+  if (i64(lines.size()) * 16 <= floats) lines.resize(floats / 16 + 1);
+  return lines.data()->values;
+}

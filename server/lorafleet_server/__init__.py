@@ -1,0 +1,1 @@
+"""The inference pod: `models/` and `engine/` compute, `text/` tokenises, `api/` speaks HTTP."""

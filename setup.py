@@ -1,0 +1,31 @@
+"""Builds the CPU kernels, once per instruction set. All else is in pyproject.toml."""
+
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("kernels/lorafleet_kernels/cpu/src")
+# Hidden symbols keep one variant's inline functions from standing in for another's.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
+VARIANTS = {"portable": []}
+if sysconfig.get_platform().endswith("x86_64"):
+    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"lorafleet_kernels.cpu._{variant}",
+            sources=[str(SOURCES / "module.cpp")],
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            define_macros=[("VARIANT", f"_{variant}"), ("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=[*FLAGS, *flags],
+            extra_link_args=["-pthread"],
+            py_limited_api=True,
+            optional=True,  # without a compiler the package installs, and warns when it starts
+        )
+        for variant, flags in VARIANTS.items()
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,123 @@
+"""Each tuned backend that this machine can run, against the reference."""
+
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorafleet_kernels.choose import DTYPES
+from lorafleet_kernels.cpu.backend import CpuKernels, variants
+from lorafleet_kernels.selftest import SelfTest
+from lorafleet_kernels.tables import KVCache, plan_attention
+
+GPU = torch.cuda.is_available()
+NATIVE = [f"{variant}-{dtype}" for variant in variants() for dtype in DTYPES]
+# The interpreter's bf16 products are wrong, so bf16 is run only on a GPU.
+TRITON = [
+    pytest.param(f"triton-{dtype}", marks=pytest.mark.slow)
+    for dtype in DTYPES
+    if sys.platform == "linux" and (dtype != "bfloat16" or (GPU and torch.cuda.is_bf16_supported()))
+]
+
+
+def build(name):
+    variant, dtype = name.split("-")
+    if variant != "triton":
+        return CpuKernels(variant, DTYPES[dtype], threads=2)
+    from lorafleet_kernels.gpu.backend import TritonKernels
+
+    return TritonKernels(torch.device("cuda" if GPU else "cpu"), DTYPES[dtype])
+
+
+@pytest.fixture(params=NATIVE + TRITON)
+def check(request):
+    return SelfTest(build(request.param))
+
+
+@pytest.fixture(params=NATIVE)
+def native(request):
+    return SelfTest(build(request.param))
+
+
+def test_start_up_self_test_passes(check):
+    check.run(heads=9, kv_heads=3, head_dim=64)
+
+
+def test_qwen2_mlp_of_18944_by_rank_8_has_a_kernel(check):
+    check.lora(64, (18944, 18944), [(8, 8)], [(2, 0)])
+    check.lora(18944, (64,), [(8,)], [(2, 0)])
+
+
+def test_ranks_1_to_600_mix_in_one_batch_with_tokens_that_have_no_adapter(check):
+    ranks = [1, 3, 4, 10, 32, 65, 600]
+    runs = [(2, None), *((1 + 4 * slot, slot) for slot in range(len(ranks))), (3, None), (1, 0)]
+    check.lora(70, (45,), [(rank,) for rank in ranks], runs)
+
+
+def test_any_subset_of_fused_modules_is_applied(check):
+    ranks = [(8 * (n & 1), 3 * (n >> 1 & 1), 17 * (n >> 2)) for n in range(8)]
+    check.lora(48, (64, 24, 24), ranks, [(2, slot) for slot in range(8)])
+
+
+def test_odd_vocabulary_takes_an_adapter(check):
+    check.lora(32, (4099,), [(5,)], [(1, None), (3, 0)])
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(4, 4, 6), (7, 1, 80), (4, 2, 128), (2, 1, 256)]
+)
+def test_attention_mixes_prefill_and_decode(check, heads, kv_heads, head_dim):
+    check.attention(heads, kv_heads, head_dim, [(0, 1), (0, 33), (15, 1), (16, 1), (140, 18)])
+
+
+@pytest.mark.parametrize("shape", [(1, 50257, 64), (33, 515, 296), (300, 70, 2050)])
+def test_linear_on_odd_vocabularies_and_several_row_blocks(native, shape):
+    native.linear(*shape, bias=False)
+
+
+@given(st.integers(1, 45), st.integers(1, 100), st.integers(1, 100), st.booleans())
+def test_linear_and_pointwise_on_any_shape(native, tokens, outputs, inputs, bias):
+    native.linear(tokens, outputs, inputs, bias)
+    native.pointwise(tokens, inputs)
+
+
+@settings(max_examples=10)
+@given(st.data())
+def test_lora_on_any_shape(check, data):
+    widths = tuple(data.draw(st.lists(st.integers(1, 150), min_size=1, max_size=3)))
+    ranks = data.draw(st.lists(st.tuples(*[st.integers(0, 40)] * len(widths)), min_size=1))[:3]
+    run = st.tuples(st.integers(1, 20), st.sampled_from([*range(len(ranks)), None]))
+    runs = data.draw(st.lists(run, min_size=1, max_size=4))
+    check.lora(data.draw(st.integers(1, 150)), widths, ranks, runs)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_native_linear_gives_a_token_the_same_bits_in_any_batch(name):
+    kernels = build(name)
+    layer, x = kernels.pack(torch.randn(200, 300)), torch.randn(50, 300)
+    assert torch.equal(kernels.linear(x, layer)[37:38], kernels.linear(x[37:38], layer))
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_native_cache_rounds_as_torch_does_at_the_edges(name):
+    kernels = build(name)
+    edges = [0.0, 2**-25, 3e-8, 2**-14 - 2**-26, 1 + 2**-11, 1 + 2**-8, 65519, 65520, 1e9]
+    values = torch.tensor([*edges, torch.inf, torch.nan])
+    values = torch.cat([values, -values])
+    size, cpu = len(values), kernels.device
+    cache, batch = KVCache.empty(1, 1, size, kernels.dtype, cpu), plan_attention([(0, 1, [0])], cpu)
+    qkv = torch.cat([torch.zeros(2 * size), values])[None]
+    q = kernels.rotate_and_store(qkv, torch.zeros(1, size), cache, batch)
+    read_back = kernels.attention(q, cache, batch, 1.0)[0]
+    expected = values.to(kernels.dtype).float()
+    torch.testing.assert_close(read_back, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("variant", variants())
+def test_native_silu_is_right_far_from_zero(variant):
+    gates = torch.tensor([-1e4, -100, -87.5, -20, -1e-6, 0, 20, 87.5, 100, 1e4, torch.nan])
+    gated = build(f"{variant}-float32").silu_gate(torch.cat([gates, torch.ones(11)])[None])[0]
+    expected = torch.nn.functional.silu(gates)
+    torch.testing.assert_close(gated, expected, rtol=1e-6, atol=1e-30, equal_nan=True)
