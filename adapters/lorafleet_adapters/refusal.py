@@ -1,0 +1,51 @@
+"""Why an adapter is not served. A condition, an event and an HTTP error all say the same."""
+
+from enum import StrEnum
+
+_LONGEST_MESSAGE = 1000  # messages quote users' files, and an event holds 1,024 bytes or so
+
+
+class Reason(StrEnum):
+    SOURCE_NOT_FOUND = "SourceNotFound"
+    SOURCE_FORBIDDEN = "SourceForbidden"
+    SOURCE_UNAVAILABLE = "SourceUnavailable"
+    DIGEST_MISMATCH = "DigestMismatch"
+    INVALID_ADAPTER = "InvalidAdapter"
+    UNSUPPORTED_FEATURE = "UnsupportedFeature"
+    BASE_MODEL_MISMATCH = "BaseModelMismatch"
+    TOO_LARGE = "TooLarge"
+    NAME_CONFLICT = "NameConflict"
+    NO_PODS = "NoPods"
+    INSUFFICIENT_CAPACITY = "InsufficientCapacity"
+    LOAD_FAILED = "LoadFailed"
+
+
+_PASSING = {Reason.SOURCE_UNAVAILABLE, Reason.NO_PODS, Reason.INSUFFICIENT_CAPACITY}
+
+
+class Refusal(Exception):
+    def __init__(self, reason: Reason, message: str, retry: bool = False) -> None:
+        message = printable(message)
+        super().__init__(reason, message, retry)
+        self.reason = reason
+        self.message = message
+        self.retry = retry or reason in _PASSING  # whether the same inputs may work later
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"
+
+
+def printable(text: str) -> str:
+    """One line of bounded length, so that users' text cannot forge a log line or flood a status."""
+    if len(text) > _LONGEST_MESSAGE:  # the end says what to do
+        text = f"{text[: _LONGEST_MESSAGE // 2 - 5]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal(Reason.INVALID_ADAPTER, message)
+
+
+def unsupported(what: str, remedy: str = "") -> Refusal:
+    remedy = remedy or "Train a plain LoRA, or merge this one into its base with PEFT."
+    return Refusal(Reason.UNSUPPORTED_FEATURE, f"{what}, which lorafleet does not serve. {remedy}")

@@ -1,0 +1,1 @@
+"""Where adapters come from. Each source ends as a local folder, pinned to one revision."""

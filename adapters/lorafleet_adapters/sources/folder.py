@@ -1,0 +1,50 @@
+"""`file://` and `./` sources, which are read where they lie."""
+
+import os
+from pathlib import Path
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources import files
+from lorafleet_adapters.sources.location import Fetched, Source
+
+
+def fetch(source: Source) -> Fetched:
+    if source.revision:
+        raise Refusal(Reason.SOURCE_NOT_FOUND, f"{source.uri} is a folder, and has no revisions.")
+    path = (source.root or Path()) / source.uri.removeprefix("file://") / (source.subfolder or "")
+    try:
+        _check_allowed(path, source)
+        folder, names = files.choose(_listing(path), str(path))
+        for name in names:  # a link may lead out of the root
+            _check_allowed(path / folder / name, source)
+    except PermissionError as error:
+        message = f"{error.filename} may not be read. Check its owner and mode."
+        raise Refusal(Reason.SOURCE_FORBIDDEN, message) from error
+    except NotADirectoryError as error:
+        message = f"{path} is not a folder. Give the folder that holds {files.CONFIG}."
+        raise Refusal(Reason.SOURCE_NOT_FOUND, message) from error
+    except (OSError, ValueError, RuntimeError) as error:  # absent, too long, or a loop of links
+        cause = getattr(error, "strerror", error)
+        message = f"there is no folder at {path} ({cause}). Check the path."
+        raise Refusal(Reason.SOURCE_NOT_FOUND, message) from error
+    return Fetched(path / folder)
+
+
+def _check_allowed(path: Path, source: Source) -> None:
+    if source.trusted:
+        return
+    if source.root is None:
+        message = "local sources are off. Start the operator with --local-root to allow a volume."
+        raise Refusal(Reason.SOURCE_FORBIDDEN, message)
+    if not path.resolve().is_relative_to(source.root.resolve()):
+        message = f"{path} leads outside {source.root}. Put the adapter's files under that folder."
+        raise Refusal(Reason.SOURCE_FORBIDDEN, message)
+
+
+def _listing(path: Path) -> dict[str, int]:
+    """Regular files here and, if no adapter is here, one level down, where checkpoints lie."""
+    entries = list(path.iterdir())
+    if not (path / files.CONFIG).exists():
+        folders = [e for e in entries if e.is_dir() and os.access(e, os.R_OK | os.X_OK)]
+        entries += [inner for folder in folders for inner in folder.iterdir()]
+    return {e.relative_to(path).as_posix(): e.stat().st_size for e in entries if e.is_file()}

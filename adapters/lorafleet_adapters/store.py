@@ -1,0 +1,56 @@
+"""A folder of artifacts by digest. A file appears under its digest whole or not at all."""
+
+import contextlib
+import hashlib
+import re
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from lorafleet_adapters.refusal import Reason, Refusal
+
+DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, digest: str) -> Path:
+        if not re.fullmatch(DIGEST_PATTERN, digest):
+            raise ValueError(f"{digest!r} is not a digest")
+        return self.folder / f"{digest.replace(':', '-')}.safetensors"
+
+    def holds(self, digest: str) -> bool:
+        """Reads the whole file, since a disk can damage it."""
+        try:
+            return digest_of(self.path(digest)) == digest
+        except FileNotFoundError:
+            return False
+
+    @contextlib.contextmanager
+    def incoming(self) -> Iterator[Path]:
+        """A path to write to. It is gone afterwards, unless `keep` has taken it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        path = self.folder / f"incoming-{uuid.uuid4().hex}"
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def keep(self, path: Path, expected: str | None = None) -> str:
+        digest = digest_of(path)
+        if expected not in (None, digest):
+            raise Refusal(
+                Reason.DIGEST_MISMATCH, f"the bytes given for {expected} are {digest}", retry=True
+            )
+        path.replace(self.path(digest))
+        return digest
+
+    def remove(self, digest: str) -> None:
+        self.path(digest).unlink(missing_ok=True)

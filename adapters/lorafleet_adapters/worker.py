@@ -1,0 +1,50 @@
+"""The process that opens untrusted files: one job per line of JSON, with capped memory."""
+
+import contextlib
+import json
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources.files import WEIGHTS
+from lorafleet_adapters.validate import validate
+
+_SPARE_BYTES = 2 << 30
+
+
+def run(job: dict[str, Any]) -> dict[str, Any]:
+    folder = Path(job["folder"])
+    try:
+        _cap_memory(_SPARE_BYTES + 4 * (folder / WEIGHTS).stat().st_size)
+        validated = validate(folder, BaseDescription(**job["base"]))
+    except MemoryError as error:
+        raise Refusal(Reason.TOO_LARGE, "reading the adapter took too much memory.") from error
+    except PermissionError as error:
+        raise Refusal(Reason.SOURCE_FORBIDDEN, f"the adapter may not be read: {error}") from error
+    except OSError as error:
+        raise Refusal(Reason.SOURCE_UNAVAILABLE, f"reading the adapter failed: {error}") from error
+    artifact.write(validated.contents, Path(job["output"]))
+    return {"rank": validated.rank, "warnings": validated.warnings}
+
+
+def _cap_memory(limit: int) -> None:
+    with contextlib.suppress(ValueError):  # the hard limit is lower already
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def main() -> None:
+    for line in sys.stdin:
+        try:
+            reply = run(json.loads(line))
+        except Refusal as refusal:
+            reply = {"reason": refusal.reason, "message": refusal.message}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()
