@@ -1,0 +1,1 @@
+"""What the processes agree on: the resource, the admin API, and one way to watch a cluster."""

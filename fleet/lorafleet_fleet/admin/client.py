@@ -1,0 +1,105 @@
+"""Calls the admin API. Whatever goes wrong is a `Refusal`, which says whether to try again."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, TypeVar
+
+import aiohttp
+from pydantic import TypeAdapter
+
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.store import Store
+from lorafleet_fleet.admin.messages import Inventory, PinRequest, Report
+from lorafleet_fleet.admin.routes import POLL_SECONDS
+from lorafleet_fleet.admin.token import AdminToken
+
+R = TypeVar("R", bound=Report)
+
+CONNECT_SECONDS = 5.0
+_REPLY_SECONDS = 10.0
+_LOAD_SECONDS = 600.0
+
+
+class AdminClient:
+    def __init__(self, session: aiohttp.ClientSession, token: AdminToken) -> None:
+        self.session = session
+        self.token = token
+
+    async def report(self, url: str, path: str, kind: type[R], known: R | None) -> R:
+        """The next report after `known`, or `known` itself if there is none for a while."""
+        query = {"after": known.stamp} if known else {}
+        seconds = POLL_SECONDS + _REPLY_SECONDS
+        async with self._call("GET", url, path, seconds, params=query) as reply:
+            if known and reply.status == 304:
+                return known
+            return kind.model_validate_json(await reply.read())
+
+    async def base(self, url: str) -> BaseDescription:
+        async with self._call("GET", url, "/base", _REPLY_SECONDS) as reply:
+            return TypeAdapter(BaseDescription).validate_json(await reply.read())
+
+    async def pin(self, url: str, digest: str, request: PinRequest) -> Inventory:
+        path, body = f"/adapters/{digest}", request.model_dump()
+        async with self._call("PUT", url, path, _LOAD_SECONDS, json=body) as reply:
+            return Inventory.model_validate_json(await reply.read())
+
+    async def unpin(self, url: str, digest: str) -> Inventory:
+        async with self._call("DELETE", url, f"/adapters/{digest}", _REPLY_SECONDS) as reply:
+            return Inventory.model_validate_json(await reply.read())
+
+    async def pull(self, urls: Sequence[str], digest: str, store: Store) -> None:
+        """Puts the artifact in the store, from the first server that gives the right bytes."""
+        failure = Refusal(Reason.SOURCE_UNAVAILABLE, f"no server was named for {digest}.")
+        for url in urls:
+            try:
+                with store.incoming() as path, path.open("wb") as file:
+                    async with self._call("GET", url, f"/artifacts/{digest}", 30) as reply:
+                        async for data in reply.content.iter_any():
+                            file.write(data)
+                    file.flush()
+                    await asyncio.to_thread(store.keep, path, digest)
+                return
+            except Refusal as refusal:
+                failure = refusal
+            except OSError as error:
+                failure = Refusal(Reason.LOAD_FAILED, f"cannot store {digest}: {error}", retry=True)
+        raise failure
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self, method: str, url: str, path: str, idle_seconds: float, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=idle_seconds)
+        try:
+            async with self.session.request(
+                method,
+                f"{url}/admin{path}",
+                headers=self.token.headers(),
+                timeout=timeout,
+                **options,
+            ) as reply:
+                if reply.status >= 400:
+                    raise _refusal(url, reply.status, await reply.text())
+                yield reply
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            message = f"{url} did not answer: {str(error) or type(error).__name__}"
+            raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
+
+
+@contextlib.asynccontextmanager
+async def admin_client(token: AdminToken) -> AsyncIterator[AdminClient]:
+    # No limit on connections, so that slow calls never queue quick ones.
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        yield AdminClient(session, token)
+
+
+def _refusal(url: str, status: int, body: str) -> Refusal:
+    try:
+        error = json.loads(body)["error"]
+        body = error["message"]
+        return Refusal(Reason(error["code"]), body, retry=status >= 500)
+    except (ValueError, KeyError, TypeError):
+        return Refusal(Reason.LOAD_FAILED, f"{url} answered {status}: {body}", retry=True)

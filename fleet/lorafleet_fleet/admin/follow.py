@@ -1,0 +1,66 @@
+"""Keeps the latest report of each member. One that does not answer has none."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Generic
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_fleet.admin.client import AdminClient, R
+from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.cluster import Member
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.25
+
+
+class Follower(Generic[R]):
+    def __init__(self, admin: AdminClient, path: str, kind: type[R], changes: Changes) -> None:
+        self.reports: dict[Member, R] = {}
+        self.silent: dict[Member, str] = {}  # why each has no report
+        self._admin = admin
+        self._path = path
+        self._kind = kind
+        self._changes = changes
+        self._tasks: dict[Member, asyncio.Task[None]] = {}
+
+    @property
+    def has_asked_all(self) -> bool:
+        return all(member in self.reports or member in self.silent for member in self._tasks)
+
+    def follow(self, members: Iterable[Member]) -> None:
+        members = set(members)
+        for member in self._tasks.keys() - members:
+            self._tasks.pop(member).cancel()
+            self.reports.pop(member, None)
+            self.silent.pop(member, None)
+        for member in members - self._tasks.keys():
+            self._tasks[member] = asyncio.create_task(self._follow(member))
+
+    def refresh(self, member: Member, report: R) -> None:
+        """Takes a report that came with another call, if it is the newer."""
+        known = self.reports.get(member)
+        if known and known.boot_id == report.boot_id and known.version < report.version:
+            self.reports[member] = report
+            self._changes.notify()
+
+    async def _follow(self, member: Member) -> None:
+        while True:
+            known = self.reports.get(member)
+            try:
+                report = await self._admin.report(member.url, self._path, self._kind, known)
+            except Refusal as failure:
+                if member not in self.silent:
+                    log.warning("%s is out of reach: %s", member.name, failure.message)
+                    self.reports.pop(member, None)
+                    self.silent[member] = failure.message
+                    self._changes.notify()
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if known and known.boot_id == report.boot_id:
+                self.refresh(member, report)
+            else:
+                self.reports[member] = report
+                self.silent.pop(member, None)
+                self._changes.notify()

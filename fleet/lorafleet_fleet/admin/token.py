@@ -1,0 +1,62 @@
+"""The admin token. Its file is read again when it changes, so that it can be rotated."""
+
+import hmac
+import ipaddress
+import logging
+from pathlib import Path
+
+from fastapi import Request
+
+from lorafleet_adapters.reading.text import decode
+from lorafleet_fleet.web import ApiError, StartupError
+
+log = logging.getLogger(__name__)
+
+
+class AdminToken:
+    """Every line of the file is accepted, and the first is sent."""
+
+    def __init__(self, file: Path | None, listening_on: str) -> None:
+        self._file = file
+        self._on_loopback = ipaddress.ip_address(listening_on).is_loopback
+        self._stamp: tuple[int, ...] | None = None
+        self._tokens: list[str] = []
+        if file:
+            try:
+                self._read(file)
+            except (OSError, ValueError) as error:
+                raise StartupError(f"cannot use the admin token in {file}: {error}") from error
+        elif not self._on_loopback:
+            log.warning("The admin routes are off: this address needs --admin-token-file.")
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._current()[0]}"} if self._file else {}
+
+    async def require(self, request: Request) -> None:
+        if self._file is None:
+            if not self._on_loopback:
+                message = "This route is off. Start the server with --admin-token-file."
+                raise ApiError(403, "admin_disabled", message)
+            return
+        given = request.headers.get("Authorization", "").encode()
+        if not any(hmac.compare_digest(given, f"Bearer {t}".encode()) for t in self._current()):
+            message = "This route needs the admin token, as `Authorization: Bearer TOKEN`."
+            raise ApiError(401, "invalid_admin_token", message)
+
+    def _current(self) -> list[str]:
+        try:
+            if self._file:
+                self._read(self._file)
+        except (OSError, ValueError):
+            pass  # in mid-rotation the file may be absent or empty, and the last tokens hold
+        return self._tokens
+
+    def _read(self, file: Path) -> None:
+        status = file.stat()
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if stamp != self._stamp:
+            lines = (line.strip() for line in decode(file.read_bytes()).splitlines())
+            tokens = [line for line in lines if line]
+            if not tokens or not all(token.isascii() and token.isprintable() for token in tokens):
+                raise ValueError("it must hold one token of printable ASCII on each line")
+            self._stamp, self._tokens = stamp, tokens

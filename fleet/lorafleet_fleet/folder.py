@@ -1,0 +1,100 @@
+"""A folder of manifests in the API server's place, for `lorafleet up`."""
+
+import asyncio
+import logging
+import uuid
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.manifests import Manifest, ManifestError, read_manifests
+from lorafleet_fleet.resource import RECONCILE_ANNOTATION, LoraAdapter, Status
+
+log = logging.getLogger(__name__)
+
+_SCAN_SECONDS = 0.2
+
+
+class FolderCluster(Cluster):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._files: dict[Path, list[Manifest]] = {}
+
+    async def watch(self) -> None:
+        """Acts on a change once it has stood for a scan, since editors save in several steps."""
+        before = self._look()
+        while True:
+            if before == (before := self._look()):
+                self.scan()
+            await asyncio.sleep(_SCAN_SECONDS)
+
+    def scan(self) -> None:
+        stamps = self._look()
+        if stamps == self._stamps and self.listed:
+            return
+        saved = {path for path in stamps if stamps[path] != self._stamps.get(path)}
+        self._stamps = stamps
+        for path in saved:
+            try:
+                self._files[path] = read_manifests(path)
+            except ManifestError as error:
+                log.error("%s. Its adapters stay as they were.", error)
+        self._files = {path: self._files[path] for path in stamps if path in self._files}
+
+        known = {adapter.name: adapter for adapter in self.adapters.values()}
+        found: dict[str, tuple[Path, LoraAdapter]] = {}
+        for path, manifests in self._files.items():
+            for manifest in manifests:
+                name = manifest.metadata.name
+                if name in found:
+                    log.error("%s: %s is in %s already, which wins.", path, name, found[name][0])
+                else:
+                    found[name] = path, _applied(manifest, known.get(name), path in saved)
+        for name in known.keys() - found.keys():
+            log.info("%s: removed", name)
+        self.adapters = {adapter.uid: adapter for _, adapter in found.values()}
+        self.listed = True
+        self.changes.notify()
+
+    async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:
+        if self.adapters.get(adapter.uid) != adapter:
+            return False
+        version = adapter.resource_version + 1
+        self.adapters[adapter.uid] = replace(adapter, status=status, resource_version=version)
+        self.changes.notify()
+        return True
+
+    async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
+        """The reconciler's own log is the only place for events here."""
+
+    def _look(self) -> dict[Path, tuple[int, int]]:
+        stamps = {}
+        for path in sorted(self._folder.glob("[!.]*")):
+            try:
+                if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
+                    stamps[path] = path.stat().st_mtime_ns, path.stat().st_size
+            except OSError:  # it has just gone
+                continue
+        return stamps
+
+
+def _applied(manifest: Manifest, old: LoraAdapter | None, saved_again: bool) -> LoraAdapter:
+    name, spec = manifest.metadata.name, manifest.spec
+    request = (manifest.metadata.annotations or {}).get(RECONCILE_ANNOTATION, "")
+    if old is None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        return LoraAdapter(str(uuid.uuid4()), name, 1, 1, now, request, spec, Status())
+    # Saving a stalled manifest again is the natural way to ask for another try.
+    new_generation = spec != old.spec or (saved_again and old.status.holds("Stalled"))
+    if not new_generation and request == old.reconcile_request:
+        return old
+    return replace(
+        old,
+        spec=spec,
+        reconcile_request=request,
+        generation=old.generation + new_generation,
+        resource_version=old.resource_version + 1,
+    )

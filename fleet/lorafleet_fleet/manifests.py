@@ -1,0 +1,81 @@
+"""Reads `LoraAdapter` manifests from YAML, as strictly as the API server would."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from lorafleet_adapters.reading.text import decode
+from lorafleet_adapters.refusal import printable
+from lorafleet_fleet.resource import GROUP, KIND, Spec
+from lorafleet_fleet.web import describe_problem
+
+
+class ManifestError(Exception):
+    pass
+
+
+class Metadata(BaseModel):
+    name: str = Field(max_length=253, pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")
+    annotations: dict[str, str] | None = None
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    api_version: Literal["lorafleet.dev/v1alpha1"] = Field(alias="apiVersion")
+    kind: Literal["LoraAdapter"]
+    metadata: Metadata
+    spec: Spec
+    status: object = None  # as `kubectl get -o yaml` leaves it
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML lets a repeated key win, so a forgotten `---` would lose a whole object."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"{key.value!r} is given twice (is a --- missing?)"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# Kubernetes reads an unquoted date as text.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_manifests(path: Path) -> list[Manifest]:
+    """Objects of other kinds, which may share the folder, are passed over."""
+    line = 1
+    try:
+        loader, manifests = _Loader(decode(path.read_bytes())), []
+        while loader.check_node() and (node := loader.get_node()):
+            line = node.start_mark.line + 1
+            for document in _ours(loader.construct_document(node)):
+                manifests.append(Manifest.model_validate(document, by_alias=True, by_name=False))
+        return manifests
+    except ValidationError as error:
+        problem = f"in the object at line {line}, {describe_problem(error.errors())}"
+    except yaml.MarkedYAMLError as error:
+        problem = f"line {error.problem_mark.line + 1 if error.problem_mark else line}: "
+        problem += str(error.problem)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        problem = str(error)
+    raise ManifestError(printable(f"{path}: {problem}"))
+
+
+def _ours(document: object) -> Iterator[object]:
+    if document is None:
+        return
+    if not isinstance(document, dict):
+        raise ValueError("it does not hold a Kubernetes object")
+    kind, group = str(document.get("kind") or ""), str(document.get("apiVersion"))
+    if kind.endswith("List") and isinstance(document.get("items"), list):
+        for item in document["items"]:
+            yield from _ours(item)
+    elif not kind or kind.lower() == KIND.lower() or group.startswith(GROUP):
+        yield document

@@ -1,0 +1,83 @@
+"""Replies that a pod and the router both give, and that notice when the client has left."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Awaitable, Mapping
+from typing import Any, TypeVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from lorafleet_fleet.web import ApiError
+
+T = TypeVar("T")
+
+DIGEST_HEADER = "X-Lorafleet-Digest"
+POD_HEADER = "X-Lorafleet-Pod"
+BASE_DIGEST = "base"  # stands for no adapter in DIGEST_HEADER
+
+
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Cancels `work` if the client leaves. The request's body must have been read."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(disconnect())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+    if task.cancelled():
+        raise ApiError(499, "cancelled", "The client closed the connection.")
+    return task.result()
+
+
+def event(data: object) -> bytes:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+class EventStream(Response):
+    """Server-sent events. `events` has begun, with `first`, and is closed however this ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, first: bytes, events: AsyncGenerator[bytes], headers: Mapping[str, str]
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({**headers, "Cache-Control": "no-cache"})
+        self._first = first
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def relay() -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": self._first, "more_body": True})
+            try:
+                async for data in self._events:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                last = b""
+            except ApiError as error:
+                last = event(error.body)
+            await send({"type": "http.response.body", "body": last})
+
+        try:
+            await while_connected(receive, relay())
+        except ApiError:
+            pass  # the client has left
+        finally:
+            await self._events.aclose()
+
+
+def model_list(parents: Mapping[str, str | None], created: int) -> dict[str, Any]:
+    """`parents` gives each adapter's base, and None for a base."""
+    cards = [
+        {"id": name, "object": "model", "created": created, "owned_by": "lorafleet", "parent": base}
+        for name, base in parents.items()
+    ]
+    return {"object": "list", "data": cards}

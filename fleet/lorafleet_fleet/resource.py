@@ -1,0 +1,199 @@
+"""The `LoraAdapter` resource. The CRD is generated from these models, descriptions and all."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+from pydantic.alias_generators import to_camel
+
+GROUP, VERSION, KIND, PLURAL = "lorafleet.dev", "v1alpha1", "LoraAdapter", "loraadapters"
+API_VERSION = f"{GROUP}/{VERSION}"
+POOL_LABEL = f"{GROUP}/pool"
+ROUTER_LABEL = f"{GROUP}/router"
+RECONCILE_ANNOTATION = f"{GROUP}/reconcile"
+
+# The API server checks each rule in CEL, and `lorafleet up` checks it here, in the same words.
+_URI = "^(hf://[^/]+/[^/]+|file:///|[.]/)"
+_URI_MESSAGE = "must be hf://org/repo, file:///path or ./path"
+_PARENT = "(^|/)[.][.](/|$)|^/"
+_PARENT_MESSAGE = "must be a relative path without '..'"
+_REVISION_MESSAGE = "only an hf:// source has a revision"
+_PERCENT = "^(100|[1-9][0-9]?)%$"
+_REPLICAS_MESSAGE = "must be at least 1, or a percentage from 1% to 100%"
+
+
+def _cel(rule: str, message: str) -> dict[str, Any]:
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message}]}
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+    )
+
+
+class SourceSpec(_Model):
+    """Where the adapter's files are."""
+
+    model_config = ConfigDict(
+        json_schema_extra=_cel(
+            "!has(self.revision) || self.uri.startsWith('hf://')", _REVISION_MESSAGE
+        )
+    )
+
+    uri: str = Field(
+        max_length=2048, json_schema_extra=_cel(f"self.matches('{_URI}')", _URI_MESSAGE)
+    )
+    """hf://org/repo, or a folder under the operator's local root as file:///path or ./path."""
+    revision: str | None = Field(default=None, min_length=1, max_length=255)
+    """A branch, tag or commit on the Hub. It is pinned to a commit when it is fetched."""
+    subfolder: str | None = Field(
+        default=None,
+        max_length=1024,
+        json_schema_extra=_cel(f"!self.matches('{_PARENT}')", _PARENT_MESSAGE),
+    )
+    """The folder within the source that holds adapter_config.json."""
+
+    @field_validator("uri")
+    @classmethod
+    def _has_a_scheme(cls, uri: str) -> str:
+        if not re.search(_URI, uri):
+            raise ValueError(_URI_MESSAGE)
+        return uri
+
+    @field_validator("subfolder")
+    @classmethod
+    def _stays_inside(cls, subfolder: str | None) -> str | None:
+        if re.search(_PARENT, subfolder or ""):
+            raise ValueError(_PARENT_MESSAGE)
+        return subfolder
+
+    @model_validator(mode="after")
+    def _revision_is_on_the_hub(self) -> Self:
+        if self.revision and not self.uri.startswith("hf://"):
+            raise ValueError(_REVISION_MESSAGE)
+        return self
+
+
+class Spec(_Model):
+    """What to serve, and where."""
+
+    source: SourceSpec
+    pool: str = Field(
+        default="default", max_length=63, pattern="^[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$"
+    )
+    """The pods to serve it from: those whose label lorafleet.dev/pool has this value."""
+    base_model: str | None = Field(default=None, min_length=1, max_length=1024)
+    """If set, the adapter is refused unless its pool serves the base model of this name."""
+    served_name: str | None = Field(
+        default=None, max_length=253, pattern="^[A-Za-z0-9][A-Za-z0-9._:@+/-]*$"
+    )
+    """The `model` that clients send. The object's name if absent."""
+    replicas: Annotated[
+        int | str,
+        WithJsonSchema(
+            {"x-kubernetes-int-or-string": True, "maxLength": 4}
+            | _cel(f"type(self) == int ? self >= 1 : self.matches('{_PERCENT}')", _REPLICAS_MESSAGE)
+        ),
+    ] = 2
+    """How many pods hold it: a number, or a percentage of the pool. At most all of them."""
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _counts_pods(cls, value: object) -> object:
+        if not (value >= 1 if type(value) is int else re.fullmatch(_PERCENT, str(value))):
+            raise ValueError(_REPLICAS_MESSAGE)
+        return value
+
+    def replicas_among(self, pods: int) -> int:
+        if isinstance(self.replicas, str):
+            return max(1, math.ceil(pods * int(self.replicas.removesuffix("%")) / 100))
+        return max(1, min(self.replicas, pods))
+
+
+class Condition(_Model):
+    """Ready and Available are always present; Reconciling and Stalled only while true."""
+
+    type: str
+    """Ready, Available, Reconciling or Stalled."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """A stable word for the cause."""
+    message: str
+    """The cause, and what to do about it."""
+    observed_generation: int
+    """The generation of the spec that this was judged for."""
+    last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
+    """When the condition's status last changed."""
+
+
+class Status(_Model):
+    """What is being served. After a failed update, that is still the last good version."""
+
+    observed_generation: int = -1
+    """The generation of the spec that the conditions describe."""
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """The latest observations."""
+    digest: str | None = None
+    """The SHA-256 of the artifact that requests go to."""
+    served_name: str | None = None
+    """The name that leads to that artifact."""
+    pool: str | None = None
+    """The pool that serves it."""
+    base_fingerprint: str | None = None
+    """The base model that it was validated for."""
+    input_hash: str | None = None
+    """A hash of what it was made from. While that stays the same, nothing is fetched again."""
+    revision: str | None = None
+    """The commit that it was fetched at, for a source that has commits."""
+    rank: int | None = None
+    """Its largest rank."""
+    size_bytes: int | None = None
+    """The artifact's size."""
+    ready_replicas: int = Field(default_factory=int)
+    """How many pods hold it and have generated a token through it."""
+    desired_replicas: int = Field(default_factory=int)
+    """How many pods should."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((c for c in self.conditions if c.type == kind), None)
+
+    def holds(self, kind: str) -> bool:
+        return any(c.type == kind and c.status == "True" for c in self.conditions)
+
+
+@dataclass(frozen=True)
+class LoraAdapter:
+    uid: str
+    name: str
+    generation: int
+    resource_version: int
+    created: str  # RFC 3339, which sorts by time
+    reconcile_request: str
+    spec: Spec
+    status: Status
+
+    @property
+    def wanted_name(self) -> str:
+        return self.spec.served_name or self.name
+
+    @property
+    def seniority(self) -> tuple[str, str]:
+        return self.created, self.name
