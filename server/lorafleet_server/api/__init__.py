@@ -1,0 +1,1 @@
+"""The pod's HTTP routes, and the adapters that they offer."""

@@ -1,0 +1,1 @@
+"""Continuous batching over many adapters. Token ids in, token ids out."""

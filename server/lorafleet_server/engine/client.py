@@ -1,0 +1,122 @@
+"""The API's end of the link to the engine's process."""
+
+import asyncio
+import contextlib
+import itertools
+import pickle
+import socket
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from lorafleet_server.engine import wire
+from lorafleet_server.engine.request import (
+    EngineError,
+    Failure,
+    Limits,
+    Output,
+    Request,
+    Sampling,
+    Stats,
+)
+from lorafleet_server.models.config import ModelError
+
+_STOPPED = "the engine's process has stopped"
+
+
+class EngineClient:
+    limits: Limits
+    stats: Stats
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._ids = itertools.count()
+        self._streams: dict[int, asyncio.Queue[Output | Failure]] = {}
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._writer.is_closing()
+
+    async def start(self, start: wire.Start) -> None:
+        self._writer.write(wire.frame(start))
+        reply = await self._receive()
+        if not isinstance(reply, wire.Started):
+            raise reply or ModelError(f"{_STOPPED} while loading. It may be short of memory.")
+        self.limits, self.stats = reply.limits, reply.stats
+
+    async def listen(self) -> None:
+        """Hands outputs to their requests. It ends only when the engine does."""
+        while stepped := await self._receive():
+            self.stats = stepped.stats
+            for output in stepped.outputs:
+                if stream := self._streams.get(output.request):
+                    stream.put_nowait(output)
+        self._writer.close()
+        for request_id, stream in self._streams.items():
+            stream.put_nowait(Failure(request_id, EngineError(_STOPPED)))
+
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, adapter: str | None, urgent: bool = False
+    ) -> AsyncGenerator[Output]:
+        """Closing the generator early cancels the request."""
+        self.limits.check(prompt, sampling)
+        if self.has_stopped:
+            raise EngineError(_STOPPED)
+        number = next(self._ids)
+        stream = self._streams[number] = asyncio.Queue()
+        finished = False
+        try:
+            self._call(
+                "submit",
+                Request(
+                    id=number, prompt=prompt, sampling=sampling, adapter=adapter, urgent=urgent
+                ),
+            )
+            while not finished:
+                output = await stream.get()
+                if isinstance(output, Failure):
+                    raise output.error
+                finished = output.finish_reason is not None
+                yield output
+        finally:
+            del self._streams[number]
+            if not finished:
+                self._call("abort", number)
+
+    def add_adapter(self, digest: str, artifact: Path) -> None:
+        self._call("add_adapter", digest, artifact)
+
+    def remove_adapter(self, digest: str) -> None:
+        self._call("remove_adapter", digest)
+
+    def _call(self, *call: object) -> None:
+        if not self.has_stopped:
+            self._writer.write(wire.frame(call))
+
+    async def _receive(self) -> Any:
+        try:
+            (length,) = wire.LENGTH.unpack(await self._reader.readexactly(wire.LENGTH.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+
+@contextlib.asynccontextmanager
+async def engine_process(log_format: str) -> AsyncIterator[EngineClient]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "lorafleet_server.engine.process"),
+            *(str(theirs.fileno()), log_format),
+            pass_fds=[theirs.fileno()],
+        )
+    reader, writer = await asyncio.open_unix_connection(sock=ours)
+    try:
+        yield EngineClient(reader, writer)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+        writer.close()

@@ -1,0 +1,90 @@
+"""The engine: one loop owns the model, and each step serves every running request at once."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_kernels.choose import choose_device, choose_dtype, choose_kernels
+from lorafleet_kernels.cpu.backend import CpuKernels
+from lorafleet_server.engine import budget
+from lorafleet_server.engine.blocks import BlockPool
+from lorafleet_server.engine.request import EngineError, Failure, Limits, Output, Request, Stats
+from lorafleet_server.engine.residency import Residency
+from lorafleet_server.engine.runner import Runner
+from lorafleet_server.engine.scheduler import Scheduler
+from lorafleet_server.engine.settings import EngineSettings, usable_cores
+from lorafleet_server.models.config import ModelConfig
+from lorafleet_server.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+
+def load_decoder(config: ModelConfig, folder: Path, settings: EngineSettings) -> Decoder:
+    threads = settings.threads or usable_cores()
+    torch.set_num_threads(threads)
+    device = choose_device(settings.device)
+    dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
+    kernels = choose_kernels(device, dtype, threads, config.heads, config.kv_heads, config.head_dim)
+    decoder = Decoder(config, folder, kernels)
+    if isinstance(kernels, CpuKernels):
+        torch.set_num_threads(1)  # torch's idle threads spin, and would take the kernels' cores
+    return decoder
+
+
+class Engine:
+    """Not thread-safe. `on_loaded` is called from another thread when a step is worth trying."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        settings: EngineSettings,
+        on_loaded: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.decoder = decoder
+        self.budget = sizes = budget.plan(decoder, settings)
+        self.limits = Limits(decoder.config.vocab_size, sizes.max_model_len)
+        self.adapters = Residency(decoder, sizes.adapter_bytes, settings.max_num_seqs, on_loaded)
+        self.scheduler = Scheduler(
+            BlockPool(sizes.kv_blocks), self.adapters, settings.max_num_seqs, sizes.step_tokens
+        )
+        self.runner = Runner(decoder, self.adapters, sizes)
+
+    def submit(self, request: Request) -> None:
+        self.limits.check(request.prompt, request.sampling)
+        self.scheduler.add(request)
+
+    def abort(self, request_id: int) -> None:
+        if sequence := self.scheduler.sequences.get(request_id):
+            self.scheduler.finish(sequence)
+
+    def add_adapter(self, digest: str, artifact: Path) -> None:
+        """Its first request brings it into memory."""
+        self.adapters.add(digest, artifact)
+
+    def remove_adapter(self, digest: str) -> None:
+        users = (s for s in self.scheduler.sequences.values() if s.request.adapter == digest)
+        self.scheduler.fail(users, Refusal(Reason.LOAD_FAILED, f"{digest} was unloaded."))
+        self.adapters.remove(digest)
+
+    def step(self) -> list[Output | Failure]:
+        batch = self.scheduler.next_batch()
+        try:
+            tokens = self.runner.run(batch) if batch else {}
+        except torch.OutOfMemoryError as error:  # any other fault ends the pod, to be restarted
+            log.exception("A step of %d requests ran out of memory", len(batch))
+            self.scheduler.fail(batch, EngineError(str(error)))
+            batch, tokens = {}, {}
+        return [*self.scheduler.record(batch, tokens), *self.scheduler.take_failures()]
+
+    def stats(self) -> Stats:
+        return Stats(
+            kernels=self.decoder.kernels.name,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            kv_blocks_used=self.budget.kv_blocks - self.scheduler.blocks.free,
+            adapters_in_memory=len(self.adapters.residents),
+            adapter_bytes_used=self.adapters.used_bytes,
+        )

@@ -1,0 +1,69 @@
+"""The engine's own process, so that tokenising and JSON never hold its GIL.
+
+It is sent (method of `Engine`, arguments) pairs, and sends one message for each step.
+"""
+
+import logging
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+from lorafleet_kernels.choose import UnusableDevice
+from lorafleet_server.engine import wire
+from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.models.config import ModelError
+
+log = logging.getLogger("lorafleet_server.engine")
+
+
+def main(link: socket.socket) -> None:
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(link, inbox), daemon=True).start()
+    start: wire.Start = inbox.get()
+    try:
+        decoder = load_decoder(start.config, start.folder, start.settings)
+        engine = Engine(decoder, start.settings, on_loaded=lambda: inbox.put(None))
+    except (ModelError, UnusableDevice, RuntimeError) as error:  # torch's, when memory is short
+        link.sendall(wire.frame(ModelError(str(error))))
+        return
+    log.info(
+        "Running in %s on %s, with a context of %d tokens and %d MiB for adapters.",
+        str(decoder.kernels.dtype).removeprefix("torch."),
+        decoder.kernels.device,
+        engine.budget.max_model_len,
+        engine.budget.adapter_bytes >> 20,
+    )
+    link.sendall(wire.frame(wire.Started(engine.limits, engine.stats())))
+    busy = False
+    while True:
+        while not busy or not inbox.empty():
+            if call := inbox.get():
+                getattr(engine, call[0])(*call[1:])
+            busy = True
+        outputs = engine.step()
+        link.sendall(wire.frame(wire.Stepped(outputs, engine.stats())))
+        busy = bool(outputs or engine.scheduler.running)
+
+
+def _receive(link: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:
+    try:
+        with link.makefile("rb") as stream:
+            while length := stream.read(wire.LENGTH.size):
+                inbox.put(pickle.loads(stream.read(*wire.LENGTH.unpack(length))))
+    finally:
+        os._exit(0)  # the API's process has gone, and nobody is left to answer
+
+
+if __name__ == "__main__":
+    # Signals go to the whole group. This process must outlive the API's, which drains first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Each kernel call gives the GIL away; by default, getting it back may take 5 ms.
+    sys.setswitchinterval(0.0002)
+    logging.basicConfig(level=logging.INFO, format=sys.argv[2])
+    main(socket.socket(fileno=int(sys.argv[1])))

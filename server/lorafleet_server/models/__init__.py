@@ -1,0 +1,1 @@
+"""Base models: finding and reading a checkpoint, and the one decoder that runs it."""

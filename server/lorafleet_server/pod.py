@@ -1,0 +1,135 @@
+"""`lorafleet serve`: starts the engine, loads what the command line names, and serves."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from lorafleet_adapters.base import BaseDescription, template_digest
+from lorafleet_adapters.pipeline import Pipeline
+from lorafleet_adapters.reading.text import read_text
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.store import Store
+from lorafleet_adapters.threads import in_own_thread
+from lorafleet_fleet import web
+from lorafleet_fleet.admin.client import admin_client
+from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_server.api.admin_routes import admin_routes, load_routes
+from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.api.openai_routes import openai_routes
+from lorafleet_server.engine import wire
+from lorafleet_server.engine.client import EngineClient, engine_process
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.config import ModelError
+from lorafleet_server.models.locate import Model, locate
+from lorafleet_server.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodSettings:
+    model: str
+    revision: str | None
+    served_model_name: str | None
+    chat_template: str | None
+    lora_modules: Mapping[str, str]
+    host: str
+    port: int
+    admin_token_file: Path | None
+    engine: EngineSettings
+
+
+async def run(settings: PodSettings) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(web.bind(settings.host, settings.port))
+        token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
+        engine = await stack.enter_async_context(engine_process(web.LOG_FORMAT))
+        tokenizer, base = await _load_base(settings, engine)
+        listening = asyncio.create_task(engine.listen())
+
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-pod-"))
+        pipeline = Pipeline(Store(Path(folder)))
+        stack.push_async_callback(pipeline.close)
+        peers = await stack.enter_async_context(admin_client(token))
+        name = settings.served_model_name or settings.model
+        holdings = Holdings(engine, pipeline, peers, base, name)
+        refused = await _load_modules(holdings, settings.lora_modules)
+
+        app, generator = web.create_app("lorafleet pod"), Generator(engine, tokenizer, holdings)
+        pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
+        app.include_router(openai_routes(generator, token, pod_name, refused))
+        app.include_router(load_routes(holdings, token))
+        app.include_router(admin_routes(holdings, engine, token))
+
+        @app.get("/ready")
+        async def ready() -> dict[str, str]:
+            return {"status": "ok"}  # it listens only once its base is loaded
+
+        async with web.serving(app, listener) as url:
+            log.info("Serving %s at %s.", name, url)
+            await asyncio.shield(listening)  # requests that are draining still need it
+        raise web.StartupError("the engine's process has stopped, so this pod cannot answer.")
+
+
+async def _load_base(
+    settings: PodSettings, engine: EngineClient
+) -> tuple[Tokenizer, BaseDescription]:
+    template = _chat_template(settings.chat_template)
+    log.info("Loading %s.", settings.model)
+    try:
+        model = await in_own_thread(lambda: locate(settings.model, settings.revision))
+        tokenizer, _ = await asyncio.gather(
+            in_own_thread(lambda: Tokenizer(model.folder, template)),
+            engine.start(wire.Start(model.config, model.folder, settings.engine)),
+        )
+    except ModelError as error:
+        raise web.StartupError(f"cannot serve {settings.model}: {error}") from error
+    return tokenizer, describe(settings.model, model, tokenizer)
+
+
+def describe(name: str, model: Model, tokenizer: Tokenizer) -> BaseDescription:
+    templates = (tokenizer.own_template, tokenizer.template)
+    return BaseDescription(
+        name=name,
+        fingerprint=model.fingerprint,
+        linears=model.config.linears(),
+        other_weights=model.config.other_weights(),
+        tokenizer_size=tokenizer.size,
+        added_tokens=tokenizer.added_tokens,
+        stop_tokens=tokenizer.stop_tokens,
+        chat_templates=sorted({template_digest(text) for text in templates if text}),
+    )
+
+
+def _chat_template(given: str | None) -> str | None:
+    """A template itself, or the file that holds one, as vLLM takes it."""
+    if given is None or "{%" in given or "{{" in given:
+        return given
+    try:
+        return read_text(Path(given))
+    except (OSError, Refusal) as error:
+        raise web.StartupError(
+            f"--chat-template is no template or readable file: {error}"
+        ) from error
+
+
+async def _load_modules(holdings: Holdings, modules: Mapping[str, str]) -> dict[str, Refusal]:
+    refused = {}
+
+    async def load(name: str, location: str) -> None:
+        try:
+            await holdings.load(name, location)
+        except Refusal as refusal:
+            log.error("%r is NOT served. %s", name, refusal)
+            refused[name] = refusal
+
+    await asyncio.gather(*(load(name, location) for name, location in modules.items()))
+    return refused
