@@ -1,0 +1,1 @@
+"""A Kubernetes operator and an inference server for fleets of LoRA adapters."""

@@ -1,0 +1,3 @@
+from lorafleet.cli import app
+
+app(prog_name="lorafleet")

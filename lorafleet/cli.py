@@ -1,0 +1,210 @@
+"""The `lorafleet` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import logging
+import sys
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+from typer.core import TyperCommand
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = typer.Typer(
+    help="Serve fleets of LoRA adapters. If it says Ready, it answers as PEFT would.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def _count(text: str) -> Any:
+    return Option(min=1, metavar="N", help=text)
+
+
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="The port to listen on.")]
+Precision = Annotated[Dtype, Option(help="Of weights and cache; auto is the checkpoint's.")]
+Namespace = Annotated[str | None, Option(help="[default: the pod's own, or the kubeconfig's]")]
+TokenFile = Annotated[
+    Path | None, Option(help="Admin tokens, one to a line. Needed on any address but loopback.")
+]
+
+
+class _ManyModules(TyperCommand):
+    """Takes `--lora-modules a=x b=y`, as vLLM does, for the option given twice."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flag = "--lora-modules"
+        spread: list[str] = []
+        for word in args:
+            if len(spread) > 1 and spread[-2] == flag and "=" in word and word[0] != "-":
+                spread.append(flag)
+            spread.append(word)
+        return super().parse_args(ctx, spread)
+
+
+@app.command(epilog="Example: lorafleet up examples --replicas 2")
+def up(
+    folder: Annotated[
+        Path, Argument(exists=True, file_okay=False, metavar="DIR", help="Holds the manifests.")
+    ],
+    model: Annotated[str, Option(help="The base model: a Hub id or a folder.")] = DEFAULT_MODEL,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    replicas: Annotated[int, _count("How many pods share this machine.")] = 1,
+    dtype: Precision = Dtype.AUTO,
+) -> None:
+    """Run the whole system with no cluster. Edits to DIR apply live."""
+    from lorafleet import local
+
+    _run(lambda: local.up(folder.absolute(), model, host, port, replicas, dtype.value))
+
+
+@app.command(
+    cls=_ManyModules,
+    epilog=f"Example: lorafleet serve {DEFAULT_MODEL} --lora-modules sql=examples/adapters/sql",
+)
+def serve(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")],
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    dtype: Precision = Dtype.AUTO,
+    device: Annotated[Device, Option(help="auto is a GPU if there is one.")] = Device.AUTO,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
+    served_model_name: Annotated[str | None, Option(help="[default: MODEL]")] = None,
+    lora_modules: Annotated[
+        list[str] | None, Option(metavar="NAME=URI...", help="Adapters to load at the start.")
+    ] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
+    max_model_len: Annotated[int | None, _count("The longest prompt and answer.")] = None,
+    max_num_seqs: Annotated[int, _count("The most requests in a step.")] = 128,
+    max_num_batched_tokens: Annotated[int | None, _count("The most tokens in a step.")] = None,
+    kv_cache_memory_bytes: Annotated[int | None, _count("The KV cache's size.")] = None,
+    adapter_memory_bytes: Annotated[int | None, _count("Memory for adapters.")] = None,
+    threads: Annotated[int | None, _count("[default: the cores that it may use]")] = None,
+    admin_token_file: TokenFile = None,
+) -> None:
+    """Run one inference pod."""
+    modules = _modules(lora_modules or [])
+    from lorafleet_server import pod
+    from lorafleet_server.engine.settings import EngineSettings
+
+    settings = pod.PodSettings(
+        model=model,
+        revision=revision,
+        served_model_name=served_model_name,
+        chat_template=chat_template,
+        lora_modules=modules,
+        host=host,
+        port=port,
+        admin_token_file=admin_token_file,
+        engine=EngineSettings(
+            dtype=dtype.value,
+            device=device.value,
+            threads=threads,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            adapter_memory_bytes=adapter_memory_bytes,
+        ),
+    )
+    _run(lambda: pod.run(settings))
+
+
+@app.command(epilog="Example: lorafleet operator --namespace ml --local-root /adapters")
+def operator(
+    namespace: Namespace = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
+    advertise_url: Annotated[
+        str | None, Option(help="Where pods reach it. [default: its host and port]")
+    ] = None,
+    store: Annotated[
+        Path | None, Option(file_okay=False, help="Artifacts' folder. [default: a temporary one]")
+    ] = None,
+    local_root: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, help="Allows file:// and ./ sources under it."),
+    ] = None,
+    admin_token_file: TokenFile = None,
+) -> None:
+    """Run the Kubernetes operator."""
+    from lorafleet_fleet.web import bind
+    from lorafleet_operator import handlers
+    from lorafleet_operator.app import OperatorSettings
+
+    settings = OperatorSettings(
+        admin_token_file=admin_token_file,
+        local_root=local_root,
+        store=store,
+        advertise_url=advertise_url,
+    )
+    _run(lambda: handlers.run(namespace, bind(host, port), settings))
+
+
+@app.command(epilog="Example: lorafleet router --namespace ml --port 8000")
+def router(
+    namespace: Namespace = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    admin_token_file: TokenFile = None,
+) -> None:
+    """Run the endpoint that a cluster's clients use."""
+    from lorafleet_fleet.kube import KubeCluster
+    from lorafleet_fleet.web import bind
+    from lorafleet_router.app import route
+
+    def start() -> Awaitable[None]:
+        cluster = KubeCluster(namespace)
+        cluster.watch()
+        return route(cluster, bind(host, port), admin_token_file)
+
+    _run(start)
+
+
+def _modules(pairs: list[str]) -> dict[str, str]:
+    modules: dict[str, str] = {}
+    for pair in pairs:
+        name, _, location = pair.partition("=")
+        if not name or not location or name in modules or not name.isprintable():
+            problem = "repeats a name" if name in modules else "is not NAME=URI"
+            raise typer.BadParameter(f"{pair!r} {problem}", param_hint="--lora-modules")
+        modules[name] = location
+    return modules
+
+
+def _run(start: Callable[[], Awaitable[None]]) -> None:
+    import uvloop
+
+    from lorafleet_fleet.web import LOG_FORMAT, StartupError, until_signalled
+
+    logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
+    for package in ("", "_adapters", "_fleet", "_operator", "_router", "_server"):
+        logging.getLogger(f"lorafleet{package}").setLevel(logging.INFO)
+
+    async def main() -> None:
+        await until_signalled(start())
+
+    try:
+        uvloop.run(main())
+    except StartupError as error:
+        sys.exit(f"lorafleet: {error}")

@@ -1,0 +1,77 @@
+"""`lorafleet up`: the real reconciler and router, with a folder and processes for a cluster."""
+
+import asyncio
+import json
+import logging
+import secrets
+import shlex
+import tempfile
+from pathlib import Path
+
+from lorafleet.supervisor import Supervisor
+from lorafleet_fleet import web
+from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.folder import FolderCluster
+from lorafleet_operator.app import OperatorSettings, operate
+from lorafleet_operator.status import PROGRESS
+from lorafleet_router.app import route
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 20  # for slow sources, before the first request is shown without them
+
+
+async def up(folder: Path, model: str, host: str, port: int, replicas: int, dtype: str) -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix="lorafleet-up-") as state,
+        web.bind(host, port) as public,
+        web.bind("127.0.0.1", 0) as private,
+    ):
+        token_file = Path(state, "admin-token")
+        token_file.write_text(secrets.token_hex(32))
+        address, port = public.getsockname()[:2]
+        url = web.url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
+        cluster = FolderCluster(folder)
+        cluster.scan()
+        log.info("Watching %s, which has %d adapters.", folder, len(cluster.adapters))
+        cluster.members["router"] = Member("router", url, None, "")
+        pods = Supervisor(cluster, [model, "--dtype", dtype], replicas, token_file)
+        settings = OperatorSettings(
+            admin_token_file=token_file, local_root=folder, store=Path(state, "store")
+        )
+
+        async def reconcile() -> None:
+            await pods.started.wait()  # or every adapter would begin with a warning of NoPods
+            await web.first_to_end(operate(cluster, private, settings), _greet(cluster, url, model))
+
+        await web.first_to_end(
+            cluster.watch(), pods.run(), route(cluster, public, token_file), reconcile()
+        )
+
+
+async def _greet(cluster: FolderCluster, url: str, base: str) -> None:
+    """Prints a request to paste, once the adapters have settled. Then it only waits."""
+
+    def settled() -> bool:
+        conditions = (adapter.status.condition("Ready") for adapter in cluster.adapters.values())
+        return all(ready and ready.reason not in PROGRESS for ready in conditions)
+
+    for _ in range(_PATIENCE_SECONDS * 10):
+        await asyncio.sleep(0.1)
+        if settled():
+            break
+    names = sorted(a.wanted_name for a in cluster.adapters.values() if a.status.holds("Ready"))
+    body = {
+        "model": names[-1] if names else base,
+        "messages": [{"role": "user", "content": "How many orders have total over 100?"}],
+        "temperature": 0,
+        "max_tokens": 64,
+    }
+    print(
+        f"\nlorafleet is up at {url}/v1, with the models: {', '.join([*names, base])}\n\n"
+        f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"  -d {shlex.quote(json.dumps(body))}\n\n"
+        "Edit the manifests and the changes apply. Ctrl-C stops it.\n",
+        flush=True,
+    )
+    await asyncio.Event().wait()

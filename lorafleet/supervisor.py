@@ -1,0 +1,91 @@
+"""Stands in for the kubelet under `lorafleet up`: runs each pod as a process, and restarts it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from asyncio.subprocess import Process
+from pathlib import Path
+
+from lorafleet_fleet import web
+from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_server.engine.settings import usable_cores
+
+log = logging.getLogger(__name__)
+
+_HOST = "127.0.0.1"
+_STOP_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(
+        self, cluster: Cluster, arguments: list[str], replicas: int, token_file: Path
+    ) -> None:
+        self.started = asyncio.Event()  # every pod has been ready once
+        self._cluster = cluster
+        self._names = [f"pod-{number}" for number in range(replicas)]
+        self._state = token_file.parent
+        self._command = [
+            *(sys.executable, "-P", "-m", "lorafleet", "serve", *arguments),
+            *("--threads", str(max(1, usable_cores() // replicas))),
+            *("--admin-token-file", str(token_file)),
+        ]
+
+    async def run(self) -> None:
+        await web.first_to_end(*map(self._keep_running, self._names))
+
+    async def _keep_running(self, name: str) -> None:
+        while True:
+            log.info("Starting %s. The first run downloads its model.", name)
+            status = await self._run_once(name)
+            if not self.started.is_set():
+                raise web.StartupError(f"{name} did not start. Its own message is above.")
+            log.warning("%s ended with status %d.", name, status)
+            await asyncio.sleep(1)
+
+    async def _run_once(self, name: str) -> int:
+        with web.bind(_HOST, 0) as probe:
+            port = probe.getsockname()[1]
+        with tempfile.TemporaryDirectory(dir=self._state, ignore_cleanup_errors=True) as scratch:
+            process = await asyncio.create_subprocess_exec(
+                *self._command,
+                *("--port", str(port)),
+                env=os.environ | {"POD_NAME": name, "TMPDIR": scratch},
+            )
+            try:
+                if await _listens(process, port):
+                    self._cluster.members[name] = Member(
+                        name, web.url_of(_HOST, port), "default", ""
+                    )
+                    if all(pod in self._cluster.members for pod in self._names):
+                        self.started.set()
+                    self._cluster.changes.notify()
+                return await process.wait()
+            finally:
+                self._cluster.members.pop(name, None)
+                self._cluster.changes.notify()
+                await _stop(process)
+
+
+async def _listens(process: Process, port: int) -> bool:
+    while process.returncode is None:
+        try:
+            _, writer = await asyncio.open_connection(_HOST, port)
+        except OSError:
+            await asyncio.sleep(0.1)
+        else:
+            writer.close()
+            return True
+    return False
+
+
+async def _stop(process: Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

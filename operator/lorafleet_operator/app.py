@@ -1,0 +1,47 @@
+"""An operator for any cluster: the reconciler, and the server that pods pull artifacts from."""
+
+import contextlib
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorafleet_adapters.pipeline import Pipeline
+from lorafleet_adapters.store import Store
+from lorafleet_fleet import web
+from lorafleet_fleet.admin.client import admin_client
+from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
+from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.cluster import Cluster
+from lorafleet_operator.reconcile import Reconciler
+from lorafleet_operator.supply import Supply
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatorSettings:
+    admin_token_file: Path | None
+    local_root: Path | None
+    store: Path | None = None
+    advertise_url: str | None = None
+
+
+async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorSettings) -> None:
+    """Runs until it is cancelled."""
+    address = listener.getsockname()[0]
+    if address in ("0.0.0.0", "::") and not settings.advertise_url:
+        message = f"pods cannot reach the operator at {address}. Give its --advertise-url."
+        raise web.StartupError(message)
+    token = AdminToken(settings.admin_token_file, address)
+    async with contextlib.AsyncExitStack() as stack:
+        folder = settings.store or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-store-"))
+        )
+        pipeline = Pipeline(Store(folder))
+        stack.push_async_callback(pipeline.close)
+        app, routes = web.create_app("lorafleet operator"), admin_router(token)
+        offer_artifacts(routes, pipeline.store)
+        app.include_router(routes)
+        url = await stack.enter_async_context(web.serving(app, listener))
+        admin = await stack.enter_async_context(admin_client(token))
+        url = (settings.advertise_url or url).rstrip("/")
+        await Reconciler(cluster, admin, Supply(pipeline, admin, settings.local_root, url)).run()

@@ -1,0 +1,60 @@
+"""kopf's part: its watch events go to the cluster's mirror, and the reconciler does the rest.
+
+Only `on.event` is used. It adds no finalizer or annotation, so a delete never hangs on us.
+"""
+
+import asyncio
+import socket
+import threading
+from typing import Any
+
+import kopf
+
+from lorafleet_adapters.threads import in_own_thread
+from lorafleet_fleet.kube import KubeCluster
+from lorafleet_fleet.resource import GROUP, PLURAL, VERSION
+from lorafleet_fleet.web import first_to_end
+from lorafleet_operator.app import OperatorSettings, operate
+
+
+async def run(namespace: str | None, listener: socket.socket, settings: OperatorSettings) -> None:
+    cluster, loop = KubeCluster(namespace), asyncio.get_running_loop()
+    registry, stop = kopf.OperatorRegistry(), threading.Event()
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry, id="adapters")
+    @kopf.on.event("v1", "pods", registry=registry, id="pods")
+    async def mirror(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
+        loop.call_soon_threadsafe(cluster.on_event, resource.plural, event["type"], event["object"])
+
+    @kopf.on.login(registry=registry)
+    def log_in(**arguments: Any) -> kopf.ConnectionInfo | None:
+        return kopf.login_via_client(**arguments)
+
+    def watch() -> None:
+        options = kopf.OperatorSettings()
+        options.posting.enabled = False
+        options.scanning.disabled = True  # so that a Role in one namespace is enough
+        options.watching.server_timeout = 60
+        options.watching.client_timeout = 90
+        kopf.run(
+            registry=registry,
+            settings=options,
+            standalone=True,
+            namespaces=[cluster.namespace],
+            stop_flag=stop,
+        )
+        if not stop.is_set():
+            raise RuntimeError("kopf has stopped watching")
+
+    async def watch_once_listed() -> None:
+        while not cluster.listed:  # kopf looks for the CRD only when it starts
+            await cluster.changes.wait(cluster.changes.count)
+        # In a thread, since kopf takes the signals and cancels every task of its own loop.
+        await in_own_thread(watch)
+
+    try:
+        await first_to_end(
+            cluster.relist(), watch_once_listed(), operate(cluster, listener, settings)
+        )
+    finally:
+        stop.set()

@@ -1,0 +1,116 @@
+"""The loop: on any change, compare what is wanted with what pods hold, and start what is missing.
+
+A pass never waits. Slow work runs as jobs, and the end of each is one more change.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from lorafleet_fleet import pools
+from lorafleet_fleet.admin.client import AdminClient
+from lorafleet_fleet.admin.follow import Follower
+from lorafleet_fleet.admin.messages import Inventory, Names
+from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import LoraAdapter
+from lorafleet_operator.jobs import Jobs
+from lorafleet_operator.mover import Claim, Mover
+from lorafleet_operator.publisher import Publisher
+from lorafleet_operator.status import Target, World, next_status
+from lorafleet_operator.supply import Supply
+from lorafleet_operator.version import Version, input_hash, name_owners, objection
+
+_Fetch = tuple[str, int, str]  # UID, generation, input hash
+
+
+class Reconciler:
+    def __init__(self, cluster: Cluster, admin: AdminClient, supply: Supply) -> None:
+        self._cluster = cluster
+        self._supply = supply
+        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
+        self._routers = Follower(admin, "/names", Names, cluster.changes)
+        self._fetches: Jobs[_Fetch, Version] = Jobs(cluster.changes)
+        self._mover = Mover(admin, self._pods, supply, cluster.changes)
+        self._publisher = Publisher(cluster)
+
+    async def run(self) -> None:
+        cluster, informed = self._cluster, False
+        try:
+            while True:
+                seen = cluster.changes.count
+                self._pods.follow(m for m in cluster.members.values() if m.pool is not None)
+                self._routers.follow(m for m in cluster.members.values() if m.pool is None)
+                # Until then, a missing object or pod may only be one that has not been seen yet.
+                informed = informed or (
+                    cluster.listed and self._pods.has_asked_all and self._routers.has_asked_all
+                )
+                if informed:
+                    self._reconcile()
+                await cluster.changes.wait(seen)
+        finally:
+            self._pods.follow(())
+            self._routers.follow(())
+            self._fetches.keep_only(())
+            self._mover.close()
+            self._publisher.close()
+
+    def _reconcile(self) -> None:
+        adapters, by_name = self._cluster.adapters, pools.group(self._pods.reports)
+        targets = self._targets(by_name)
+        claims = [
+            Claim(adapter, version)
+            for uid, adapter in adapters.items()
+            for version in (targets[uid], Version.of(adapter.status))
+            if isinstance(version, Version) and version.home(by_name)
+        ]
+        members = self._cluster.members.values()
+        routers = {m: self._routers.reports.get(m) for m in members if m.pool is None}
+        routed = {r for names in self._routers.reports.values() for r in names.routes.values()}
+        troubles = self._mover.converge(claims, by_name, routed if all(routers.values()) else None)
+
+        world = World(by_name, routers, troubles)
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        self._publisher.publish(
+            {
+                uid: next_status(adapter, targets[uid], world, now)
+                for uid, adapter in adapters.items()
+            }
+        )
+
+    def _targets(self, by_name: Mapping[str, Pool]) -> dict[str, Target]:
+        """The version that each object's spec asks for, fetching it if it is not known."""
+        owners = name_owners(self._cluster.adapters.values())
+        targets: dict[str, Target] = {}
+        fetches = set()
+        for uid, adapter in self._cluster.adapters.items():
+            if refusal := objection(adapter, by_name, owners):
+                targets[uid] = refusal
+                continue
+            pool, serving = by_name[adapter.spec.pool], Version.of(adapter.status)
+            inputs = input_hash(adapter, pool)
+            if serving and serving.input_hash == inputs:
+                name = adapter.wanted_name
+                targets[uid] = replace(serving, served_name=name, pool=adapter.spec.pool)
+                continue
+            fetches.add(key := (uid, adapter.generation, inputs))
+            fetch = functools.partial(self._fetch, adapter, pool, inputs)
+            targets[uid] = self._fetches.ensure(key, fetch)
+        self._fetches.keep_only(fetches)
+        return targets
+
+    async def _fetch(self, adapter: LoraAdapter, pool: Pool, inputs: str) -> Version:
+        prepared = await self._supply.prepare(adapter.spec.source, pool)
+        for warning in prepared.warnings:
+            await self._publisher.warn(adapter, "AdapterWarning", warning)
+        return Version(
+            digest=prepared.digest,
+            served_name=adapter.wanted_name,
+            pool=adapter.spec.pool,
+            base_fingerprint=pool.base.fingerprint,
+            input_hash=inputs,
+            revision=prepared.revision,
+            rank=prepared.rank,
+            size_bytes=prepared.size_bytes,
+        )

@@ -1,0 +1,121 @@
+"""From what is known of an adapter to its status. Nothing else decides that one is Ready."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.admin.messages import Names, Route
+from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import Condition, LoraAdapter, Status
+from lorafleet_operator.version import Version
+
+SERVING = "Serving"
+FETCHING, LOADING, ROUTING = PROGRESS = ("Fetching", "Loading", "Routing")
+
+Target = Version | Refusal | None  # None while it is being fetched
+
+
+@dataclass(frozen=True)
+class World:
+    pools: Mapping[str, Pool]
+    routers: Mapping[Member, Names | None]  # None for one that does not answer
+    troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
+
+    def holders(self, version: Version) -> int:
+        pool = version.home(self.pools)
+        return len(pool.holders(version.digest)) if pool else 0
+
+    def trouble(self, version: Version) -> Refusal | None:
+        return self.troubles.get(route_of(version))
+
+    def lagging_routers(self, version: Version) -> list[str]:
+        return sorted(
+            router.name
+            for router, names in self.routers.items()
+            if not names or names.routes.get(version.served_name) != route_of(version)
+        )
+
+
+def route_of(version: Version) -> Route:
+    return Route(pool=version.pool, digest=version.digest)
+
+
+def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) -> Status:
+    pool = world.pools.get(adapter.spec.pool)
+    desired = adapter.spec.replicas_among(len(pool.pods) if pool else 0)
+    serving = Version.of(adapter.status)
+    if isinstance(target, Version) and world.holders(target) >= desired:
+        serving = target
+    available = serving is not None and _can_answer(adapter, serving, world)
+    reason, message, stalled = _progress(adapter, target, desired, available, world)
+
+    def condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
+        old = adapter.status.condition(kind)
+        since = old.last_transition_time if old and old.status == str(holds) else now
+        return Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=reason,
+            message=message,
+            observed_generation=adapter.generation,
+            last_transition_time=since,
+        )
+
+    conditions = [condition("Ready", reason == SERVING, reason, message)]
+    if available and serving:
+        conditions.append(condition("Available", True, SERVING, _answers(serving)))
+    else:
+        conditions.append(condition("Available", False, reason, message))
+    if reason != SERVING:
+        conditions.append(condition("Stalled" if stalled else "Reconciling", True, reason, message))
+    return Status(
+        observed_generation=adapter.generation,
+        conditions=conditions,
+        ready_replicas=world.holders(serving) if serving else 0,
+        desired_replicas=desired,
+        **(dataclasses.asdict(serving) if serving else {}),
+    )
+
+
+def _can_answer(adapter: LoraAdapter, version: Version, world: World) -> bool:
+    if world.holders(version):
+        return True
+    # While the only copy is being put back, the routers hold its requests.
+    being_replaced = version.home(world.pools) is not None and not world.trouble(version)
+    return being_replaced and adapter.status.holds("Available")
+
+
+def _progress(
+    adapter: LoraAdapter, target: Target, desired: int, available: bool, world: World
+) -> tuple[str, str, bool]:
+    """The reason and message of the Ready condition, and whether a retry cannot help."""
+    if target is None:
+        return FETCHING, f"fetching and validating {adapter.spec.source.uri}", False
+    if isinstance(target, Refusal):
+        return target.reason, target.message, not target.retry
+    published = Version.of(adapter.status) == target
+    current = adapter.status.observed_generation == adapter.generation
+    if published and current and available and adapter.status.holds("Ready"):
+        return SERVING, _answers(target), False
+    if (holders := world.holders(target)) < desired:
+        if trouble := world.trouble(target):
+            return trouble.reason, trouble.message, not trouble.retry
+        return LOADING, f"loaded on {holders} of {desired} pods", False
+    lagging = world.lagging_routers(target)
+    if lagging or not published:
+        return ROUTING, f"waiting for {', '.join(lagging[:3]) or 'the routers'} to route it", False
+    return SERVING, _answers(target), False
+
+
+def _answers(version: Version) -> str:
+    return f'answers as "{version.served_name}" with {version.digest[:19]}'
+
+
+def no_room(size_bytes: int, pool: str) -> Refusal:
+    return Refusal(
+        Reason.INSUFFICIENT_CAPACITY,
+        f'too few pods in pool "{pool}" have {size_bytes:,} bytes of disk left for it. Add pods or '
+        "disk, or delete other adapters.",
+    )

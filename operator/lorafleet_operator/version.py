@@ -1,0 +1,75 @@
+"""A version of an adapter: one artifact, under one name, in one pool."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter, Status
+
+
+@dataclass(frozen=True)
+class Version:
+    """The fields of the status that say what is served."""
+
+    digest: str
+    served_name: str
+    pool: str
+    base_fingerprint: str
+    input_hash: str
+    revision: str | None
+    rank: int
+    size_bytes: int
+
+    @classmethod
+    def of(cls, status: Status) -> "Version | None":
+        fields = {field.name: getattr(status, field.name) for field in dataclasses.fields(cls)}
+        return cls(**fields) if status.digest else None
+
+    def home(self, pools: Mapping[str, Pool]) -> Pool | None:
+        """Its pool, if that still has the base that it was validated for."""
+        pool = pools.get(self.pool)
+        return pool if pool and pool.base.fingerprint == self.base_fingerprint else None
+
+
+def input_hash(adapter: LoraAdapter, pool: Pool) -> str:
+    # Defaults are left out, so that a release that adds a field does not fetch everything again.
+    source = adapter.spec.source.model_dump(exclude_defaults=True)
+    inputs = [source, adapter.reconcile_request, pool.base.description_hash]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def name_owners(adapters: Iterable[LoraAdapter]) -> dict[str, LoraAdapter]:
+    """A name stays with the object that serves it, and otherwise goes to the oldest that asks."""
+    oldest_last = sorted(adapters, key=lambda adapter: adapter.seniority, reverse=True)
+    serving = {a.status.served_name: a for a in oldest_last if a.status.served_name}
+    return {adapter.wanted_name: adapter for adapter in oldest_last} | serving
+
+
+def objection(
+    adapter: LoraAdapter, pools: Mapping[str, Pool], owners: Mapping[str, LoraAdapter]
+) -> Refusal | None:
+    """What rules this spec out before anything is fetched."""
+    spec, name, remedy = adapter.spec, adapter.wanted_name, "Set another spec.servedName."
+    if any(pool.base.served_name == name for pool in pools.values()):
+        return Refusal(Reason.NAME_CONFLICT, f"{name} is the name of a base model. {remedy}")
+    if owners[name].uid != adapter.uid:
+        message = f"the LoraAdapter {owners[name].name} has the name {name}. {remedy}"
+        return Refusal(Reason.NAME_CONFLICT, message)
+    if spec.pool not in pools:
+        return Refusal(
+            Reason.NO_PODS,
+            f"no ready pod labelled {POOL_LABEL}={spec.pool} answers the operator. Check "
+            "spec.pool, the pods, and that they have the operator's admin token.",
+        )
+    base = pools[spec.pool].base
+    if spec.base_model not in (None, base.name, base.served_name):
+        return Refusal(
+            Reason.BASE_MODEL_MISMATCH,
+            f'spec.baseModel is {spec.base_model}, and pool "{spec.pool}" serves {base.name}. '
+            "Set spec.pool to a pool that serves that model.",
+        )
+    return None
