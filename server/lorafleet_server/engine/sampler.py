@@ -14,9 +14,9 @@ _SHORTLIST = 256  # holds nearly every nucleus, and is far cheaper than sorting 
 def sample(logits: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> list[Token | None]:
     """A token for each row, given a draw from [0, 1); None for a row that is not finite."""
     logits = logits.float()
-    peaks = logits.amax(dim=1)
+    chosen = _argmax(logits)  # which takes NaN for the largest
+    peaks = logits.gather(1, chosen[:, None])[:, 0]
     finite = peaks.isfinite().tolist()
-    chosen = _argmax(logits)
     random_rows = [i for i, r in enumerate(rules) if r.temperature >= _GREEDY_BELOW and finite[i]]
     for filtered in (False, True):
         if rows := [i for i in random_rows if _is_filtered(rules[i]) == filtered]:

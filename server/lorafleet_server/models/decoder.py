@@ -56,18 +56,21 @@ class Decoder:
     def forward(self, step: Step, caches: Sequence[KVCache], rotary: Tensor) -> Tensor:
         """Logits, as [sampled rows, vocabulary]."""
         kernels, eps, scale = self.kernels, self.config.norm_eps, self.config.head_dim**-0.5
-        residual, delta = kernels.rows(self.embedding, step.token_ids), None
+        residual, delta, lora = kernels.rows(self.embedding, step.token_ids), None, step.lora
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.add_norm(residual, delta, layer.attention_norm, eps)
-            qkv = self._project(x, layer.qkv, step.lora)
+            qkv = self._project(x, layer.qkv, lora)
             q = kernels.rotate_and_store(qkv, rotary, cache, step.attention)
             x = kernels.attention(q, cache, step.attention, scale)
-            delta = self._project(x, layer.out, step.lora)
+            if layer is self.layers[-1]:  # the other tokens have left their keys, and are done
+                x, residual = x[step.sampled_rows], residual[step.sampled_rows]
+                lora = step.sampled_lora
+            delta = self._project(x, layer.out, lora)
             x = kernels.add_norm(residual, delta, layer.mlp_norm, eps)
-            x = kernels.silu_gate(self._project(x, layer.gate_up, step.lora))
-            delta = self._project(x, layer.down, step.lora)
+            x = kernels.silu_gate(self._project(x, layer.gate_up, lora))
+            delta = self._project(x, layer.down, lora)
         x = kernels.add_norm(residual, delta, self.norm, eps)
-        return self._project(x[step.sampled_rows], self.head, step.sampled_lora)
+        return self._project(x, self.head, lora)
 
     def weight_bytes(self) -> int:
         linears = [getattr(layer, group)[0] for layer in self.layers for group in FUSED]

@@ -23,13 +23,18 @@ struct Pages {
 template <int ROWS, class W>
 void score(float* scores, i64 stride, const float* q, const Pages<W>& pages, i64 length) {
   for_each_column_tile(ceil_div(length, LANES) * LANES, [&](i64 token, auto vectors, auto) {
-    const W* keys[vectors];
-    UNROLL for (int v = 0; v < vectors; v++) keys[v] = pages.key_column(token + v * LANES);
-    Floats sums[ROWS][vectors] = {};
-    accumulate(sums, q, pages.head_dim, pages.head_dim,
-               [&](i64 d, int v) { return load(keys[v] + d * BLOCK_TOKENS); });
+    constexpr int VECTORS = decltype(vectors)::value;
+    const W* keys[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) keys[v] = pages.key_column(token + v * LANES);
+    Floats sums[ROWS][VECTORS] = {};
+    accumulate(sums, q, pages.head_dim, pages.head_dim, [&](i64 d, int v) {
+      const W* key = keys[v] + d * BLOCK_TOKENS;
+      // A decode step waits on memory, so its values are fetched along with its keys.
+      if (ROWS < PRODUCT_ROWS) prefetch(pages.values + (key - pages.keys));
+      return load(key);
+    });
     UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int v = 0; v < vectors; v++)
+      UNROLL for (int v = 0; v < VECTORS; v++)
         store(scores + r * stride + token + v * LANES, sums[r][v]);
   });
 }
@@ -55,14 +60,15 @@ template <int ROWS, class W>
 void mix(float* const* out, const float* norms, const float* weights, i64 stride,
          const Pages<W>& pages, i64 length) {
   for_each_column_tile(pages.head_dim, [&](i64 column, auto vectors, auto lanes) {
-    Floats sums[ROWS][vectors] = {};
+    constexpr int VECTORS = decltype(vectors)::value;
+    Floats sums[ROWS][VECTORS] = {};
     for (i64 token = 0; token < length; token += BLOCK_TOKENS) {
       const W* values = pages.value_block(token) + column;
       accumulate(sums, weights + token, stride, std::min<i64>(BLOCK_TOKENS, length - token),
                  [&](i64 t, int v) { return load(values + t * pages.head_dim + v * LANES, lanes); });
     }
     UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int v = 0; v < vectors; v++)
+      UNROLL for (int v = 0; v < VECTORS; v++)
         store(out[r] + column + v * LANES, sums[r][v] * norms[r], lanes);
   });
 }

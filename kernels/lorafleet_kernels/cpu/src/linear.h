@@ -7,7 +7,7 @@
 constexpr int PANEL_COLUMNS = 2 * LANES;
 constexpr int DEPTH_STEP = 16;
 constexpr int TILE_ROWS = REGISTERS / 2 - 2;
-constexpr i64 ROW_BLOCK_BYTES = 384 << 10;  // activations that stay in L2 while weights stream by
+constexpr i64 ROW_BLOCK_BYTES = 128 << 10;  // activations that stay in L2 while weights stream by
 
 template <class W>
 INLINE void load_panel_row(const W* from, Floats& left, Floats& right) {
@@ -31,12 +31,13 @@ __attribute__((noinline)) void linear_tile(float* y, i64 y_stride, i64 columns, 
   UNROLL for (int r = 0; r < ROWS; r++) {
     left[r] = bias ? load(bias) : Floats{};
     right[r] = bias ? load(bias + LANES) : Floats{};
+    prefetch_for_writing(y + r * y_stride, PANEL_COLUMNS);
   }
   for (i64 done = 0; done < depth; done += DEPTH_STEP, x += ROWS * DEPTH_STEP) {
-    _Pragma("GCC unroll 2") for (int k = 0; k < DEPTH_STEP; k++) {
+    for (int k = 0; k < DEPTH_STEP; k++) {
       Floats w_left, w_right;
       load_panel_row(panel, w_left, w_right);
-      __builtin_prefetch(ahead, 0, 2);
+      prefetch(ahead);
       panel += PANEL_COLUMNS;
       ahead += ahead_step;
       UNROLL for (int r = 0; r < ROWS; r++) {
@@ -78,30 +79,22 @@ inline void linear(i64 dtype, float* y, const float* x, void* weight, const floa
 
   const i64 panels = ceil_div(out_features, PANEL_COLUMNS);
   const i64 blocks = ceil_div(tiles, std::max<i64>(4, ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4)));
-  // Many rows make long tasks, which are cut finer to keep the threads even.
-  const i64 tasks_per_thread = tiles > 4 ? 12 : 3;
-  const i64 groups =
-      std::min(panels, ceil_div(Pool::instance().threads() * tasks_per_thread, blocks));
   with_dtype(dtype, [&](auto* type) {
     const auto* weights = static_cast<decltype(type)>(weight);
-    parallel(blocks * groups, [&](i64 task) {
-      const i64 block = task / groups, group = task % groups;
+    parallel(blocks * panels, [&](i64 task) {
+      const i64 block = task / panels, p = task % panels, column = p * PANEL_COLUMNS;
       const i64 first_tile = block * tiles / blocks, last_tile = (block + 1) * tiles / blocks;
+      const auto* panel = weights + column * depth;
+      const auto* next = weights + (p + 1) % panels * PANEL_COLUMNS * depth;
+      const char* ahead = reinterpret_cast<const char*>(next);
       const i64 ahead_step = ceil_div(PANEL_COLUMNS * sizeof *type, last_tile - first_tile);
-      const i64 last_panel = (group + 1) * panels / groups;
-      for (i64 p = group * panels / groups; p < last_panel; p++) {
-        const auto* panel = weights + p * depth * PANEL_COLUMNS;
-        const auto* next = p + 1 < last_panel ? panel + depth * PANEL_COLUMNS : panel;
-        const char* ahead = reinterpret_cast<const char*>(next);
-        const i64 column = p * PANEL_COLUMNS;
-        for (i64 tile = first_tile; tile < last_tile; tile++, ahead += ahead_step * depth) {
-          const i64 row = first_row(tile);
-          with_constant<TILE_ROWS>(first_row(tile + 1) - row, [&](auto rows) {
-            linear_tile<rows>(y + row * out_features + column, out_features, out_features - column,
-                              packed + row * depth, panel, bias ? bias + column : nullptr, depth,
-                              ahead, ahead_step);
-          });
-        }
+      for (i64 tile = first_tile; tile < last_tile; tile++, ahead += ahead_step * depth) {
+        const i64 row = first_row(tile);
+        with_constant<TILE_ROWS>(first_row(tile + 1) - row, [&](auto rows) {
+          linear_tile<rows>(y + row * out_features + column, out_features, out_features - column,
+                            packed + row * depth, panel, bias ? bias + column : nullptr, depth,
+                            ahead, ahead_step);
+        });
       }
     });
   });

@@ -29,12 +29,12 @@ inline void silu_gate(float* out, const float* gate_up, i64 tokens, i64 width) {
   });
 }
 
-template <class W>
-INLINE void rotate(W* to, i64 stride, const float* head, const float* angles, i64 half) {
-  for (i64 i = 0; i < half; i++) {
-    const float cos = angles[i], sin = angles[half + i], low = head[i], high = head[half + i];
-    narrow(to + i * stride, low * cos - high * sin);
-    narrow(to + (half + i) * stride, high * cos + low * sin);
+inline void rotate(float* to, const float* head, const float* angles, i64 half) {
+  for (i64 i = 0; i < half; i += LANES) {
+    Floats cos = load(angles + i, half - i), sin = load(angles + half + i, half - i);
+    Floats low = load(head + i, half - i), high = load(head + half + i, half - i);
+    store(to + i, low * cos - high * sin, half - i);
+    store(to + half + i, high * cos + low * sin, half - i);
   }
 }
 
@@ -47,13 +47,17 @@ inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, cons
       const float* head = qkv + token * (heads + 2 * kv_heads) * head_dim;
       const float* angles = rotary + positions[token] * head_dim;
       for (i64 h = 0; h < heads; h++, head += head_dim)
-        rotate(q + (token * heads + h) * head_dim, 1, head, angles, head_dim / 2);
+        rotate(q + (token * heads + h) * head_dim, head, angles, head_dim / 2);
       const i64 block = slots[token] / BLOCK_TOKENS, place = slots[token] % BLOCK_TOKENS;
+      float* rotated = scratch(head_dim);
       for (i64 h = 0; h < kv_heads; h++, head += head_dim) {
         const i64 page = (block * kv_heads + h) * head_dim * BLOCK_TOKENS;
         auto* key = static_cast<decltype(type)>(keys) + page + place;
         auto* value = static_cast<decltype(type)>(values) + page + place * head_dim;
-        rotate(key, BLOCK_TOKENS, head, angles, head_dim / 2);
+        prefetch_for_writing(key, head_dim * BLOCK_TOKENS);
+        prefetch_for_writing(value, head_dim);
+        rotate(rotated, head, angles, head_dim / 2);
+        for (i64 d = 0; d < head_dim; d++) narrow(key + d * BLOCK_TOKENS, rotated[d]);
         for (i64 d = 0; d < head_dim; d++) narrow(value + d, head[kv_heads * head_dim + d]);
       }
     });

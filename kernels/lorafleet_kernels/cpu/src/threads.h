@@ -1,5 +1,6 @@
-// A pool that needs no OpenMP. The caller works too and waits for tasks, not for threads, so a
-// worker that has lost its core to the HTTP process holds up only a task that it has begun.
+// A pool that needs no OpenMP. Each thread takes its own run of tasks in order, so that a task
+// can prefetch for the next, and then helps with the others' runs. The caller waits for tasks,
+// not for threads: a worker that has lost its core holds up only the task that it has begun.
 #pragma once
 #include <atomic>
 #include <chrono>
@@ -17,34 +18,36 @@ class Pool {
     return *pool;
   }
 
-  int threads() const { return workers_ + 1; }
-
   void grow_to(int count) {
     std::lock_guard<std::mutex> one_caller(caller_);
-    for (; workers_ + 1 < count; workers_++) std::thread([this] { work(); }).detach();
+    while (threads_ < count && threads_ < MAX_THREADS)
+      std::thread([this, self = threads_++] { work(self); }).detach();
   }
 
   template <class Task>
   void run(i64 count, const Task& task) {
-    if (count <= 1 || workers_ == 0) {
+    if (count <= 1 || threads_ == 1) {
       for (i64 i = 0; i < count; i++) task(i);
       return;
     }
     std::lock_guard<std::mutex> one_caller(caller_);
     task_ = &task;
     call_ = [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); };
-    count_ = count;
     unfinished_ = count;
-    unclaimed_ = count;
+    for (int i = 0, threads = threads_; i < threads; i++) {
+      runs_[i].end = ceil_div((i + 1) * count, threads);
+      runs_[i].unclaimed = runs_[i].end - ceil_div(i * count, threads);
+    }
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(sleep_);
       wake_.notify_all();
     }
-    drain();
+    drain(0);
     for (int spins = 0; unfinished_ > 0; spins++) relax(spins);
   }
 
  private:
+  static constexpr int MAX_THREADS = 256;
   // Longer than the gaps within a step, and between two steps.
   static constexpr std::chrono::microseconds SPIN{2000};
 
@@ -56,25 +59,30 @@ class Pool {
   }
 
   // A claim reads the job only after it succeeds, and the job cannot change until it is finished.
-  void drain() {
-    for (i64 left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      call_(task_, count_ - left);
-      unfinished_--;
-      left = unclaimed_;
+  void drain(int self) {
+    for (int i = 0, threads = threads_; i < threads; i++) {
+      Run& run = runs_[(self + i) % threads];
+      i64 done = 0;
+      for (i64 left = run.unclaimed; left > 0;) {
+        if (!run.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+        call_(task_, run.end - left);
+        done++;
+        left = run.unclaimed;
+      }
+      if (done) unfinished_ -= done;
     }
   }
 
-  void work() {
+  void work(int self) {
     for (;;) {
-      drain();
+      drain(self);
       auto deadline = std::chrono::steady_clock::now() + SPIN;
-      for (int spins = 0; unclaimed_ == 0; spins++) {
+      for (int spins = 0; runs_[self].unclaimed == 0; spins++) {
         relax(spins);
         if (std::chrono::steady_clock::now() < deadline) continue;
         std::unique_lock<std::mutex> lock(sleep_);
         sleepers_++;
-        if (unclaimed_ == 0) wake_.wait(lock);
+        if (runs_[self].unclaimed == 0) wake_.wait(lock);
         sleepers_--;
         break;
       }
@@ -83,11 +91,13 @@ class Pool {
 
   std::mutex caller_, sleep_;
   std::condition_variable wake_;
-  std::atomic<int> workers_{0}, sleepers_{0};
+  std::atomic<int> threads_{1}, sleepers_{0};
   const void* task_ = nullptr;
   void (*call_)(const void*, i64) = nullptr;
-  i64 count_ = 0;
-  alignas(64) std::atomic<i64> unclaimed_{0};
+  struct alignas(64) Run {
+    std::atomic<i64> unclaimed{0};
+    i64 end = 0;
+  } runs_[MAX_THREADS];
   alignas(64) std::atomic<i64> unfinished_{0};
 };
 
@@ -99,7 +109,7 @@ void parallel(i64 count, const Task& task) {
 // For light work on each token: a task takes enough of them to be worth handing over.
 template <class Task>
 void for_each_token(i64 tokens, const Task& task) {
-  constexpr i64 TOKENS_PER_TASK = 8;
+  constexpr i64 TOKENS_PER_TASK = 4;
   parallel(ceil_div(tokens, TOKENS_PER_TASK), [&](i64 i) {
     for (i64 t = i * TOKENS_PER_TASK; t < tokens && t < (i + 1) * TOKENS_PER_TASK; t++) task(t);
   });

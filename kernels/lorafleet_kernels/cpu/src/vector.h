@@ -43,6 +43,17 @@ INLINE To read_as(const void* from) {
   return to;
 }
 
+template <class T>
+INLINE void prefetch(const T* from, i64 count = 1) {
+  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);  // into L2
+}
+
+// Without it, stores to lines that are not cached wait for them one after another.
+template <class T>
+INLINE void prefetch_for_writing(T* to, i64 count) {
+  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(to + i, 1);
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 
 INLINE Floats load(const float* from) { return read_as<Floats>(from); }
