@@ -41,7 +41,8 @@ class _Loader(yaml.SafeLoader):
                 problem = f"{key.value!r} is given twice (is a --- missing?)"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+        # The API server takes a field left empty as absent.
+        return {k: v for k, v in super().construct_mapping(node, deep).items() if v is not None}
 
 
 # Kubernetes reads an unquoted date as text.

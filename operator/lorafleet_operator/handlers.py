@@ -4,6 +4,7 @@ Only `on.event` is used. It adds no finalizer or annotation, so a delete never h
 """
 
 import asyncio
+import logging
 import socket
 import threading
 from typing import Any
@@ -31,6 +32,9 @@ async def run(namespace: str | None, listener: socket.socket, settings: Operator
         return kopf.login_via_client(**arguments)
 
     def watch() -> None:
+        # It would warn of the signals that we keep from it on purpose.
+        logger = logging.getLogger("kopf._core.reactor.running")
+        logger.addFilter(lambda record: "OS signals" not in record.getMessage())
         options = kopf.OperatorSettings()
         options.posting.enabled = False
         options.scanning.disabled = True  # so that a Role in one namespace is enough

@@ -27,6 +27,7 @@ class LoraConfig:
     target_modules: str | list[str] | None
     exclude_modules: str | list[str] | None
     layers: list[int]
+    layers_patterns: list[str]
     trained_on: str | None
     warnings: list[str]
 
@@ -46,8 +47,9 @@ class LoraConfig:
             return path != "lm_head"
         if isinstance(wanted, str) or path in wanted or not self.layers:
             return _names(wanted, path)
-        layer = re.search(r"\.(\d+)\.", path)
-        return _names(wanted, path) and layer is not None and int(layer[1]) in self.layers
+        numbers = "|".join(map(str, self.layers))
+        in_layers = (rf"(.*\.)?{name}\.({numbers})\..*" for name in self.layers_patterns)
+        return _names(wanted, path) and any(_matches(pattern, path) for pattern in in_layers)
 
 
 def parse(saved: Mapping[str, Any]) -> LoraConfig:
@@ -65,6 +67,7 @@ def parse(saved: Mapping[str, Any]) -> LoraConfig:
 
     names = "a regular expression or a list of module names"
     layers = get("layers_to_transform", [], _one_or_many(int), "layer numbers")
+    patterns = get("layers_pattern", None, _one_or_many(str), "names") or "[^.]*"
     return LoraConfig(
         r=get("r", ..., _is_rank, "a whole number above 0"),
         lora_alpha=get("lora_alpha", ..., _is_number, "a number"),
@@ -74,6 +77,7 @@ def parse(saved: Mapping[str, Any]) -> LoraConfig:
         target_modules=get("target_modules", None, _one_or_many(str), names),
         exclude_modules=get("exclude_modules", None, _one_or_many(str), names),
         layers=[layers] if isinstance(layers, int) else layers,
+        layers_patterns=[patterns] if isinstance(patterns, str) else patterns,
         trained_on=get("base_model_name_or_path", None, lambda v: isinstance(v, str), "text"),
         warnings=warnings,
     )

@@ -40,14 +40,14 @@ class Generator:
         try:
             with self.holdings.using(digest) if digest else contextlib.nullcontext():
                 prompt = await self._prompt(body)
-                context = [] if isinstance(body, ChatRequest) else prompt
-                reader = Detokenizer(self.tokenizer.decode, context, body.stop)
+                reader, first = Detokenizer(body.stop), isinstance(body, ChatRequest)
                 outputs = self.engine.generate(prompt, self._sampling(body, len(prompt)), digest)
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         reason = output.finish_reason
-                        shown = None if reason == "stop" else output.token.id
-                        text = reader.add(shown, last=reason is not None)
+                        data = self.tokenizer.shown_bytes(output.token.id, first)
+                        first = False
+                        text = reader.add(b"" if reason == "stop" else data, reason is not None)
                         reason = "stop" if reader.stopped else reason
                         yield Piece(text, output.token, reason, len(prompt), output.cached_tokens)
                         if reason:

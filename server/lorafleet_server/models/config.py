@@ -76,6 +76,8 @@ def from_transformers(config: Mapping[str, Any]) -> ModelConfig:
         raise ModelError(f"the rotary scaling {rotary} is not one of {', '.join(ROTARY_TYPES)}.")
     if config["hidden_act"] != "silu":
         raise ModelError(f"the activation {config['hidden_act']} is not supported; only silu is.")
+    if config["num_attention_heads"] % config["num_key_value_heads"] or config["head_dim"] % 2:
+        raise ModelError("the heads must be a multiple of the KV heads, and of an even size.")
     return ModelConfig(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
@@ -41,7 +42,7 @@ def locate(name: str, revision: str | None = None) -> Model:
         raise ModelError(f"{name} is not a whole model ({error}).{hint}") from error
     except Refusal as refusal:
         raise ModelError(f"{name}: {refusal.message}") from refusal
-    except (SafetensorError, OSError, ValueError) as error:
+    except (SafetensorError, StrictDataclassError, OSError, KeyError, ValueError) as error:
         raise ModelError(f"{name} has a damaged file: {error}") from error
 
 

@@ -1,11 +1,10 @@
 """The base model's tokenizer, chat template and generation defaults."""
 
-from collections.abc import Sequence
+import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from tokenizers.decoders import ByteLevel
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -13,7 +12,7 @@ from lorafleet_adapters.reading.text import read_object
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.config import ModelError
 
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
@@ -31,6 +30,9 @@ class Tokenizer:
         self.template = chat_template or self.own_template
         self.size = len(self._full)
         self.added_tokens: dict[str, int] = self._full.get_added_vocab()
+        self._special = {i for i, t in self._fast.get_added_tokens_decoder().items() if t.special}
+        self._byte_level = "ByteLevel" in repr(self._fast.decoder)
+        self._some_text = self.encode("a", add_special_tokens=False)
         generation = folder / "generation_config.json"
         self.defaults = read_object(generation if generation.exists() else folder / "config.json")
         ids = self.defaults.get("eos_token_id")
@@ -61,16 +63,18 @@ class Tokenizer:
             raise InvalidRequest("messages", f"The chat template refused them: {error}") from error
         return self.encode(text, add_special_tokens=False)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._fast.decode(ids, skip_special_tokens=True))
-
-    def token_bytes(self, token: int) -> bytes:
-        """Exact, though the token may hold part of a character or begin with a space."""
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        """Exact, though a token may hold part of a character. A `first` one may lose its space."""
         piece: str = self._fast.id_to_token(token) or ""
         if piece in self.added_tokens:
             return piece.encode()
-        if isinstance(self._fast.decoder, ByteLevel):
-            return bytes(_BYTE_OF[character] for character in piece)
-        if len(piece) == 6 and piece.startswith("<0x"):  # SentencePiece's fallback to bytes
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("\u2581", " ").encode()
+        if self._byte_level:
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):  # SentencePiece's fallback
+            return bytes.fromhex(byte[1])
+        before = [] if first else self._some_text
+        text: str = self._fast.decode([*before, token])
+        return text.removeprefix(self._fast.decode(before)).encode()
+
+    def shown_bytes(self, token: int, first: bool) -> bytes:
+        return b"" if token in self._special else self.token_bytes(token, first)
