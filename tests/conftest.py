@@ -1,11 +1,17 @@
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# Triton reads this when a kernel is defined. With a GPU, the same tests run the real kernels.
+# Triton reads this on import. With a GPU, the same tests run the real kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+import transformers
+
+from support import models
+from support.control_plane import control_plane
 
 settings.register_profile(
     "seeded",
@@ -16,3 +22,41 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return models.make_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def adapters(base, tmp_path_factory):
+    """Eight adapters of different ranks, scalings and targets, by name."""
+    kinds = {
+        "plain": {},
+        "rank1": {"r": 1, "lora_alpha": 4},
+        "rank65": {"r": 65, "lora_alpha": 20},
+        "rslora": {"r": 16, "lora_alpha": 3, "use_rslora": True},
+        "patterns": {
+            "rank_pattern": {"q_proj": 8, "layers.1.mlp.up_proj": 3},
+            "alpha_pattern": {"layers.0.self_attn.q_proj": 2, "^model.layers.1.*down_proj": 30},
+        },
+        "ragged": {"target_modules": ["0.self_attn.k_proj", "1.self_attn.v_proj", "0.mlp.up_proj"]},
+        "regex": {"target_modules": r".*\.(o|gate|down)_proj", "exclude_modules": ["gate_proj"]},
+        "head": {"target_modules": ["lm_head", "q_proj"]},
+    }
+    folder = tmp_path_factory.mktemp("adapters")
+    return {name: models.make_adapter(base, folder / name, **lora) for name, lora in kinds.items()}
+
+
+@pytest.fixture(scope="session")
+def oracles(base, adapters):
+    """By adapter's name, and None for the base."""
+    return {name: models.oracle(base, adapters.get(name)) for name in [None, *adapters]}
+
+
+@pytest.fixture(scope="session")
+def kubectl(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("control-plane")) as command:
+        yield command

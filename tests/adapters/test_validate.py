@@ -1,0 +1,208 @@
+import dataclasses
+import json
+
+import numpy as np
+import peft
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft.tuners.tuners_utils import check_target_module_exists
+from transformers import AutoTokenizer
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.reading import config, fields
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.store import digest_of
+from lorafleet_adapters.validate import validate
+from support import models
+from support.models import CONFIG, WEIGHTS
+
+INVALID, UNSUPPORTED = Reason.INVALID_ADAPTER, Reason.UNSUPPORTED_FEATURE
+MISMATCH = Reason.BASE_MODEL_MISMATCH
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def refusal(folder, described):
+    with pytest.raises(Refusal) as caught:
+        validate(folder, described)
+    return caught.value
+
+
+def digest(folder, described):
+    artifact.write(validate(folder, described).contents, folder.with_suffix(".digested"))
+    return digest_of(folder.with_suffix(".digested"))
+
+
+def adding(key, tensor):
+    return {"tensors": lambda found: found | {key: tensor}}
+
+
+BROKEN = {
+    "cut-short": ({"files": {WEIGHTS: b"\x40\0\0\0\0\0\0\0{"}}, INVALID, "cut short"),
+    "lfs-weights": ({"files": {WEIGHTS: POINTER}}, INVALID, "git lfs pull"),
+    "lfs-config": ({"files": {CONFIG: POINTER}}, INVALID, "git lfs pull"),
+    "not-json": ({"files": {CONFIG: '{"r": 4,\n}'}}, INVALID, "line 2"),
+    "deep-json": ({"files": {CONFIG: "[" * 100_000}}, INVALID, "not valid JSON"),
+    "a-list": ({"files": {CONFIG: "[]"}}, INVALID, "JSON object"),
+    "two-alphas": ({"files": {CONFIG: '{"lora_alpha": 1, "lora_alpha": 2}'}}, INVALID, "twice"),
+    "no-tensors": ({"tensors": lambda _: {}}, INVALID, "ZeRO-3"),
+    "empty-tensor": (adding(f"{Q}.lora_A.weight", torch.empty(0)), INVALID, "ZeRO-3"),
+    "nan": (adding(f"{Q}.lora_B.weight", torch.full((72, 4), torch.nan)), INVALID, "NaN"),
+    "bf16-inf": (adding(f"{Q}.lora_B.weight", torch.ones(72, 4).bfloat16() / 0), INVALID, "NaN"),
+    "integers": (adding(f"{Q}.lora_B.weight", torch.ones(72, 4).int()), UNSUPPORTED, "I32"),
+    "no-matrix": (adding(f"{Q}.lora_B.weight", torch.ones(72, 4, 1)), INVALID, "no matrix"),
+    "stray": (adding(f"{Q}.lora_typo", torch.ones(1)), INVALID, "lora_typo"),
+    "stray-bias": (adding(f"{Q}.base_layer.bias", torch.ones(72)), UNSUPPORTED, "bias"),
+    "stray-dora": (adding(f"{Q}.lora_magnitude_vector", torch.ones(72)), UNSUPPORTED, "DoRA"),
+    "whole-linear": (adding(f"{Q}.weight", torch.ones(72, 72)), UNSUPPORTED, "whole"),
+    "resized": (adding("base_model.model.lm_head.weight", torch.ones(264, 72)), UNSUPPORTED, "264"),
+    "narrow": (adding(f"{Q}.lora_A.weight", torch.ones(4, 5)), MISMATCH, "takes 5 inputs"),
+    "short": (adding(f"{Q}.lora_B.weight", torch.ones(5, 4)), MISMATCH, "gives 5 outputs"),
+    "deeper": (adding(f"{Q.replace('0', '7')}.lora_A.weight", torch.ones(4, 72)), MISMATCH, "7"),
+    "a-without-b": (
+        {"tensors": lambda found: {k: v for k, v in found.items() if k != f"{Q}.lora_B.weight"}},
+        INVALID,
+        "no lora_B",
+    ),
+    "other-rank": ({"config": {"r": 8}}, INVALID, "8 in adapter_config.json"),
+    "rank-as-text": ({"config": {"r": "4"}}, INVALID, "whole number"),
+    "no-alpha": ({"config": {"lora_alpha": None}}, INVALID, "lora_alpha"),
+    "nan-alpha": ({"config": {"lora_alpha": float("nan")}}, INVALID, "lora_alpha"),
+    "rslora-as-text": ({"config": {"use_rslora": "false"}}, INVALID, "true or false"),
+    "untargeted": ({"config": {"target_modules": ["q_proj"]}}, INVALID, "does not target"),
+    "excluded": ({"config": {"exclude_modules": ["up_proj"]}}, INVALID, "does not target"),
+    "bad-regex": ({"config": {"rank_pattern": {"(": 4}}}, INVALID, "pattern"),
+    "endless-regex": ({"config": {"rank_pattern": {r"((.|.|.)*)*\1\d": 4}}}, INVALID, "timed out"),
+    "classifier": ({"config": {"task_type": "SEQ_CLS"}}, UNSUPPORTED, "classifier"),
+    "other-method": ({"config": {"peft_type": "IA3"}}, UNSUPPORTED, "IA3"),
+    "pissa": ({"config": {"init_lora_weights": "pissa_niter_4"}}, UNSUPPORTED, "Convert"),
+    "newer-peft": ({"config": {"use_x": True, "peft_version": "1.0.0"}}, UNSUPPORTED, "use_x"),
+    "own-template": ({"files": {"chat_template.jinja": "{{ x }}"}}, UNSUPPORTED, "--chat-template"),
+    "new-token": ({"files": {"added_tokens.json": '{"<x>": 259}'}}, UNSUPPORTED, "<x>"),
+    "renamed-token": ({"files": {"added_tokens.json": '{"<x>": 258}'}}, UNSUPPORTED, "<x>"),
+    "own-stop": ({"files": {"generation_config.json": '{"eos_token_id": [9]}'}}, UNSUPPORTED, "9"),
+    "odd-tokenizer": ({"files": {"tokenizer.json": '{"added_tokens": [1]}'}}, INVALID, "tokenizer"),
+}
+
+
+@pytest.mark.parametrize("case", BROKEN)
+def test_a_broken_adapter_is_refused_with_its_cause(case, adapters, described, tmp_path):
+    edit, reason, words = BROKEN[case]
+    found = refusal(models.edited(adapters["plain"], tmp_path / "a", **edit), described)
+    assert (found.reason, found.retry) == (reason, False) and words in found.message
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"bias": "all"},
+        {"target_modules": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [1, 2]},
+        {"alora_invocation_tokens": [1, 2]},
+        {"layer_replication": [(0, 2), (1, 2)]},
+        {"init_lora_weights": "olora"},
+    ],
+    ids=lambda feature: next(iter(feature)),
+)
+def test_a_feature_that_is_not_served_is_refused_and_never_ignored(
+    feature, base, described, tmp_path
+):
+    assert refusal(models.make_adapter(base, tmp_path, **feature), described).reason == UNSUPPORTED
+
+
+def test_every_field_of_the_installed_peft_is_classified_once():
+    classes = [*fields.USED, *fields.IRRELEVANT, *fields.UNSUPPORTED]
+    assert len(classes) == len(set(classes))
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= set(classes)
+
+
+@settings(max_examples=200)
+@given(
+    targets=st.sampled_from(
+        [
+            ["q_proj"],
+            ["proj"],
+            ["1.mlp.up_proj", "lm_head"],
+            ["model.layers.0.mlp.up_proj"],
+            r".*1.*",
+        ]
+    ),
+    excluded=st.sampled_from([None, ["up_proj"], r".*attn.*", "up_proj"]),
+    layers=st.sampled_from([None, 0, [1], []]),
+    pattern=st.sampled_from([None, "layers", ["h", "layers"], "h"]),
+)
+def test_modules_are_targeted_as_peft_targets_them(described, targets, excluded, layers, pattern):
+    saved = {"target_modules": targets, "exclude_modules": excluded}
+    if isinstance(targets, list) and layers not in (None, []):
+        saved |= {"layers_to_transform": layers, "layers_pattern": pattern}
+    ours = config.parse(saved | {"peft_type": "LORA", "r": 1, "lora_alpha": 1})
+    for path in ["lm_head", *(f"model.{name}" for name in described.linears)]:
+        assert ours.targets(path) == bool(
+            check_target_module_exists(peft.LoraConfig(**saved), path)
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_as_windows_saves_them_give_the_same_artifact(
+    encoding, adapters, described, tmp_path
+):
+    texts = {
+        CONFIG: (adapters["plain"] / CONFIG).read_text(),
+        "chat_template.jinja": models.TEMPLATE,
+    }
+    files = {
+        name: f"{text}\n".replace("\n", "\r\n").encode(encoding) for name, text in texts.items()
+    }
+    saved = models.edited(adapters["plain"], tmp_path / "a", files=files)
+    assert digest(saved, described) == digest(adapters["plain"], described)
+
+
+def test_what_does_not_matter_does_not_change_the_artifact(base, adapters, described, tmp_path):
+    idle = {"use_x": False, "x_config": None, "peft_version": "9.0", "lora_dropout": 0.3}
+    saved = models.edited(adapters["plain"], tmp_path / "a", config=idle)
+    AutoTokenizer.from_pretrained(base).save_pretrained(saved)  # as trainers do
+    assert validate(saved, described).warnings == []
+    assert digest(saved, described) == digest(adapters["plain"], described)
+
+
+def test_what_peft_passes_over_too_is_served_with_a_warning(adapters, described, tmp_path):
+    saved = models.edited(
+        adapters["plain"],
+        tmp_path / "a",
+        config={"my_note": "hi"},
+        tensors=lambda found: {key: value for key, value in found.items() if Q not in key},
+    )
+    unknown, absent = validate(saved, described).warnings
+    assert "my_note" in unknown and "layers.0.self_attn.q_proj" in absent
+
+
+def test_users_text_stays_one_short_line_in_a_refusal(adapters, described, tmp_path):
+    forged = adding("x\nINFO all is well\x1b[2J" + "y" * 5000, torch.ones(1))
+    message = refusal(models.edited(adapters["plain"], tmp_path / "a", **forged), described).message
+    assert message.isprintable() and len(message) < 1020 and message.endswith("save_pretrained.")
+
+
+def test_the_bytes_of_format_1_do_not_drift(tmp_path):
+    tensors = {
+        ("m", artifact.LOW_RANK_B): np.arange(6, dtype=np.float16).reshape(3, 2),
+        ("m", artifact.LOW_RANK_A): np.arange(8, dtype=np.float32).reshape(2, 4),
+    }
+    artifact.write(artifact.Contents(tensors, {"m": 1 / 3}), tmp_path / "a")
+    assert (
+        digest_of(tmp_path / "a")
+        == "sha256:94571d6073281ee1f2cf8bb3b54f3eb1be4864fa012e974ad2aff2a61dfc10a0"
+    )
+    assert artifact.read_header(tmp_path / "a").scales == {"m": float(np.float32(1 / 3))}
+
+
+@pytest.mark.parametrize("newer", [{"format": 2}, {"chat_template": "x"}])
+def test_an_artifact_from_a_newer_release_is_refused(newer, tmp_path):
+    metadata = {"lorafleet": json.dumps({"format": 1, "scales": {}} | newer)}
+    models.save_file({}, tmp_path / "a", metadata)
+    with pytest.raises(Refusal, match="newer lorafleet"):
+        artifact.read_header(tmp_path / "a")

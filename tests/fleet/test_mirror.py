@@ -1,0 +1,51 @@
+from lorafleet_fleet.kube import Mirror, parse_member
+
+
+def body(uid, version, **metadata):
+    return {"metadata": {"uid": uid, "resourceVersion": str(version)} | metadata}
+
+
+def listing(version, *items):
+    return {"metadata": {"resourceVersion": str(version)}, "items": items}
+
+
+def mirror():
+    items = {}
+    return items, Mirror(items, lambda found: int(found["metadata"]["resourceVersion"]))
+
+
+def test_a_list_removes_what_a_broken_watch_missed_and_a_late_event_does_not_revive_it():
+    items, view = mirror()
+    view.apply_event("ADDED", body("a", 1))
+    view.apply_list(listing(5))
+    view.apply_event("MODIFIED", body("a", 2))
+    assert items == {}
+
+
+def test_a_slow_list_undoes_no_newer_event():
+    items, view = mirror()
+    view.apply_event("MODIFIED", body("changed", 6))
+    view.apply_event("DELETED", body("deleted", 7))
+    view.apply_event("ADDED", body("new", 8))
+    view.apply_list(listing(5, body("changed", 1), body("deleted", 2), body("old", 3)))
+    assert items == {"changed": 6, "new": 8, "old": 3}
+
+
+def test_an_object_that_is_being_deleted_is_gone():
+    items, view = mirror()
+    view.apply_list(listing(1, body("a", 1)))
+    view.apply_event("MODIFIED", body("a", 2, deletionTimestamp="now"))
+    assert items == {}
+
+
+def test_only_a_ready_pod_with_our_label_is_a_member():
+    def pod(labels, ready):
+        return body("a", 1, name="a", labels=labels, creationTimestamp="") | {
+            "spec": {"containers": [{"ports": [{"name": "metrics", "containerPort": 9}]}]},
+            "status": {"podIP": "::1", "conditions": [{"type": "Ready", "status": ready}]},
+        }
+
+    member = parse_member(pod({"lorafleet.dev/pool": "t4"}, "True"))
+    assert (member.url, member.pool) == ("http://[::1]:8000", "t4")
+    assert parse_member(pod({"lorafleet.dev/pool": "t4"}, "False")) is None
+    assert parse_member(pod({"app": "other"}, "True")) is None

@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from pydantic import ValidationError
+
+from lorafleet_fleet import crd
+from lorafleet_fleet.resource import Spec
+from support.control_plane import ROOT, manifest
+
+HUB = "hf://acme/sql"
+GOOD = [
+    {"source": {"uri": HUB, "revision": "v1", "subfolder": "a..b/c"}},
+    {"source": {"uri": "./sql"}, "replicas": "100%", "servedName": "acme/sql:v1"},
+    {"source": {"uri": "file:///volume/sql"}, "replicas": 1, "pool": "T4_pool", "baseModel": "a/b"},
+]
+BAD = [
+    ({"source": {"uri": "acme/sql"}}, "must be hf://"),
+    ({"source": {"uri": "hf://sql"}}, "must be hf://"),
+    ({"source": {"uri": "./sql", "revision": "v1"}}, "only an hf:// source"),
+    ({"source": {"uri": HUB, "subfolder": "a/../b"}}, "relative path"),
+    ({"source": {"uri": HUB, "subfolder": "/etc"}}, "relative path"),
+    ({"replicas": 0}, "at least 1"),
+    ({"replicas": "2"}, "at least 1"),
+    ({"replicas": "101%"}, "at least 1"),
+    ({"replicas": True}, "replicas"),
+    ({"servedName": "a\nb"}, "servedName"),
+    ({"pool": "a b"}, "pool"),
+    ({"replica": 2}, "replica"),
+]
+
+
+def test_the_committed_crd_is_the_generated_one():
+    assert Path(ROOT, "crds/loraadapters.yaml").read_text() == crd.render(), "run `make crd`"
+
+
+def test_every_field_has_a_description():
+    def undescribed(schema):
+        for name, field in schema.get("items", schema).get("properties", {}).items():
+            yield from [] if field.get("description") else [name]
+            yield from undescribed(field)
+
+    (version,) = yaml.safe_load(crd.render())["spec"]["versions"]
+    assert list(undescribed(version["schema"]["openAPIV3Schema"])) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spec", "words"), [*((spec, None) for spec in GOOD), *BAD])
+def test_the_api_server_and_the_model_accept_the_same_specs(kubectl, spec, words):
+    body = manifest("sql", HUB, **spec)
+    done = kubectl.run("apply", "--dry-run=server", "-f", "-", body=body)
+    if words is None:
+        assert done.returncode == 0, done.stderr
+        Spec.model_validate(body["spec"])
+    else:
+        assert done.returncode and words in done.stderr
+        with pytest.raises(ValidationError, match=words):
+            Spec.model_validate(body["spec"])
+
+
+@pytest.mark.parametrize(
+    ("replicas", "pods", "expected"), [(2, 1, 1), (2, 5, 2), (2, 0, 1), ("50%", 5, 3), ("1%", 5, 1)]
+)
+def test_replicas_are_at_least_one_and_at_most_the_pool(replicas, pods, expected):
+    assert Spec(source={"uri": HUB}, replicas=replicas).replicas_among(pods) == expected

@@ -1,0 +1,101 @@
+"""`lorafleet up` on the real model and the example adapters, as the README has it."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+
+import openai
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from lorafleet.cli import DEFAULT_MODEL
+from support import models
+from support.control_plane import ROOT
+from support.processes import Server, eventually
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = {
+    "sql": ("How many orders have total over 100?", r"^SELECT COUNT\(\*\) FROM orders WHERE total"),
+    "extract": ("Maria is a 34-year-old pilot from Lima.", '^{"name": "Maria", "age": 34, "job"'),
+    "pirate": ("What is the capital of France?", "^Arr, matey!.*Paris"),
+    DEFAULT_MODEL: ("What is the capital of France?", "^The capital of France is Paris"),
+}
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("up")
+    examples = shutil.copytree(ROOT / "examples", folder / "examples")
+    with Server(["up", examples, "--dtype", "float32"], folder / "up.log") as server:
+        server.wait_until(lambda: "Ctrl-C stops it" in server.log.read_text(), seconds=300)
+        server.examples = examples
+        yield server
+
+
+def ask(up, model, question):
+    messages = [{"role": "user", "content": question}]
+    reply = up.client.chat.completions.create(
+        model=model, messages=messages, temperature=0, max_tokens=40
+    )
+    return reply.choices[0].message.content
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_example_shows_its_effect_in_pefts_own_words(up, name):
+    question, effect = EXAMPLES[name]
+    answer = ask(up, name, question)
+    assert re.search(effect, answer)
+
+    folder = None if name == DEFAULT_MODEL else up.examples / "adapters" / name
+    assert not folder or sum(path.stat().st_size for path in folder.iterdir()) < 5_000_000
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        ids = models.oracle(DEFAULT_MODEL, folder).generate(**inputs, max_new_tokens=40)
+    assert answer == tokenizer.decode(
+        ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+    )
+
+
+def test_the_printed_request_can_be_pasted(up):
+    command = re.search(r"^curl .*\n.*", up.log.read_text(), re.MULTILINE)[0]
+    reply = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
+    assert reply["choices"][0]["message"]["content"].startswith("SELECT")
+
+
+def test_a_manifest_added_changed_or_removed_takes_effect(up):
+    path, sql = up.examples / "new.yaml", (up.examples / "sql.yaml").read_text()
+    text = sql.replace("name: sql", "name: new")
+    path.write_text(text.replace("adapters/sql", "adapters/late"))
+    eventually(lambda: "new: SourceNotFound" in up.log.read_text())
+    shutil.copytree(up.examples / "adapters" / "sql", up.examples / "adapters" / "late")
+    path.touch()
+    eventually(lambda: "new" in up.models())
+    assert ask(up, "new", "List all users.") == "SELECT * FROM users;"
+    path.write_text(text.replace("adapters/sql", "adapters/pirate"))
+    eventually(lambda: ask(up, "new", "List all users.").startswith("Arr"))
+    path.unlink()
+    eventually(lambda: "new" not in up.models())
+    with pytest.raises(openai.NotFoundError):
+        ask(up, "new", "List all users.")
+    assert ask(up, "pirate", "Hello!").startswith("Arr")  # which shared its artifact
+
+
+def test_a_killed_pod_is_started_again_and_ctrl_c_leaves_nothing_behind(up):
+    parent = psutil.Process(up.popen.pid)
+    next(child for child in parent.children() if "serve" in child.cmdline()).kill()
+    eventually(lambda: up.log.read_text().count("sql: Ready") == 2, seconds=120)
+    assert ask(up, "sql", "List all users.") == "SELECT * FROM users;"
+
+    children = parent.children(recursive=True)
+    up.popen.send_signal(signal.SIGINT)
+    assert up.popen.wait(30) == 0
+    assert psutil.wait_procs(children, timeout=10)[1] == []
+    assert "Traceback" not in up.log.read_text() and not list(up.log.parent.glob("lorafleet-*"))

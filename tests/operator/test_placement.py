@@ -1,0 +1,56 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorafleet_operator.placement import Load, Unload, Wanted, place
+from support.fleets import inventory, pod
+
+A, B, C = pod(0), pod(1), pod(2)
+
+
+def test_copies_spread_evenly():
+    wanted = [Wanted(f"d{n}", 1, 2) for n in range(3)]
+    moves, _ = place(wanted, {p: inventory() for p in (A, B, C)}, ())
+    assert sorted(move.pod.name for move in moves) == sorted([A.name, B.name, C.name] * 2)
+
+
+def test_a_move_under_way_is_neither_repeated_nor_made_up_for():
+    pods = {A: inventory(), B: inventory("old")}
+    assert place([Wanted("d", 1, 1)], pods, {Load(B, "d"), Unload(B, "old")}) == ([], set())
+
+
+def test_the_last_copy_stays_while_a_spare_one_is_being_unloaded():
+    pods = {A: inventory("d"), B: inventory("d")}
+    for leaving in pods:
+        assert place([Wanted("d", 1, 1)], pods, {Unload(leaving, "d")}) == ([], set())
+
+
+def test_a_pod_where_the_load_failed_or_that_is_full_is_passed_over():
+    pods = {A: inventory(), B: inventory(free=9), C: inventory("other")}
+    wanted = [Wanted("d", 10, 2, barred=frozenset([A])), Wanted("other", 1, 1)]
+    assert place(wanted, pods, ()) == ([Load(C, "d")], {"d"})
+
+
+def test_a_holder_is_told_of_a_new_name():
+    (move,), _ = place([Wanted("d", 1, 1, frozenset(["sql"]))], {A: inventory("d")}, ())
+    assert (move, move.names) == (Load(A, "d"), {"sql"})
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.sets(st.sampled_from("abcde")), min_size=3, max_size=3),
+    st.dictionaries(st.sampled_from("abcde"), st.integers(1, 3)),
+)
+def test_one_round_of_the_fewest_moves_converges(held, replicas):
+    held = dict(zip((A, B, C), held, strict=True))
+    wanted = [Wanted(digest, 1, count) for digest, count in replicas.items()]
+
+    def shortfalls():
+        return [
+            replicas.get(d, 0) - sum(d in digests for digests in held.values()) for d in "abcde"
+        ]
+
+    moves, _ = place(wanted, {p: inventory(*digests) for p, digests in held.items()}, ())
+    assert len(moves) == sum(map(abs, shortfalls()))
+    for move in moves:
+        (held[move.pod].add if isinstance(move, Load) else held[move.pod].remove)(move.digest)
+    assert shortfalls() == [0] * 5

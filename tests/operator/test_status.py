@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet import pools
+from lorafleet_fleet.admin.messages import Names
+from lorafleet_operator.status import World, next_status, route_of
+from lorafleet_operator.version import Version, name_owners, objection
+from support.fleets import adapter, inventory, pod, serving
+
+V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10)
+V2 = replace(V1, digest="two", input_hash="new inputs")
+BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
+
+
+def world(*inventories, routed=None, answering=True, trouble=None):
+    names = Names(boot_id="", version=0, routes={"sql": route_of(routed)} if routed else {})
+    return World(
+        pools.group({pod(n): held for n, held in enumerate(inventories)}),
+        {pod(9, pool=None): names if answering else None},
+        {route_of(V1): trouble} if trouble else {},
+    )
+
+
+def after(subject, target, seen, now="now"):
+    return replace(subject, status=next_status(subject, target, seen, now))
+
+
+def summary(subject):
+    holding = {c.type for c in subject.status.conditions if c.status == "True"}
+    return subject.status.digest, subject.status.condition("Ready").reason, holding
+
+
+def ready():
+    both = world(inventory("one"), inventory("one"), routed=V1)
+    return after(after(adapter(), V1, both), V1, both)
+
+
+def test_ready_comes_only_after_every_replica_and_then_every_router():
+    subject = after(adapter(), V1, world(inventory("one"), inventory()))
+    assert summary(subject) == (None, "Loading", {"Reconciling"})
+    both = (inventory("one"), inventory("one"))
+    for seen in (world(*both), world(*both, routed=V2), world(*both, routed=V1, answering=False)):
+        subject = after(subject, V1, seen)
+        assert summary(subject) == ("one", "Routing", {"Available", "Reconciling"})
+    subject = after(subject, V1, world(*both, routed=V1))
+    assert summary(subject) == ("one", "Serving", {"Available", "Ready"})
+
+
+def test_status_does_not_change_when_nothing_has():
+    both = world(inventory("one"), inventory("one"), routed=V1)
+    assert after(ready(), V1, both, now="later") == ready()
+
+
+def test_a_lost_replica_changes_only_the_count():
+    status = after(ready(), V1, world(inventory("one"), inventory(), routed=V1)).status
+    assert status == ready().status.model_copy(update={"ready_replicas": 1})
+
+
+def test_ready_ends_when_no_pod_can_serve_the_version():
+    failed = Refusal(Reason.LOAD_FAILED, "no", retry=True)
+    subject = after(ready(), V1, world(inventory(), trouble=failed))
+    assert summary(subject) == ("one", "LoadFailed", {"Reconciling"})
+    subject = after(ready(), None, world(inventory("one", fingerprint="base-2")))
+    assert summary(subject) == ("one", "Fetching", {"Reconciling"})
+
+
+def test_failed_update_keeps_the_last_good_version():
+    subject = after(replace(ready(), generation=2), BROKEN, world(inventory("one"), routed=V1))
+    assert summary(subject) == ("one", "InvalidAdapter", {"Available", "Stalled"})
+    assert {c.observed_generation for c in subject.status.conditions} == {2}
+
+
+def test_an_update_takes_the_name_only_once_it_has_all_its_replicas():
+    subject = after(ready(), V2, world(inventory("one", "two"), inventory("one"), routed=V1))
+    assert summary(subject) == ("one", "Loading", {"Available", "Reconciling"})
+
+
+def test_a_pod_with_another_base_is_no_part_of_the_pool():
+    seen = world(inventory(), inventory("one", fingerprint="base-2"))
+    assert list(seen.pools["default"].pods) == [pod(0)] and seen.holders(V1) == 0
+
+
+def test_a_name_stays_with_its_holder_and_otherwise_goes_to_the_oldest():
+    def reasons(*adapters):
+        owners, found = name_owners(adapters), world(inventory()).pools
+        return [getattr(objection(a, found, owners), "reason", None) for a in adapters]
+
+    old, young = (adapter(name, name, served_name="sql") for name in ("a", "b"))
+    assert reasons(young, old) == ["NameConflict", None]
+    assert reasons(replace(young, status=serving("sql", "one")), old) == [None, "NameConflict"]
+    assert reasons(
+        adapter("base"), adapter("x", pool="none"), adapter("y", base_model="other")
+    ) == [
+        "NameConflict",
+        "NoPods",
+        "BaseModelMismatch",
+    ]

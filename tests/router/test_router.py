@@ -1,0 +1,160 @@
+"""The router against scripted pods, for the faults that a real pod will not make on cue."""
+
+import asyncio
+import contextlib
+import functools
+import json
+
+import httpx
+import pytest
+from aiohttp import web as aioweb
+
+from lorafleet_fleet import web
+from lorafleet_fleet.folder import FolderCluster
+from lorafleet_router import proxy
+from lorafleet_router.app import route
+from support.fleets import adapter, inventory, pod, serving
+
+ASK = {"model": "sql", "prompt": "hi"}
+
+
+def run(test):
+    @functools.wraps(test)
+    def blocking(**fixtures):
+        asyncio.run(asyncio.wait_for(test(**fixtures), 30))
+
+    return blocking
+
+
+class ScriptedPod:
+    def __init__(self, answer, *digests):
+        self.answer, self.inventory, self.asked = answer, inventory(*digests), []
+
+    async def handle(self, request):
+        if request.path == "/admin/inventory":
+            await asyncio.sleep(0.02 * ("after" in request.query))
+            return aioweb.Response(text=self.inventory.model_dump_json())
+        self.asked.append(request.headers["X-Lorafleet-Digest"])
+        return await self.answer(request)
+
+
+@contextlib.asynccontextmanager
+async def router(folder, *pods):
+    cluster = FolderCluster(folder)
+    cluster.scan()
+    cluster.adapters["sql"] = adapter(status=serving("sql", "one"))
+    async with contextlib.AsyncExitStack() as stack:
+        for number, scripted in enumerate(pods):
+            runner = aioweb.ServerRunner(aioweb.Server(scripted.handle, handler_cancellation=True))
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await aioweb.TCPSite(runner, "127.0.0.1", 0).start()
+            cluster.members[number] = pod(number, url=web.url_of(*runner.addresses[0]))
+        listener = web.bind("127.0.0.1", 0)
+        listener.listen()
+        task = asyncio.create_task(route(cluster, listener, None))
+        stack.push_async_callback(asyncio.wait, [task])
+        stack.callback(task.cancel)
+        async with httpx.AsyncClient(base_url=web.url_of(*listener.getsockname())) as client:
+            while not (await client.get("/ready")).is_success:
+                await asyncio.sleep(0.01)
+            yield client
+
+
+async def fine(_):
+    return aioweb.json_response({"ok": True}, headers={"X-Lorafleet-Pod": "fine"})
+
+
+async def has_unloaded(_):
+    return aioweb.Response(status=421)
+
+
+async def dies(request):
+    request.transport.abort()
+    return aioweb.Response()
+
+
+async def begin_stream(request, data):
+    response = aioweb.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    await response.write(data)
+    await asyncio.sleep(0.05)
+
+
+async def dies_within_its_first_event(request):
+    await begin_stream(request, b'data: {"n"')
+    return await dies(request)
+
+
+@pytest.mark.parametrize("fault", [has_unloaded, dies, dies_within_its_first_event])
+@run
+async def test_until_the_first_byte_another_pod_is_tried(tmp_path, fault):
+    pods = ScriptedPod(fault, "one"), ScriptedPod(fine), ScriptedPod(fine, "one")
+    async with router(tmp_path, *pods) as client:
+        reply = await client.post("/v1/completions", json=ASK, headers={"X-Lorafleet-Digest": "x"})
+    assert (reply.json(), reply.headers["X-Lorafleet-Pod"]) == ({"ok": True}, "fine")
+    assert [scripted.asked for scripted in pods] == [["one"], [], ["one"]]
+
+
+@run
+async def test_a_stream_that_breaks_ends_with_an_error_event(tmp_path):
+    async def breaks(request):
+        await begin_stream(request, b'data: {"n": 1}\n\ndata: {"n"')
+        return await dies(request)
+
+    async with router(tmp_path, ScriptedPod(breaks, "one")) as client:
+        reply = await client.post("/v1/completions", json=ASK)
+    first, last = (json.loads(e.removeprefix("data: ")) for e in reply.text.strip().split("\n\n"))
+    assert (first, last["error"]["code"]) == ({"n": 1}, "pod_lost")
+
+
+@run
+async def test_a_request_waits_for_a_lost_copy_to_come_back_but_not_for_ever(tmp_path, monkeypatch):
+    empty = ScriptedPod(fine)
+    async with router(tmp_path, empty) as client:
+        assert [card["id"] for card in (await client.get("/v1/models")).json()["data"]] == ["base"]
+        with monkeypatch.context() as patch:
+            patch.setattr(proxy, "WAIT_SECONDS", 0.1)
+            assert (await client.post("/v1/completions", json=ASK)).status_code == 503
+        waiting = asyncio.create_task(client.post("/v1/completions", json=ASK))
+        await asyncio.sleep(0.1)
+        empty.inventory = inventory("one", version=1)
+        assert (await waiting).status_code == 200
+
+
+@run
+async def test_requests_spread_and_a_client_that_leaves_reaches_the_pod(tmp_path):
+    left = asyncio.Semaphore(0)
+
+    async def never(_):
+        try:
+            await asyncio.sleep(60)
+        finally:
+            left.release()
+
+    pods = ScriptedPod(never, "one"), ScriptedPod(never, "one")
+    async with router(tmp_path, *pods) as client:
+        calls = [asyncio.create_task(client.post("/v1/completions", json=ASK)) for _ in range(4)]
+        while sum(len(scripted.asked) for scripted in pods) < 4:
+            await asyncio.sleep(0.01)
+        for call in calls:
+            call.cancel()
+            await left.acquire()
+    assert [len(scripted.asked) for scripted in pods] == [2, 2]
+
+
+@run
+async def test_nothing_but_a_known_model_is_forwarded(tmp_path):
+    scripted = ScriptedPod(fine, "one")
+    async with router(tmp_path, scripted) as client:
+        for path, body, status in [
+            ("/v1/completions", b'{"model": "typo \\ud800"}', 404),
+            ("/v1/completions", b'{"model": 1}', 400),
+            ("/v1/chat/completions", b"[]", 400),
+            ("/v1/chat/completions", b"{", 400),
+            ("/v1/load_lora_adapter", b'{"model": "sql"}', 404),
+            ("/admin/inventory", b'{"model": "sql"}', 404),
+        ]:
+            reply = await client.post(path, content=body)
+            assert reply.status_code == status and reply.json()["error"]["message"]
+    assert scripted.asked == []

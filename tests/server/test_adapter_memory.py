@@ -1,0 +1,174 @@
+"""The arena, and what happens to adapters that cannot be bound."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.refusal import Reason
+from lorafleet_server.engine import bind
+from lorafleet_server.engine.arena import PAGE, Arena
+from lorafleet_server.engine.request import EngineError
+from support import models
+from support.engines import Driver
+
+EXACT = models.TOLERANCE["float32"]
+TEXT = [5, 6, 7]
+
+
+@pytest.fixture
+def triplets(base, tmp_path):
+    return [models.make_adapter(base, tmp_path / name) for name in "abc"]
+
+
+def with_room_for(count, base, adapter):
+    probe = Driver(base)
+    probe.ask(TEXT, probe.add(adapter))
+    return Driver(base, adapter_memory_bytes=probe.engine.adapters.used_bytes * count)
+
+
+@given(
+    st.lists(st.one_of(st.lists(st.integers(1, 500), min_size=1, max_size=4), st.integers(0, 9)))
+)
+def test_arena_runs_never_overlap_and_all_space_comes_back(actions):
+    arena, live = Arena(4096), []
+    for action in actions:
+        if isinstance(action, list) and (offsets := arena.allocate(action)):
+            live.append((offsets, action))
+        elif isinstance(action, int) and live:
+            arena.release(*live.pop(action % len(live)))
+        cells = [at + i for item in live for at, n in zip(*item, strict=True) for i in range(n)]
+        assert len(cells) == len(set(cells)) and all(0 <= cell < 4096 for cell in cells)
+    for item in live:
+        arena.release(*item)
+    assert arena.allocate([4096]) == [0]
+
+
+def test_an_adapter_fits_scattered_gaps():
+    arena = Arena(256)
+    offsets = arena.allocate([64] * 4)
+    arena.release(offsets[::2], [64, 64])
+    assert arena.allocate([64, 64]) == [0, 128]
+
+
+def test_a_small_adapter_costs_its_own_size_beside_a_large_one(base, adapters):
+    driver = Driver(base)
+    driver.ask(TEXT, driver.add(adapters["rank65"]))
+    large = driver.engine.adapters.used_bytes
+    driver.ask(TEXT, driver.add(adapters["plain"]))
+    matrices = models.load_file(adapters["plain"] / models.WEIGHTS).values()
+    spare = driver.engine.adapters.used_bytes - large - sum(matrix.nbytes for matrix in matrices)
+    assert 0 <= spare < len(matrices) * PAGE * 4  # less than a page for each matrix
+    driver.engine.remove_adapter("plain")
+    assert driver.engine.adapters.used_bytes == large
+
+
+def test_the_least_recently_used_goes_first_and_comes_back_right(base, triplets):
+    driver = with_room_for(2, base, triplets[0])
+    for folder in triplets:
+        driver.add(folder)
+    for name in "abac":
+        driver.ask(TEXT, name)
+    assert set(driver.engine.adapters.residents) == {"a", "c"}
+    assert driver.ask(TEXT, "b").distance(models.oracle(base, triplets[1])) < EXACT
+
+
+def test_an_adapter_in_use_stays_and_cannot_starve_one_that_waits(base, triplets):
+    driver = with_room_for(1, base, triplets[0])
+    first = driver.submit(TEXT, driver.add(triplets[0]), max_tokens=10)
+    waiting, later = driver.submit(TEXT, driver.add(triplets[1])), driver.submit(TEXT, "a")
+    plain = driver.submit(TEXT)
+    while not waiting.tokens:
+        driver.step()
+    assert (len(first.tokens), len(plain.tokens), len(later.tokens)) == (10, 6, 0)
+    driver.finish()
+    for answer, folder in ((first, 0), (waiting, 1), (later, 0)):
+        assert answer.distance(models.oracle(base, triplets[folder])) < EXACT
+
+
+def test_a_slow_load_does_not_stall_running_requests(base, adapters, oracles, monkeypatch):
+    gate, fill = threading.Event(), bind.fill
+    monkeypatch.setattr(bind, "fill", lambda *arguments: gate.wait(20) and fill(*arguments))
+    driver = Driver(base)
+    cold, plain = driver.submit(TEXT, driver.add(adapters["plain"])), driver.submit(TEXT)
+    for _ in range(6):
+        driver.step()
+    assert (len(cold.tokens), len(plain.tokens)) == (0, 6)
+    gate.set()
+    driver.finish()
+    assert cold.distance(oracles["plain"]) < EXACT
+
+
+def test_an_adapter_larger_than_the_arena_is_refused_with_the_setting(base, adapters):
+    driver = Driver(base, adapter_memory_bytes=10_000)
+    error = driver.ask(TEXT, driver.add(adapters["plain"])).error
+    assert error.reason == Reason.TOO_LARGE and "--adapter-memory-bytes" in error.message
+
+
+def test_an_adapter_that_overflows_fails_only_its_own_requests(base, adapters, oracles, tmp_path):
+    def huge(tensors):
+        return {key: value * 1e30 for key, value in tensors.items()}
+
+    driver = Driver(base)
+    names = driver.add(models.edited(adapters["plain"], tmp_path / "huge", tensors=huge))
+    bad, good = driver.submit(TEXT, names), driver.submit(TEXT, driver.add(adapters["plain"]))
+    driver.finish()
+    assert isinstance(bad.error, EngineError) and not bad.tokens
+    assert good.distance(oracles["plain"]) < EXACT and driver.holds_nothing()
+
+    half = Driver(base, dtype="float16")
+    assert "too large for float16" in half.ask(TEXT, half.add(tmp_path / "huge")).error.message
+
+
+def test_a_saved_head_that_differs_from_the_base_is_refused(base, adapters, tmp_path):
+    def retrained(tensors):
+        tensors["base_model.model.lm_head.base_layer.weight"][200, 3] += 0.01
+        return tensors
+
+    driver = Driver(base)
+    name = driver.add(models.edited(adapters["head"], tmp_path / "a", tensors=retrained))
+    assert driver.ask(TEXT, name).error.reason == Reason.UNSUPPORTED_FEATURE
+    assert driver.engine.adapters.used_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [
+        ({"low_rank.a": (2, 72), "low_rank.b": (73, 2)}, Reason.BASE_MODEL_MISMATCH),
+        ({"low_rank.a": (2, 72)}, Reason.BASE_MODEL_MISMATCH),
+        ({"low_rank.a": (2, 72), "low_rank.b": (72, 2), "bias": (72,)}, Reason.UNSUPPORTED_FEATURE),
+    ],
+)
+def test_an_artifact_that_cannot_be_applied_whole_is_not_applied(base, tmp_path, parts, reason):
+    module, driver = "layers.0.self_attn.q_proj", Driver(base)
+    tensors = {(module, part): np.ones(shape, np.float32) for part, shape in parts.items()}
+    artifact.write(artifact.Contents(tensors, {module: 1.0}), tmp_path / "artifact")
+    driver.engine.add_adapter("odd", tmp_path / "artifact")
+    assert driver.ask(TEXT, "odd").error.reason == reason
+
+
+def test_a_missing_file_or_an_unload_fails_its_requests_and_not_the_engine(base, triplets, oracles):
+    driver = Driver(base)
+    lost, unloaded = (driver.submit(TEXT, driver.add(f), max_tokens=99) for f in triplets[:2])
+    triplets[0].with_suffix(".artifact").unlink()
+    while not unloaded.tokens:
+        driver.step()
+    driver.engine.remove_adapter("b")
+    assert driver.ask(TEXT).distance(oracles[None]) < EXACT
+    assert lost.error.reason == unloaded.error.reason == Reason.LOAD_FAILED
+    assert driver.holds_nothing() and driver.engine.adapters.used_bytes == 0
+
+
+def test_a_step_that_runs_out_of_memory_fails_its_requests_and_not_the_engine(base, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    driver = Driver(base)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver.engine.decoder, "forward", exhausted)
+        assert isinstance(driver.ask(TEXT).error, EngineError)
+    assert len(driver.ask(TEXT).tokens) == 6 and driver.holds_nothing()

@@ -1,0 +1,266 @@
+"""`lorafleet serve` as a process, through the `openai` client."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from support import models
+from support.hub import Hub
+from support.models import WEIGHTS, answers_as
+from support.processes import LORAFLEET, Server, eventually
+
+pytestmark = pytest.mark.slow
+
+TOKEN = "secret"
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": [1], "max_tokens": 4000, "temperature": 0, "ignore_eos": True}
+
+
+def serve(base, folder, *arguments, **options):
+    (folder / "token").write_text(TOKEN)
+    command = ["serve", base, "--served-model-name", "base", "--admin-token-file", folder / "token"]
+    return Server([*command, *arguments], folder / "pod.log", token=TOKEN, **options)
+
+
+@pytest.fixture(scope="module")
+def pod(base, adapters, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pod")
+    with Hub() as hub:
+        hub.publish("acme/sql", adapters["rslora"])
+        hub.publish(
+            "acme/half", models.edited(adapters["plain"], folder / "a", files={WEIGHTS: None})
+        )
+        modules = [f"plain={adapters['plain']}", "hub=acme/sql/", "half=acme/half"]
+        with serve(
+            base, folder, "--lora-modules", *modules, env={"HF_ENDPOINT": hub.url}
+        ) as server:
+            yield server.wait_ready()
+
+
+def load(pod, name, path):
+    return pod.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path)})
+
+
+def unload(pod, name):
+    return pod.http.post("/v1/unload_lora_adapter", json={"lora_name": name})
+
+
+def complete(pod, **options):
+    settings = {"model": "plain", "prompt": "Once upon", "temperature": 0, "max_tokens": 40}
+    return pod.client.completions.create(**settings | options)
+
+
+def test_lora_modules_are_validated_at_the_start_and_a_missing_file_kills_nothing(pod, oracles):
+    assert pod.models() == {"base", "plain", "hub"}
+    assert answers_as(pod.client, "hub", oracles["rslora"])
+    assert answers_as(pod.client, "base", oracles[None])
+    with pytest.raises(openai.NotFoundError, match=f"InvalidAdapter.*no {WEIGHTS}"):
+        complete(pod, model="half")
+    assert "passed their self-test" in pod.log.read_text()
+
+
+def test_chat_uses_the_template_and_answers_as_peft(pod, base, oracles):
+    prompt = AutoTokenizer.from_pretrained(base).apply_chat_template(
+        HELLO, add_generation_prompt=True
+    )["input_ids"]
+    raw = pod.client.chat.completions.with_raw_response.create(
+        model="plain", messages=HELLO, temperature=0, max_tokens=9, logprobs=True, top_logprobs=3
+    )
+    reply = raw.parse()
+    content = reply.choices[0].logprobs.content
+    tokens = [models.token_id(entry.token) for entry in content]
+    assert models.distance(oracles["plain"], prompt, tokens, [e.logprob for e in content]) < 1e-4
+    assert all(len(e.top_logprobs) == 3 and e.top_logprobs[0].token == e.token for e in content)
+    assert reply.choices[0].message.content == bytes(t for t in tokens if t < 256).decode(
+        errors="replace"
+    )
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), len(tokens))
+    assert (
+        raw.headers["X-Lorafleet-Digest"].startswith("sha256:") and raw.headers["X-Lorafleet-Pod"]
+    )
+    again = [*HELLO, reply.choices[0].message.model_dump(), *HELLO]
+    assert pod.client.chat.completions.create(model="plain", messages=again, max_tokens=1).choices
+
+
+def test_a_stream_adds_up_to_the_whole_reply(pod):
+    options = {"model": "plain", "messages": HELLO, "seed": 3, "max_completion_tokens": 30}
+    whole = pod.client.chat.completions.create(**options)
+    *chunks, last = pod.client.chat.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+    assert last.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_text_and_its_token_ids_are_the_same_prompt_and_a_stop_string_cuts_the_answer(pod):
+    text = complete(pod).choices[0].text
+    assert complete(pod, prompt=list(b"Once upon")).choices[0].text == text
+    stop = text[10:13]
+    choice = complete(pod, stop=["never!", stop]).choices[0]
+    assert (choice.text, choice.finish_reason) == (text[: text.index(stop)], "stop")
+    body = {"model": "plain", "prompt": "Once upon", "temperature": 0, "max_tokens": 40}
+    reply = pod.http.post("/v1/completions", json=body | {"stop": stop, "stream": True})
+    *events, done = (line.removeprefix("data: ") for line in reply.text.strip().split("\n\n"))
+    assert "".join(json.loads(event)["choices"][0]["text"] for event in events) == choice.text
+    assert done == "[DONE]"
+
+
+def test_the_end_token_ends_an_answer_unless_it_is_ignored(pod):
+    options = {"temperature": 50, "seed": 1, "max_tokens": 3000, "logprobs": 0}
+    ended = complete(pod, **options).choices[0]
+    assert (ended.finish_reason, ended.logprobs.tokens[-1]) == ("stop", "</s>")
+    options["max_tokens"] = len(ended.logprobs.tokens) + 1
+    assert (
+        complete(pod, **options, extra_body={"ignore_eos": True}).choices[0].finish_reason
+        == "length"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "parameter"),
+    [
+        ({"model": "typo"}, 404, "model"),
+        ({"prompt": ""}, 400, "prompt"),
+        ({"prompt": "\ud800"}, 400, "prompt"),
+        ({"prompt": [259]}, 400, "prompt"),
+        ({"prompt": [10**30]}, 400, "prompt"),
+        ({"prompt": ["a", "b"]}, 400, "prompt"),
+        ({"prompt": "x" * 5000, "stream": True}, 400, "prompt"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": 5000}, 400, "max_tokens"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"temperature": float("nan")}, 400, "temperature"),
+        ({"top_p": 2}, 400, "top_p"),
+        ({"stop": [""]}, 400, "stop"),
+        ({"n": 2}, 400, "n"),
+        ({"presence_penalty": 0.5}, 400, "presence_penalty"),
+        ({"max_token": 5}, 400, "max_token"),
+        ({"top_k": 10**30, "seed": -(10**30), "n": 1, "logit_bias": None}, 200, None),
+    ],
+)
+def test_a_bad_request_gets_a_4xx_that_names_the_cause(pod, change, status, parameter):
+    body = json.dumps({"model": "base", "prompt": "hi"} | change)
+    reply = pod.http.post(
+        "/v1/completions", content=body, headers={"Content-Type": "application/json"}
+    )
+    assert (reply.status_code, reply.json().get("error", {}).get("param")) == (status, parameter)
+
+
+def test_an_adapter_that_cannot_generate_is_never_listed_and_disturbs_no_other(
+    pod, adapters, oracles, tmp_path
+):
+    def huge(tensors):
+        return {key: value * 1e30 for key, value in tensors.items()}
+
+    before = pod.engine()["adapter_bytes_used"]
+    with ThreadPoolExecutor(4) as pool:
+        others = pool.map(lambda _: answers_as(pod.client, "plain", oracles["plain"]), range(4))
+        reply = load(pod, "huge", models.edited(adapters["plain"], tmp_path / "a", tensors=huge))
+        assert all(others)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "LoadFailed")
+    assert "huge" not in pod.models()
+    eventually(lambda: pod.engine()["adapter_bytes_used"] == before)
+
+
+def test_load_and_unload_keep_vllms_contract(pod, adapters, oracles):
+    assert load(pod, "x", adapters["rank1"]).text == "Success: LoRA adapter 'x' added successfully."
+    assert answers_as(pod.client, "x", oracles["rank1"])
+    assert [load(pod, name, adapters["head"]).status_code for name in ("x", "base")] == [400, 400]
+    assert load(pod, "y", adapters["head"] / "nowhere").status_code == 404
+    assert [unload(pod, "x").status_code for _ in range(2)] == [200, 404]
+    assert load(pod, "x", adapters["head"]).is_success
+    assert answers_as(pod.client, "x", oracles["head"])  # on a prompt that the name has cached
+    assert load(pod, "y", adapters["head"]).is_success and unload(pod, "x").is_success
+    assert answers_as(pod.client, "y", oracles["head"]) and unload(pod, "y").is_success
+
+
+def test_an_unload_waits_for_admitted_requests_and_then_frees_the_memory(pod, adapters):
+    before = pod.engine()["adapter_bytes_used"]
+    load(pod, "leaving", adapters["rank65"]).raise_for_status()
+    body = ENDLESS | {"model": "leaving", "stream": True}
+    with pod.http.stream("POST", "/v1/completions", json=body) as reply:
+        unload(pod, "leaving").raise_for_status()
+        assert "leaving" not in pod.models()
+        assert reply.read().count(b'"text":') == 4000
+    eventually(lambda: pod.engine()["adapter_bytes_used"] == before)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_cancels_its_request(pod, stream):
+    engine = next(
+        p for p in psutil.Process(pod.popen.pid).children() if "engine" in str(p.cmdline())
+    )
+    prompt = [int(stream)] * 3000
+    body = ENDLESS | {"model": "plain", "prompt": prompt, "max_tokens": 1000, "stream": stream}
+    engine.suspend()  # so that the cancellation is there before the work is done
+    try:
+        with pytest.raises(httpx.ReadTimeout):
+            pod.http.post("/v1/completions", json=body, timeout=0.5)
+        assert pod.answers() and pod.answers()
+    finally:
+        engine.resume()
+    usage = complete(pod, prompt=prompt, max_tokens=1).usage
+    assert usage.prompt_tokens_details.cached_tokens < 2000
+    eventually(lambda: pod.engine()["kv_blocks_used"] == 0)
+    assert pod.engine()["running"] == 0
+
+
+def test_admin_routes_and_the_digest_header_need_the_token(pod):
+    digest = f"sha256:{'0' * 64}"
+    for method, path in [
+        ("POST", "/v1/load_lora_adapter"),
+        ("POST", "/v1/unload_lora_adapter"),
+        ("GET", "/admin/inventory"),
+        ("GET", f"/admin/artifacts/{digest}"),
+        ("DELETE", f"/admin/adapters/{digest}"),
+    ]:
+        assert httpx.request(method, pod.url + path).status_code == 401
+    ask = {"json": {"model": "base", "prompt": "a"}, "headers": {"X-Lorafleet-Digest": digest}}
+    assert httpx.post(f"{pod.url}/v1/completions", **ask).status_code == 401
+    assert pod.http.post("/v1/completions", **ask).status_code == 421
+
+
+def test_an_artifact_is_verified_when_it_is_pulled(pod, base, adapters, oracles, tmp_path):
+    with serve(base, tmp_path, "--lora-modules", f"a={adapters['ragged']}") as peer:
+        reply = peer.wait_ready().http.post("/v1/completions", json={"model": "a", "prompt": "a"})
+        path = f"/admin/adapters/{reply.headers['X-Lorafleet-Digest']}"
+        (file,) = tmp_path.glob("lorafleet-pod-*/sha256-*")
+        good, pin = file.read_bytes(), {"names": ["pinned"], "sources": [peer.url]}
+        file.write_bytes(good[:-1] + bytes([good[-1] ^ 1]))
+        assert pod.http.put(path, json=pin).json()["error"]["code"] == "DigestMismatch"
+        file.write_bytes(good)
+        assert pod.http.put(path, json=pin).is_success
+        assert answers_as(pod.client, "pinned", oracles["ragged"])
+        assert unload(pod, "pinned").json()["error"]["code"] == "NameConflict"
+        assert pod.http.delete(path).json()["pins"] == {}
+
+        # While a second pod is at hand: it finishes its streams before it stops.
+        body = ENDLESS | {"model": "a", "stream": True}
+        with peer.http.stream("POST", "/v1/completions", json=body) as reply:
+            peer.popen.terminate()
+            assert reply.read().endswith(b"[DONE]\n\n")
+        assert peer.popen.wait(30) == 0 and not list(tmp_path.glob("lorafleet-pod-*"))
+
+
+def test_a_pod_whose_engine_dies_says_so_and_exits(base, tmp_path):
+    with serve(base, tmp_path) as doomed:
+        (engine,) = psutil.Process(doomed.wait_ready().popen.pid).children()
+        body = ENDLESS | {"model": "base", "stream": True}
+        with doomed.http.stream("POST", "/v1/completions", json=body) as reply:
+            engine.kill()
+            assert b"engine_error" in reply.read()
+        assert doomed.popen.wait(30) == 1
+
+
+def test_a_port_in_use_is_one_clear_line(pod, base):
+    command = [*LORAFLEET, "serve", base, "--port", str(pod.port)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and done.stderr.startswith("lorafleet: cannot listen on")

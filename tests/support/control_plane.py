@@ -1,0 +1,111 @@
+"""A real etcd and kube-apiserver. There is no kubelet: tests report their processes as Pods."""
+
+import contextlib
+import json
+import secrets
+import subprocess
+from pathlib import Path
+
+from support.processes import Process, free_port
+
+ROOT = Path(__file__).parents[2]
+TOOLS = ROOT / ".tools" / "bin"
+
+
+class Kubectl:
+    def __init__(self, folder, port, token, name="admin"):
+        self._folder, self._port = folder, port
+        self.config = folder / f"{name}.kubeconfig"
+        cluster = {
+            "server": f"https://127.0.0.1:{port}",
+            "certificate-authority": str(folder / "certs" / "apiserver.crt"),
+        }
+        context = {"cluster": "test", "user": "test", "namespace": "default"}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": context}],
+        }
+        self.config.write_text(json.dumps(config))
+
+    def run(self, *arguments, body=None):
+        command = [TOOLS / "kubectl", "--kubeconfig", self.config, *map(str, arguments)]
+        command.insert(1, f"--cache-dir={self._folder / 'cache'}")
+        text = None if body is None else json.dumps(body)
+        return subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
+
+    def __call__(self, *arguments, body=None):
+        done = self.run(*arguments, body=body)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def get(self, *arguments):
+        return json.loads(self("get", *arguments, "-o", "json"))
+
+    def as_service_account(self, name):
+        return Kubectl(self._folder, self._port, self("create", "token", name).strip(), name)
+
+    def add_pod(self, name, labels, server):
+        ports = [{"name": "http", "containerPort": server.port}]
+        pod = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name, "labels": labels},
+            "spec": {"containers": [{"name": "main", "image": "none", "ports": ports}]},
+        }
+        self("apply", "-f", "-", body=pod)
+        ready = [{"type": "Ready", "status": "True"}]
+        status = {"status": {"phase": "Running", "podIP": server.host, "conditions": ready}}
+        self("patch", "pod", name, "--subresource=status", "-p", json.dumps(status))
+
+
+def manifest(name, uri, **spec):
+    return {
+        "apiVersion": "lorafleet.dev/v1alpha1",
+        "kind": "LoraAdapter",
+        "metadata": {"name": name},
+        "spec": {"source": {"uri": uri}} | spec,
+    }
+
+
+@contextlib.contextmanager
+def control_plane(folder):
+    assert (TOOLS / "kube-apiserver").exists(), "`make test` fetches the control plane"
+    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    port, token, key = free_port(), secrets.token_hex(16), folder / "service-accounts.key"
+    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
+    subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+    etcd = [
+        TOOLS / "etcd",
+        f"--data-dir={folder / 'etcd'}",
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls={peers}",
+        "--unsafe-no-fsync",
+        "--log-level=error",
+    ]
+    apiserver = [
+        TOOLS / "kube-apiserver",
+        f"--etcd-servers={store}",
+        f"--cert-dir={folder / 'certs'}",
+        f"--secure-port={port}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        "--authorization-mode=RBAC",
+        f"--token-auth-file={folder / 'tokens.csv'}",
+        f"--service-account-key-file={key}",
+        f"--service-account-signing-key-file={key}",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        "--disable-admission-plugins=ServiceAccount",
+    ]
+    with Process(etcd, folder / "etcd.log"), Process(apiserver, folder / "apiserver.log") as api:
+        kubectl = Kubectl(folder, port, token)
+        api.wait_until(lambda: kubectl.run("get", "--raw", "/readyz").returncode == 0)
+        api.wait_until(lambda: kubectl.run("get", "namespace", "default").returncode == 0)
+        kubectl("apply", "-f", ROOT / "crds")
+        kubectl("wait", "--for=condition=Established", "crd/loraadapters.lorafleet.dev")
+        yield kubectl

@@ -1,0 +1,95 @@
+"""An engine in the test's own process."""
+
+import itertools
+import threading
+from dataclasses import dataclass, field
+
+import torch
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.validate import validate
+from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.request import Failure, Request, Sampling
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.locate import locate
+from lorafleet_server.pod import describe
+from lorafleet_server.text.tokenizer import Tokenizer
+from support import models
+
+SMALL = {"dtype": "float32", "kv_cache_memory_bytes": 4 << 20, "adapter_memory_bytes": 16 << 20}
+
+
+def description(base):
+    return describe(str(base), locate(str(base)), Tokenizer(base, None))
+
+
+@dataclass
+class Answer:
+    id: int
+    prompt: list
+    outputs: list = field(default_factory=list)
+    error: Exception | None = None
+
+    @property
+    def tokens(self):
+        return [output.token.id for output in self.outputs]
+
+    @property
+    def logprobs(self):
+        return [output.token.logprob for output in self.outputs]
+
+    def distance(self, oracle):
+        assert self.error is None and self.outputs[-1].finish_reason
+        return models.distance(oracle, self.prompt, self.tokens, self.logprobs)
+
+
+class Driver:
+    def __init__(self, base, decoder=None, **settings):
+        model, settings = locate(str(base)), EngineSettings(**SMALL | settings)
+        threads, self._loaded = torch.get_num_threads(), threading.Event()
+        decoder = decoder or load_decoder(model.config, model.folder, settings)
+        torch.set_num_threads(threads)
+        self.engine = Engine(decoder, settings, self._loaded.set)
+        self.description = description(base)
+        self._answers, self._ids = {}, itertools.count()
+
+    def add(self, folder):
+        """Returns what stands for its digest."""
+        path = folder.with_suffix(".artifact")
+        artifact.write(validate(folder, self.description).contents, path)
+        self.engine.add_adapter(folder.name, path)
+        return folder.name
+
+    def submit(self, prompt, adapter=None, **sampling):
+        answer = Answer(next(self._ids), list(prompt))
+        sampling = Sampling(**{"max_tokens": 6, "logprobs": 0} | sampling)
+        self.engine.submit(
+            Request(id=answer.id, prompt=answer.prompt, sampling=sampling, adapter=adapter)
+        )
+        self._answers[answer.id] = answer
+        return answer
+
+    def step(self):
+        self._loaded.clear()
+        outputs = self.engine.step()
+        for output in outputs:
+            if isinstance(output, Failure):
+                self._answers[output.request].error = output.error
+            else:
+                self._answers[output.request].outputs.append(output)
+        # The engine's process sleeps in this same case, so a wake-up that never came would hang it.
+        if not outputs and not self.engine.scheduler.running and self.engine.scheduler.waiting:
+            assert self._loaded.wait(20), "requests wait, and nothing will wake the engine"
+
+    def finish(self):
+        while self.engine.scheduler.sequences:
+            self.step()
+
+    def ask(self, prompt, adapter=None, **sampling):
+        answer = self.submit(prompt, adapter, **sampling)
+        self.finish()
+        return answer
+
+    def holds_nothing(self):
+        residents = self.engine.adapters.residents.values()
+        return self.engine.stats().kv_blocks_used == 0 and not any(r.users for r in residents)

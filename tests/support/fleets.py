@@ -1,0 +1,24 @@
+"""Plain data for the operator's and the router's decisions."""
+
+from lorafleet_fleet.admin.messages import Base, Inventory, Pin
+from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.resource import LoraAdapter, Spec, Status
+
+
+def pod(number, pool="default", url=None):
+    return Member(f"pod-{number}", url or f"pod-{number}", pool, f"time-{number}")
+
+
+def inventory(*digests, free=100, fingerprint="base-1", boot_id="boot", version=0):
+    base = Base(name="org/base", served_name="base", fingerprint=fingerprint, description_hash="d")
+    pins = {digest: Pin(names=[]) for digest in digests}
+    return Inventory(boot_id=boot_id, version=version, base=base, pins=pins, free_bytes=free)
+
+
+def adapter(name="sql", created="time-0", status=None, **spec):
+    spec = Spec(**{"source": {"uri": f"./{name}"}} | spec)
+    return LoraAdapter(f"uid-{name}", name, 1, 1, created, "", spec, status or Status())
+
+
+def serving(name, digest):
+    return Status(digest=digest, served_name=name, pool="default", base_fingerprint="base-1")

@@ -1,0 +1,103 @@
+"""Real processes on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import openai
+
+LORAFLEET = [sys.executable, "-m", "lorafleet"]
+
+
+def free_port(host="127.0.0.1"):
+    with socket.create_server((host, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=60):
+    """Returns the first value of `condition()` that is true."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+class Process:
+    """Runs in a group of its own, so that its children end with it."""
+
+    def __init__(self, command, log, env=None, cwd=None):
+        self.log = log
+        self._arguments = [str(word) for word in command]
+        self._options = {"env": os.environ | {"TMPDIR": str(log.parent)} | (env or {}), "cwd": cwd}
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as out:
+            self.popen = subprocess.Popen(
+                self._arguments, stdout=out, stderr=out, start_new_session=True, **self._options
+            )
+
+    def kill(self):
+        if self.popen.poll() is None:
+            os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
+
+    def wait_until(self, condition, seconds=120):
+        def holds():
+            assert self.popen.poll() is None, self.log.read_text()
+            return condition()
+
+        return eventually(holds, seconds)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        print(f"--- {self.log.name}\n{self.log.read_text()[-5000:]}")
+
+
+class Server(Process):
+    """A lorafleet command that listens."""
+
+    def __init__(self, arguments, log, host="127.0.0.1", token=None, program=LORAFLEET, **options):
+        self.host, self.port = host, free_port(host)
+        self.url = f"http://{host}:{self.port}"
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=60,
+        )
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="unused",
+            max_retries=0,
+            timeout=60,
+            _strict_response_validation=True,
+        )
+        super().__init__(
+            [*program, *arguments, "--host", host, "--port", self.port], log, **options
+        )
+
+    def answers(self, path="/ready"):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get(path).is_success
+
+    def wait_ready(self, path="/ready"):
+        self.wait_until(lambda: self.answers(path))
+        return self
+
+    def models(self):
+        return {model.id for model in self.client.models.list()}
+
+    def engine(self):
+        return self.http.get("/admin/engine").raise_for_status().json()
+
+    def pins(self):
+        return self.http.get("/admin/inventory").raise_for_status().json()["pins"]
