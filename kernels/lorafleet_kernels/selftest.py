@@ -9,12 +9,15 @@ from torch import Tensor
 from lorafleet_kernels.reference import Kernels
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
+    NO_AFFINE,
     KVCache,
     LoraWeights,
     Projection,
+    Scoring,
     group_by_adapter,
     plan_attention,
 )
+from lorafleet_kernels.weights import FourBit, Linear, pack_nibbles
 
 # The largest error allowed, as a share of the largest value: a few roundings of each type.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -34,17 +37,30 @@ class SelfTest:
     def run(self, heads: int, kv_heads: int, head_dim: int) -> None:
         """Every operation, on awkward sizes and on the model's own heads."""
         self.linear(tokens=17, out_features=67, in_features=50, bias=True)
+        for tokens in (3, 17):
+            self.four_bit(tokens, out_features=67, in_features=72, group_size=32)
         self.lora(72, (40, 19, 19), [(1, 0, 3), (40, 8, 0)], [(1, 0), (2, None), (19, 1), (1, 0)])
         self.pointwise(tokens=3, width=70)
-        self.attention(heads, kv_heads, head_dim, [(0, 19), (37, 1), (14, 5)])
+        spans = [(0, 19), (37, 1), (14, 5)]
+        self.attention(heads, kv_heads, head_dim, spans, Scoring(head_dim**-0.5))
+        self.attention(heads, kv_heads, head_dim, spans, Scoring(0.2, cap=3.0, window=9))
 
     def linear(self, tokens: int, out_features: int, in_features: int, bias: bool) -> None:
         x, weight = self._random(tokens, in_features), self._random(out_features, in_features)
-        offsets = self._random(out_features) if bias else None
-        ours, plain = self.kernels.pack(weight, offsets), self.reference.pack(weight, offsets)
-        self._compare("linear", self.kernels.linear(x, ours), self.reference.linear(x, plain))
+        ours, plain = self._product(x, weight, self._random(out_features) if bias else None)
         ids = torch.arange(out_features, device=x.device).flip(0)
         self._compare("rows", self.kernels.rows(ours, ids), self.reference.rows(plain, ids))
+
+    def four_bit(self, tokens: int, out_features: int, in_features: int, group_size: int) -> None:
+        def nibbles(rows: int) -> Tensor:
+            return torch.randint(16, (rows, out_features), generator=self._generator).byte()
+
+        groups = -(-in_features // group_size)
+        scales = self._random(groups, out_features).float().cpu() / 8
+        order = torch.randperm(in_features, generator=self._generator)
+        words = pack_nibbles(nibbles(in_features))
+        weight = FourBit(words, scales, nibbles(groups), group_size, in_features, order)
+        self._product(self._random(tokens, in_features), weight, self._random(out_features))
 
     def lora(
         self,
@@ -53,16 +69,23 @@ class SelfTest:
         ranks: Sequence[Sequence[int]],
         runs: Sequence[tuple[int, int | None]],
     ) -> None:
-        """`ranks` is [adapter][module], and `runs` is (tokens, adapter or None)."""
+        """`ranks` is [adapter][module], and `runs` is (tokens, adapter or None).
+
+        Every other module has an affine too.
+        """
         device = self.kernels.device
-        places = torch.zeros(len(ranks), 1 + len(widths), 3, dtype=torch.int64)
+        places = torch.zeros(len(ranks), 1 + len(widths), 4, dtype=torch.int64)
         scales, end = torch.zeros(places.shape[:2]), 0
         for slot, (part, width) in itertools.product(range(len(ranks)), enumerate(widths)):
             rank = ranks[slot][part]
-            places[slot, 1 + part] = torch.tensor([end, end + rank * in_features, rank])
+            places[slot, 1 + part] = torch.tensor([end, end + rank * in_features, rank, NO_AFFINE])
             scales[slot, 1 + part] = (1 + slot / 8 + part / 4) / (in_features * rank + 1) ** 0.5
             end += rank * (in_features + width)
-        arena = self._random(end + 1).to(self.kernels.dtype)
+        matrices = self._random(end + 2 - end % 2).to(self.kernels.dtype)
+        affines = self._random(2 * max(widths) + len(ranks)).float()
+        for slot in range(len(ranks)):
+            places[slot, 1 + slot % 2 :: 2, 3] = matrices.nbytes // 4 + slot
+        arena = torch.cat([matrices, affines.view(matrices.dtype)])
         weights = LoraWeights(arena, places.to(device), scales.to(device))
         batch = group_by_adapter(weights, runs, max(1, *map(max, ranks)))
         if batch is None:
@@ -75,18 +98,32 @@ class SelfTest:
         self._compare("add_lora", ours, plain)
 
     def pointwise(self, tokens: int, width: int) -> None:
-        ours, gain = self._random(tokens, width), self._random(width)
+        kernels, reference = self.kernels, self.reference
+        ours = self._random(tokens, width).float()
         plain = ours.clone()
-        for delta in (None, self._random(tokens, width)):
-            normed = self.kernels.add_norm(ours, delta, gain, 1e-2)
-            self._compare("add_norm", normed, self.reference.add_norm(plain, delta, gain, 1e-2))
+        for delta, rows in ((None, ()), (self._random(tokens, width), (tokens,))):
+            gain = self._random(*rows, width).float()
+            normed = kernels.add_norm(ours, delta, gain, 1e-2)
+            self._compare("add_norm", normed, reference.add_norm(plain, delta, gain, 1e-2))
             self._compare("add_norm's residual", ours, plain)
+            self._compare("norm", kernels.norm(ours, gain, 1e-2), reference.norm(plain, gain, 1e-2))
+            qkv = self._random(tokens, 4 * width)
+            expected = qkv.clone()
+            kernels.norm_heads(qkv, 1, 2, gain, 1e-2)
+            reference.norm_heads(expected, 1, 2, gain, 1e-2)
+            self._compare("norm_heads", qkv, expected)
         gate_up = self._random(tokens, 2 * width) * 4
-        gated = self.kernels.silu_gate(gate_up)
-        self._compare("silu_gate", gated, self.reference.silu_gate(gate_up))
+        gate_up[0] = 2  # far below 0, torch's own GELU is mostly rounding
+        for kind in ((False, 1.0), (True, 0.25)):
+            self._compare("gate", kernels.gate(gate_up, *kind), reference.gate(gate_up, *kind))
 
     def attention(
-        self, heads: int, kv_heads: int, head_dim: int, spans: Sequence[tuple[int, int]]
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        spans: Sequence[tuple[int, int]],
+        rule: Scoring,
     ) -> None:
         """`spans` is (cached tokens, new tokens) of each sequence."""
         device, dtype = self.kernels.device, self.kernels.dtype
@@ -99,18 +136,28 @@ class SelfTest:
 
         whole = [(0, sum(span), table) for span, table in zip(spans, tables, strict=True)]
         batch = plan_attention(whole, device)
-        qkv = self._random(len(batch.positions), (heads + 2 * kv_heads) * head_dim)
-        angles = self._random(max(map(sum, spans)), head_dim // 2).float() * 3
-        rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
-        q = self.kernels.rotate_and_store(qkv, rotary, ours, batch)
-        self._compare("rotary", q, self.reference.rotate_and_store(qkv, rotary, plain, batch))
-        self._compare("stored keys", ours.keys.nan_to_num(), plain.keys.nan_to_num())
-        self._compare("stored values", ours.values.nan_to_num(), plain.values.nan_to_num())
+        qkv = self._random(len(batch.cache_slots), (heads + 2 * kv_heads) * head_dim)
+        for pairs, interleaved in ((-(-head_dim // 4), True), (head_dim // 2, False)):
+            turns = self._random(len(qkv), pairs).float() * 3
+            given = (qkv, torch.cat([turns.cos(), turns.sin()], dim=1), interleaved)
+            q = self.kernels.rotate_and_store(*given, ours, batch)
+            self._compare("rotary", q, self.reference.rotate_and_store(*given, plain, batch))
+            self._compare("stored keys", ours.keys.nan_to_num(), plain.keys.nan_to_num())
+            self._compare("stored values", ours.values.nan_to_num(), plain.values.nan_to_num())
 
         batch = plan_attention([(*s, t) for s, t in zip(spans, tables, strict=True)], device)
-        q, scale = self._random(len(batch.positions), heads, head_dim), head_dim**-0.5
-        mixed = self.kernels.attention(q, ours, batch, scale)
-        self._compare("attention", mixed, self.reference.attention(q, ours, batch, scale))
+        q = self._random(len(batch.cache_slots), heads, head_dim)
+        mixed = self.kernels.attention(q, ours, batch, rule)
+        self._compare("attention", mixed, self.reference.attention(q, ours, batch, rule))
+
+    def _product(
+        self, x: Tensor, weight: Tensor | FourBit, bias: Tensor | None
+    ) -> tuple[Linear, Linear]:
+        ours, plain = self.kernels.pack(weight, bias), self.reference.pack(weight, bias)
+        self._compare("linear", self.kernels.linear(x, ours), self.reference.linear(x, plain))
+        rows = slice(weight.shape[0] // 2, None)
+        self._compare("unpack", self.kernels.unpack(ours, rows), self.reference.unpack(plain, rows))
+        return ours, plain
 
     def _random(self, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator)

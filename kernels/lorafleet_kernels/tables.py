@@ -9,6 +9,8 @@ from torch import Tensor
 # Both are compiled into the native kernels too (cpu/src/tables.h).
 CHUNK_TOKENS = 16
 BLOCK_TOKENS = 16
+NO_AFFINE = -1
+NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,19 @@ class Projection:
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """Where each adapter's matrices lie: A as [rank, in], and B transposed, as [rank, out]."""
+    """Where each adapter's matrices lie: A as [rank, in], and B transposed, as [rank, out].
+
+    An affine is a gain and then a shift for each output, in fp32 whatever the arena's dtype.
+    """
 
     arena: Tensor  # flat, in the model's dtype
-    places: Tensor  # int64 [slots, modules, 3]: A's offset, B's offset, rank (0 if not adapted)
+    places: Tensor  # int64 [slots, modules, 4]: A's offset, B's, rank (or 0), the affine's offset
     scales: Tensor  # float32 [slots, modules]
+
+    @property
+    def floats(self) -> Tensor:
+        """The arena, as an affine's offset counts it."""
+        return self.arena.view(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -59,10 +69,16 @@ class KVCache:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    scale: float
+    cap: float = 0.0  # a score becomes cap * tanh(score / cap), unless this is 0
+    window: int = NO_WINDOW  # how many keys a query sees, its own among them
+
+
+@dataclass(frozen=True)
 class AttentionBatch:
     chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, sequence
     block_tables: Tensor  # int32 [sequences, blocks]
-    positions: Tensor  # int32 [tokens]
     cache_slots: Tensor  # int32 [tokens]: block * BLOCK_TOKENS + place in the block
 
 
@@ -91,18 +107,16 @@ def plan_attention(
 ) -> AttentionBatch:
     """Tables for sequences given as (first new position, new tokens, block ids)."""
     chunks: list[list[int]] = []
-    positions: list[int] = []
     slots: list[int] = []
     for index, (start, count, blocks) in enumerate(sequences):
         for done in range(0, count, CHUNK_TOKENS):
             tokens = min(CHUNK_TOKENS, count - done)
-            chunks.append([len(positions) + done, tokens, start + done, index])
+            chunks.append([len(slots) + done, tokens, start + done, index])
         new = range(start, start + count)
-        positions += new
         slots += (blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in new)
     longest = max(len(blocks) for _, _, blocks in sequences)
     tables = [[*blocks, *[0] * (longest - len(blocks))] for _, _, blocks in sequences]
-    return AttentionBatch(*(_int32(table, device) for table in (chunks, tables, positions, slots)))
+    return AttentionBatch(*(_int32(table, device) for table in (chunks, tables, slots)))
 
 
 def _int32(values: Sequence[object], device: torch.device) -> Tensor:

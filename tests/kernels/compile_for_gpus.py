@@ -11,13 +11,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lorafleet_kernels.gpu import attention, lora
+from lorafleet_kernels.gpu import attention, four_bit, lora
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 FIXED = {
     "low": "*fp32",
     "scales": "*fp32",
+    "floats": "*fp32",
     "scale": "fp32",
+    "cap": "fp32",
+    "words": "*i32",
+    "zeros": "*u8",
     "places": "*i64",
     "chunks": "*i32",
     "tables": "*i32",
@@ -51,6 +55,8 @@ def main(capability):
         }
         for size in (64, 128, 256):
             builds[f"attention{size}"] = attention.paged_attention, attention.tile(size, dtype)
+        for sizes in ((1, 16), (1, 128), (99, 128)):
+            builds[f"four-bit{sizes}"] = four_bit.four_bit_product, four_bit.tile(*sizes)
         for name, (kernel, constants) in builds.items():
             shared[f"{name} {dtype}"] = max(
                 build(kernel, dtype, constants, capability, aligned) for aligned in (True, False)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lorafleet_kernels.choose import DTYPES
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.selftest import SelfTest
-from lorafleet_kernels.tables import KVCache, plan_attention
+from lorafleet_kernels.tables import NO_WINDOW, KVCache, Scoring, plan_attention
 
 GPU = torch.cuda.is_available()
 NATIVE = [f"{variant}-{dtype}" for variant in variants() for dtype in DTYPES]
@@ -20,6 +20,7 @@ TRITON = [
     for dtype in DTYPES
     if sys.platform == "linux" and (dtype != "bfloat16" or (GPU and torch.cuda.is_bf16_supported()))
 ]
+SPANS = [(0, 1), (0, 33), (15, 1), (16, 1), (140, 18)]
 
 
 def build(name):
@@ -69,7 +70,18 @@ def test_odd_vocabulary_takes_an_adapter(check):
     ("heads", "kv_heads", "head_dim"), [(4, 4, 6), (7, 1, 80), (4, 2, 128), (2, 1, 256)]
 )
 def test_attention_mixes_prefill_and_decode(check, heads, kv_heads, head_dim):
-    check.attention(heads, kv_heads, head_dim, [(0, 1), (0, 33), (15, 1), (16, 1), (140, 18)])
+    check.attention(heads, kv_heads, head_dim, SPANS, Scoring(head_dim**-0.5))
+
+
+@pytest.mark.parametrize(("cap", "window"), [(0, 1), (0, 16), (50, 70), (0.5, NO_WINDOW)])
+def test_attention_with_a_sliding_window_or_capped_scores(check, cap, window):
+    check.attention(2, 1, 128, SPANS, Scoring(0.3, cap, window))
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 70), st.integers(1, 100), st.integers(1, 300), st.sampled_from([16, 48, 128]))
+def test_four_bit_linear_on_any_shape(check, tokens, outputs, inputs, group_size):
+    check.four_bit(tokens, outputs, inputs, group_size)
 
 
 @pytest.mark.parametrize("shape", [(1, 50257, 64), (33, 515, 296), (300, 70, 2050)])
@@ -109,15 +121,23 @@ def test_native_cache_rounds_as_torch_does_at_the_edges(name):
     size, cpu = len(values), kernels.device
     cache, batch = KVCache.empty(1, 1, size, kernels.dtype, cpu), plan_attention([(0, 1, [0])], cpu)
     qkv = torch.cat([torch.zeros(2 * size), values])[None]
-    q = kernels.rotate_and_store(qkv, torch.zeros(1, size), cache, batch)
-    read_back = kernels.attention(q, cache, batch, 1.0)[0]
+    q = kernels.rotate_and_store(qkv, torch.zeros(1, size), False, cache, batch)
+    read_back = kernels.attention(q, cache, batch, Scoring(1.0))[0]
     expected = values.to(kernels.dtype).float()
     torch.testing.assert_close(read_back, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("variant", variants())
+def test_native_gelu_is_right_far_from_zero(variant):
+    gates = torch.tensor([-1e12, -1e4, -20, -1e-6, 0, 3, 20, 1e4, 1e12, torch.nan])
+    gated = build(f"{variant}-float32").gate(torch.cat([gates, torch.ones(10)])[None], True)[0]
+    expected = torch.nn.functional.gelu(gates, approximate="tanh")
+    torch.testing.assert_close(gated, expected, rtol=1e-6, atol=1e-20, equal_nan=True)
+
+
+@pytest.mark.parametrize("variant", variants())
 def test_native_silu_is_right_far_from_zero(variant):
     gates = torch.tensor([-1e4, -100, -87.5, -20, -1e-6, 0, 20, 87.5, 100, 1e4, torch.nan])
-    gated = build(f"{variant}-float32").silu_gate(torch.cat([gates, torch.ones(11)])[None])[0]
+    gated = build(f"{variant}-float32").gate(torch.cat([gates, torch.ones(11)])[None], False)[0]
     expected = torch.nn.functional.silu(gates)
     torch.testing.assert_close(gated, expected, rtol=1e-6, atol=1e-30, equal_nan=True)

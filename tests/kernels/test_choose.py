@@ -38,7 +38,8 @@ def test_without_the_native_build_the_slow_path_is_used_and_says_so(caplog, monk
 
 
 @pytest.mark.parametrize(
-    "operation", ["linear", "rows", "add_norm", "silu_gate", "rotate_and_store", "attention"]
+    "operation",
+    ["linear", "rows", "unpack", "norm", "add_norm", "gate", "rotate_and_store", "attention"],
 )
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
 def test_the_self_test_notices_a_fault_in_any_operation(operation, factor):

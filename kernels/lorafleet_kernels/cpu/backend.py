@@ -1,14 +1,16 @@
 """Hands tensors to the native kernels, which know only addresses and sizes."""
 
 import importlib
+from dataclasses import replace
 from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorafleet_kernels.reference import Kernels, Linear
-from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
+from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
+from lorafleet_kernels.weights import FourBit, Linear
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -26,6 +28,10 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _gain_stride(gain: Tensor) -> int:
+    return gain.shape[1] if gain.dim() == 2 else 0
+
+
 class CpuKernels(Kernels):
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -34,44 +40,63 @@ class CpuKernels(Kernels):
         self._native.set_threads(threads)
         self._code = _DTYPE_CODES[dtype]
         self._panel: int = self._native.PANEL_COLUMNS
+        self._step: int = self._native.DEPTH_STEP
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Panels of [in, PANEL_COLUMNS], in the order that `linear.h` reads them."""
+    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> Linear:
+        """Panels of [in, PANEL_COLUMNS], in the order that `panels.h` reads them."""
         out_features, in_features = weight.shape
+        spare_rows, spare_inputs = -out_features % self._panel, -in_features % self._step
+        if bias is not None:
+            bias = functional.pad(bias.float(), (0, spare_rows))
+        if isinstance(weight, FourBit):
+            words = functional.pad(weight.words, (0, 0, 0, spare_inputs // 8))
+            weight = replace(weight, words=words).map(
+                lambda part: (
+                    functional.pad(part, (0, spare_rows))
+                    .unflatten(1, (-1, self._panel))
+                    .transpose(0, 1)
+                    .contiguous()
+                )
+            )
+            return Linear(weight, bias, out_features, in_features)
         weight = weight.to(self.dtype)
         if self.dtype == torch.float32 and _is_bfloat16(weight):
             weight = weight.bfloat16()  # the same numbers in half the memory traffic
-        spare_rows = -out_features % self._panel
-        if spare_rows or in_features % self._native.DEPTH_STEP:
-            padding = (0, -in_features % self._native.DEPTH_STEP, 0, spare_rows)
-            weight = functional.pad(weight, padding)
+        if spare_rows or spare_inputs:
+            weight = functional.pad(weight, (0, spare_inputs, 0, spare_rows))
         panels = weight.reshape(-1, 2, self._panel // 2, weight.shape[1])
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        if bias is not None:
-            bias = functional.pad(bias.float(), (0, spare_rows))
         return Linear(panels.permute(order).contiguous(), bias, out_features, in_features)
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        tokens = x.shape[0]
-        y = x.new_empty(tokens, layer.out_features)
-        self._native.linear(
-            _DTYPE_CODES[layer.weight.dtype],
-            y.data_ptr(),
-            x.data_ptr(),
-            layer.weight.data_ptr(),
-            _address(layer.bias),
-            tokens,
-            layer.out_features,
-            layer.in_features,
+    def packed_bytes(self, out_features: int, in_features: int) -> int:
+        return super().packed_bytes(
+            out_features + -out_features % self._panel, in_features + -in_features % self._step
         )
-        return y
+
+    def unpack(self, layer: Linear, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(layer.out_features)
+        panels = slice(start // self._panel, -(-stop // self._panel))
+        if isinstance(layer.weight, FourBit):
+            weight = layer.weight.map(lambda part: part[panels].transpose(0, 1).flatten(1)).dense()
+        else:
+            weight = _by_row(layer)[panels].flatten(0, 2).float()
+        return weight[start % self._panel :][: stop - start]
 
     def rows(self, layer: Linear, ids: Tensor) -> Tensor:
-        panels = layer.weight
-        if panels.dtype == torch.bfloat16:
-            panels = panels.transpose(2, 3)
         half = self._panel // 2
-        return panels[ids // self._panel, : layer.in_features, ids // half % 2, ids % half].float()
+        return _by_row(layer)[ids // self._panel, ids // half % 2, ids % half].float().contiguous()
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        weight, y = layer.weight, x.new_empty(x.shape[0], layer.out_features)
+        sizes = (_address(layer.bias), x.shape[0], layer.out_features, layer.in_features)
+        if isinstance(weight, FourBit):
+            x = weight.ordered(x)
+            parts = map(_address, (y, x, weight.words, weight.scales, weight.zeros))
+            self._native.four_bit_linear(*parts, weight.group_size, *sizes)
+        else:
+            code = _DTYPE_CODES[weight.dtype]
+            self._native.linear(code, y.data_ptr(), x.data_ptr(), weight.data_ptr(), *sizes)
+        return y
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
         weights = batch.weights
@@ -90,20 +115,33 @@ class CpuKernels(Kernels):
             *projection.three_widths,
         )
 
+    def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return self.add_norm(x, None, gain, eps)
+
     def add_norm(self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(residual)
         self._native.add_norm(
-            out.data_ptr(), residual.data_ptr(), _address(delta), gain.data_ptr(), *out.shape, eps
+            out.data_ptr(),
+            residual.data_ptr(),
+            _address(delta),
+            gain.data_ptr(),
+            _gain_stride(gain),
+            *out.shape,
+            eps,
         )
         return out
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
+    def norm_heads(self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float) -> None:
+        sizes = (*qkv.shape, first, heads, gain.shape[-1])
+        self._native.norm_heads(qkv.data_ptr(), gain.data_ptr(), _gain_stride(gain), *sizes, eps)
+
+    def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
         out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._native.silu_gate(out.data_ptr(), gate_up.data_ptr(), *out.shape)
+        self._native.gate(out.data_ptr(), gate_up.data_ptr(), *out.shape, gelu, factor)
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: AttentionBatch
+        self, qkv: Tensor, angles: Tensor, interleaved: bool, cache: KVCache, batch: AttentionBatch
     ) -> Tensor:
         _, kv_heads, _, head_dim = cache.values.shape
         q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
@@ -113,15 +151,16 @@ class CpuKernels(Kernels):
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
             qkv.data_ptr(),
-            rotary.data_ptr(),
-            batch.positions.data_ptr(),
+            angles.data_ptr(),
+            angles.shape[1],
+            interleaved,
             batch.cache_slots.data_ptr(),
             *q.shape,
             kv_heads,
         )
         return q
 
-    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float) -> Tensor:
+    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
         tokens, heads, head_dim = q.shape
         out = q.new_empty(tokens, heads * head_dim)
         self._native.attention(
@@ -137,9 +176,18 @@ class CpuKernels(Kernels):
             heads,
             head_dim,
             cache.keys.shape[1],
-            scale,
+            rule.scale,
+            rule.cap,
+            rule.window,
         )
         return out
+
+
+def _by_row(layer: Linear) -> Tensor:
+    """A view of unquantised panels as [panel, half, row in the half, input]."""
+    assert isinstance(layer.weight, Tensor)
+    order = (0, 3, 2, 1) if layer.weight.dtype == torch.bfloat16 else (0, 2, 3, 1)
+    return layer.weight.permute(order)[..., : layer.in_features]
 
 
 def _is_bfloat16(weight: Tensor) -> bool:

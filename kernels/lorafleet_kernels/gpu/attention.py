@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorafleet_kernels.tables import BLOCK_TOKENS, CHUNK_TOKENS, AttentionBatch, KVCache
+from lorafleet_kernels.tables import BLOCK_TOKENS, CHUNK_TOKENS, AttentionBatch, KVCache, Scoring
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "window"])
 def paged_attention(
     out, q, keys, values, chunks, tables,
-    table_stride, heads, kv_heads, head_dim, scale,
+    table_stride, heads, kv_heads, head_dim, scale, cap, window,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     chunk, kv_head = chunks + tl.program_id(0) * 4, tl.program_id(1)
@@ -28,14 +28,14 @@ def paged_attention(
     at = (tokens * heads + kv_head * group + rows % group)[:, None] * head_dim + dims[None, :]
     live = (rows < count * group)[:, None] & (dims < head_dim)[None, :]
     queries = tl.load(q + at, live, 0.0)
-    positions = tl.load(chunk + 2) + rows // group
+    positions = tl.load(chunk + 2) + tl.minimum(rows // group, count - 1)
     length = tl.load(chunk + 2) + count
     table = tables + tl.load(chunk + 3).to(tl.int64) * table_stride
 
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
+    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, since a window may hide a whole tile
     mass = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, DIMS), tl.float32)
-    for start in range(0, length, KEYS):
+    for start in range(tl.maximum(tl.load(chunk + 2) + 1 - window, 0), length, KEYS):
         seen = start + tl.arange(0, KEYS)
         cached = seen < length  # the rest of a block may hold anything, NaN too
         blocks = tl.load(table + seen // BLOCK, cached, 0).to(tl.int64)
@@ -46,7 +46,10 @@ def paged_attention(
             0.0,
         )
         scores = tl.dot(queries, k, input_precision="ieee") * scale
-        scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
+        if cap > 0:
+            scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap
+        age = positions[:, None] - seen[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         decay = tl.exp(peak - new_peak)
@@ -68,13 +71,14 @@ def tile(head_dim: int, dtype: torch.dtype) -> dict[str, int]:
     return {"ROWS": 16, "KEYS": keys, "DIMS": dims, "BLOCK": BLOCK_TOKENS}
 
 
-def attention(q: Tensor, cache: KVCache, batch: AttentionBatch, scale: float) -> Tensor:
+def attention(q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
     _, heads, head_dim = q.shape
     kv_heads, sizes = cache.keys.shape[1], tile(head_dim, q.dtype)
     out = torch.empty_like(q)
     row_tiles = triton.cdiv(CHUNK_TOKENS * heads // kv_heads, sizes["ROWS"])
     paged_attention[len(batch.chunks), kv_heads, row_tiles](
         out, q, cache.keys, cache.values, batch.chunks, batch.block_tables,
-        batch.block_tables.shape[1], heads, kv_heads, head_dim, scale, **sizes,
+        batch.block_tables.shape[1], heads, kv_heads, head_dim,
+        float(rule.scale), float(rule.cap), rule.window, **sizes,
     )  # fmt: skip
     return out.flatten(1)

@@ -26,7 +26,7 @@ def shrink(
     """low[token, part, split, rank] = x[token, split's inputs] . A[rank, split's inputs]"""
     chunk = chunks + tl.program_id(0) * 3
     part, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
-    place = places + (tl.load(chunk + 2).to(tl.int64) * modules + first_module + part) * 3
+    place = places + (tl.load(chunk + 2).to(tl.int64) * modules + first_module + part) * 4
     rank = tl.load(place + 2)
     if tl.program_id(2) * RANKS >= rank:
         return
@@ -51,23 +51,23 @@ def shrink(
 
 @triton.jit(do_not_specialize=["first_module", "modules", "parts", "max_rank"])
 def expand(
-    y, low, arena, places, scales, chunks,
+    y, low, arena, floats, places, scales, chunks,
     first_module, modules, parts, max_rank, width0, width1, width2,
     ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """y[token, part's columns] += scale * sum(low[token, part]) @ B"""
+    """y[token, part's columns] += scale * sum(low[token, part]) @ B, and then the affine."""
     chunk, part = chunks + tl.program_id(0) * 3, tl.program_id(1)
     entry = tl.load(chunk + 2).to(tl.int64) * modules + first_module + part
-    rank = tl.load(places + entry * 3 + 2).to(tl.int32)
+    rank, affine = tl.load(places + entry * 4 + 2).to(tl.int32), tl.load(places + entry * 4 + 3)
     width = tl.where(part == 0, width0, tl.where(part == 1, width1, width2))
-    if (rank == 0) | (tl.program_id(2) * COLUMNS >= width):
+    if ((rank == 0) & (affine < 0)) | (tl.program_id(2) * COLUMNS >= width):
         return
     rows = tl.arange(0, ROWS)
     tokens = tl.load(chunk).to(tl.int64) + rows
     live = rows < tl.load(chunk + 1)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width
-    b = arena + tl.load(places + entry * 3 + 1) + columns[None, :]
+    b = arena + tl.load(places + entry * 4 + 1) + columns[None, :]
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, rank, RANKS):
@@ -88,6 +88,9 @@ def expand(
     mask = live[:, None] & inside[None, :]
     # The scale comes last and in fp32, where a large one cannot overflow fp16 on the way.
     total = tl.load(out, mask).to(tl.float32) + total * tl.load(scales + entry)
+    if affine >= 0:
+        gains = floats + affine + columns
+        total = total * tl.load(gains, inside)[None, :] + tl.load(gains + width, inside)[None, :]
     tl.store(out, total.to(y.dtype.element_ty), mask)
 
 
@@ -99,6 +102,6 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> 
         low, x, weights.arena, weights.places, batch.chunks, *sizes, x.shape[1], **SHRINK_TILE
     )
     expand[chunks, parts, triton.cdiv(max(projection.widths), EXPAND_TILE["COLUMNS"])](
-        y, low, weights.arena, weights.places, weights.scales, batch.chunks,
+        y, low, weights.arena, weights.floats, weights.places, weights.scales, batch.chunks,
         *sizes, *projection.three_widths, **EXPAND_TILE,
     )  # fmt: skip

@@ -39,11 +39,14 @@ void score(float* scores, i64 stride, const float* q, const Pages<W>& pages, i64
   });
 }
 
-// Turns the first `visible` scores into unnormalised weights and the rest into zeros.
+// Turns the scores from `begin` to `end` into unnormalised weights and the rest into zeros.
 // Returns what normalises them.
-inline float soften(float* scores, i64 visible, i64 length) {
+inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap) {
   const i64 padded = ceil_div(length, LANES) * LANES;
-  std::fill(scores + visible, scores + padded, -INFINITY);
+  for (i64 i = 0; cap && i < padded; i += LANES)
+    store(scores + i, (2.0f * sigmoid(load(scores + i) * (2 / cap)) - 1.0f) * cap);
+  std::fill(scores, scores + begin, -INFINITY);
+  std::fill(scores + end, scores + padded, -INFINITY);
   Floats peaks = load(scores), total = {};
   for (i64 i = LANES; i < padded; i += LANES) peaks = larger(peaks, load(scores + i));
   float peak = peaks[0];
@@ -75,17 +78,22 @@ void mix(float* const* out, const float* norms, const float* weights, i64 stride
 
 inline void attention(i64 dtype, float* out, const float* q, void* keys, void* values,
                       const AttentionChunk* chunks, i64 chunk_count, const std::int32_t* tables,
-                      i64 table_stride, i64 heads, i64 head_dim, i64 kv_heads, float scale) {
+                      i64 table_stride, i64 heads, i64 head_dim, i64 kv_heads, float scale,
+                      float cap, i64 window) {
   const i64 group = heads / kv_heads, head_size = head_dim * BLOCK_TOKENS;
   with_dtype(dtype, [&](auto* type) {
     using W = std::remove_pointer_t<decltype(type)>;
     parallel(chunk_count * kv_heads, [&](i64 task) {
       const AttentionChunk chunk = chunks[task / kv_heads];
       const i64 kv_head = task % kv_heads, row_count = chunk.tokens * group;
+      // Blocks that have left the window are passed over, and positions count from the next.
+      const i64 skipped = std::max<i64>(0, chunk.first_position + 1 - window) / BLOCK_TOKENS;
+      const i64 position = chunk.first_position - skipped * BLOCK_TOKENS;
       const Pages<W> pages{static_cast<W*>(keys) + kv_head * head_size,
                            static_cast<W*>(values) + kv_head * head_size,
-                           tables + chunk.sequence * table_stride, kv_heads * head_size, head_dim};
-      const auto visible = [&](i64 row) { return chunk.first_position + row / group + 1; };
+                           tables + chunk.sequence * table_stride + skipped, kv_heads * head_size,
+                           head_dim};
+      const auto visible = [&](i64 row) { return position + row / group + 1; };
       const i64 stride = ceil_div(visible(row_count - 1), BLOCK_TOKENS) * BLOCK_TOKENS;
       float* scores = scratch(PRODUCT_ROWS * (stride + head_dim));
       float* queries = scores + PRODUCT_ROWS * stride;
@@ -100,8 +108,10 @@ inline void attention(i64 dtype, float* out, const float* q, void* keys, void* v
             outputs[r] = out + at;
           }
           score<rows>(scores, stride, queries, pages, length);
-          for (i64 r = 0; r < rows; r++)
-            norms[r] = soften(scores + r * stride, visible(first + r), length);
+          for (i64 r = 0; r < rows; r++) {
+            const i64 end = visible(first + r), begin = std::max<i64>(0, end - window);
+            norms[r] = soften(scores + r * stride, begin, end, length, cap);
+          }
           mix<rows>(outputs, norms, scores, stride, pages, length);
         });
       }

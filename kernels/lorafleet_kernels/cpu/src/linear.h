@@ -1,32 +1,18 @@
 // y = x W^T + bias, with fp32 activations and weights that are widened in registers.
 // Each output is summed in the order of its inputs, whatever the batch and the thread count.
 #pragma once
+#include "panels.h"
 #include "threads.h"
-#include "vector.h"
 
-constexpr int PANEL_COLUMNS = 2 * LANES;
-constexpr int DEPTH_STEP = 16;
 constexpr int TILE_ROWS = REGISTERS / 2 - 2;
 constexpr i64 ROW_BLOCK_BYTES = 128 << 10;  // activations that stay in L2 while weights stream by
 
-template <class W>
-INLINE void load_panel_row(const W* from, Floats& left, Floats& right) {
-  if constexpr (std::is_same_v<W, BFloat16>) {
-    // The two halves are interleaved, so that one load, a shift and a mask give both.
-    Words pairs = read_as<Words>(from);
-    left = (Floats)(pairs << 16);
-    right = (Floats)(pairs & 0xffff0000);
-  } else {
-    left = load(from);
-    right = load(from + LANES);
-  }
-}
-
 // `x` is [depth / DEPTH_STEP, ROWS, DEPTH_STEP]. `ahead` is this tile's share of the next panel.
-template <int ROWS, class W>
+template <int ROWS, class Panel>
 __attribute__((noinline)) void linear_tile(float* y, i64 y_stride, i64 columns, const float* x,
-                                           const W* panel, const float* bias, i64 depth,
+                                           const Panel& start, const float* bias, i64 depth,
                                            const char* ahead, i64 ahead_step) {
+  Panel panel = start;
   Floats left[ROWS], right[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) {
     left[r] = bias ? load(bias) : Floats{};
@@ -34,18 +20,15 @@ __attribute__((noinline)) void linear_tile(float* y, i64 y_stride, i64 columns, 
     prefetch_for_writing(y + r * y_stride, PANEL_COLUMNS);
   }
   for (i64 done = 0; done < depth; done += DEPTH_STEP, x += ROWS * DEPTH_STEP) {
-    for (int k = 0; k < DEPTH_STEP; k++) {
-      Floats w_left, w_right;
-      load_panel_row(panel, w_left, w_right);
+    panel.step([&](int k, Floats w_left, Floats w_right) ALWAYS {
       prefetch(ahead);
-      panel += PANEL_COLUMNS;
       ahead += ahead_step;
       UNROLL for (int r = 0; r < ROWS; r++) {
         Floats value = splat(x[r * DEPTH_STEP + k]);
         left[r] += value * w_left;
         right[r] += value * w_right;
       }
-    }
+    });
   }
   float edge[ROWS][PANEL_COLUMNS];
   bool whole = columns >= PANEL_COLUMNS;
@@ -65,8 +48,11 @@ inline void pack_tile(float* to, const float* x, i64 rows, i64 in_features) {
         store(to + i, load(x + r * in_features + k + i, in_features - k - i));
 }
 
-inline void linear(i64 dtype, float* y, const float* x, void* weight, const float* bias,
-                   i64 tokens, i64 out_features, i64 in_features) {
+// `panel_at(column, depth)` gives the reader of a panel.
+template <class PanelAt>
+void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bias, i64 tokens,
+              i64 out_features, i64 in_features) {
+  using Panel = decltype(panel_at(0, 0));
   if (tokens == 0) return;
   const i64 depth = ceil_div(in_features, DEPTH_STEP) * DEPTH_STEP;
   const i64 tiles = ceil_div(tokens, TILE_ROWS);
@@ -79,15 +65,13 @@ inline void linear(i64 dtype, float* y, const float* x, void* weight, const floa
 
   const i64 panels = ceil_div(out_features, PANEL_COLUMNS);
   const i64 blocks = ceil_div(tiles, std::max<i64>(4, ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4)));
-  with_dtype(dtype, [&](auto* type) {
-    const auto* weights = static_cast<decltype(type)>(weight);
-    parallel(blocks * panels, [&](i64 task) {
-      const i64 block = task / panels, p = task % panels, column = p * PANEL_COLUMNS;
-      const i64 first_tile = block * tiles / blocks, last_tile = (block + 1) * tiles / blocks;
-      const auto* panel = weights + column * depth;
-      const auto* next = weights + (p + 1) % panels * PANEL_COLUMNS * depth;
-      const char* ahead = reinterpret_cast<const char*>(next);
-      const i64 ahead_step = ceil_div(PANEL_COLUMNS * sizeof *type, last_tile - first_tile);
+  parallel(blocks * panels, [&](i64 task) {
+    const i64 block = task / panels, p = task % panels, column = p * PANEL_COLUMNS;
+    const i64 first_tile = block * tiles / blocks, last_tile = (block + 1) * tiles / blocks;
+    const auto* next = panel_at((p + 1) % panels * PANEL_COLUMNS, depth).data;
+    const char* ahead = reinterpret_cast<const char*>(next);
+    const i64 ahead_step = ceil_div(Panel::ROW_BYTES, last_tile - first_tile);
+    const auto run = [&](const auto& panel) {
       for (i64 tile = first_tile; tile < last_tile; tile++, ahead += ahead_step * depth) {
         const i64 row = first_row(tile);
         with_constant<TILE_ROWS>(first_row(tile + 1) - row, [&](auto rows) {
@@ -96,6 +80,31 @@ inline void linear(i64 dtype, float* y, const float* x, void* weight, const floa
                             ahead, ahead_step);
         });
       }
-    });
+    };
+    if constexpr (std::is_same_v<Panel, FourBitPanel>)
+      if (tiles > 1) return run(panel_at(column, depth).widen(depth));
+    run(panel_at(column, depth));
   });
+}
+
+inline void linear(i64 dtype, float* y, const float* x, void* weight, const float* bias,
+                   i64 tokens, i64 out_features, i64 in_features) {
+  with_dtype(dtype, [&](auto* type) {
+    using W = std::remove_pointer_t<decltype(type)>;
+    const auto panel_at = [&](i64 column, i64 depth) {
+      return DensePanel<W>{static_cast<W*>(weight) + column * depth};
+    };
+    multiply(y, x, panel_at, bias, tokens, out_features, in_features);
+  });
+}
+
+inline void four_bit_linear(float* y, const float* x, const std::uint32_t* words,
+                            const float* scales, const std::uint8_t* zeros, i64 group_size,
+                            const float* bias, i64 tokens, i64 out_features, i64 in_features) {
+  const i64 groups = ceil_div(in_features, group_size);
+  const auto panel_at = [&](i64 column, i64 depth) {
+    return FourBitPanel{words + column * depth / 8, scales + column * groups,
+                        zeros + column * groups, group_size};
+  };
+  multiply(y, x, panel_at, bias, tokens, out_features, in_features);
 }

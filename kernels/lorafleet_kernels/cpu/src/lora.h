@@ -1,5 +1,5 @@
-// y += scale * B(A x) for many adapters. One task owns one chunk's columns of one module, so
-// no two threads add to the same output.
+// y = gain * (y + scale * B(A x)) + shift, for many adapters. One task owns one chunk's columns
+// of one module, so no two threads add to the same output.
 #pragma once
 #include "product.h"
 #include "threads.h"
@@ -15,7 +15,7 @@ constexpr int SHRINK_RANKS = 4;
 template <int ROWS, int RANKS, class W>
 INLINE void shrink_tile(float* low, const float* x, const W* a, i64 ahead, i64 depth, float scale) {
   Floats sums[ROWS][RANKS] = {};
-  const auto step = [&](i64 k, i64 lanes) __attribute__((always_inline)) {
+  const auto step = [&](i64 k, i64 lanes) ALWAYS {
     Floats weights[RANKS];
     UNROLL for (int j = 0; j < RANKS; j++) weights[j] = load(a + j * depth + k, lanes);
     if constexpr (ROWS < SHRINK_ROWS) prefetch(a + ahead + k * RANKS, RANKS * LANES);
@@ -79,6 +79,10 @@ void add_low_rank(float* y, i64 y_stride, const float* x, i64 tokens, i64 depth,
       });
     }
   }
+  if (place.affine == NO_AFFINE) return;
+  const float *gain = reinterpret_cast<const float*>(arena) + place.affine, *shift = gain + width;
+  for (float* row = y; row < y + tokens * y_stride; row += y_stride)
+    for (i64 i = 0; i < width; i++) row[i] = row[i] * gain[i] + shift[i];
 }
 
 inline void add_lora(i64 dtype, float* y, const float* x, void* arena, const LoraPlace* places,

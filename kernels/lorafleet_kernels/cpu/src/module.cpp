@@ -64,10 +64,12 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     KERNEL(linear),
+    KERNEL(four_bit_linear),
     KERNEL(add_lora),
     KERNEL(attention),
     KERNEL(add_norm),
-    KERNEL(silu_gate),
+    KERNEL(norm_heads),
+    KERNEL(gate),
     KERNEL(rotate_and_store),
     KERNEL(set_threads),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},

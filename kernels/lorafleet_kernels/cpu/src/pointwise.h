@@ -3,51 +3,80 @@
 #include "threads.h"
 #include "vector.h"
 
+INLINE void norm(float* out, const float* x, const float* gain, i64 width, float eps) {
+  Floats squares = {};
+  for (i64 i = 0; i < width; i += LANES) {
+    Floats values = load(x + i, width - i);
+    squares += values * values;
+  }
+  const float inverse = 1 / std::sqrt(sum(squares) / width + eps);
+  for (i64 i = 0; i < width; i += LANES)
+    store(out + i, load(x + i, width - i) * inverse * load(gain + i, width - i), width - i);
+}
+
 inline void add_norm(float* out, float* residual, const float* delta, const float* gain,
-                     i64 tokens, i64 width, float eps) {
+                     i64 gain_stride, i64 tokens, i64 width, float eps) {
   for_each_token(tokens, [&](i64 token) {
     const i64 row = token * width;
-    Floats squares = {};
-    for (i64 i = 0; i < width; i += LANES) {
-      Floats values = load(residual + row + i, width - i);
-      if (delta) values += load(delta + row + i, width - i);
-      store(residual + row + i, values, width - i);
-      squares += values * values;
-    }
-    const float inverse = 1 / std::sqrt(sum(squares) / width + eps);
-    for (i64 i = 0; i < width; i++) out[row + i] = residual[row + i] * inverse * gain[i];
+    if (delta)
+      for (i64 i = row; i < row + width; i++) residual[i] += delta[i];
+    norm(out + row, residual + row, gain + token * gain_stride, width, eps);
   });
 }
 
-inline void silu_gate(float* out, const float* gate_up, i64 tokens, i64 width) {
+inline void norm_heads(float* qkv, const float* gain, i64 gain_stride, i64 tokens, i64 width,
+                       i64 first, i64 heads, i64 head_dim, float eps) {
+  for_each_token(tokens, [&](i64 token) {
+    float* head = qkv + token * width + first * head_dim;
+    for (i64 h = 0; h < heads; h++, head += head_dim)
+      norm(head, head, gain + token * gain_stride, head_dim, eps);
+  });
+}
+
+inline void gate(float* out, const float* gate_up, i64 tokens, i64 width, bool gelu, float factor) {
+  // Both activations are x * sigmoid(a x + b x^3), since 1 + tanh(z) is 2 sigmoid(2z).
+  const float a = gelu ? 1.5957691216f : 1, b = gelu ? a * 0.044715f : 0;
   for_each_token(tokens, [&](i64 token) {
     const float *gates = gate_up + token * 2 * width, *ups = gates + width;
     for (i64 i = 0; i < width; i += LANES) {
-      Floats gate = load(gates + i, width - i), up = load(ups + i, width - i);
-      store(out + token * width + i, gate / (1.0f + exponential(-gate)) * up, width - i);
+      Floats x = load(gates + i, width - i), up = load(ups + i, width - i);
+      store(out + token * width + i, x * sigmoid(x * (a + b * x * x)) * up * factor, width - i);
     }
   });
 }
 
-inline void rotate(float* to, const float* head, const float* angles, i64 half) {
-  for (i64 i = 0; i < half; i += LANES) {
-    Floats cos = load(angles + i, half - i), sin = load(angles + half + i, half - i);
-    Floats low = load(head + i, half - i), high = load(head + half + i, half - i);
-    store(to + i, low * cos - high * sin, half - i);
-    store(to + half + i, high * cos + low * sin, half - i);
+struct Rotation {
+  const float* angles;
+  i64 width, head_dim;
+  bool interleaved;
+
+  void operator()(float* to, const float* head) const {
+    const i64 half = width / 2;
+    for (i64 i = 0; interleaved && i < half; i++) {
+      const float cos = angles[i], sin = angles[half + i], low = head[2 * i], high = head[2 * i + 1];
+      to[2 * i] = low * cos - high * sin;
+      to[2 * i + 1] = high * cos + low * sin;
+    }
+    for (i64 i = 0; !interleaved && i < half; i += LANES) {
+      Floats cos = load(angles + i, half - i), sin = load(angles + half + i, half - i);
+      Floats low = load(head + i, half - i), high = load(head + half + i, half - i);
+      store(to + i, low * cos - high * sin, half - i);
+      store(to + half + i, high * cos + low * sin, half - i);
+    }
+    std::copy(head + width, head + head_dim, to + width);
   }
-}
+};
 
 inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, const float* qkv,
-                             const float* rotary, const std::int32_t* positions,
+                             const float* angles, i64 width, bool interleaved,
                              const std::int32_t* slots, i64 tokens, i64 heads, i64 head_dim,
                              i64 kv_heads) {
   with_dtype(dtype, [&](auto* type) {
     for_each_token(tokens, [&](i64 token) {
       const float* head = qkv + token * (heads + 2 * kv_heads) * head_dim;
-      const float* angles = rotary + positions[token] * head_dim;
+      const Rotation rotate{angles + token * width, width, head_dim, interleaved};
       for (i64 h = 0; h < heads; h++, head += head_dim)
-        rotate(q + (token * heads + h) * head_dim, head, angles, head_dim / 2);
+        rotate(q + (token * heads + h) * head_dim, head);
       const i64 block = slots[token] / BLOCK_TOKENS, place = slots[token] % BLOCK_TOKENS;
       float* rotated = scratch(head_dim);
       for (i64 h = 0; h < kv_heads; h++, head += head_dim) {
@@ -56,7 +85,7 @@ inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, cons
         auto* value = static_cast<decltype(type)>(values) + page + place * head_dim;
         prefetch_for_writing(key, head_dim * BLOCK_TOKENS);
         prefetch_for_writing(value, head_dim);
-        rotate(rotated, head, angles, head_dim / 2);
+        rotate(rotated, head);
         for (i64 d = 0; d < head_dim; d++) narrow(key + d * BLOCK_TOKENS, rotated[d]);
         for (i64 d = 0; d < head_dim; d++) narrow(value + d, head[kv_heads * head_dim + d]);
       }

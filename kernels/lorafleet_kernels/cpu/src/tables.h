@@ -6,13 +6,14 @@ using i64 = std::int64_t;
 
 constexpr int CHUNK_TOKENS = 16;
 constexpr int BLOCK_TOKENS = 16;
+constexpr int NO_AFFINE = -1;
 
 struct LoraChunk {
   std::int32_t first_token, tokens, slot;
 };
 
 struct LoraPlace {
-  i64 a, b, rank;
+  i64 a, b, rank, affine;
 };
 
 struct AttentionChunk {

@@ -21,12 +21,14 @@ constexpr int LANES = 4, REGISTERS = 32;
 constexpr int LANES = 4, REGISTERS = 16;
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
 // Accumulators stay in registers only if every loop over them is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef std::int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 
 struct BFloat16 {
@@ -155,6 +157,8 @@ INLINE Floats exponential(Floats x) {
   return (Floats)((Words)(series * (Floats)(((Words)shifted + 127) << 23)) & ~underflows);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+
 // Calls `body` with `count`, from 1 to MAX, as a compile-time constant.
 template <int MAX, class Body>
 INLINE void with_constant(i64 count, Body&& body) {
@@ -171,7 +175,8 @@ void with_dtype(i64 code, Body&& body) {
 }
 
 // This thread's working memory, aligned to a cache line and valid until its next call.
-inline float* scratch(i64 floats) {
+template <int WHICH = 0>
+float* scratch(i64 floats) {
   struct alignas(64) Line {
     float values[16];
   };

@@ -1,0 +1,74 @@
+// Readers of a weight's panels: PANEL_COLUMNS outputs side by side, widened one input at a time.
+#pragma once
+#include "vector.h"
+
+constexpr int PANEL_COLUMNS = 2 * LANES;
+constexpr int DEPTH_STEP = 16;
+
+template <class W>
+struct DensePanel {
+  static constexpr i64 ROW_BYTES = PANEL_COLUMNS * sizeof(W);
+  const W* data;
+
+  // Calls `use(k, left, right)` for each of the next DEPTH_STEP inputs.
+  template <class Use>
+  INLINE void step(Use&& use) {
+    for (int k = 0; k < DEPTH_STEP; k++, data += PANEL_COLUMNS) {
+      if constexpr (std::is_same_v<W, BFloat16>) {
+        // The two halves are interleaved, so that one load, a shift and a mask give both.
+        Words pairs = read_as<Words>(data);
+        use(k, (Floats)(pairs << 16), (Floats)(pairs & 0xffff0000));
+      } else {
+        use(k, load(data), load(data + LANES));
+      }
+    }
+  }
+};
+
+struct FourBitPanel {
+  static constexpr i64 ROW_BYTES = PANEL_COLUMNS / 2;
+  const std::uint32_t* data;  // a word has eight inputs of one output
+  const float* scales;
+  const std::uint8_t* zeros;
+  i64 group_size, left_in_group = 0;
+  Floats scale[2] = {}, offset[2] = {};
+
+  template <class Use>
+  INLINE void step(Use&& use) {
+    if (left_in_group == 0) begin_group();
+    UNROLL for (int k = 0; k < DEPTH_STEP; k++) use(k, weights(k, 0), weights(k, 1));
+    data += DEPTH_STEP / 8 * PANEL_COLUMNS;
+    left_in_group -= DEPTH_STEP;
+  }
+
+  INLINE void begin_group() {
+    float widened[PANEL_COLUMNS];
+    std::copy_n(zeros, PANEL_COLUMNS, widened);
+    UNROLL for (int half = 0; half < 2; half++) {
+      scale[half] = load(scales + half * LANES);
+      offset[half] = load(widened + half * LANES) * scale[half];
+    }
+    scales += PANEL_COLUMNS;
+    zeros += PANEL_COLUMNS;
+    left_in_group = group_size;
+  }
+
+  INLINE Floats weights(int k, int half) const {
+    Words words = read_as<Words>(data + k / 8 * PANEL_COLUMNS + half * LANES);
+    Integers nibbles = (Integers)(words >> k % 8 * 4 & 15);
+    return __builtin_convertvector(nibbles, Floats) * scale[half] - offset[half];
+  }
+
+  // For many tokens, widening once is cheaper than widening for each tile of them.
+  DensePanel<float> widen(i64 depth) const {
+    float* wide = scratch<1>(depth * PANEL_COLUMNS);
+    FourBitPanel reader = *this;
+    for (i64 done = 0; done < depth; done += DEPTH_STEP) {
+      reader.step([&](int k, Floats left, Floats right) ALWAYS {
+        store(wide + (done + k) * PANEL_COLUMNS, left);
+        store(wide + (done + k) * PANEL_COLUMNS + LANES, right);
+      });
+    }
+    return {wide};
+  }
+};
