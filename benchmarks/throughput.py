@@ -40,8 +40,8 @@ def measure(url, rounds):
 
 def worst_error(url, model):
     """Sends the mixed batch once more, and checks every fourth answer against PEFT."""
-    tokenizer = Tokenizer(locate(workload.MODEL).folder, None)
-    ids = {tokenizer.token_bytes(token): token for token in range(tokenizer.size)}
+    vocabulary = Tokenizer(locate(workload.MODEL).folder, None).vocabulary
+    ids = {vocabulary.token_bytes(token): token for token in range(vocabulary.size)}
     calls = workload.calls(NAMES, CONCURRENCY, seed=-1000)
     _, replies = load.send(url, calls, CONCURRENCY, logprobs=0)
     errors = []

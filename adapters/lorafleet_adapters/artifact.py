@@ -6,7 +6,7 @@ safetensors, so that the engine can use it anywhere.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +18,44 @@ from safetensors.numpy import save_file
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 
 FORMAT = 1
-LOW_RANK_A, LOW_RANK_B, REPLACE = "low_rank.a", "low_rank.b", "replace"
+LOW_RANK_A, LOW_RANK_B, LOW_RANK_BIAS = "low_rank.a", "low_rank.b", "low_rank.bias"
+MAGNITUDE, BIAS, REPLACE = "magnitude", "bias", "replace"
+ROW_IDS, ROWS = "rows.ids", "rows.values"
+PARTS = {LOW_RANK_A, LOW_RANK_B, LOW_RANK_BIAS, MAGNITUDE, BIAS, REPLACE, ROW_IDS, ROWS}
 # One key, since safetensors writes several in no fixed order.
 _METADATA = "lorafleet"
+_FIELDS = {"format", "scales", "vocab_size", "text"}
 
 Shape = tuple[int, ...]
+Parts = dict[str, NDArray[Any]]  # one module's tensors, in the dtype that they were saved in
+
+
+@dataclass(frozen=True)
+class Text:
+    """Where an adapter's tokenizer differs from its base's."""
+
+    chat_template: str | None = None
+    added_tokens: list[dict[str, Any]] = field(default_factory=list)  # as in tokenizer.json
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    stop_tokens: list[int | str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Contents:
-    """An adapter, reduced to primitives. The arrays keep the dtype that they were saved in."""
+    """An adapter, reduced to primitives."""
 
-    tensors: Mapping[tuple[str, str], NDArray[Any]]  # by (module, part)
+    modules: Mapping[str, Parts]
     scales: Mapping[str, float]  # of each module with a `low_rank`
+    vocab_size: int | None = None  # if it is not the base's
+    text: Text = field(default_factory=Text)
 
 
 @dataclass(frozen=True)
 class Header:
     shapes: dict[str, dict[str, Shape]]  # by module, then part
     scales: dict[str, float]
+    vocab_size: int | None
+    text: Text
 
 
 def tensor_name(module: str, part: str) -> str:
@@ -45,10 +64,16 @@ def tensor_name(module: str, part: str) -> str:
 
 def write(contents: Contents, path: Path) -> None:
     scales = {module: float(np.float32(scale)) for module, scale in contents.scales.items()}
-    metadata = json.dumps(
-        {"format": FORMAT, "scales": scales}, sort_keys=True, separators=(",", ":")
-    )
-    tensors = {tensor_name(*key): value for key, value in contents.tensors.items()}
+    # What is empty is left out, so that a new field changes no old adapter's digest.
+    text = {name: value for name, value in asdict(contents.text).items() if value}
+    optional = {"vocab_size": contents.vocab_size, "text": text}
+    fields = {"format": FORMAT, "scales": scales} | {k: v for k, v in optional.items() if v}
+    tensors = {
+        tensor_name(module, part): np.ascontiguousarray(tensor)
+        for module, parts in contents.modules.items()
+        for part, tensor in parts.items()
+    }
+    metadata = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     save_file(tensors, path, metadata={_METADATA: metadata})
 
 
@@ -60,12 +85,15 @@ def read_header(path: Path) -> Header:
             for name in file.keys():  # noqa: SIM118
                 module, _, part = name.partition("/")
                 shapes.setdefault(module, {})[part] = tuple(file.get_slice(name).get_shape())
-        if metadata["format"] != FORMAT or set(metadata) != {"format", "scales"}:
+        text = metadata.get("text", {})
+        unknown = (set(metadata) - _FIELDS) | (set(text) - set(asdict(Text())))
+        if metadata["format"] != FORMAT or unknown:
             raise Refusal(
                 Reason.UNSUPPORTED_FEATURE,
                 f"a newer lorafleet wrote this artifact (format {metadata['format']}, with "
-                f"{', '.join(metadata)}). Upgrade the pods.",
+                f"{', '.join([*metadata, *text])}). Upgrade the pods.",
             )
-        return Header(shapes, {name: float(scale) for name, scale in metadata["scales"].items()})
+        scales = {name: float(scale) for name, scale in metadata["scales"].items()}
+        return Header(shapes, scales, int(metadata.get("vocab_size", 0)) or None, Text(**text))
     except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise invalid(f"{path.name} is not a lorafleet artifact: {error!r}") from error

@@ -1,19 +1,46 @@
 """What a pool says of its base model: all that validation needs, with no weights."""
 
 import hashlib
+import re
 from dataclasses import dataclass
+
+from lorafleet_adapters.modules import HEAD
+
+# Mirrors and quantised copies add these to a model's name.
+_DECORATION = re.compile(r"^meta-|-(unsloth|bnb|awq|gptq|mlx|hf|bf16|fp16|int\d|\dbit|w4a16)\b")
+
+
+class Mismatch(Exception):
+    """How an adapter differs from a base, as a sentence that lacks the base's name at its end."""
 
 
 @dataclass(frozen=True)
 class BaseDescription:
     name: str  # the Hub id or the path that the pod was started with
+    served_name: str
     fingerprint: str
     linears: dict[str, list[int]]  # canonical, unfused name: [outputs, inputs]
     other_weights: dict[str, list[int]]  # the embedding and the norms, by shape
+    biases: list[str]  # the linears that have one
+    tied_head: bool
     tokenizer_size: int
     added_tokens: dict[str, int]
+    special_tokens: dict[str, str]  # such as "eos_token", which chat templates read
     stop_tokens: dict[str, int]
     chat_templates: list[str]  # `template_digest` of the model's own, and of the one in use
+
+    @property
+    def vocab_size(self) -> int:
+        return self.linears[HEAD][0]
+
+    def is_named(self, name: str) -> bool:
+        """Loosely, since trainers record mirrors, local folders and paths into the Hub's cache."""
+        return _plain_name(name) == _plain_name(self.name)
+
+
+def _plain_name(name: str) -> str:
+    path = re.sub(r"/snapshots/\w+$", "", name.lower().replace("\\", "/").rstrip("/"))
+    return _DECORATION.sub("", re.split("/|--", path)[-1])
 
 
 def template_digest(template: str) -> str:

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import folder, hub
 from lorafleet_adapters.sources.location import Fetched, Source
 from lorafleet_adapters.store import Store
+from lorafleet_adapters.summary import Summary
 from lorafleet_adapters.threads import in_own_thread
 
 MAX_WORKERS = 8
@@ -28,9 +30,8 @@ WORKER_SECONDS = 300.0
 class Prepared:
     digest: str
     size_bytes: int
-    rank: int
-    revision: str | None = None
-    warnings: tuple[str, ...] = ()
+    revision: str | None
+    summary: Summary
 
 
 class Pipeline:
@@ -42,22 +43,18 @@ class Pipeline:
 
     async def prepare(self, source: Source, base: BaseDescription) -> Prepared:
         """Leaves the adapter's artifact in the store, or raises a `Refusal`."""
-        try:
-            with (
-                tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-                self.store.incoming() as output,
-            ):
-                fetched = await in_own_thread(lambda: _fetch(source, Path(scratch)))
-                job = {"folder": fetched.folder, "output": output, "base": dataclasses.asdict(base)}
-                reply = await self._ask_a_worker(job)
-                if "reason" in reply:
-                    raise Refusal(Reason(reply["reason"]), reply["message"])
-                size = output.stat().st_size
-                digest = await asyncio.to_thread(self.store.keep, output)
-        except OSError as error:
-            message = f"the artifact could not be stored: {error}"
-            raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
-        return Prepared(digest, size, reply["rank"], fetched.revision, tuple(reply["warnings"]))
+        async with fetched(source) as files:
+            return await self.validate(files, base)
+
+    async def validate(self, files: Fetched, base: BaseDescription) -> Prepared:
+        with _disk_faults(), self.store.incoming() as output:
+            job = {"folder": files.folder, "output": output, "base": dataclasses.asdict(base)}
+            reply = await self._ask_a_worker(job)
+            if "reason" in reply:
+                raise Refusal(Reason(reply["reason"]), reply["message"])
+            size = output.stat().st_size
+            digest = await asyncio.to_thread(self.store.keep, output)
+        return Prepared(digest, size, files.revision, Summary(**reply))
 
     async def close(self) -> None:
         while self._idle:
@@ -80,6 +77,21 @@ class Pipeline:
             self._busy -= 1
             while not self._busy and len(self._idle) > IDLE_WORKERS:
                 await _stop(self._idle.pop(0))
+
+
+@contextlib.asynccontextmanager
+async def fetched(source: Source) -> AsyncIterator[Fetched]:
+    with _disk_faults(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield await in_own_thread(lambda: _fetch(source, Path(scratch)))
+
+
+@contextlib.contextmanager
+def _disk_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"the artifact could not be stored: {error}"
+        raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
 
 
 def _fetch(source: Source, scratch: Path) -> Fetched:

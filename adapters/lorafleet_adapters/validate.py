@@ -1,105 +1,124 @@
 """A saved adapter and a base's description give the artifact's contents, or a refusal."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, REPLACE, Contents, Shape
-from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.reading import config, tokenizer, weights
+import numpy as np
+
+from lorafleet_adapters import modules, vocabulary
+from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, REPLACE, ROWS, Contents, Parts
+from lorafleet_adapters.base import BaseDescription, Mismatch
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_adapters.reading import config, keys, saved, tokenizer, weights
 from lorafleet_adapters.reading.config import LoraConfig
+from lorafleet_adapters.reading.saved import USE_ITS_CONFIG, Saved
 from lorafleet_adapters.reading.text import read_object
-from lorafleet_adapters.refusal import Reason, Refusal, invalid, printable, unsupported
-from lorafleet_adapters.sources.files import CONFIG, WEIGHTS
-
-_VOCABULARY_SIZED = ("lm_head", "embed_tokens")
-
-
-@dataclass(frozen=True)
-class Validated:
-    contents: Contents
-    rank: int  # the largest of any module
-    warnings: list[str]
+from lorafleet_adapters.refusal import Reason, Refusal, invalid
+from lorafleet_adapters.shapes import check_shapes
+from lorafleet_adapters.sources.files import CONFIG, weights_in
+from lorafleet_adapters.summary import Summary, summarise
 
 
-def validate(folder: Path, base: BaseDescription) -> Validated:
-    settings = config.parse(read_object(folder / CONFIG))
-    saved = weights.read(folder / WEIGHTS)
-    modules = {_path_of(module): module for module in (*base.linears, *base.other_weights)}
-    shapes: dict[str, dict[str, Shape]] = {}
-    for (path, part), tensor in saved.items():
-        shapes.setdefault(path, {})[part] = tensor.shape
-
-    scales = {}
-    for path, parts in shapes.items():
-        if path not in modules:
-            raise _mismatch(f"this adapter changes {path}, which is not in", base, settings)
-        if REPLACE in parts:
-            _check_saved_copy(modules[path], parts[REPLACE], base)
-        if LOW_RANK_A in parts or LOW_RANK_B in parts:
-            _check_low_rank(modules[path], parts, base, settings)
-            scales[modules[path]] = settings.scale(path)
-    if not scales:
-        raise invalid(f"{WEIGHTS} holds no LoRA matrices. Save the adapter, not the model.")
-    tokenizer.check(folder, base)
-
+def validate(folder: Path, base: BaseDescription) -> tuple[Contents, Summary]:
+    layers = len({name.split(".")[1] for name in base.linears if name != HEAD})
+    settings = config.parse(read_object(folder / CONFIG), layers, base.tied_head)
     warnings = list(settings.warnings)
-    if absent := [m for m in base.linears if m not in scales and settings.targets(_path_of(m))]:
+    found = _read(weights_in(folder), settings, warnings)
+    like = next((s.path for module, s in found.items() if module != HEAD), "model.norm")
+    try:
+        parts, scales, size = _fit(found, settings, base)
+        text = tokenizer.read(folder, base, size, warnings)
+    except Mismatch as difference:
+        named = settings.trained_on and f"The adapter names {settings.trained_on} as its base. "
+        remedy = f"{named or ''}Serve it from a pool with the base it was trained on."
+        raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base.name}. {remedy}") from None
+
+    paths = {name: modules.spelled(name, like) for name in (*base.linears, *base.other_weights)}
+    _refuse_what_is_missing(parts, paths, settings)
+    untouched = (m for m in (*base.linears, EMBEDDING) if m not in scales and m not in parts)
+    if absent := [module for module in untouched if settings.targets(paths[module])]:
         warnings.append(
             f"{len(absent)} targeted modules, such as {absent[0]}, have no tensors. They stay as "
             "in the base, as with PEFT."
         )
-    tensors = {(modules[path], part): tensor for (path, part), tensor in saved.items()}
-    rank = max(settings.rank(_path_of(module)) for module in scales)
-    return Validated(Contents(tensors, scales), rank, [printable(text) for text in warnings])
+    if settings.trained_on and not base.is_named(settings.trained_on):
+        warnings.append(
+            f"it names {settings.trained_on} as its base, not {base.name}. The shapes fit, but "
+            "its answers are as trained only if the weights are the same."
+        )
+    contents = Contents(parts, scales, None if size == base.vocab_size else size, text)
+    return contents, summarise(contents, settings.use_rslora, warnings)
 
 
-def _path_of(module: str) -> str:
-    return module if module == "lm_head" else f"model.{module}"
+def _read(path: Path, settings: LoraConfig, warnings: list[str]) -> dict[str, Saved]:
+    tensors = weights.read(path)
+    unused = [key for key in tensors if modules.is_other_modality(keys.unwrapped(key))]
+    if unused:
+        warnings.append(
+            f"{len(unused)} tensors for images or audio, such as {unused[0]}, are left out. They "
+            "do not affect text."
+        )
+    for key in {*unused, *filter(modules.is_rotary_constant, tensors)}:
+        del tensors[key]
+    found = saved.gather(tensors, settings)
+    for module, one in found.items():
+        saved.check_pairs(module, one)
+        saved.name_rows(module, one, settings)
+    if not any(LOW_RANK_A in one.parts for one in found.values()):
+        raise invalid(
+            f"{path.name} holds no LoRA matrices for the language model. Save the adapter, not "
+            "the whole or the merged model."
+        )
+    return found
 
 
-def _check_low_rank(
-    module: str, parts: dict[str, Shape], base: BaseDescription, settings: LoraConfig
+def _fit(
+    found: dict[str, Saved], settings: LoraConfig, base: BaseDescription
+) -> tuple[dict[str, Parts], dict[str, float], int]:
+    """Parts and scales by unfused module, and the vocabulary's size."""
+    if base.tied_head:
+        vocabulary.tie(found, settings)
+    whole = {module: s.parts | s.own for module, s in found.items() if s.parts or s.own}
+    size = vocabulary.size_of(whole, base)
+    if size < min(base.vocab_size, base.tokenizer_size):
+        raise Mismatch(f"this adapter's vocabulary has {size} tokens, and {base.vocab_size} in")
+    shapes = base.linears | base.other_weights
+    shapes |= {module: [size, shapes[module][1]] for module in (EMBEDDING, HEAD)}
+
+    parts: dict[str, Parts] = {}
+    for module, tensors in whole.items():
+        members = modules.unfused(module)
+        if not set(members) <= set(shapes):
+            raise Mismatch(f"this adapter changes {found[module].path}, which is not in")
+        if BIAS in tensors and members[0] not in base.biases:
+            raise Mismatch(f"this adapter trains a bias of {module}, which has none in")
+        ends = np.cumsum([shapes[member][0] for member in members]).tolist()
+        found_shapes = {part: tensor.shape for part, tensor in tensors.items()}
+        check_shapes(module, found_shapes, [ends[-1], *shapes[members[0]][1:]])
+        for member, start, end in zip(members, [0, *ends], ends, strict=False):
+            if member in parts:
+                raise invalid(f"{member} is given twice, on its own and fused. Save one adapter.")
+            # The parts of a fused layer share its A, and each has its own rows of all else.
+            parts[member] = {
+                part: tensor if part == LOW_RANK_A or member == module else tensor[start:end]
+                for part, tensor in tensors.items()
+            }
+    vocabulary.check_new_rows(parts, size, base)
+    scales: dict[str, float] = {}
+    for module in (module for module in whole if LOW_RANK_A in whole[module]):
+        scale = saved.scale_of(module, found[module], settings)
+        scales |= dict.fromkeys(modules.unfused(module), scale)
+    return parts, scales, size
+
+
+def _refuse_what_is_missing(
+    parts: dict[str, Parts], paths: dict[str, str], settings: LoraConfig
 ) -> None:
-    if module not in base.linears:
-        raise unsupported(f"this adapter has LoRA on {module}, a layer that is not linear")
-    for part, name in ((LOW_RANK_A, "lora_A"), (LOW_RANK_B, "lora_B")):
-        if part not in parts:
-            raise invalid(f"{module} has no {name} to go with its other matrix. Save it again.")
-        if len(parts[part]) != 2:
-            raise invalid(f"{module}'s {name} has shape {list(parts[part])}, and is no matrix.")
-    (rank, inputs), (outputs, b_rank) = parts[LOW_RANK_A], parts[LOW_RANK_B]
-    base_outputs, base_inputs = base.linears[module]
-    if inputs != base_inputs:
-        difference = f"{module} takes {inputs} inputs in this adapter, and {base_inputs} in"
-        raise _mismatch(difference, base, settings)
-    if outputs != base_outputs:
-        difference = f"{module} gives {outputs} outputs in this adapter, and {base_outputs} in"
-        raise _mismatch(difference, base, settings)
-    path, remedy = _path_of(module), f"Use the {CONFIG} that was saved with these weights."
-    if not rank == b_rank == settings.rank(path):
-        raise invalid(
-            f"{module} has rank {rank} in lora_A, {b_rank} in lora_B, and {settings.rank(path)} "
-            f"in {CONFIG}. {remedy}"
-        )
-    if not settings.targets(path):
-        raise invalid(
-            f"{module} has LoRA matrices, but {CONFIG} does not target it, so PEFT would leave "
-            f"them out. {remedy}"
-        )
-
-
-def _check_saved_copy(module: str, shape: Shape, base: BaseDescription) -> None:
-    """Only a pod can tell whether the copy equals the base's weight: it checks when it binds."""
-    if module not in _VOCABULARY_SIZED:
-        raise unsupported(f"this adapter replaces the whole of {module}")
-    expected = (base.linears | base.other_weights)[module]
-    if list(shape) != expected:
-        raise unsupported(f"this adapter resizes {module} from {expected} to {list(shape)}")
-
-
-def _mismatch(difference: str, base: BaseDescription, settings: LoraConfig) -> Refusal:
-    named = f"The adapter names {settings.trained_on} as its base. " if settings.trained_on else ""
-    return Refusal(
-        Reason.BASE_MODEL_MISMATCH,
-        f"{difference} {base.name}. {named}Serve it from a pool with the base it was trained on.",
-    )
+    for module, path in paths.items():
+        if modules.may_be_fused(module):  # and then PEFT found nothing of that name to train
+            continue
+        for part, promised, field in (
+            (REPLACE, settings.saves(path), "modules_to_save"),
+            (ROWS, settings.trained_tokens(path), "trainable_token_indices"),
+        ):
+            if promised and part not in parts.get(module, {}):
+                raise invalid(f"{field} names {module}, which has no tensor. {USE_ITS_CONFIG}")

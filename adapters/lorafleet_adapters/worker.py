@@ -1,6 +1,7 @@
 """The process that opens untrusted files: one job per line of JSON, with capped memory."""
 
 import contextlib
+import dataclasses
 import json
 import resource
 import sys
@@ -10,25 +11,25 @@ from typing import Any
 from lorafleet_adapters import artifact
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.files import WEIGHTS
+from lorafleet_adapters.sources.files import weights_in
 from lorafleet_adapters.validate import validate
 
-_SPARE_BYTES = 2 << 30
+_SPARE_BYTES = 4 << 30  # with room for torch, which a pickle or a chat template brings in
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
     folder = Path(job["folder"])
     try:
-        _cap_memory(_SPARE_BYTES + 4 * (folder / WEIGHTS).stat().st_size)
-        validated = validate(folder, BaseDescription(**job["base"]))
+        _cap_memory(_SPARE_BYTES + 4 * weights_in(folder).stat().st_size)
+        contents, summary = validate(folder, BaseDescription(**job["base"]))
     except MemoryError as error:
         raise Refusal(Reason.TOO_LARGE, "reading the adapter took too much memory.") from error
     except PermissionError as error:
         raise Refusal(Reason.SOURCE_FORBIDDEN, f"the adapter may not be read: {error}") from error
     except OSError as error:
         raise Refusal(Reason.SOURCE_UNAVAILABLE, f"reading the adapter failed: {error}") from error
-    artifact.write(validated.contents, Path(job["output"]))
-    return {"rank": validated.rank, "warnings": validated.warnings}
+    artifact.write(contents, Path(job["output"]))
+    return dataclasses.asdict(summary)
 
 
 def _cap_memory(limit: int) -> None:
@@ -38,12 +39,13 @@ def _cap_memory(limit: int) -> None:
 
 
 def main() -> None:
+    replies, sys.stdout = sys.stdout, sys.stderr  # libraries may print
     for line in sys.stdin:
         try:
             reply = run(json.loads(line))
         except Refusal as refusal:
             reply = {"reason": refusal.reason, "message": refusal.message}
-        print(json.dumps(reply), flush=True)
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from lorafleet_fleet.cluster import Cluster
-from lorafleet_fleet.manifests import Manifest, ManifestError, read_manifests
+from lorafleet_fleet.manifests import Manifest, ManifestError, is_manifest_file, read_manifests
 from lorafleet_fleet.resource import RECONCILE_ANNOTATION, LoraAdapter, Status
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class FolderCluster(Cluster):
         stamps = {}
         for path in sorted(self._folder.glob("[!.]*")):
             try:
-                if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
+                if is_manifest_file(path):
                     stamps[path] = path.stat().st_mtime_ns, path.stat().st_size
             except OSError:  # it has just gone
                 continue

@@ -49,6 +49,10 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
+def is_manifest_file(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
+
+
 def read_manifests(path: Path) -> list[Manifest]:
     """Objects of other kinds, which may share the folder, are passed over."""
     line = 1

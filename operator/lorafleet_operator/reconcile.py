@@ -102,7 +102,7 @@ class Reconciler:
 
     async def _fetch(self, adapter: LoraAdapter, pool: Pool, inputs: str) -> Version:
         prepared = await self._supply.prepare(adapter.spec.source, pool)
-        for warning in prepared.warnings:
+        for warning in prepared.summary.warnings:
             await self._publisher.warn(adapter, "AdapterWarning", warning)
         return Version(
             digest=prepared.digest,
@@ -111,6 +111,6 @@ class Reconciler:
             base_fingerprint=pool.base.fingerprint,
             input_hash=inputs,
             revision=prepared.revision,
-            rank=prepared.rank,
+            rank=prepared.summary.rank,
             size_bytes=prepared.size_bytes,
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from lorafleet_adapters.base import BaseDescription, template_digest
+from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.reading.text import read_text
 from lorafleet_adapters.refusal import Refusal
@@ -24,11 +24,12 @@ from lorafleet_server.api.admin_routes import admin_routes, load_routes
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.api.openai_routes import openai_routes
+from lorafleet_server.description import describe
 from lorafleet_server.engine import wire
 from lorafleet_server.engine.client import EngineClient, engine_process
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.locate import Model, locate
+from lorafleet_server.models.locate import locate
 from lorafleet_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,10 @@ async def run(settings: PodSettings) -> None:
         pipeline = Pipeline(Store(Path(folder)))
         stack.push_async_callback(pipeline.close)
         peers = await stack.enter_async_context(admin_client(token))
-        name = settings.served_model_name or settings.model
-        holdings = Holdings(engine, pipeline, peers, base, name)
+        holdings = Holdings(engine, pipeline, peers, tokenizer, base)
         refused = await _load_modules(holdings, settings.lora_modules)
 
-        app, generator = web.create_app("lorafleet pod"), Generator(engine, tokenizer, holdings)
+        app, generator = web.create_app("lorafleet pod"), Generator(engine, holdings)
         pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
         app.include_router(openai_routes(generator, token, pod_name, refused))
         app.include_router(load_routes(holdings, token))
@@ -74,7 +74,7 @@ async def run(settings: PodSettings) -> None:
             return {"status": "ok"}  # it listens only once its base is loaded
 
         async with web.serving(app, listener) as url:
-            log.info("Serving %s at %s.", name, url)
+            log.info("Serving %s at %s.", base.served_name, url)
             await asyncio.shield(listening)  # requests that are draining still need it
         raise web.StartupError("the engine's process has stopped, so this pod cannot answer.")
 
@@ -92,21 +92,7 @@ async def _load_base(
         )
     except ModelError as error:
         raise web.StartupError(f"cannot serve {settings.model}: {error}") from error
-    return tokenizer, describe(settings.model, model, tokenizer)
-
-
-def describe(name: str, model: Model, tokenizer: Tokenizer) -> BaseDescription:
-    templates = (tokenizer.own_template, tokenizer.template)
-    return BaseDescription(
-        name=name,
-        fingerprint=model.fingerprint,
-        linears=model.config.linears(),
-        other_weights=model.config.other_weights(),
-        tokenizer_size=tokenizer.size,
-        added_tokens=tokenizer.added_tokens,
-        stop_tokens=tokenizer.stop_tokens,
-        chat_templates=sorted({template_digest(text) for text in templates if text}),
-    )
+    return tokenizer, describe(settings.model, model, tokenizer, settings.served_model_name)
 
 
 def _chat_template(given: str | None) -> str | None:

@@ -62,9 +62,9 @@ def test_the_hub_gives_only_the_needed_files_of_one_commit(hub, prepare, adapter
     assert hub.downloads == [("acme/sql", commit, CONFIG), ("acme/sql", commit, WEIGHTS)]
     assert found.revision == commit and prepare.pipeline.store.holds(found.digest)
     assert found.digest == prepare(trusted_source(str(adapters["plain"]))).digest
-    assert prepare(Source("hf://acme/sql", revision="next")).rank == 65
-    assert prepare(Source("hf://acme/sql", subfolder="small/")).rank == 1
-    assert prepare(Source("hf://acme/sql/small")).rank == 1
+    assert prepare(Source("hf://acme/sql", revision="next")).summary.rank == 65
+    assert prepare(Source("hf://acme/sql", subfolder="small/")).summary.rank == 1
+    assert prepare(Source("hf://acme/sql/small")).summary.rank == 1
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_sources_that_hang_delay_no_other(hub, prepare, adapters, described):
         slow = Source("hf://acme/slow")
         stuck = [asyncio.create_task(prepare.pipeline.prepare(slow, described)) for _ in range(20)]
         found = await prepare.pipeline.prepare(trusted_source(str(adapters["plain"])), described)
-        assert found.rank == 4 and not any(task.done() for task in stuck)
+        assert found.summary.rank == 4 and not any(task.done() for task in stuck)
         gate.set()
         await asyncio.gather(*stuck, return_exceptions=True)
 
@@ -160,7 +160,7 @@ def test_a_lone_checkpoint_is_found():
         ({CONFIG: 1}, "InvalidAdapter: .*no adapter_model"),
         ({WEIGHTS: 1, f"a/{CONFIG}": 1}, "InvalidAdapter: .*no adapter_config"),
         ({"config.json": 1, "model.safetensors": 1}, "InvalidAdapter: .*whole model"),
-        ({CONFIG: 1, "adapter_model.bin": 1}, "UnsupportedFeature: .*pickle"),
+        ({CONFIG: 1, "adapter_model.pt": 1}, "UnsupportedFeature: .*torchtune"),
         ({CONFIG: 1, WEIGHTS: 1 << 40}, "TooLarge"),
     ],
 )

@@ -16,11 +16,13 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.store import digest_of
 from lorafleet_adapters.validate import validate
 from support import models
+from support.engines import digest
 from support.models import CONFIG, WEIGHTS
 
 INVALID, UNSUPPORTED = Reason.INVALID_ADAPTER, Reason.UNSUPPORTED_FEATURE
 MISMATCH = Reason.BASE_MODEL_MISMATCH
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+TOKENS = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
@@ -30,15 +32,19 @@ def refusal(folder, described):
     return caught.value
 
 
-def digest(folder, described):
-    artifact.write(validate(folder, described).contents, folder.with_suffix(".digested"))
-    return digest_of(folder.with_suffix(".digested"))
-
-
 def adding(key, tensor):
     return {"tensors": lambda found: found | {key: tensor}}
 
 
+def with_file(name, text):
+    return {"files": {name: text}}
+
+
+def pieces(count):
+    return json.dumps({"model": {"vocab": {str(number): number for number in range(count)}}})
+
+
+ESCAPE = "{{ messages }}{{ messages.__class__.__mro__ }}"
 BROKEN = {
     "cut-short": ({"files": {WEIGHTS: b"\x40\0\0\0\0\0\0\0{"}}, INVALID, "cut short"),
     "lfs-weights": ({"files": {WEIGHTS: POINTER}}, INVALID, "git lfs pull"),
@@ -54,13 +60,34 @@ BROKEN = {
     "integers": (adding(f"{Q}.lora_B.weight", torch.ones(72, 4).int()), UNSUPPORTED, "I32"),
     "no-matrix": (adding(f"{Q}.lora_B.weight", torch.ones(72, 4, 1)), INVALID, "no matrix"),
     "stray": (adding(f"{Q}.lora_typo", torch.ones(1)), INVALID, "lora_typo"),
-    "stray-bias": (adding(f"{Q}.base_layer.bias", torch.ones(72)), UNSUPPORTED, "bias"),
-    "stray-dora": (adding(f"{Q}.lora_magnitude_vector", torch.ones(72)), UNSUPPORTED, "DoRA"),
-    "whole-linear": (adding(f"{Q}.weight", torch.ones(72, 72)), UNSUPPORTED, "whole"),
-    "resized": (adding("base_model.model.lm_head.weight", torch.ones(264, 72)), UNSUPPORTED, "264"),
+    "stray-bias": (adding(f"{Q}.base_layer.bias", torch.ones(72)), MISMATCH, "bias"),
+    "stray-dora": (adding(f"{Q}.lora_magnitude_vector", torch.ones(72)), INVALID, "DoRA"),
+    "stray-lora-bias": (adding(f"{Q}.lora_B.bias", torch.ones(72)), INVALID, "does not ask"),
+    "stray-copy": (adding(f"{Q}.modules_to_save.weight", torch.ones(72, 72)), INVALID, "not among"),
+    "stray-tokens": (adding(TOKENS, torch.ones(2, 72)), INVALID, "lists 0"),
+    "second-adapter": (adding(f"{Q}.lora_A.other.weight", torch.ones(4, 72)), INVALID, "second"),
+    "lora-on-a-norm": (adding("model.norm.lora_A.weight", torch.ones(4, 72)), INVALID, "no lora_B"),
+    "other-linear": (adding(f"{Q}.weight", torch.ones(72, 9)), MISMATCH, "[72, 9]"),
+    "other-norm": (adding("model.norm.weight", torch.ones(9)), MISMATCH, "[9]"),
+    "scalar-head": (adding("lm_head.weight", torch.ones(())), MISMATCH, "shape []"),
+    "small-head": (adding("lm_head.weight", torch.ones(99, 72)), MISMATCH, "99 tokens"),
+    "reward-head": (adding("base_model.model.score.weight", torch.ones(1)), UNSUPPORTED, "reward"),
+    "merged-model": ({"tensors": lambda _: {f"{Q}.weight": torch.ones(1)}}, INVALID, "merged"),
+    "no-magnitudes": ({"config": {"use_dora": True}}, INVALID, "lacks DoRA's magnitude"),
+    "no-saved-head": ({"config": {"modules_to_save": ["lm_head"]}}, INVALID, "names lm_head"),
+    "no-tokens": ({"config": {"trainable_token_indices": [1]}}, INVALID, "names embed_tokens"),
+    "odd-tokens": ({"config": {"trainable_token_indices": [-1]}}, INVALID, "token ids"),
+    "odd-bias": ({"config": {"bias": "some"}}, INVALID, "lora_only"),
+    "mlx-full": ({"files": {CONFIG: '{"fine_tune_type": "full"}'}}, UNSUPPORTED, "whole"),
+    "mlx-no-scale": ({"files": {CONFIG: '{"lora_parameters": {"rank": 4}}'}}, INVALID, "scale"),
+    "resized": (
+        adding("base_model.model.lm_head.weight", torch.ones(264, 72)),
+        INVALID,
+        "rows of embed",
+    ),
     "narrow": (adding(f"{Q}.lora_A.weight", torch.ones(4, 5)), MISMATCH, "takes 5 inputs"),
     "short": (adding(f"{Q}.lora_B.weight", torch.ones(5, 4)), MISMATCH, "gives 5 outputs"),
-    "deeper": (adding(f"{Q.replace('0', '7')}.lora_A.weight", torch.ones(4, 72)), MISMATCH, "7"),
+    "deeper": ({"tensors": lambda t: {k.replace("1", "7"): t[k] for k in t}}, MISMATCH, "layers.7"),
     "a-without-b": (
         {"tensors": lambda found: {k: v for k, v in found.items() if k != f"{Q}.lora_B.weight"}},
         INVALID,
@@ -79,10 +106,24 @@ BROKEN = {
     "other-method": ({"config": {"peft_type": "IA3"}}, UNSUPPORTED, "IA3"),
     "pissa": ({"config": {"init_lora_weights": "pissa_niter_4"}}, UNSUPPORTED, "Convert"),
     "newer-peft": ({"config": {"use_x": True, "peft_version": "1.0.0"}}, UNSUPPORTED, "use_x"),
-    "own-template": ({"files": {"chat_template.jinja": "{{ x }}"}}, UNSUPPORTED, "--chat-template"),
-    "new-token": ({"files": {"added_tokens.json": '{"<x>": 259}'}}, UNSUPPORTED, "<x>"),
-    "renamed-token": ({"files": {"added_tokens.json": '{"<x>": 258}'}}, UNSUPPORTED, "<x>"),
-    "own-stop": ({"files": {"generation_config.json": '{"eos_token_id": [9]}'}}, UNSUPPORTED, "9"),
+    "bad-template": (with_file("chat_template.jinja", "{% if %}"), INVALID, "chat template fails"),
+    "deaf-template": (with_file("chat_template.jinja", "Hello"), INVALID, "message out"),
+    "escaping-template": (with_file("chat_template.jinja", ESCAPE), INVALID, "unsafe"),
+    "token-gap": (with_file("added_tokens.json", '{"<x>": 300}'), MISMATCH, "do not follow"),
+    "rowless-stop": (with_file("generation_config.json", '{"eos_token_id": 259}'), INVALID, "259"),
+    "odd-stop": (with_file("generation_config.json", '{"eos_token_id": 1.5}'), INVALID, "1.5"),
+    "rowless-template-token": (
+        {
+            "files": {
+                "added_tokens.json": '{"<x>": 259}',
+                "chat_template.jinja": "<x>{{ messages }}",
+            }
+        },
+        INVALID,
+        "'<x>' lies outside",
+    ),
+    "small-tokenizer": (with_file("tokenizer.json", pieces(100)), MISMATCH, "100 tokens"),
+    "retrained-tokenizer": (with_file("tokenizer.json", pieces(300)), UNSUPPORTED, "retrained"),
     "odd-tokenizer": ({"files": {"tokenizer.json": '{"added_tokens": [1]}'}}, INVALID, "tokenizer"),
 }
 
@@ -97,15 +138,10 @@ def test_a_broken_adapter_is_refused_with_its_cause(case, adapters, described, t
 @pytest.mark.parametrize(
     "feature",
     [
-        {"use_dora": True},
-        {"lora_bias": True},
-        {"bias": "all"},
-        {"target_modules": ["embed_tokens"]},
-        {"modules_to_save": ["lm_head"]},
-        {"trainable_token_indices": [1, 2]},
         {"alora_invocation_tokens": [1, 2]},
         {"layer_replication": [(0, 2), (1, 2)]},
         {"init_lora_weights": "olora"},
+        {"init_lora_weights": "pissa"},
     ],
     ids=lambda feature: next(iter(feature)),
 )
@@ -140,7 +176,7 @@ def test_modules_are_targeted_as_peft_targets_them(described, targets, excluded,
     saved = {"target_modules": targets, "exclude_modules": excluded}
     if isinstance(targets, list) and layers not in (None, []):
         saved |= {"layers_to_transform": layers, "layers_pattern": pattern}
-    ours = config.parse(saved | {"peft_type": "LORA", "r": 1, "lora_alpha": 1})
+    ours = config.parse(saved | {"peft_type": "LORA", "r": 1, "lora_alpha": 1}, 2, False)
     for path in ["lm_head", *(f"model.{name}" for name in described.linears)]:
         assert ours.targets(path) == bool(
             check_target_module_exists(peft.LoraConfig(**saved), path)
@@ -166,7 +202,7 @@ def test_what_does_not_matter_does_not_change_the_artifact(base, adapters, descr
     idle = {"use_x": False, "x_config": None, "peft_version": "9.0", "lora_dropout": 0.3}
     saved = models.edited(adapters["plain"], tmp_path / "a", config=idle)
     AutoTokenizer.from_pretrained(base).save_pretrained(saved)  # as trainers do
-    assert validate(saved, described).warnings == []
+    assert validate(saved, described)[1].warnings == []
     assert digest(saved, described) == digest(adapters["plain"], described)
 
 
@@ -177,8 +213,26 @@ def test_what_peft_passes_over_too_is_served_with_a_warning(adapters, described,
         config={"my_note": "hi"},
         tensors=lambda found: {key: value for key, value in found.items() if Q not in key},
     )
-    unknown, absent = validate(saved, described).warnings
+    unknown, absent = validate(saved, described)[1].warnings
     assert "my_note" in unknown and "layers.0.self_attn.q_proj" in absent
+
+
+@pytest.mark.parametrize(
+    ("named", "warned"),
+    [
+        ("unsloth/meta-llama-3.1-8b-instruct-bnb-4bit", False),
+        ("unsloth/Llama-3.1-8B-Instruct-unsloth-bnb-4bit", False),
+        ("/cache/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/0e9e39f2/", False),
+        ("C:\\models\\Llama-3.1-8B-Instruct", False),
+        ("meta-llama/Llama-3.1-8B", True),
+    ],
+)
+def test_naming_another_base_of_the_same_shapes_is_only_a_warning(
+    named, warned, adapters, described, tmp_path
+):
+    pool = dataclasses.replace(described, name="meta-llama/Llama-3.1-8B-Instruct")
+    saved = models.edited(adapters["plain"], tmp_path / "a", {"base_model_name_or_path": named})
+    assert [named in text for text in validate(saved, pool)[1].warnings] == [True] * warned
 
 
 def test_users_text_stays_one_short_line_in_a_refusal(adapters, described, tmp_path):
@@ -189,10 +243,10 @@ def test_users_text_stays_one_short_line_in_a_refusal(adapters, described, tmp_p
 
 def test_the_bytes_of_format_1_do_not_drift(tmp_path):
     tensors = {
-        ("m", artifact.LOW_RANK_B): np.arange(6, dtype=np.float16).reshape(3, 2),
-        ("m", artifact.LOW_RANK_A): np.arange(8, dtype=np.float32).reshape(2, 4),
+        artifact.LOW_RANK_B: np.arange(6, dtype=np.float16).reshape(3, 2),
+        artifact.LOW_RANK_A: np.arange(8, dtype=np.float32).reshape(2, 4),
     }
-    artifact.write(artifact.Contents(tensors, {"m": 1 / 3}), tmp_path / "a")
+    artifact.write(artifact.Contents({"m": tensors}, {"m": 1 / 3}), tmp_path / "a")
     assert (
         digest_of(tmp_path / "a")
         == "sha256:94571d6073281ee1f2cf8bb3b54f3eb1be4864fa012e974ad2aff2a61dfc10a0"
@@ -200,7 +254,7 @@ def test_the_bytes_of_format_1_do_not_drift(tmp_path):
     assert artifact.read_header(tmp_path / "a").scales == {"m": float(np.float32(1 / 3))}
 
 
-@pytest.mark.parametrize("newer", [{"format": 2}, {"chat_template": "x"}])
+@pytest.mark.parametrize("newer", [{"format": 2}, {"novel": 1}, {"text": {"novel": 1}}])
 def test_an_artifact_from_a_newer_release_is_refused(newer, tmp_path):
     metadata = {"lorafleet": json.dumps({"format": 1, "scales": {}} | newer)}
     models.save_file({}, tmp_path / "a", metadata)

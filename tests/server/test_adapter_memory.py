@@ -15,6 +15,7 @@ from lorafleet_server.engine.arena import PAGE, Arena
 from lorafleet_server.engine.request import EngineError
 from support import models
 from support.engines import Driver
+from support.processes import eventually
 
 EXACT = models.TOLERANCE["float32"]
 TEXT = [5, 6, 7]
@@ -79,8 +80,10 @@ def test_the_least_recently_used_goes_first_and_comes_back_right(base, triplets)
 
 def test_an_adapter_in_use_stays_and_cannot_starve_one_that_waits(base, triplets):
     driver = with_room_for(1, base, triplets[0])
-    first = driver.submit(TEXT, driver.add(triplets[0]), max_tokens=10)
-    waiting, later = driver.submit(TEXT, driver.add(triplets[1])), driver.submit(TEXT, "a")
+    for name in map(driver.add, triplets[:2]):
+        eventually(lambda name=name: driver.engine.adapters.is_measured(name))
+    first = driver.submit(TEXT, "a", max_tokens=10)
+    waiting, later = driver.submit(TEXT, "b"), driver.submit(TEXT, "a")
     plain = driver.submit(TEXT)
     while not waiting.tokens:
         driver.step()
@@ -124,15 +127,33 @@ def test_an_adapter_that_overflows_fails_only_its_own_requests(base, adapters, o
     assert "too large for float16" in half.ask(TEXT, half.add(tmp_path / "huge")).error.message
 
 
-def test_a_saved_head_that_differs_from_the_base_is_refused(base, adapters, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_saved_copy_of_the_bases_own_weights_costs_no_memory(base, adapters, tmp_path, dtype):
+    def used(name, change):
+        driver = Driver(base)
+        driver.ask(
+            TEXT, driver.add(models.edited(adapters["head"], tmp_path / name, tensors=change))
+        )
+        return driver.engine.adapters.used_bytes
+
+    def lora(tensors):
+        return {key: value for key, value in tensors.items() if "lora_" in key}
+
+    copies = {k: v.to(dtype) for k, v in models.load_file(base / "model.safetensors").items()}
+    assert used("all", lambda tensors: lora(tensors) | copies) == used("none", lora) > 0
+
+
+def test_a_saved_head_costs_only_the_rows_that_differ(base, adapters, tmp_path):
     def retrained(tensors):
-        tensors["base_model.model.lm_head.base_layer.weight"][200, 3] += 0.01
+        tensors["base_model.model.lm_head.base_layer.weight"][200] += 1
         return tensors
 
     driver = Driver(base)
-    name = driver.add(models.edited(adapters["head"], tmp_path / "a", tensors=retrained))
-    assert driver.ask(TEXT, name).error.reason == Reason.UNSUPPORTED_FEATURE
-    assert driver.engine.adapters.used_bytes == 0
+    driver.ask(TEXT, driver.add(adapters["head"]))
+    before = driver.engine.adapters.used_bytes
+    folder = models.edited(adapters["head"], tmp_path / "a", tensors=retrained)
+    assert driver.ask(TEXT, driver.add(folder)).distance(models.oracle(base, folder)) < EXACT
+    assert 0 < driver.engine.adapters.used_bytes - 2 * before < models.VOCAB * 72 * 4 / 6
 
 
 @pytest.mark.parametrize(
@@ -140,14 +161,20 @@ def test_a_saved_head_that_differs_from_the_base_is_refused(base, adapters, tmp_
     [
         ({"low_rank.a": (2, 72), "low_rank.b": (73, 2)}, Reason.BASE_MODEL_MISMATCH),
         ({"low_rank.a": (2, 72)}, Reason.BASE_MODEL_MISMATCH),
-        ({"low_rank.a": (2, 72), "low_rank.b": (72, 2), "bias": (72,)}, Reason.UNSUPPORTED_FEATURE),
+        ({"low_rank.a": (2, 72), "low_rank.b": (72, 3)}, Reason.BASE_MODEL_MISMATCH),
+        ({"magnitude": (72,)}, Reason.BASE_MODEL_MISMATCH),
+        ({"bias": (71,)}, Reason.BASE_MODEL_MISMATCH),
+        (
+            {"low_rank.a": (2, 72), "low_rank.b": (72, 2), "novel": (72,)},
+            Reason.UNSUPPORTED_FEATURE,
+        ),
     ],
 )
 def test_an_artifact_that_cannot_be_applied_whole_is_not_applied(base, tmp_path, parts, reason):
     module, driver = "layers.0.self_attn.q_proj", Driver(base)
-    tensors = {(module, part): np.ones(shape, np.float32) for part, shape in parts.items()}
+    tensors = {module: {part: np.ones(shape, np.float32) for part, shape in parts.items()}}
     artifact.write(artifact.Contents(tensors, {module: 1.0}), tmp_path / "artifact")
-    driver.engine.add_adapter("odd", tmp_path / "artifact")
+    driver.engine.add_adapter("odd", tmp_path / "artifact", None)
     assert driver.ask(TEXT, "odd").error.reason == reason
 
 

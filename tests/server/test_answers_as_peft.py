@@ -1,19 +1,11 @@
 """The engine's answers, against transformers and PEFT."""
 
-import random
-import sys
-
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorafleet_kernels.cpu.backend import CpuKernels, variants
-from lorafleet_kernels.reference import Kernels
-from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.locate import locate
 from support import models
-from support.engines import Driver
+from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.models import TOLERANCE
 
 EXACT = TOLERANCE["float32"]
@@ -25,29 +17,6 @@ LLAMA_3_ROTARY = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-BACKENDS = [
-    "reference-float32",
-    *(f"{variant}-{dtype}" for variant in variants() for dtype in TOLERANCE),
-    *([pytest.param("triton-float32", marks=pytest.mark.slow)] if sys.platform == "linux" else []),
-]
-
-
-def prompt(seed, length):
-    return random.Random(seed).choices(range(256), k=length)
-
-
-def driver_on(backend, base):
-    variant, dtype = backend.split("-")
-    dtype = getattr(torch, dtype)
-    if variant == "triton":
-        from lorafleet_kernels.gpu.backend import TritonKernels
-
-        kernels = TritonKernels(torch.device("cuda" if torch.cuda.is_available() else "cpu"), dtype)
-    elif variant == "reference":
-        kernels = Kernels(torch.device("cpu"), dtype)
-    else:
-        kernels = CpuKernels(variant, dtype, threads=2)
-    return Driver(base, Decoder(locate(str(base)).config, base, kernels))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -68,7 +37,7 @@ def test_one_forward_pass_holds_eight_adapters_in_prefill_and_decode(
     driver.finish()
 
     assert [len(step.token_ids) for step in steps] == [198, 9, 9]
-    assert all(len(step.lora.chunks[:, 2].unique()) == 8 for step in steps)
+    assert all(len(step.adapters.lora.chunks[:, 2].unique()) == 8 for step in steps)
     for name, answer in answers.items():
         assert answer.distance(oracles[name]) < TOLERANCE[backend.split("-")[1]], name
         if name:  # or the adapter is too weak for this test to mean anything

@@ -1,6 +1,5 @@
 """What a pod says of a base, or a request, that it cannot serve."""
 
-import json
 import shutil
 
 import pytest
@@ -22,8 +21,16 @@ def copy(base, tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
+        ({"model_type": "mixtral", "architectures": None}, "mixtral"),
+        ({"model_type": "llava", "text_config": {"model_type": "olmo"}}, "olmo"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "chatglm", "rmsnorm": False}, "rmsnorm"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "bits is 8"),
+        ({"quantization_config": {"quant_method": "gptq", "format": "marlin"}}, "marlin"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "novel"),
+        ({"num_attention_heads": 0}, "damaged"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "heads"),
@@ -33,8 +40,7 @@ def copy(base, tmp_path):
     ],
 )
 def test_a_base_that_would_run_wrongly_is_refused_by_name(copy, change, message):
-    config = copy / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    models.set_config(copy, **change)
     with pytest.raises(ModelError, match=message):
         Driver(copy)
 

@@ -8,9 +8,11 @@ import httpx
 import openai
 import psutil
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from support import models
+from lorafleet_server.text.tokenizer import Tokenizer
+from support import chatglm, models
 from support.hub import Hub
 from support.models import WEIGHTS, answers_as
 from support.processes import LORAFLEET, Server, eventually
@@ -86,6 +88,46 @@ def test_chat_uses_the_template_and_answers_as_peft(pod, base, oracles):
     )
     again = [*HELLO, reply.choices[0].message.model_dump(), *HELLO]
     assert pod.client.chat.completions.create(model="plain", messages=again, max_tokens=1).choices
+
+
+def test_an_adapters_own_template_tokens_and_stop_token_serve_it_alone(pod, base, tmp_path):
+    folder, tokenizer = models.make_chatty_adapter(base, tmp_path / "trained")
+    messages = [{"role": "user", "content": "A pirate"}]
+    pirate, end = tokenizer.convert_tokens_to_ids(["pirate", "<end>"])
+
+    def retold(tensors):  # so that it says its added token, and then its stop token
+        embedding = tensors["base_model.model.model.embed_tokens.weight"]
+        head = tensors["base_model.model.lm_head.weight"]
+        for said, after in ((pirate, tokenizer.convert_tokens_to_ids("<turn>")), (end, pirate)):
+            head[said] = embedding[after] * 10
+            embedding[after] *= 100
+        return {key: value for key, value in tensors.items() if "modules_to_save" not in key}
+
+    assert load(pod, "chatty", models.edited(folder, tmp_path / "a", tensors=retold)).is_success
+    reply = pod.client.chat.completions.create(
+        model="chatty", messages=messages, temperature=0, logprobs=True
+    )
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("pirate", "stop")
+    assert [entry.token for entry in reply.choices[0].logprobs.content] == ["pirate", "<end>"]
+    assert reply.usage.prompt_tokens == len(tokenizer.apply_chat_template(messages)["input_ids"])
+    assert complete(pod, prompt="pirate", max_tokens=1).usage.prompt_tokens == len("pirate")
+    with pytest.raises(openai.BadRequestError, match="outside the vocabulary"):
+        complete(pod, prompt=[pirate])
+    assert unload(pod, "chatty").is_success
+
+
+def test_chatglm3_chats_with_an_adapter_and_no_template(tmp_path):
+    glm, own = chatglm.make_base(tmp_path)
+    plain, fused = chatglm.make_adapter(glm, tmp_path)
+    tokenizer = Tokenizer(own, None)
+    prompt = torch.tensor([tokenizer.encode_chat(HELLO)])
+    tokens = models.oracle(glm, plain).generate(prompt, max_new_tokens=9)[0, -9:].tolist()
+    expected = b"".join(tokenizer.shown_bytes(token, False) for token in tokens)
+    with serve(own, tmp_path, "--dtype", "float32", "--lora-modules", f"a={fused}") as pod:
+        reply = pod.wait_ready().client.chat.completions.create(
+            model="a", messages=HELLO, temperature=0, max_tokens=9
+        )
+    assert reply.choices[0].message.content == expected.decode(errors="replace").lstrip()
 
 
 def test_a_stream_adds_up_to_the_whole_reply(pod):

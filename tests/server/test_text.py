@@ -3,10 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
+from lorafleet_adapters.artifact import Text
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.validate import validate
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text.detokenizer import Detokenizer
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import models
+from support.engines import description
 
 ALPHABET = "ab \né€😀"
 
@@ -45,7 +49,7 @@ def test_a_stream_adds_up_to_the_text_after_a_prompt_and_on_its_own(request, kin
     assert stream(tokenizer, tokenizer.encode(f"b{text}")[len(tokenizer.encode("b")) :]) == text
     alone = [
         *tokenizer.encode(f"a{text}", add_special_tokens=False),
-        *tokenizer.stop_tokens.values(),
+        *tokenizer.stop_tokens,
     ]
     assert stream(tokenizer, alone, first=True) == f"a{text}"
 
@@ -69,3 +73,54 @@ def test_a_base_with_no_chat_template_names_the_flag(tmp_path):
     with pytest.raises(InvalidRequest, match="--chat-template"):
         Tokenizer(base, None).encode_chat(messages)
     assert Tokenizer(base, "{{ messages[0].content }}!").encode_chat(messages) == list(b"hi!")
+
+
+def test_a_template_that_reads_only_parts_is_given_parts(base):
+    template = "{% for p in messages[0].content if p.type == 'text' %}{{ p.text }}{% endfor %}"
+    assert Tokenizer(base, template).encode_chat([{"role": "user", "content": "hi"}]) == list(b"hi")
+
+
+@pytest.fixture(scope="module")
+def chatty(base, byte_level, tmp_path_factory):
+    folder, theirs = models.make_chatty_adapter(base, tmp_path_factory.mktemp("chatty"))
+    return byte_level.for_adapter(validate(folder, description(base))[0].text), theirs
+
+
+@given(st.lists(st.sampled_from([*ALPHABET, "pirate", "<end>", "<turn>", "</s>"])).map("".join))
+def test_an_adapters_tokens_and_template_encode_as_its_own_tokenizer_does(chatty, byte_level, text):
+    ours, theirs = chatty
+    messages = [{"role": "user", "content": text}]
+    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages)["input_ids"]
+    assert stream(ours, ours.encode(text)) == theirs.decode(ours.encode(text), True)
+    assert ours.stop_tokens == {models.EOS, theirs.eos_token_id}
+    assert max(byte_level.encode_chat(messages)) < models.VOCAB  # the base is as it was
+
+
+def added(number, content, **flags):
+    plain = dict.fromkeys(["special", "normalized", "lstrip", "rstrip", "single_word"], False)
+    return Text(added_tokens=[plain | {"id": number, "content": content} | flags])
+
+
+def test_an_added_token_does_not_give_the_text_after_it_a_space(sentence_piece):
+    size, plain = sentence_piece.vocabulary.size, sentence_piece.encode("a</s>b")
+    tokens = sentence_piece.for_adapter(added(size, "<x>")).encode("a<x>b")
+    assert tokens == [size if token == 2 else token for token in plain]
+
+
+def test_an_adapter_may_rename_a_reserved_token(sentence_piece):
+    renamed = sentence_piece.for_adapter(added(2, "<|im_end|>", special=True))
+    assert renamed.encode("a<|im_end|>") == sentence_piece.encode("a</s>")
+    assert renamed.vocabulary.token_bytes(2) == b"<|im_end|>"
+
+
+@pytest.mark.parametrize("text", [added(259, "a"), Text(stop_tokens=["<never>"])])
+def test_tokens_that_the_bases_tokenizer_cannot_take_are_refused(byte_level, text):
+    with pytest.raises(Refusal, match="InvalidAdapter"):
+        byte_level.for_adapter(text)
+
+
+def test_a_padding_token_with_no_embedding_is_only_a_warning(base, adapters, tmp_path):
+    saved = models.edited(
+        adapters["plain"], tmp_path / "a", files={"added_tokens.json": '{"[PAD]": 259}'}
+    )
+    assert "[PAD]" in validate(saved, description(base))[1].warnings[0]

@@ -1,26 +1,61 @@
 """An engine in the test's own process."""
 
 import itertools
+import random
+import sys
 import threading
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 
 from lorafleet_adapters import artifact
+from lorafleet_adapters.store import digest_of
 from lorafleet_adapters.validate import validate
+from lorafleet_kernels.cpu.backend import CpuKernels, variants
+from lorafleet_kernels.reference import Kernels
+from lorafleet_server.description import describe
 from lorafleet_server.engine.core import Engine, load_decoder
 from lorafleet_server.engine.request import Failure, Request, Sampling
 from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.locate import locate
-from lorafleet_server.pod import describe
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import models
 
 SMALL = {"dtype": "float32", "kv_cache_memory_bytes": 4 << 20, "adapter_memory_bytes": 16 << 20}
+BACKENDS = [
+    "reference-float32",
+    *(f"{variant}-{dtype}" for variant in variants() for dtype in models.TOLERANCE),
+    *([pytest.param("triton-float32", marks=pytest.mark.slow)] if sys.platform == "linux" else []),
+]
 
 
 def description(base):
     return describe(str(base), locate(str(base)), Tokenizer(base, None))
+
+
+def digest(folder, described):
+    artifact.write(validate(folder, described)[0], folder.with_suffix(".digested"))
+    return digest_of(folder.with_suffix(".digested"))
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def driver_on(backend, base):
+    variant, dtype = backend.split("-")
+    dtype = getattr(torch, dtype)
+    if variant == "triton":
+        from lorafleet_kernels.gpu.backend import TritonKernels
+
+        kernels = TritonKernels(torch.device("cuda" if torch.cuda.is_available() else "cpu"), dtype)
+    elif variant == "reference":
+        kernels = Kernels(torch.device("cpu"), dtype)
+    else:
+        kernels = CpuKernels(variant, dtype, threads=2)
+    return Driver(base, Decoder(locate(str(base)).config, base, kernels))
 
 
 @dataclass
@@ -56,8 +91,9 @@ class Driver:
     def add(self, folder):
         """Returns what stands for its digest."""
         path = folder.with_suffix(".artifact")
-        artifact.write(validate(folder, self.description).contents, path)
-        self.engine.add_adapter(folder.name, path)
+        contents, _ = validate(folder, self.description)
+        artifact.write(contents, path)
+        self.engine.add_adapter(folder.name, path, contents.vocab_size)
         return folder.name
 
     def submit(self, prompt, adapter=None, **sampling):

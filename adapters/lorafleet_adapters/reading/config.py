@@ -1,4 +1,4 @@
-"""`adapter_config.json`: which modules PEFT would adapt, at what rank and scale."""
+"""`adapter_config.json`, PEFT's or MLX's: which modules are adapted, at what rank and scale."""
 
 import math
 import re
@@ -8,11 +8,14 @@ from typing import Any
 
 import regex
 
-from lorafleet_adapters.reading import fields
+from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical
+from lorafleet_adapters.reading import fields, mlx
 from lorafleet_adapters.refusal import invalid, unsupported
 from lorafleet_adapters.sources.files import CONFIG
 
 _REGEX_SECONDS = 1.0
+_EMBEDDING_PATH = f"model.{EMBEDDING}"
+_DEFAULT_TARGETS = ["q_proj", "v_proj", "query_key_value"]  # PEFT's, for the families here
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class LoraConfig:
     exclude_modules: str | list[str] | None
     layers: list[int]
     layers_patterns: list[str]
+    use_dora: bool
+    lora_bias: bool
+    modules_to_save: list[str]
+    trainable_token_indices: list[int] | dict[str, list[int]]
+    ensure_weight_tying: bool  # asked for, and the base is tied
     trained_on: str | None
     warnings: list[str]
 
@@ -39,12 +47,31 @@ class LoraConfig:
         rank = self.rank(path)
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
+    def saves(self, path: str) -> bool:
+        """Whether it is trained whole, on its own or inside a module that is."""
+        tied = self.ensure_weight_tying and canonical(path) in (EMBEDDING, HEAD)
+        return any(
+            f".{name}." in f".{path}." or (tied and canonical(name) in (EMBEDDING, HEAD))
+            for name in self.modules_to_save
+        )
+
+    def trained_tokens(self, path: str) -> list[int]:
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices if canonical(path) == EMBEDDING else []
+        return next((ids for name, ids in indices.items() if _names([name], path)), [])
+
+    def excludes(self, path: str) -> bool:
+        return bool(self.exclude_modules and _names(self.exclude_modules, path)) or self.saves(path)
+
     def targets(self, path: str) -> bool:
-        if self.exclude_modules and _names(self.exclude_modules, path):
+        if self.excludes(path):
             return False
-        wanted = self.target_modules or ["q_proj", "v_proj"]  # PEFT's default
+        if self.ensure_weight_tying and canonical(path) == HEAD and self.targets(_EMBEDDING_PATH):
+            return True
+        wanted = self.target_modules or _DEFAULT_TARGETS
         if wanted == "all-linear":
-            return path != "lm_head"
+            return canonical(path) not in (EMBEDDING, HEAD)
         if isinstance(wanted, str) or path in wanted or not self.layers:
             return _names(wanted, path)
         numbers = "|".join(map(str, self.layers))
@@ -52,8 +79,10 @@ class LoraConfig:
         return _names(wanted, path) and any(_matches(pattern, path) for pattern in in_layers)
 
 
-def parse(saved: Mapping[str, Any]) -> LoraConfig:
-    _refuse_what_is_not_plain_lora(saved)
+def parse(saved: Mapping[str, Any], base_layers: int, tied_head: bool) -> LoraConfig:
+    if mlx.is_mlx(saved):
+        saved = mlx.as_peft(saved, base_layers)
+    _refuse_what_is_not_served(saved)
     warnings = _unknown_fields(saved)
 
     def get(field: str, default: Any, accepts: Callable[[Any], bool], expected: str) -> Any:
@@ -65,29 +94,43 @@ def parse(saved: Mapping[str, Any]) -> LoraConfig:
             raise invalid(f"{field} in {CONFIG} is {found}; it must be {expected}.")
         return value
 
+    def flag(field: str) -> bool:
+        return bool(get(field, False, lambda value: isinstance(value, bool), "true or false"))
+
+    get("bias", None, lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only")
     names = "a regular expression or a list of module names"
     layers = get("layers_to_transform", [], _one_or_many(int), "layer numbers")
     patterns = get("layers_pattern", None, _one_or_many(str), "names") or "[^.]*"
     return LoraConfig(
         r=get("r", ..., _is_rank, "a whole number above 0"),
         lora_alpha=get("lora_alpha", ..., _is_number, "a number"),
-        use_rslora=get("use_rslora", False, lambda v: isinstance(v, bool), "true or false"),
+        use_rslora=flag("use_rslora"),
         rank_pattern=get("rank_pattern", {}, _map_of(_is_rank), "a map from patterns to ranks"),
         alpha_pattern=get("alpha_pattern", {}, _map_of(_is_number), "a map to numbers"),
         target_modules=get("target_modules", None, _one_or_many(str), names),
         exclude_modules=get("exclude_modules", None, _one_or_many(str), names),
         layers=[layers] if isinstance(layers, int) else layers,
         layers_patterns=[patterns] if isinstance(patterns, str) else patterns,
-        trained_on=get("base_model_name_or_path", None, lambda v: isinstance(v, str), "text"),
+        use_dora=flag("use_dora"),
+        lora_bias=flag("lora_bias"),
+        modules_to_save=get("modules_to_save", [], _list_of(_is_text), "a list of module names"),
+        trainable_token_indices=get("trainable_token_indices", [], _are_tokens, "token ids"),
+        ensure_weight_tying=flag("ensure_weight_tying") and tied_head,
+        trained_on=get("base_model_name_or_path", None, _is_text, "text"),
         warnings=warnings,
     )
 
 
-def _refuse_what_is_not_plain_lora(saved: Mapping[str, Any]) -> None:
-    method = saved.get("peft_type")
+def named_base(saved: Mapping[str, Any]) -> str | None:
+    """Refuses first what no base would serve."""
+    return parse(saved, base_layers=1, tied_head=False).trained_on
+
+
+def _refuse_what_is_not_served(saved: Mapping[str, Any]) -> None:
+    # torchtune writes no more than these.
+    minimal = {"r", "lora_alpha", "target_modules"} <= set(saved)
+    method = saved.get("peft_type") or ("LORA" if minimal else None)
     if method is None:
-        if "lora_parameters" in saved:
-            raise unsupported(f"{CONFIG} is in MLX's format", "Convert the adapter to PEFT's.")
         raise invalid(f"{CONFIG} has no peft_type. Save the adapter with PEFT's save_pretrained.")
     if method != "LORA":
         raise unsupported(f"{CONFIG} has peft_type {method!r}, a method other than LORA")
@@ -97,14 +140,12 @@ def _refuse_what_is_not_plain_lora(saved: Mapping[str, Any]) -> None:
     for field, feature in fields.UNSUPPORTED.items():
         if saved.get(field):
             raise unsupported(f"{CONFIG} sets {field}: the adapter uses {feature}")
-    if saved.get("bias") not in (None, "none"):
-        raise unsupported(f"{CONFIG} has bias {saved['bias']!r}: the adapter trains biases")
     init = saved.get("init_lora_weights")
     if not isinstance(init, bool | None) and str(init).lower() not in fields.PLAIN_INITS:
         raise unsupported(
             f"{CONFIG} has init_lora_weights {init!r}, an initialisation that may change the base",
             "Convert it to plain LoRA: pass path_initial_model_for_weight_conversion to PEFT's "
-            "save_pretrained.",
+            "save_pretrained. LLaMA-Factory does so, into the subfolder pissa_converted.",
         )
 
 
@@ -126,6 +167,19 @@ def _is_rank(value: object) -> bool:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e38
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _are_tokens(value: object) -> bool:
+    ids = _list_of(lambda token: type(token) is int and 0 <= token < 1 << 31)
+    return ids(value) or _map_of(ids)(value)
+
+
+def _list_of(accepts: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, list) and all(map(accepts, value))
 
 
 def _map_of(accepts: Callable[[object], bool]) -> Callable[[object], bool]:

@@ -6,17 +6,22 @@ USED = {
     "alpha_pattern",
     "base_model_name_or_path",
     "bias",
+    "ensure_weight_tying",
     "exclude_modules",
     "init_lora_weights",
     "layers_pattern",
     "layers_to_transform",
     "lora_alpha",
+    "lora_bias",
+    "modules_to_save",
     "peft_type",
     "peft_version",
     "r",
     "rank_pattern",
     "target_modules",
     "task_type",
+    "trainable_token_indices",
+    "use_dora",
     "use_rslora",
 }
 
@@ -36,8 +41,6 @@ IRRELEVANT = {
     "eva_config",
     "loftq_config",
     "lora_ga_config",
-    # It ties saved modules and embedding adapters, which are refused on their own.
-    "ensure_weight_tying",
 }
 
 UNSUPPORTED = {
@@ -46,18 +49,14 @@ UNSUPPORTED = {
     "enable_lora": "PEFT 0.2's grouped LoRA",
     "kasa_config": "KaSA",
     "layer_replication": "replicated layers",
-    "lora_bias": "a bias on LoRA's B",
     "megatron_config": "Megatron's parallel layers",
-    "modules_to_save": "whole saved modules",
     "monteclora_config": "MonteCLoRA",
     "target_parameters": "LoRA on bare parameters",
-    "trainable_token_indices": "trainable tokens",
     "use_bdlora": "block-diagonal LoRA",
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "velora_config": "VeLoRA",
 }
 
 # With any other, the matrices belong to base weights that the initialisation changed.
-PLAIN_INITS = {"gaussian", "eva", "orthogonal"}
+PLAIN_INITS = {"gaussian", "eva", "mica", "nora", "orthogonal"}
 CLASSIFIER_TASKS = {"SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"}

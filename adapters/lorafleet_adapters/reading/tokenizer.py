@@ -1,62 +1,167 @@
-"""Tokenizer files beside an adapter. Trainers copy the base's; ones that differ are refused."""
+"""Tokenizer files beside an adapter. Trainers copy the base's, so only what differs is kept."""
 
 from pathlib import Path
 from typing import Any
 
-from lorafleet_adapters.base import BaseDescription, template_digest
+from lorafleet_adapters.artifact import Text
+from lorafleet_adapters.base import BaseDescription, Mismatch, template_digest
 from lorafleet_adapters.reading.text import read_object, read_text
-from lorafleet_adapters.refusal import invalid, unsupported
+from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 from lorafleet_adapters.sources.files import TEXT_FILES
 
+Files = dict[str, dict[str, Any]]
 
-def check(folder: Path, base: BaseDescription) -> None:
-    for name in TEXT_FILES:
-        path = folder / name
-        if not path.is_file():
-            continue
-        saved = read_object(path) if path.suffix == ".json" else {"chat_template": read_text(path)}
-        try:
-            _check_added_tokens(name, _added_tokens(name, saved), base)
-            if name != "added_tokens.json":
-                _check_template(name, saved.get("chat_template"), base)
-                _check_stop_tokens(name, saved, base)
-        except (TypeError, KeyError, ValueError, AttributeError) as error:
-            raise invalid(f"{name} is not as transformers writes it: {error!r}.") from error
+_SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
+_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+_MOST_PADDING = 256  # rows that a resize may add to reach a round number
+_LONGEST_TEMPLATE = 1 << 20
 
 
-def _added_tokens(name: str, saved: dict[str, Any]) -> dict[str, int]:
-    if name == "added_tokens.json":
-        return saved
-    by_id = saved.get("added_tokens_decoder") or {}
-    return {token["content"]: int(number) for number, token in by_id.items()} | {
-        token["content"]: token["id"] for token in saved.get("added_tokens") or []
-    }
+def read(folder: Path, base: BaseDescription, vocab_size: int, warnings: list[str]) -> Text:
+    files: Files = {name: {} for name in TEXT_FILES}
+    for path in (folder / name for name in files if (folder / name).is_file()):
+        is_json = path.suffix == ".json"
+        files[path.name] = read_object(path) if is_json else {"chat_template": read_text(path)}
+    try:
+        _refuse_another_vocabulary(files["tokenizer.json"], base)
+        text = _differences(files, base)
+    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        names = ", ".join(name for name, saved in files.items() if saved)
+        message = f"the tokenizer's files ({names}) are not as transformers writes them: {error!r}."
+        raise invalid(message) from error
+    _check_against_the_weights(text, base, vocab_size, warnings)
+    return text
 
 
-def _check_added_tokens(name: str, added: dict[str, int], base: BaseDescription) -> None:
-    texts = {number: text for text, number in base.added_tokens.items()}
-    for text, number in added.items():
-        if number >= base.tokenizer_size or texts.get(number, text) != text:
-            raise unsupported(f"{name} adds the token {text!r} (id {number}) to the base's")
+def _differences(files: Files, base: BaseDescription) -> Text:
+    template = _template(files)
+    if template and template_digest(template) in base.chat_templates:
+        template = None
+    settings = files["tokenizer_config.json"]
+    named = {name: _content(settings[name]) for name in _SPECIAL if settings.get(name)}
+    # Trainers often change the padding token, which matters only to a template that prints it.
+    read = f"bos_token eos_token {template}"
+    special = {k: v for k, v in named.items() if v != base.special_tokens.get(k) and k in read}
+    ids = files["generation_config.json"].get("eos_token_id")
+    stops: list[Any] = [named.get("eos_token"), *(ids if isinstance(ids, list) else [ids])]
+    if not all(stop is None or type(stop) is int for stop in stops[1:]):
+        raise ValueError(f"eos_token_id is {ids!r}")
+    known = {None, *base.stop_tokens, *base.stop_tokens.values()}
+    added = _added_tokens(files, set(named.values()))
+    return Text(
+        chat_template=template,
+        added_tokens=[t for t in added if base.added_tokens.get(t["content"]) != t["id"]],
+        special_tokens=special,
+        stop_tokens=[stop for stop in dict.fromkeys(stops) if stop not in known],
+    )
 
 
-def _check_template(name: str, template: Any, base: BaseDescription) -> None:
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if template and template_digest(template) not in base.chat_templates:
+def _template(files: Files) -> str | None:
+    for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"):
+        template = files[name].get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if template and template.strip():
+            if len(template) > _LONGEST_TEMPLATE:
+                message = f"{name}'s template is over {_LONGEST_TEMPLATE:,} characters long."
+                raise Refusal(Reason.TOO_LARGE, message)
+            return str(template.replace("\r\n", "\n"))
+    return None
+
+
+def _content(token: Any) -> str:
+    text = token["content"] if isinstance(token, dict) else token
+    if not isinstance(text, str) or not text.encode():
+        raise ValueError(f"{text!r} is not a token")
+    return text
+
+
+def _added_tokens(files: Files, special: set[str]) -> list[dict[str, Any]]:
+    by_id = files["tokenizer_config.json"].get("added_tokens_decoder") or {}
+    entries = [  # a later one wins
+        *(
+            {"id": number, "content": text, "special": text in special}
+            | {"normalized": text not in special}
+            for text, number in files["added_tokens.json"].items()
+        ),
+        *(files["tokenizer.json"].get("added_tokens") or []),
+        *(token | {"id": int(number)} for number, token in by_id.items()),
+    ]
+    tokens = {}
+    for entry in entries:
+        if type(entry["id"]) is not int or entry["id"] < 0:
+            raise ValueError(f"{entry['id']!r} is not a token's id")
+        flags = {flag: bool(entry.get(flag)) for flag in _FLAGS}
+        tokens[entry["id"]] = {"id": entry["id"], "content": _content(entry), **flags}
+    return [tokens[number] for number in sorted(tokens)]
+
+
+def _refuse_another_vocabulary(saved: dict[str, Any], base: BaseDescription) -> None:
+    """By size alone, since releases of transformers spell a few pieces differently."""
+    if not (pieces := saved.get("model", {}).get("vocab")):
+        return
+    added = {token["id"] for token in saved.get("added_tokens") or []}
+    ordinary = set(pieces.values() if isinstance(pieces, dict) else range(len(pieces))) - added
+    if len(ordinary | added) < 0.99 * base.tokenizer_size:
+        difference = f"tokenizer.json has {len(ordinary | added)} tokens, and {base.tokenizer_size}"
+        raise Mismatch(f"{difference} are in")
+    if max(ordinary, default=0) >= base.tokenizer_size:
         raise unsupported(
-            f"{name} gives the adapter a chat template of its own",
-            "Start the pool with that template as --chat-template, or remove it from the adapter "
-            "if the base's will do.",
+            f"tokenizer.json has ordinary pieces beyond the base's {base.tokenizer_size}: it is "
+            "another or a retrained tokenizer",
+            "Merge the adapter into its base with PEFT, and serve that model.",
         )
 
 
-def _check_stop_tokens(name: str, saved: dict[str, Any], base: BaseDescription) -> None:
-    token, ids = saved.get("eos_token"), saved.get("eos_token_id")
-    text = token["content"] if isinstance(token, dict) else token
-    for stop in [text, *(ids if isinstance(ids, list) else [ids])]:
-        if stop is not None and stop not in {*base.stop_tokens, *base.stop_tokens.values()}:
-            raise unsupported(
-                f"{name} gives the adapter a stop token of its own, {stop!r}",
-                "Remove that file from the adapter if the base's stop tokens will do.",
-            )
+def _check_against_the_weights(
+    text: Text, base: BaseDescription, vocab_size: int, warnings: list[str]
+) -> None:
+    ids = base.added_tokens | {token["content"]: token["id"] for token in text.added_tokens}
+    new = [token["id"] for token in text.added_tokens if token["id"] >= base.tokenizer_size]
+    if new != list(range(base.tokenizer_size, base.tokenizer_size + len(new))):
+        difference = f"the added tokens' ids, {new[0]} to {new[-1]}, do not follow on from the"
+        raise Mismatch(f"{difference} {base.tokenizer_size} tokens in")
+    named = max(base.vocab_size, base.tokenizer_size + len(new))
+    if vocab_size - named > _MOST_PADDING:
+        raise invalid(
+            f"this adapter's vocabulary has {vocab_size} rows, and only {named} have tokens. Put "
+            "the tokenizer.json that it was trained with beside it."
+        )
+    if vocab_size > named and not new:
+        warnings.append(
+            f"its vocabulary has {vocab_size - named} new rows with no tokens, which show as no "
+            "text. If it added tokens, put its tokenizer's files beside it."
+        )
+    prompt = _trial(text, base) if text.chat_template else ""
+    for stop in text.stop_tokens:
+        if not 0 <= (stop if isinstance(stop, int) else ids.get(stop, 0)) < vocab_size:
+            raise _no_row(f"its stop token {stop!r}")
+    rowless = [token["content"] for token in text.added_tokens if token["id"] >= vocab_size]
+    for token in rowless:
+        if token in prompt or token == text.special_tokens.get("bos_token"):
+            raise _no_row(f"its chat template's token {token!r}")
+    if rowless:
+        warnings.append(
+            f"{len(rowless)} added tokens, such as {rowless[0]!r}, have no embedding, so no prompt "
+            "may hold them."
+        )
+
+
+def _trial(text: Text, base: BaseDescription) -> str:
+    from lorafleet_adapters.chat import ChatTemplate, TemplateFailure
+
+    try:
+        special = base.special_tokens | text.special_tokens
+        return ChatTemplate(text.chat_template or "", special).trial()
+    except TemplateFailure as error:
+        raise invalid(
+            f"its chat template fails on a simple chat: {error}. Correct it, or remove it to use "
+            "the base's."
+        ) from error
+
+
+def _no_row(what: str) -> Refusal:
+    return invalid(
+        f"{what} lies outside the vocabulary, in the base and in the adapter. Resize the "
+        "embeddings before training, and save with save_embedding_layers=True."
+    )

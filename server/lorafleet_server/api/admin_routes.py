@@ -22,7 +22,8 @@ from lorafleet_server.engine.request import Stats
 
 def admin_routes(holdings: Holdings, engine: EngineClient, token: AdminToken) -> APIRouter:
     admin, boot_id = admin_router(token), uuid.uuid4().hex
-    described = json.dumps(dataclasses.asdict(holdings.base), sort_keys=True)
+    # The served name plays no part in validation, so a new one fetches nothing again.
+    described = json.dumps(dataclasses.asdict(holdings.base) | {"served_name": ""}, sort_keys=True)
     base = Base(
         name=holdings.base.name,
         served_name=holdings.base_name,

@@ -9,6 +9,7 @@ from lorafleet_server.api.generation import Piece
 from lorafleet_server.engine.request import Token
 
 Json = dict[str, Any]
+Spell = Callable[[int], bytes]
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
@@ -16,10 +17,9 @@ _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 class CompletionFormat:
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, token_bytes: Callable[[int], bytes]) -> None:
+    def __init__(self, model: str) -> None:
         identity = f"{self.prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
-        self._token_bytes = token_bytes
         self._tokens = 0
         self._characters = 0
 
@@ -34,11 +34,11 @@ class CompletionFormat:
         return self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage(last)}
 
     def _choice(self, pieces: Sequence[Piece], streamed: bool) -> Json:
-        tokens = [piece.token for piece in pieces]
+        tokens, spell = [piece.token for piece in pieces], pieces[0].token_bytes
         choice = {
             "index": 0,
             **self._content("".join(piece.text for piece in pieces), streamed),
-            "logprobs": None if tokens[0].logprob is None else self._logprobs(tokens),
+            "logprobs": None if tokens[0].logprob is None else self._logprobs(tokens, spell),
             "finish_reason": pieces[-1].finish_reason,
         }
         self._tokens += len(pieces)
@@ -55,28 +55,21 @@ class CompletionFormat:
     def _content(self, text: str, streamed: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[Token], spell: Spell) -> Json:
         offsets = []
         for token in tokens:
             offsets.append(self._characters)
             # Each character has exactly one byte that is not a continuation.
-            self._characters += sum(byte >> 6 != 2 for byte in self._token_bytes(token.id))
+            self._characters += sum(byte >> 6 != 2 for byte in spell(token.id))
         return {
-            "tokens": [self._spelling(token.id) for token in tokens],
+            "tokens": [_spelling(spell(token.id)) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],
             "top_logprobs": [
-                {self._spelling(i): _finite(p) for i, p in [*t.alternatives, (t.id, t.logprob)]}
+                {_spelling(spell(i)): _finite(p) for i, p in [*t.alternatives, (t.id, t.logprob)]}
                 for t in tokens
             ],
             "text_offset": offsets,
         }
-
-    def _spelling(self, token: int) -> str:
-        data = self._token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class ChatFormat(CompletionFormat):
@@ -86,18 +79,25 @@ class ChatFormat(CompletionFormat):
         role = {} if self._tokens else {"role": "assistant"}
         return {"delta" if streamed else "message": role | {"content": text}}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[Token], spell: Spell) -> Json:
         return {
             "content": [
-                self._entry(token.id, token.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in token.alternatives]}
+                _entry(spell(token.id), token.logprob)
+                | {"top_logprobs": [_entry(spell(i), p) for i, p in token.alternatives]}
                 for token in tokens
             ]
         }
 
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        data = list(self._token_bytes(token))
-        return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": data}
+
+def _entry(data: bytes, logprob: float | None) -> Json:
+    return {"token": _spelling(data), "logprob": _finite(logprob), "bytes": list(data)}
+
+
+def _spelling(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _finite(logprob: float | None) -> float | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Refusal
@@ -26,12 +26,12 @@ class Piece:
     finish_reason: str | None
     prompt_tokens: int
     cached_tokens: int
+    token_bytes: Callable[[int], bytes]  # of the vocabulary that the token is from
 
 
 @dataclass(frozen=True)
 class Generator:
     engine: EngineClient
-    tokenizer: Tokenizer
     holdings: Holdings
 
     async def pieces(
@@ -39,17 +39,22 @@ class Generator:
     ) -> AsyncGenerator[Piece]:
         try:
             with self.holdings.using(digest) if digest else contextlib.nullcontext():
-                prompt = await self._prompt(body)
-                reader, first = Detokenizer(body.stop), isinstance(body, ChatRequest)
-                outputs = self.engine.generate(prompt, self._sampling(body, len(prompt)), digest)
+                tokenizer = await self.holdings.tokenizer(digest)
+                prompt, first = await _prompt(body, tokenizer), isinstance(body, ChatRequest)
+                # ChatGLM's reply begins with a line for a tool's name, which is empty for text.
+                reader = Detokenizer(body.stop, trim_start=first and tokenizer.is_chatglm)
+                sampling = self._sampling(body, len(prompt), tokenizer)
+                outputs = self.engine.generate(prompt, sampling, digest)
+                spell = tokenizer.vocabulary.token_bytes
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         reason = output.finish_reason
-                        data = self.tokenizer.shown_bytes(output.token.id, first)
+                        data = tokenizer.shown_bytes(output.token.id, first)
                         first = False
                         text = reader.add(b"" if reason == "stop" else data, reason is not None)
                         reason = "stop" if reader.stopped else reason
-                        yield Piece(text, output.token, reason, len(prompt), output.cached_tokens)
+                        counts = len(prompt), output.cached_tokens
+                        yield Piece(text, output.token, reason, *counts, spell)
                         if reason:
                             return
         except InvalidRequest as error:
@@ -60,15 +65,9 @@ class Generator:
             status = 503 if self.engine.has_stopped else 500
             raise ApiError(status, "engine_error", f"Generation failed: {error}.") from error
 
-    async def _prompt(self, body: CompletionRequest | ChatRequest) -> list[int]:
-        if isinstance(body, ChatRequest):
-            messages = [message.model_dump(exclude_none=True) for message in body.messages]
-            return await asyncio.to_thread(self.tokenizer.encode_chat, messages)
-        if isinstance(body.prompt, str):
-            return await asyncio.to_thread(self.tokenizer.encode, body.prompt)
-        return body.prompt
-
-    def _sampling(self, body: CompletionRequest | ChatRequest, prompt_tokens: int) -> Sampling:
+    def _sampling(
+        self, body: CompletionRequest | ChatRequest, prompt_tokens: int, tokenizer: Tokenizer
+    ) -> Sampling:
         room = self.engine.limits.max_model_len - prompt_tokens
         if isinstance(body, ChatRequest):
             if body.top_logprobs and not body.logprobs:
@@ -79,7 +78,7 @@ class Generator:
             lengths, logprobs = [body.max_tokens, min(room, _COMPLETION_TOKENS)], body.logprobs
 
         def chosen(name: str, fallback: float) -> float:
-            values = (getattr(body, name), self.tokenizer.defaults.get(name), fallback)
+            values = (getattr(body, name), tokenizer.defaults.get(name), fallback)
             return next(value for value in values if value is not None)
 
         return Sampling(
@@ -88,6 +87,15 @@ class Generator:
             top_p=chosen("top_p", 1.0),
             top_k=max(0, int(chosen("top_k", 0))),
             seed=body.seed,
-            stop_tokens=frozenset(() if body.ignore_eos else self.tokenizer.stop_tokens.values()),
+            stop_tokens=frozenset() if body.ignore_eos else tokenizer.stop_tokens,
             logprobs=logprobs,
         )
+
+
+async def _prompt(body: CompletionRequest | ChatRequest, tokenizer: Tokenizer) -> list[int]:
+    if isinstance(body, ChatRequest):
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
+        return await asyncio.to_thread(tokenizer.encode_chat, messages)
+    if isinstance(body.prompt, str):
+        return await asyncio.to_thread(tokenizer.encode, body.prompt)
+    return body.prompt

@@ -10,6 +10,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 
+from lorafleet_adapters.artifact import Text, read_header
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -19,6 +20,7 @@ from lorafleet_fleet.admin.messages import PinRequest
 from lorafleet_fleet.changes import Changes
 from lorafleet_server.engine.client import EngineClient
 from lorafleet_server.engine.request import EngineError, Sampling
+from lorafleet_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +33,11 @@ class Holdings:
         engine: EngineClient,
         pipeline: Pipeline,
         peers: AdminClient,
+        tokenizer: Tokenizer,
         base: BaseDescription,
-        base_name: str,
     ) -> None:
         self.base = base
-        self.base_name = base_name
+        self.base_name = base.served_name
         self.store = pipeline.store
         self.changes = Changes()
         self.pins: dict[str, list[str]] = {}  # the operator's names for each digest
@@ -43,6 +45,8 @@ class Holdings:
         self._engine = engine
         self._pipeline = pipeline
         self._peers = peers
+        self._tokenizer = tokenizer
+        self._texts: dict[str, Text] = {}  # of those whose tokenizer is not the base's
         self._disk_bytes = int(shutil.disk_usage(self.store.folder).free * _PINNED_SHARE)
         self._sizes: dict[str, int] = {}  # of each digest that the engine knows
         self._users: Counter[str] = Counter()
@@ -68,6 +72,11 @@ class Holdings:
             self._users[digest] -= 1
             self._collect(digest)
 
+    async def tokenizer(self, digest: str | None) -> Tokenizer:
+        if text := self._texts.get(digest or ""):
+            return await asyncio.to_thread(self._tokenizer.for_adapter, text)
+        return self._tokenizer
+
     async def load(self, name: str, location: str) -> None:
         if name == self.base_name or name in self.names() or name in self._names_loading:
             message = f"the name {name!r} is in use. Unload it first, or choose another."
@@ -81,8 +90,8 @@ class Holdings:
         finally:
             self._names_loading.remove(name)
             self._delete_unused_files()
-        log.info("Loaded %r, of rank %d, as %s.", name, prepared.rank, prepared.digest)
-        for warning in prepared.warnings:
+        log.info("Loaded %r, of rank %d, as %s.", name, prepared.summary.rank, prepared.digest)
+        for warning in prepared.summary.warnings:
             log.warning("%r: %s", name, warning)
 
     def unload(self, name: str) -> None:
@@ -106,13 +115,18 @@ class Holdings:
         self.changes.notify()
 
     async def _probe(self, digest: str) -> None:
+        path = self.store.path(digest)
+        header = await asyncio.to_thread(read_header, path)
         if digest not in self._sizes:
-            size = self.store.path(digest).stat().st_size
+            size = path.stat().st_size
             if size > self.free_bytes:
                 message = f"the adapter has {size:,} bytes, and the disk {self.free_bytes:,} free."
                 raise Refusal(Reason.INSUFFICIENT_CAPACITY, message)
             self._sizes[digest] = size
-            self._engine.add_adapter(digest, self.store.path(digest))
+            self._engine.add_adapter(digest, path, header.vocab_size)
+            if header.text != Text():
+                self._texts[digest] = header.text
+        await self.tokenizer(digest)  # which refuses tokens that it cannot add
         # Ordinary tokens: a padding token's embedding may be zero, and would hide any fault.
         prompt = [self.base.tokenizer_size // 3, self.base.tokenizer_size // 2]
         try:
@@ -126,6 +140,7 @@ class Holdings:
         if self._users[digest] or self.offers(digest):
             return
         del self._users[digest]
+        self._texts.pop(digest, None)
         if self._sizes.pop(digest, None) is not None:
             self._engine.remove_adapter(digest)
             self.changes.notify()

@@ -63,7 +63,7 @@ def openai_routes(
         digest = await resolve(body.model, request)
         headers = {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
         pieces = generator.pieces(body, digest)
-        reply = kind(body.model, generator.tokenizer.token_bytes)
+        reply = kind(body.model)
         if not body.stream:
             return JSONResponse(reply.whole([piece async for piece in pieces]), headers=headers)
         events = _events(pieces, reply, body.stream_options.include_usage)

@@ -32,9 +32,9 @@ def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
     token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * kernels.dtype.itemsize
     blocks = kv_bytes // (token_bytes * BLOCK_TOKENS)
     room = f"the KV cache has room for {blocks * BLOCK_TOKENS} tokens"
-    length = settings.max_model_len or config.max_positions
-    if length > config.max_positions:
-        raise ModelError(f"--max-model-len is {length}, above the model's {config.max_positions}.")
+    length = settings.max_model_len or config.default_context
+    if length > (longest := config.longest_context):
+        raise ModelError(f"--max-model-len is {length}, above the model's {longest}.")
     if length > blocks * BLOCK_TOKENS:
         if settings.max_model_len or blocks < 1:
             raise ModelError(f"{room}, not for {length}. Raise --kv-cache-memory-bytes.")
@@ -49,5 +49,5 @@ def _spare_bytes(decoder: Decoder) -> int:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return max(0, free - max(_PROCESS_BYTES, total // 10))
-    left = usable_host_bytes() - decoder.weight_bytes() - _PROCESS_BYTES
+    left = usable_host_bytes() - decoder.weights.nbytes - _PROCESS_BYTES
     return min(_MOST_HOST_BYTES, max(64 << 20, left // 2))

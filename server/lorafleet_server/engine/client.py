@@ -61,7 +61,7 @@ class EngineClient:
         self, prompt: list[int], sampling: Sampling, adapter: str | None, urgent: bool = False
     ) -> AsyncGenerator[Output]:
         """Closing the generator early cancels the request."""
-        self.limits.check(prompt, sampling)
+        self.limits.check(prompt, sampling, adapter)
         if self.has_stopped:
             raise EngineError(_STOPPED)
         number = next(self._ids)
@@ -85,10 +85,12 @@ class EngineClient:
             if not finished:
                 self._call("abort", number)
 
-    def add_adapter(self, digest: str, artifact: Path) -> None:
-        self._call("add_adapter", digest, artifact)
+    def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
+        self.limits.resized[digest] = vocab_size
+        self._call("add_adapter", digest, artifact, vocab_size)
 
     def remove_adapter(self, digest: str) -> None:
+        self.limits.resized.pop(digest, None)
         self._call("remove_adapter", digest)
 
     def _call(self, *call: object) -> None:

@@ -48,26 +48,32 @@ class Engine:
         self.limits = Limits(decoder.config.vocab_size, sizes.max_model_len)
         self.adapters = Residency(decoder, sizes.adapter_bytes, settings.max_num_seqs, on_loaded)
         self.scheduler = Scheduler(
-            BlockPool(sizes.kv_blocks), self.adapters, settings.max_num_seqs, sizes.step_tokens
+            BlockPool(sizes.kv_blocks),
+            self.adapters,
+            settings.max_num_seqs,
+            sizes.step_tokens,
+            decoder.config.rotary_regime,
         )
         self.runner = Runner(decoder, self.adapters, sizes)
 
     def submit(self, request: Request) -> None:
-        self.limits.check(request.prompt, request.sampling)
+        self.limits.check(request.prompt, request.sampling, request.adapter)
         self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
         if sequence := self.scheduler.sequences.get(request_id):
             self.scheduler.finish(sequence)
 
-    def add_adapter(self, digest: str, artifact: Path) -> None:
-        """Its first request brings it into memory."""
+    def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
+        """Its first request brings it into memory. `vocab_size` is that of its header."""
+        self.limits.resized[digest] = vocab_size
         self.adapters.add(digest, artifact)
 
     def remove_adapter(self, digest: str) -> None:
         users = (s for s in self.scheduler.sequences.values() if s.request.adapter == digest)
         self.scheduler.fail(users, Refusal(Reason.LOAD_FAILED, f"{digest} was unloaded."))
         self.adapters.remove(digest)
+        self.limits.resized.pop(digest, None)
 
     def step(self) -> list[Output | Failure]:
         batch = self.scheduler.next_batch()

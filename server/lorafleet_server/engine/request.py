@@ -70,14 +70,16 @@ class InvalidRequest(ValueError):
 class Limits:
     vocab_size: int
     max_model_len: int
+    resized: dict[str, int | None] = field(default_factory=dict)  # vocabularies, by digest
 
-    def check(self, prompt: list[int], sampling: Sampling) -> None:
+    def check(self, prompt: list[int], sampling: Sampling, adapter: str | None) -> None:
         """Raises for a request that could break a step, before it reaches the scheduler."""
+        vocab_size = self.resized.get(adapter or "") or self.vocab_size
         if not prompt:
             raise InvalidRequest("prompt", "The prompt has no tokens.")
         for token in prompt:
-            if type(token) is not int or not 0 <= token < self.vocab_size:
-                message = f"Token id {token!r} is outside the vocabulary of {self.vocab_size}."
+            if type(token) is not int or not 0 <= token < vocab_size:
+                message = f"Token id {token!r} is outside the vocabulary of {vocab_size}."
                 raise InvalidRequest("prompt", message)
         context = f"This model's maximum context length is {self.max_model_len} tokens"
         if len(prompt) >= self.max_model_len:
@@ -92,7 +94,11 @@ class Limits:
             ("temperature", 0 <= sampling.temperature < 1e30, "0 or more, and finite"),
             ("top_p", 0 < sampling.top_p <= 1, "above 0, and at most 1"),
             ("top_k", sampling.top_k >= 0, "0 or more"),
-            ("logprobs", 0 <= (sampling.logprobs or 0) <= self.vocab_size, "within the vocabulary"),
+            (
+                "logprobs",
+                0 <= (sampling.logprobs or 0) <= min(vocab_size, self.vocab_size),
+                "within the vocabulary",
+            ),
         ):
             if not valid:
                 message = f"{name} must be {expected}, not {getattr(sampling, name)}."

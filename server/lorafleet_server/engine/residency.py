@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.tables import LoraWeights
 from lorafleet_server.engine import bind
 from lorafleet_server.engine.arena import Arena, paged
+from lorafleet_server.engine.layout import Layout, read_layout
 from lorafleet_server.models.decoder import Decoder
 
 
@@ -20,30 +20,31 @@ from lorafleet_server.models.decoder import Decoder
 class Resident:
     sizes: list[int]
     offsets: list[int]
-    places: Tensor  # this adapter's rows of the kernels' tables
-    scales: Tensor
-    max_rank: int
-    filled: Future[None]
+    bound: Future[bind.Bound]
     users: int = 0
     slot: int = -1  # held only while in use, so the tables do not limit what is resident
+    in_tables: bool = False
 
 
 class Residency:
     def __init__(
-        self, decoder: Decoder, budget_bytes: int, slots: int, on_filled: Callable[[], None]
+        self, decoder: Decoder, budget_bytes: int, slots: int, on_progress: Callable[[], None]
     ) -> None:
+        modules = len(decoder.weights.module_numbers)
         device, dtype = decoder.kernels.device, decoder.kernels.dtype
         self._decoder = decoder
-        self._on_filled = on_filled
+        self._on_progress = on_progress
         self._arena = Arena(budget_bytes // dtype.itemsize)
         self.weights = LoraWeights(
             torch.empty(self._arena.capacity, dtype=dtype, device=device),
-            torch.zeros(slots, len(decoder.linears), 3, dtype=torch.int64, device=device),
-            torch.zeros(slots, len(decoder.linears), device=device),
+            torch.zeros(slots, modules, 4, dtype=torch.int64, device=device),
+            torch.zeros(slots, modules, device=device),
         )
         self._free_slots = list(range(slots))
         self._paths: dict[str, Path] = {}
         self.residents: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
+        self._layouts: dict[str, Future[Layout]] = {}  # of those that are about to come in
+        self._reader = ThreadPoolExecutor(1, "layout")
         # One thread, so pages freed in mid-fill are safe to reuse: the next fill comes after.
         self._filler = ThreadPoolExecutor(1, "fill")
 
@@ -56,28 +57,46 @@ class Residency:
 
     def remove(self, digest: str) -> None:
         self._paths.pop(digest, None)
+        self._layouts.pop(digest, None)
         if digest in self.residents:
             self._evict(digest)
 
+    def is_measured(self, digest: str) -> bool:
+        """Whether it is known what room the adapter needs. Raises what finding that out raised."""
+        if digest in self.residents:
+            return True
+        if digest not in self._paths:
+            raise Refusal(Reason.LOAD_FAILED, f"{digest} is not loaded.")
+        if (layout := self._layouts.get(digest)) is None:
+            layout = self._reader.submit(read_layout, self._paths[digest], self._decoder)
+            self._layouts[digest] = layout
+            layout.add_done_callback(lambda _: self._on_progress())
+        if not layout.done():
+            return False
+        if error := layout.exception():
+            del self._layouts[digest]
+            raise error
+        return True
+
     def acquire(self, digest: str) -> bool:
-        """Holds the adapter until `release`, loading it if need be. False: no room just now."""
+        """Holds a measured adapter until `release`, and brings it in. False: no room just now."""
         resident = self.residents.get(digest)
         if resident is None or not resident.users:
             if not self._free_slots or not (resident := resident or self._admit(digest)):
                 return False
-            resident.slot = self._free_slots.pop()
-            self.weights.places[resident.slot] = resident.places
-            self.weights.scales[resident.slot] = resident.scales
+            resident.slot, resident.in_tables = self._free_slots.pop(), False
         resident.users += 1
         return True
 
     def is_ready(self, digest: str) -> bool:
         """For a held adapter. Raises what its load raised."""
-        filled = self.residents[digest].filled
-        if not filled.done():
-            return False
-        filled.result()
-        return True
+        resident = self.residents[digest]
+        if resident.bound.done() and not resident.in_tables:
+            bound = resident.bound.result()
+            self.weights.places[resident.slot] = bound.places
+            self.weights.scales[resident.slot] = bound.scales
+            resident.in_tables = True
+        return resident.in_tables
 
     def release(self, digest: str) -> None:
         resident = self.residents[digest]
@@ -85,28 +104,22 @@ class Residency:
         self.residents.move_to_end(digest)
         if not resident.users:
             self._free_slots.append(resident.slot)
-            if resident.filled.done() and resident.filled.exception():
+            if resident.bound.done() and resident.bound.exception():
                 self._evict(digest)
 
     def _admit(self, digest: str) -> Resident | None:
-        if digest not in self._paths:
-            raise Refusal(Reason.LOAD_FAILED, f"{digest} is not loaded.")
-        layout = bind.read_layout(self._paths[digest], self._decoder)
-        offsets = self._make_room(layout.sizes)
-        if offsets is None:
+        layout = self._layouts[digest].result()
+        sizes = list(layout.sizes.values())
+        if (offsets := self._make_room(sizes)) is None:
             return None
-        numbers = [self._decoder.module_numbers[module] for module in layout.modules]
-        places = torch.zeros(self.weights.places.shape[1:], dtype=torch.int64)
-        scales = torch.zeros(len(places))
-        places[numbers] = torch.tensor([offsets[::2], offsets[1::2], layout.ranks]).long().T
-        scales[numbers] = torch.tensor(layout.scales)
-        filled = self._filler.submit(
-            bind.fill, self.weights.arena, offsets, self._paths[digest], layout, self._decoder
+        del self._layouts[digest]
+        by_piece = dict(zip(layout.sizes, offsets, strict=True))
+        bound = self._filler.submit(
+            bind.fill, self.weights.arena, by_piece, self._paths[digest], layout, self._decoder
         )
-        filled.add_done_callback(lambda _: self._on_filled())
-        resident = Resident(layout.sizes, offsets, places, scales, max([1, *layout.ranks]), filled)
-        self.residents[digest] = resident
-        return resident
+        bound.add_done_callback(lambda _: self._on_progress())
+        self.residents[digest] = Resident(sizes, offsets, bound)
+        return self.residents[digest]
 
     def _make_room(self, sizes: list[int]) -> list[int] | None:
         needed, itemsize = sum(map(paged, sizes)), self.weights.arena.itemsize
@@ -128,5 +141,5 @@ class Residency:
 
     def _evict(self, digest: str) -> None:
         resident = self.residents.pop(digest)
-        resident.filled.cancel()
+        resident.bound.cancel()
         self._arena.release(resident.offsets, resident.sizes)

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from lorafleet_server.engine.request import EngineError, Failure, Output, Reques
 
 
 class Adapters(Protocol):
+    def is_measured(self, digest: str) -> bool: ...
     def acquire(self, digest: str) -> bool: ...
     def is_ready(self, digest: str) -> bool: ...
     def release(self, digest: str) -> None: ...
@@ -25,6 +26,7 @@ class Sequence:
     request: Request
     tokens: list[int]
     random: random.Random
+    regime: str  # of the rotary angles that its keys are computed with
     computed: int = 0  # tokens whose keys and values are in `blocks`
     cached: int = 0  # prompt tokens that the prefix cache gave
     blocks: list[int] = field(default_factory=list)
@@ -34,7 +36,7 @@ class Sequence:
     def key(self, block: int) -> bytes:
         while len(self.keys) <= block:
             start = len(self.keys) * BLOCK_TOKENS
-            parent = self.keys[-1] if self.keys else (self.request.adapter or "base").encode()
+            parent = self.keys[-1] if self.keys else f"{self.request.adapter}{self.regime}".encode()
             self.keys.append(block_key(parent, self.tokens[start : start + BLOCK_TOKENS]))
         return self.keys[block]
 
@@ -48,7 +50,12 @@ Batch = dict[Sequence, int]  # how many tokens of each to compute
 
 class Scheduler:
     def __init__(
-        self, blocks: BlockPool, adapters: Adapters, max_sequences: int, step_tokens: int
+        self,
+        blocks: BlockPool,
+        adapters: Adapters,
+        max_sequences: int,
+        step_tokens: int,
+        regime: Callable[[int, int], str],  # for a prompt's length and a sequence's
     ) -> None:
         self.blocks = blocks
         self.sequences: dict[int, Sequence] = {}
@@ -58,10 +65,12 @@ class Scheduler:
         self._adapters = adapters
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
+        self._regime = regime
         self._failures: list[Failure] = []
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, list(request.prompt), random.Random(request.sampling.seed))
+        tokens, draws = list(request.prompt), random.Random(request.sampling.seed)
+        sequence = Sequence(request, tokens, draws, self._regime(len(tokens), len(tokens)))
         self.sequences[request.id] = sequence
         self.waiting.insert(0 if request.urgent else len(self.waiting), sequence)
 
@@ -109,8 +118,13 @@ class Scheduler:
             sequence.tokens.append(token.id)
             reason = _finish_reason(sequence)
             outputs.append(Output(sequence.request.id, token, reason, sequence.cached))
+            regime = self._regime(len(sequence.request.prompt), len(sequence.tokens))
             if reason:
                 self.finish(sequence)
+            elif regime != sequence.regime:
+                sequence.regime, sequence.keys = regime, []
+                self.running.remove(sequence)
+                self._preempt(sequence)
         return outputs
 
     def _grow_running(self) -> bool:
@@ -138,7 +152,8 @@ class Scheduler:
                 return
             if digest := sequence.request.adapter:
                 try:
-                    if not sequence.holds_adapter and not arena_is_full:
+                    may_take = not sequence.holds_adapter and not arena_is_full
+                    if may_take and self._adapters.is_measured(digest):
                         sequence.holds_adapter = self._adapters.acquire(digest)
                         arena_is_full = not sequence.holds_adapter
                     if not (sequence.holds_adapter and self._adapters.is_ready(digest)):

@@ -1,19 +1,22 @@
-"""The few numbers that the decoder needs, from the config that transformers gives."""
+"""The numbers that the decoder needs. Plain data, which crosses between processes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-MODEL_TYPES = ("llama",)
-ROTARY_TYPES = ("default", "linear", "llama3")
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.tables import Scoring
+from lorafleet_server.models.families import Family
+from lorafleet_server.models.rotary import Rotary
+
 # A layer's linears, in groups that share an input and run as one product.
-FUSED = {
+PRODUCTS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "out": ("self_attn.o_proj",),
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
-NORMS = ("input_layernorm", "post_attention_layernorm")
+ATTENTION_NORM, FINAL_NORM = "input_layernorm", "norm"
+HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 
 class ModelError(Exception):
@@ -21,21 +24,35 @@ class ModelError(Exception):
 
 
 @dataclass(frozen=True)
+class Attention:
+    scoring: Scoring
+    rotary: Rotary
+
+
+@dataclass(frozen=True)
 class ModelConfig:
+    family: Family
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    max_positions: int
+    layer_types: tuple[str, ...]
+    attention: Mapping[str, Attention]  # by the layer's type
+    default_context: int
+    longest_context: int  # more than the default where rotary scaling stretches it
     norm_eps: float
-    rotary: Mapping[str, Any]
+    gelu: bool
+    logit_cap: float
     tied_head: bool
-    attention_bias: bool
-    mlp_bias: bool
+    biased: tuple[str, ...]  # such as "q_proj"
     checkpoint_dtype: str
+    quantisation: str | None  # one of `quantised.READERS`
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_types)
 
     def linears(self) -> dict[str, list[int]]:
         """[outputs, inputs] by canonical name. The order numbers the modules for the kernels."""
@@ -50,47 +67,27 @@ class ModelConfig:
         return {
             f"layers.{layer}.{name}": shape
             for layer in range(self.layers)
-            for group, names in FUSED.items()
+            for group, names in PRODUCTS.items()
             for name, shape in zip(names, shapes[group], strict=True)
-        } | {"lm_head": [self.vocab_size, hidden]}
+        } | {HEAD: [self.vocab_size, hidden]}
+
+    def biases(self) -> list[str]:
+        return [name for name in self.linears() if name.rpartition(".")[2] in self.biased]
+
+    def norms(self) -> dict[str, list[int]]:
+        family = self.family
+        widths = dict.fromkeys(
+            (ATTENTION_NORM, family.mlp_norm, *family.output_norms), self.hidden_size
+        ) | dict.fromkeys(HEAD_NORMS if family.head_norms else (), self.head_dim)
+        return {
+            f"layers.{layer}.{name}": [width]
+            for layer in range(self.layers)
+            for name, width in widths.items()
+        } | {FINAL_NORM: [self.hidden_size]}
 
     def other_weights(self) -> dict[str, list[int]]:
-        norms = [f"layers.{layer}.{name}" for layer in range(self.layers) for name in NORMS]
-        embedding = {"embed_tokens": [self.vocab_size, self.hidden_size]}
-        return embedding | {name: [self.hidden_size] for name in [*norms, "norm"]}
+        return {EMBEDDING: [self.vocab_size, self.hidden_size]} | self.norms()
 
-
-def refuse_unknown_architecture(saved: Mapping[str, Any]) -> None:
-    """Takes config.json as saved, before transformers looks for a class or for remote code."""
-    if saved.get("model_type") not in MODEL_TYPES:
-        name = (saved.get("architectures") or [saved.get("model_type")])[0]
-        raise ModelError(f"the architecture {name} is not supported; only the Llama family is.")
-    if saved.get("quantization_config"):
-        method = saved["quantization_config"].get("quant_method")
-        raise ModelError(f"the model is quantised ({method}). Use its unquantised version.")
-
-
-def from_transformers(config: Mapping[str, Any]) -> ModelConfig:
-    rotary = config["rope_parameters"]
-    if rotary["rope_type"] not in ROTARY_TYPES or rotary.get("partial_rotary_factor", 1) != 1:
-        raise ModelError(f"the rotary scaling {rotary} is not one of {', '.join(ROTARY_TYPES)}.")
-    if config["hidden_act"] != "silu":
-        raise ModelError(f"the activation {config['hidden_act']} is not supported; only silu is.")
-    if config["num_attention_heads"] % config["num_key_value_heads"] or config["head_dim"] % 2:
-        raise ModelError("the heads must be a multiple of the KV heads, and of an even size.")
-    return ModelConfig(
-        vocab_size=config["vocab_size"],
-        hidden_size=config["hidden_size"],
-        intermediate_size=config["intermediate_size"],
-        layers=config["num_hidden_layers"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_dim=config["head_dim"],
-        max_positions=config["max_position_embeddings"],
-        norm_eps=config["rms_norm_eps"],
-        rotary=rotary,
-        tied_head=config["tie_word_embeddings"],
-        attention_bias=config["attention_bias"],
-        mlp_bias=config["mlp_bias"],
-        checkpoint_dtype=str(config.get("dtype")),
-    )
+    def rotary_regime(self, prompt_tokens: int, tokens: int) -> str:
+        """Cached keys are good only for a sequence in the regime that they were rotated in."""
+        return str([kind.rotary.regime(prompt_tokens, tokens) for kind in self.attention.values()])

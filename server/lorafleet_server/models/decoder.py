@@ -1,120 +1,120 @@
 """The forward pass: all of a step's tokens as one batch, whatever their requests and adapters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from lorafleet_kernels.reference import Kernels, Linear
-from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
-from lorafleet_server.models.checkpoint import Checkpoint
-from lorafleet_server.models.config import FUSED, NORMS, ModelConfig
+from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.tables import KVCache
+from lorafleet_server.models.config import ATTENTION_NORM, FINAL_NORM, HEAD_NORMS, ModelConfig
+from lorafleet_server.models.step import Adapters, Step
+from lorafleet_server.models.weights import BaseWeights, Product
 
-Adaptable = tuple[Linear, Projection]
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    qkv: Adaptable
-    out: Adaptable
-    gate_up: Adaptable
-    down: Adaptable
-
-
-@dataclass(frozen=True)
-class Step:
-    token_ids: Tensor
-    attention: AttentionBatch
-    lora: LoraBatch | None
-    sampled_rows: Tensor  # the tokens whose logits are wanted
-    sampled_lora: LoraBatch | None  # the grouping of those alone
+_HEADROOM = 2.0**-6
 
 
 class Decoder:
     def __init__(self, config: ModelConfig, folder: Path, kernels: Kernels) -> None:
         self.config = config
         self.kernels = kernels
-        self.linears = config.linears()
-        self.module_numbers = {name: number for number, name in enumerate(self.linears)}
-        checkpoint = Checkpoint(folder)
-        self.layers = [self._read_layer(checkpoint, f"layers.{n}") for n in range(config.layers)]
-        self.norm = self._read_norm(checkpoint, "norm")
-        embedding = checkpoint.take("embed_tokens.weight", self.linears["lm_head"])
-        self.embedding = head = kernels.pack(embedding)
-        # As in transformers, a saved head that differs from the embedding is not tied to it.
-        if checkpoint.has("lm_head.weight") or not config.tied_head:
-            weight = checkpoint.take("lm_head.weight", embedding.shape)
-            if not torch.equal(weight, embedding):
-                head = kernels.pack(weight)
-        self.head = head, Projection(self.module_numbers["lm_head"], (config.vocab_size,))
-        checkpoint.finish()
+        self.weights = BaseWeights(config, folder, kernels)
+        # An MLP that would overflow fp16 runs its last product on inputs made smaller by this.
+        cramped = config.family.outgrows_float16 and kernels.activation_dtype == torch.float16
+        self.down_factor = _HEADROOM if cramped else 1.0
+        # transformers rounds the scale to the weights' dtype, and the models were trained so.
+        self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(kernels.dtype).item()
 
-    def forward(self, step: Step, caches: Sequence[KVCache], rotary: Tensor) -> Tensor:
-        """Logits, as [sampled rows, vocabulary]."""
-        kernels, eps, scale = self.kernels, self.config.norm_eps, self.config.head_dim**-0.5
-        residual, delta, lora = kernels.rows(self.embedding, step.token_ids), None, step.lora
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = kernels.add_norm(residual, delta, layer.attention_norm, eps)
-            qkv = self._project(x, layer.qkv, lora)
-            q = kernels.rotate_and_store(qkv, rotary, cache, step.attention)
-            x = kernels.attention(q, cache, step.attention, scale)
-            if layer is self.layers[-1]:  # the other tokens have left their keys, and are done
+    def forward(self, step: Step, caches: Sequence[KVCache]) -> Tensor:
+        """Logits, as [sampled rows, vocabulary]. Tokens that a row's model lacks have -inf."""
+        config, kernels, adapters = self.config, self.kernels, step.adapters
+        residual, delta = self._embed(step.token_ids, adapters), None
+        for number, (layer, cache) in enumerate(zip(self.weights.layers, caches, strict=True)):
+            name, kind = f"layers.{number}.", config.layer_types[number]
+            x = self._add_norm(residual, delta, name + ATTENTION_NORM, adapters)
+            qkv = self._project(x, layer["qkv"], adapters)
+            if config.family.head_norms:
+                self._norm_heads(qkv, name, adapters)
+            angles, interleaved = step.angles[kind], config.family.interleaved_rotary
+            q = kernels.rotate_and_store(qkv, angles, interleaved, cache, step.attention)
+            x = kernels.attention(q, cache, step.attention, config.attention[kind].scoring)
+            if number == config.layers - 1:  # the other tokens have left their keys, and are done
                 x, residual = x[step.sampled_rows], residual[step.sampled_rows]
-                lora = step.sampled_lora
-            delta = self._project(x, layer.out, lora)
-            x = kernels.add_norm(residual, delta, layer.mlp_norm, eps)
-            x = kernels.silu_gate(self._project(x, layer.gate_up, lora))
-            delta = self._project(x, layer.down, lora)
-        x = kernels.add_norm(residual, delta, self.norm, eps)
-        return self._project(x, self.head, lora)
+                adapters = step.sampled_adapters
+            delta = self._norm_output(self._project(x, layer["out"], adapters), name, 0, adapters)
+            x = self._add_norm(residual, delta, name + config.family.mlp_norm, adapters)
+            delta = self._norm_output(self._mlp(x, layer, adapters), name, 1, adapters)
+        return self._logits(self._add_norm(residual, delta, FINAL_NORM, adapters), adapters)
 
-    def weight_bytes(self) -> int:
-        linears = [getattr(layer, group)[0] for layer in self.layers for group in FUSED]
-        weights = {linear.weight for linear in (*linears, self.embedding, self.head[0])}
-        return sum(weight.nbytes for weight in weights)
+    def _embed(self, ids: Tensor, adapters: Adapters) -> Tensor:
+        x = self.kernels.rows(self.weights.embedding, ids.clamp(max=self.config.vocab_size - 1))
+        for tokens, own in adapters.own:
+            if own.embedding:
+                x[tokens] = own.embedding.apply(x[tokens], ids[tokens], self.kernels)
+        return x.mul_(self._embedding_scale) if self.config.family.scaled_embedding else x
 
-    def has_weight(self, module: str, weight: Tensor) -> bool:
-        """Whether a saved copy of the head or the embedding is the base's own."""
-        layer = {"lm_head": self.head[0], "embed_tokens": self.embedding}.get(module)
-        if layer is None or weight.shape != (layer.out_features, layer.in_features):
-            return False
-        ids = torch.arange(len(weight), device=self.kernels.device)
-        # Either may be a rounding of the other, so they are compared in the coarser dtype.
-        coarser = max(weight.dtype, self.kernels.dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        return all(
-            torch.equal(
-                self.kernels.rows(layer, rows).to(coarser).to(self.kernels.dtype).cpu(),
-                saved.to(coarser).to(self.kernels.dtype),
-            )
-            for rows, saved in zip(ids.split(4096), weight.split(4096), strict=True)
-        )
+    def _mlp(self, x: Tensor, layer: dict[str, Product], adapters: Adapters) -> Tensor:
+        gate_up = self._project(x, layer["gate_up"], adapters)
+        x = self.kernels.gate(gate_up, self.config.gelu, self.down_factor)
+        y = self._project(x, layer["down"], adapters)
+        return y if self.down_factor == 1 else y.float() / self.down_factor
 
-    def _project(self, x: Tensor, linear: Adaptable, lora: LoraBatch | None) -> Tensor:
-        y = self.kernels.linear(x, linear[0])
-        if lora is not None:
-            self.kernels.add_lora(y, x, linear[1], lora)
+    def _logits(self, x: Tensor, adapters: Adapters) -> Tensor:
+        vocabulary, cap = self.config.vocab_size, self.config.logit_cap
+        widest = max([vocabulary, *(own.vocab_size for _, own in adapters.own)])
+        logits = self._project(x, self.weights.head, adapters, widest - vocabulary).float()
+        if cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        sizes = [vocabulary] * len(logits)
+        for tokens, own in adapters.own:
+            sizes[tokens] = [own.vocab_size] * len(sizes[tokens])
+        for row, size in enumerate(sizes):
+            if size < widest:
+                logits[row, size:] = -torch.inf
+        return logits
+
+    def _project(self, x: Tensor, product: Product, adapters: Adapters, more: int = 0) -> Tensor:
+        """`more` columns are added for outputs that only adapters have."""
+        if len(product.layers) == 1:
+            y = self.kernels.linear(x, product.layers[0])
+        else:
+            y = torch.cat([self.kernels.linear(x, layer) for layer in product.layers], dim=1)
+        if adapters.lora is not None:
+            self.kernels.add_lora(y, x, product.projection, adapters.lora)
+        if more:
+            y = functional.pad(y, (0, more))
+        for tokens, own in adapters.own:
+            for rows in own.rows.get(product.projection.first_module, ()):
+                values = self.kernels.linear(x[tokens], rows.layer).add_(rows.bias)
+                y[tokens].index_copy_(1, rows.columns, values)
         return y
 
-    def _read_layer(self, checkpoint: Checkpoint, prefix: str) -> Layer:
-        norms = (self._read_norm(checkpoint, f"{prefix}.{name}") for name in NORMS)
-        linears = {
-            group: self._read_fused(checkpoint, [f"{prefix}.{name}" for name in names])
-            for group, names in FUSED.items()
-        }
-        return Layer(next(norms), next(norms), **linears)
+    def _gain(self, norm: str, tokens: int, adapters: Adapters) -> Tensor:
+        gain = self.weights.gains[norm]
+        for run, own in adapters.own:
+            if norm in own.gains:
+                gain = gain if gain.dim() == 2 else gain.repeat(tokens, 1)
+                gain[run] = own.gains[norm]
+        return gain
 
-    def _read_norm(self, checkpoint: Checkpoint, name: str) -> Tensor:
-        gain = checkpoint.take(f"{name}.weight", [self.config.hidden_size])
-        return gain.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+    def _add_norm(
+        self, residual: Tensor, delta: Tensor | None, norm: str, adapters: Adapters
+    ) -> Tensor:
+        gain = self._gain(norm, residual.shape[0], adapters)
+        return self.kernels.add_norm(residual, delta, gain, self.config.norm_eps)
 
-    def _read_fused(self, checkpoint: Checkpoint, names: list[str]) -> Adaptable:
-        weight = torch.cat([checkpoint.take(f"{n}.weight", self.linears[n]) for n in names])
-        bias = None
-        if self.config.mlp_bias if ".mlp." in names[0] else self.config.attention_bias:
-            bias = torch.cat([checkpoint.take(f"{n}.bias", self.linears[n][:1]) for n in names])
-        widths = tuple(self.linears[name][0] for name in names)
-        return self.kernels.pack(weight, bias), Projection(self.module_numbers[names[0]], widths)
+    def _norm_heads(self, qkv: Tensor, layer: str, adapters: Adapters) -> None:
+        config = self.config
+        spans = ((0, config.heads), (config.heads, config.kv_heads))
+        for norm, (first, count) in zip(HEAD_NORMS, spans, strict=True):
+            gain = self._gain(layer + norm, qkv.shape[0], adapters)
+            self.kernels.norm_heads(qkv, first, count, gain, config.norm_eps)
+
+    def _norm_output(self, y: Tensor, layer: str, which: int, adapters: Adapters) -> Tensor:
+        """Of attention (0) or the MLP (1), in the families that have such norms."""
+        if not (norms := self.config.family.output_norms):
+            return y
+        gain = self._gain(layer + norms[which], y.shape[0], adapters)
+        return self.kernels.norm(y, gain, self.config.norm_eps)

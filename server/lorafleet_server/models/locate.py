@@ -1,23 +1,27 @@
 """Finds a base model, on disk or on the Hub, and reads its config and its identity."""
 
-import dataclasses
+import contextlib
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig
 
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_server.models import config
+from lorafleet_server.models import pretrained, quantised
 from lorafleet_server.models.checkpoint import weight_files
 from lorafleet_server.models.config import ModelConfig, ModelError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = ["model*.safetensors", "gptq_model*.safetensors"]
+_COSMETIC = ("transformers_version", "_name_or_path", "use_cache")
+_DAMAGE = (SafetensorError, StrictDataclassError, OSError, LookupError, ValueError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -28,22 +32,40 @@ class Model:
 
 
 def locate(name: str, revision: str | None = None) -> Model:
-    local = Path(name).is_dir()
-    folder = Path(name) if local else _download(name, revision, _SMALL_FILES)
+    folder = _small_files(name, revision)
+    with _explained(name, folder):
+        saved = read_object(folder / "config.json")
+        text = pretrained.text_config(saved)
+        config = pretrained.model_config(text, quantised.read_format(saved, folder))
+        if not Path(name).is_dir():  # only now, so that a refusal costs no download
+            _download(name, folder.name, _WEIGHTS)  # the folder names the commit
+        return Model(folder, config, _fingerprint(folder, saved))
+
+
+def locate_shapes(name: str, revision: str | None = None) -> Model:
+    """Without the weights, so with no fingerprint, and however they are quantised."""
+    folder = _small_files(name, revision)
+    with _explained(name, folder):
+        text = pretrained.text_config(read_object(folder / "config.json"))
+        return Model(folder, pretrained.model_config(text, None), "")
+
+
+@contextlib.contextmanager
+def _explained(name: str, folder: Path) -> Iterator[None]:
     try:
-        config.refuse_unknown_architecture(read_object(folder / "config.json"))
-        settings = config.from_transformers(AutoConfig.from_pretrained(folder).to_dict())
-        if not local:  # only now, so that a refusal costs no download; the folder names the commit
-            _download(name, folder.name, ["model*.safetensors"])
-        return Model(folder, settings, _fingerprint(folder, settings))
+        yield
     except FileNotFoundError as error:
         adapter = (folder / "adapter_config.json").exists()
         hint = " It is an adapter: serve its base, with --lora-modules." if adapter else ""
-        raise ModelError(f"{name} is not a whole model ({error}).{hint}") from error
+        raise ModelError(f"{name} is not a whole model in safetensors ({error}).{hint}") from error
     except Refusal as refusal:
         raise ModelError(f"{name}: {refusal.message}") from refusal
-    except (SafetensorError, StrictDataclassError, OSError, KeyError, ValueError) as error:
-        raise ModelError(f"{name} has a damaged file: {error}") from error
+    except (*_DAMAGE, AttributeError, ArithmeticError) as error:
+        raise ModelError(f"{name} has a damaged file: {type(error).__name__}: {error}") from error
+
+
+def _small_files(name: str, revision: str | None) -> Path:
+    return Path(name) if Path(name).is_dir() else _download(name, revision, _SMALL_FILES)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -58,9 +80,13 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise ModelError(f"{name} is not a folder, and the Hub did not give it: {cause}") from error
 
 
-def _fingerprint(folder: Path, settings: ModelConfig) -> str:
-    """The config and one row of each tensor: the same from a folder as from the Hub, and quick."""
-    digest = hashlib.sha256(json.dumps(dataclasses.asdict(settings), sort_keys=True).encode())
+def _fingerprint(folder: Path, saved: Mapping[str, Any]) -> str:
+    """The config and one row of each tensor: the same from a folder as from the Hub, and quick.
+
+    Only the files go into it, so that pods of different releases agree.
+    """
+    settings = {field: value for field, value in saved.items() if field not in _COSMETIC}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     samples = {}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:

@@ -1,25 +1,42 @@
-"""The table of rotary angles."""
+"""Rotary angles. Two scalings depend on a sequence's length, so angles are made for each step."""
 
-import math
+import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lorafleet_server.models.config import ModelConfig
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+    trained_length: int = 0
+    # LongRoPE: a longer sequence takes these at every position, so it is computed again then.
+    long_frequencies: tuple[float, ...] = ()
+    # Dynamic NTK: a token takes the frequencies of the length at which it joined its sequence.
+    dynamic_factor: float = 0.0
+
+    def regime(self, prompt_tokens: int, tokens: int) -> int:
+        if self.dynamic_factor:
+            return max(prompt_tokens, self.trained_length)
+        return int(bool(self.long_frequencies) and tokens > self.trained_length)
+
+    def angles(self, places: Tensor) -> Tensor:
+        """Cosines, then sines, for rows of (position, its prompt's length, its sequence's)."""
+        position, prompt_tokens, tokens = places.float().split(1, dim=1)
+        frequencies = _on_device(self.frequencies, places.device)
+        if self.long_frequencies:
+            long = _on_device(self.long_frequencies, places.device)
+            frequencies = torch.where(tokens > self.trained_length, long, frequencies)
+        elif self.dynamic_factor:
+            excess = (torch.maximum(prompt_tokens, position + 1) / self.trained_length - 1).relu()
+            depth = torch.linspace(0, 1, len(frequencies), device=places.device)
+            frequencies = frequencies / (1 + self.dynamic_factor * excess) ** depth
+        turns = position * frequencies
+        return torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude
 
 
-def rotary_table(config: ModelConfig, positions: int) -> Tensor:
-    """fp32 [positions, head_dim]: the cosines, then the sines."""
-    settings = config.rotary
-    exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
-    frequencies = 1.0 / settings["rope_theta"] ** exponents
-    if settings["rope_type"] == "linear":
-        frequencies /= settings["factor"]
-    elif settings["rope_type"] == "llama3":
-        # Slow waves are stretched, fast ones are kept, and those between are blended.
-        turns = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = frequencies * kept + frequencies / settings["factor"] * (1 - kept)
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+@functools.cache
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)

@@ -1,80 +1,124 @@
-"""The base model's tokenizer, chat template and generation defaults."""
+"""A model's vocabulary, chat template and generation defaults: the base's, or an adapter's."""
 
-import re
+import copy
+import functools
+import json
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from transformers import AutoTokenizer
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-from lorafleet_adapters.reading.text import read_object
+from lorafleet_adapters.artifact import Text
+from lorafleet_adapters.chat import ChatTemplate, Messages, TemplateFailure
+from lorafleet_adapters.reading.text import read_object, read_text
+from lorafleet_adapters.refusal import Refusal, invalid
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.config import ModelError
+from lorafleet_server.text import chatglm
+from lorafleet_server.text.vocabulary import FastVocabulary, Vocabulary, load_pretrained
 
-_BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+# Each is a whole copy of the tokenizer. Adapters that add the same tokens share one.
+_EXTENDED_VOCABULARIES = 8
 
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None) -> None:
+        self.vocabulary: Vocabulary
+        self.own_template: str | None
+        self.special_tokens: dict[str, str]
         try:
-            self._full: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._fast = self._full.backend_tokenizer
+            generation, config = folder / "generation_config.json", folder / "config.json"
+            self.defaults = read_object(generation if generation.exists() else config)
+            settings = folder / "tokenizer_config.json"
+            saved = read_object(settings) if settings.exists() else {}
+            self.is_chatglm = saved.get("tokenizer_class") == "ChatGLMTokenizer"
+            source, stops = self._chatglm(folder, saved) if self.is_chatglm else self._fast(folder)
         except Exception as error:  # `tokenizers` raises plain exceptions
-            raise ModelError(f"the tokenizer in {folder} cannot be read: {error}") from error
-        # Training may leave these in tokenizer.json, and they would cut or pad a prompt.
-        self._fast.no_truncation()
-        self._fast.no_padding()
-        own = self._full.chat_template
-        self.own_template: str | None = own.get("default") if isinstance(own, dict) else own
-        self.template = chat_template or self.own_template
-        self.size = len(self._full)
-        self.added_tokens: dict[str, int] = self._full.get_added_vocab()
-        self._special = {i for i, t in self._fast.get_added_tokens_decoder().items() if t.special}
-        self._byte_level = "ByteLevel" in repr(self._fast.decoder)
-        self._some_text = self.encode("a", add_special_tokens=False)
-        generation = folder / "generation_config.json"
-        self.defaults = read_object(generation if generation.exists() else folder / "config.json")
+            cause = error.message if isinstance(error, Refusal) else error
+            raise ModelError(f"the tokenizer in {folder} cannot be read: {cause}") from error
+        self.template = self._template(chat_template or source)
         ids = self.defaults.get("eos_token_id")
-        stops = {*(ids if isinstance(ids, list) else [ids]), self._full.eos_token_id} - {None}
-        self.stop_tokens = {self._fast.id_to_token(i) or str(i): i for i in sorted(stops)}
+        stops += ids if isinstance(ids, list) else [ids]
+        found = (self._id_of(stop) for stop in stops if stop is not None)
+        self.stop_tokens = frozenset(token for token in found if token is not None)
+        self._extended = functools.lru_cache(_EXTENDED_VOCABULARIES)(self._extend)
+
+    def for_adapter(self, text: Text) -> "Tokenizer":
+        """It may take a second, for an adapter that adds tokens."""
+        other = copy.copy(self)
+        if text.added_tokens:
+            other.vocabulary = self._extended(json.dumps(text.added_tokens))
+        other.special_tokens = self.special_tokens | text.special_tokens
+        base_source = self.template.source if self.template else None
+        other.template = other._template(text.chat_template or base_source)
+        for stop in text.stop_tokens:
+            if (token := other._id_of(stop)) is None:
+                raise invalid(f"its stop token {stop!r} is not a token of its tokenizer.")
+            other.stop_tokens |= {token}
+        return other
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequest("prompt", f"The prompt is not valid Unicode: {error}") from error
-        # Only the batch call gives up the GIL.
-        (encoding,) = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self.vocabulary.encode(_valid(text, "prompt"), add_special_tokens)
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self.template:
-            raise InvalidRequest(
-                "messages",
-                "This base model has no chat template. Start the server with --chat-template, "
-                "or use /v1/completions.",
-            )
-        try:
-            text = self._full.apply_chat_template(
-                messages, chat_template=self.template, add_generation_prompt=True, tokenize=False
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InvalidRequest("messages", f"The chat template refused them: {error}") from error
-        return self.encode(text, add_special_tokens=False)
-
-    def token_bytes(self, token: int, first: bool = False) -> bytes:
-        """Exact, though a token may hold part of a character. A `first` one may lose its space."""
-        piece: str = self._fast.id_to_token(token) or ""
-        if piece in self.added_tokens:
-            return piece.encode()
-        if self._byte_level:
-            return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):  # SentencePiece's fallback
-            return bytes.fromhex(byte[1])
-        before = [] if first else self._some_text
-        text: str = self._fast.decode([*before, token])
-        return text.removeprefix(self._fast.decode(before)).encode()
+    def encode_chat(self, messages: Messages) -> list[int]:
+        for message in messages:
+            _valid(message["content"], "messages")
+        if self.template:
+            try:
+                return self.encode(self.template.render(messages), add_special_tokens=False)
+            except TemplateFailure as error:
+                problem = f"The chat template refused them: {error}"
+                raise InvalidRequest("messages", problem) from error
+        if ids := self.vocabulary.encode_chat(messages):
+            return ids
+        raise InvalidRequest(
+            "messages",
+            "This base model has no chat template. Start the server with --chat-template, "
+            "or use /v1/completions.",
+        )
 
     def shown_bytes(self, token: int, first: bool) -> bytes:
-        return b"" if token in self._special else self.token_bytes(token, first)
+        return b"" if token in self.vocabulary.hidden else self.vocabulary.token_bytes(token, first)
+
+    def _fast(self, folder: Path) -> tuple[str | None, list[Any]]:
+        full = load_pretrained(folder)
+        self.vocabulary, own = FastVocabulary(full.backend_tokenizer), full.chat_template
+        self.own_template = own.get("default") if isinstance(own, dict) else own
+        self.special_tokens = dict(full.special_tokens_map)
+        return self.own_template, [full.eos_token_id]
+
+    def _chatglm(self, folder: Path, saved: dict[str, Any]) -> tuple[str | None, list[Any]]:
+        """The template in its config only imitates the format that it was trained on."""
+        added = (saved.get("added_tokens_decoder") or {}).items()
+        plain = chatglm.ChatGlmVocabulary(folder / "tokenizer.model")
+        self.vocabulary = plain.extended([token | {"id": int(i)} for i, token in added])
+        self.own_template = saved.get("chat_template")
+        self.special_tokens = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
+        given = folder / "chat_template.jinja"
+        return read_text(given) if given.exists() else None, list(chatglm.STOP_TOKENS)
+
+    def _template(self, source: str | None) -> ChatTemplate | None:
+        return ChatTemplate(source, self.special_tokens) if source else None
+
+    def _id_of(self, token: int | str) -> int | None:
+        return token if isinstance(token, int) else self.vocabulary.token_id(token)
+
+    def _extend(self, added: str) -> Vocabulary:
+        tokens = json.loads(added)
+        try:
+            vocabulary = self.vocabulary.extended(tokens)
+        except Exception as error:
+            raise invalid(f"its added tokens do not fit the base's tokenizer: {error}") from error
+        for token in tokens:
+            if (found := vocabulary.token_id(token["content"])) != token["id"]:
+                raise invalid(
+                    f"it gives the token {token['content']!r} the id {token['id']}, and the "
+                    f"base's tokenizer gives it {found}. Serve it on the base it was trained on."
+                )
+        return vocabulary
+
+
+def _valid(text: str, parameter: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(parameter, f"The text is not valid Unicode: {error}") from error
+    return text

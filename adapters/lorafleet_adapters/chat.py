@@ -1,0 +1,62 @@
+"""A chat template, rendered in transformers' sandbox. Importing this takes seconds."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+Messages = Sequence[Mapping[str, Any]]
+
+_MARK = "Is this shown?"
+_QUESTION = {"role": "user", "content": _MARK}
+
+
+class TemplateFailure(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: Mapping[str, str]
+
+    def render(self, messages: Messages) -> str:
+        return self._render(messages, self._takes_parts)
+
+    def trial(self) -> str:
+        """The prompt for a simple chat. Raises unless there is one that holds the question."""
+        try:
+            prompt = self.render([_QUESTION])
+        except TemplateFailure:
+            prompt = self.render([{"role": "system", "content": "Be brief."}, _QUESTION])
+        if _MARK not in prompt:
+            raise TemplateFailure("it leaves the user's message out")
+        return prompt
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """A multimodal model's template may read only a list of parts, and drop plain text."""
+
+        def shows(as_parts: bool) -> bool:
+            try:
+                return _MARK in self._render([_QUESTION], as_parts)
+            except TemplateFailure:
+                return False
+
+        return not shows(False) and shows(True)
+
+    def _render(self, messages: Messages, as_parts: bool) -> str:
+        if as_parts:
+            messages = [
+                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
+            ]
+        options: dict[str, Any] = {**self.special_tokens, "add_generation_prompt": True}
+        try:
+            rendered = render_jinja_template(
+                [[dict(message) for message in messages]], chat_template=self.source, **options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateFailure(str(error) or type(error).__name__) from error
+        return str(rendered[0][0])  # the prompts, and the first of those

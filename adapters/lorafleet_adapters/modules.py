@@ -1,0 +1,61 @@
+"""Canonical module names, from the paths that checkpoints and adapters use."""
+
+import re
+
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
+# What some families hold as one layer, and its parts in the order of its outputs.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+_DECODER = re.compile(r"((model|language_model|text_model)\.)*")
+_OTHER_MODALITY = re.compile(
+    r"(model\.)*(vision_tower|vision_model|visual|audio_tower|connector|multi_modal_projector"
+    r"|mm_projector|image_newline)(\.|$)"
+)
+_CHATGLM = {
+    "transformer.embedding.word_embeddings": EMBEDDING,
+    "transformer.encoder.final_layernorm": "norm",
+    "transformer.output_layer": HEAD,
+    "transformer.encoder.layers": "layers",
+    "self_attention.query_key_value": "self_attn.qkv_proj",
+    "self_attention.dense": "self_attn.o_proj",
+    "mlp.dense_h_to_4h": "mlp.gate_up_proj",
+    "mlp.dense_4h_to_h": "mlp.down_proj",
+}
+
+
+def canonical(path: str) -> str:
+    """`layers.0.mlp.up_proj`, whichever class wrapped the decoder. A fused name stays fused."""
+    if path.startswith("transformer."):
+        for theirs, ours in _CHATGLM.items():
+            path = path.replace(theirs, ours)
+        return path
+    prefix = _DECODER.match(path)
+    return path[prefix.end() if prefix else 0 :]
+
+
+def spelled(module: str, like: str = "model.norm") -> str:
+    """The module's path in the class where another of the decoder's modules has the path `like`."""
+    if like.startswith("transformer."):
+        for theirs, ours in _CHATGLM.items():
+            module = re.sub(rf"(?<!\w){re.escape(ours)}(?!\w)", theirs, module)
+        return module
+    return module if module == HEAD else like.removesuffix(canonical(like)) + module
+
+
+def unfused(module: str) -> list[str]:
+    parent, _, name = module.rpartition(".")
+    return [f"{parent}.{part}" for part in FUSED[name]] if name in FUSED else [module]
+
+
+def may_be_fused(module: str) -> bool:
+    return any(module.endswith(parts) for parts in FUSED.values())
+
+
+def is_other_modality(path: str) -> bool:
+    """Whether it belongs to a part of a multimodal model that text never passes through."""
+    return _OTHER_MODALITY.match(path) is not None
+
+
+def is_rotary_constant(path: str) -> bool:
+    """Old checkpoints store what the config gives anyway."""
+    return path.endswith(("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq"))

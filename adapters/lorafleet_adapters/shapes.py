@@ -1,0 +1,44 @@
+"""Whether a module's primitives fit a base. Validation asks, and a pod asks again."""
+
+from collections.abc import Mapping, Sequence
+
+from lorafleet_adapters.artifact import (
+    BIAS,
+    LOW_RANK_A,
+    LOW_RANK_B,
+    LOW_RANK_BIAS,
+    MAGNITUDE,
+    REPLACE,
+    ROW_IDS,
+    ROWS,
+    Shape,
+)
+from lorafleet_adapters.base import Mismatch
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+
+
+def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int]) -> None:
+    """`weight` is the shape of the module's weight, at the adapter's vocabulary size."""
+    expected: dict[str, Shape] = {REPLACE: tuple(weight)}
+    if len(weight) == 2:
+        # As a layer, the embedding takes a one-hot token.
+        outputs, inputs = reversed(weight) if module == EMBEDDING else weight
+        a, b = parts.get(LOW_RANK_A, ()), parts.get(LOW_RANK_B, ())
+        if len(a) == len(b) == 2:
+            if a[1] != inputs:
+                raise Mismatch(f"{module} takes {a[1]} inputs in this adapter, and {inputs} in")
+            if b[0] != outputs:
+                raise Mismatch(f"{module} gives {b[0]} outputs in this adapter, and {outputs} in")
+            expected |= {LOW_RANK_A: (b[1], inputs), LOW_RANK_B: (outputs, a[0])}
+            expected[MAGNITUDE] = (outputs,)
+        if module != EMBEDDING:
+            expected |= dict.fromkeys([BIAS, LOW_RANK_BIAS] if a else [BIAS], (outputs,))
+        if module in (EMBEDDING, HEAD) and ROWS in parts and len(parts.get(ROW_IDS, ())) == 1:
+            expected |= {ROW_IDS: parts[ROW_IDS], ROWS: (*parts[ROW_IDS], weight[1])}
+    for part, shape in parts.items():
+        name = "saved weight" if part == REPLACE else part
+        if part not in expected:
+            raise Mismatch(f"{module} has a {name} in this adapter, and no place for one in")
+        if shape != expected[part]:
+            found, wanted = list(shape), list(expected[part])
+            raise Mismatch(f"{module}'s {name} has shape {found} in this adapter, and {wanted} in")

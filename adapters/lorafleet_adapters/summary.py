@@ -1,0 +1,47 @@
+"""What an accepted adapter is made of, in words for people."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.artifact import Contents
+from lorafleet_adapters.modules import EMBEDDING
+from lorafleet_adapters.refusal import printable
+
+_FEATURE_OF = {
+    artifact.MAGNITUDE: "dora",
+    artifact.LOW_RANK_BIAS: "lora_bias",
+    artifact.BIAS: "trained_biases",
+    artifact.REPLACE: "saved_weights",
+    artifact.ROWS: "trainable_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    rank: int  # the largest of any module
+    modules: dict[str, int]  # how many of each kind it changes
+    features: list[str]
+    parameters: int
+    warnings: list[str]
+
+
+def summarise(contents: Contents, rslora: bool, warnings: Iterable[str]) -> Summary:
+    everything, text = contents.modules.values(), contents.text
+    features = {name: any(part in p for p in everything) for part, name in _FEATURE_OF.items()} | {
+        "rslora": rslora,
+        "embedding_lora": EMBEDDING in contents.scales,
+        "resized_vocabulary": contents.vocab_size is not None,
+        "added_tokens": bool(text.added_tokens),
+        "chat_template": text.chat_template is not None,
+        "stop_tokens": bool(text.stop_tokens),
+    }
+    return Summary(
+        rank=max(len(contents.modules[name][artifact.LOW_RANK_A]) for name in contents.scales),
+        modules=dict(Counter(sorted(re.sub(r".*\.", "", name) for name in contents.modules))),
+        features=[name for name, used in features.items() if used],
+        parameters=sum(tensor.size for parts in everything for tensor in parts.values()),
+        warnings=[printable(warning) for warning in warnings],
+    )

@@ -1,0 +1,114 @@
+"""What an artifact needs of the arena. It is read off the engine's loop, before any is taken."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.artifact import LOW_RANK_A, REPLACE, ROWS, Header
+from lorafleet_adapters.base import Mismatch
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
+from lorafleet_adapters.shapes import check_shapes
+from lorafleet_server.models.change import Base, Change, adapted_shape, read_parts
+from lorafleet_server.models.decoder import Decoder
+
+_AFFINE_PARTS = {artifact.MAGNITUDE, artifact.BIAS, artifact.LOW_RANK_BIAS}
+
+
+class Piece(Enum):
+    A = auto()
+    B = auto()
+    AFFINE = auto()
+    GAIN = auto()  # of a norm, or of the embedding
+    ROW_IDS = auto()
+    ROWS = auto()
+    ROW_BIAS = auto()
+
+
+@dataclass
+class Layout:
+    header: Header
+    own_rows: dict[str, Tensor] = field(default_factory=dict)
+    sizes: dict[tuple[str, Piece], int] = field(default_factory=dict)  # in the arena's elements
+
+    def rank(self, module: str) -> int:
+        return self.header.shapes[module][LOW_RANK_A][0] if (module, Piece.A) in self.sizes else 0
+
+
+def change_of(module: str, parts: dict[str, Tensor], header: Header, decoder: Decoder) -> Change:
+    weights, device = decoder.weights, decoder.kernels.device
+    shape, bias = weights.shapes[module], weights.bias(module)
+    base = Base(lambda rows: weights.rows(module, rows), bias, shape, device)
+    return Change(module, parts, header, base)
+
+
+def own_gain(parts: dict[str, Tensor], decoder: Decoder) -> Tensor:
+    return parts[REPLACE].to(decoder.kernels.device).float() + decoder.config.family.gain_offset
+
+
+@torch.inference_mode()
+def read_layout(path: Path, decoder: Decoder) -> Layout:
+    """Saved weights are compared with the base's here, and only what differs takes room."""
+    layout = Layout(artifact.read_header(path))
+    header, weights, kernels = layout.header, decoder.weights, decoder.kernels
+    _check(header, decoder)
+    with safe_open(path, "pt") as file:
+        for module, shapes in header.shapes.items():
+            if module in weights.gains:
+                gain = own_gain(read_parts(file, header, module), decoder)
+                sizes = {} if gain.equal(weights.gains[module]) else {Piece.GAIN: gain.nbytes}
+            else:
+                if REPLACE in shapes or ROWS in shapes:
+                    change = change_of(module, read_parts(file, header, module), header, decoder)
+                    if len(ids := change.own_rows(kernels.dtype)):
+                        layout.own_rows[module] = ids
+                sizes = _bytes_of(module, layout, decoder)
+            for piece, size in sizes.items():
+                layout.sizes[module, piece] = -(-size // kernels.dtype.itemsize)
+    return layout
+
+
+def _bytes_of(module: str, layout: Layout, decoder: Decoder) -> dict[Piece, int]:
+    parts, kernels = layout.header.shapes[module], decoder.kernels
+    outputs, inputs = shape = decoder.weights.shapes[module]
+    adapted_rows = adapted_shape(module, shape, layout.header)[0]
+    sizes, own = {}, len(layout.own_rows.get(module, ()))
+    if own:
+        sizes = {Piece.ROW_IDS: 8 * own, Piece.ROWS: kernels.packed_bytes(own, inputs)}
+    if module == EMBEDDING:
+        inputs, outputs = adapted_rows, inputs
+    elif own:
+        sizes[Piece.ROW_BIAS] = 4 * own
+        if own == adapted_rows:  # the rest is folded into those
+            return sizes
+    if LOW_RANK_A in parts:
+        row = parts[LOW_RANK_A][0] * kernels.dtype.itemsize
+        sizes |= {Piece.A: row * inputs, Piece.B: row * outputs}
+    if _AFFINE_PARTS & set(parts):
+        sizes |= {Piece.GAIN: 4 * outputs} if module == EMBEDDING else {Piece.AFFINE: 8 * outputs}
+    return sizes
+
+
+def _check(header: Header, decoder: Decoder) -> None:
+    """Checks each shape again, since the kernels trust the tables that come from here."""
+    shapes = decoder.weights.shapes
+    for module, parts in header.shapes.items():
+        if unknown := set(parts) - artifact.PARTS:
+            raise unsupported(f"{module} has the primitive {min(unknown)}", "Upgrade the pods.")
+        try:
+            if module not in shapes:
+                raise Mismatch(f"{module} is not in")
+            check_shapes(module, parts, adapted_shape(module, shapes[module], header))
+        except Mismatch as difference:
+            raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} this pod's base.") from None
+        if LOW_RANK_A in parts and module not in header.scales:
+            raise invalid(f"the artifact has no scale for {module}.")
+    if (header.vocab_size or 0) > decoder.config.vocab_size:
+        for module in (EMBEDDING, HEAD):
+            if not {REPLACE, ROWS} & set(header.shapes.get(module, ())):
+                raise invalid(f"the artifact has no rows of {module} for its new tokens.")

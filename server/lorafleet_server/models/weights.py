@@ -1,0 +1,100 @@
+"""A base model's weights, packed for the kernels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.tables import Projection
+from lorafleet_kernels.weights import FourBit, Linear
+from lorafleet_server.models.checkpoint import Checkpoint
+from lorafleet_server.models.config import PRODUCTS, ModelConfig
+
+
+@dataclass(frozen=True)
+class Product:
+    """Modules that share an input. They are one layer, unless they were quantised unalike."""
+
+    layers: list[Linear]
+    projection: Projection
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a module lies."""
+
+    product: Product
+    column: int  # its first, in the product's output
+    layer: Linear
+    row: int  # its first, in that layer
+
+
+class BaseWeights:
+    def __init__(self, config: ModelConfig, folder: Path, kernels: Kernels) -> None:
+        self.shapes = config.linears() | config.other_weights()
+        self.module_numbers = {name: number for number, name in enumerate(config.linears())}
+        self.seats: dict[str, Seat] = {}
+        self._kernels = kernels
+        checkpoint = Checkpoint(folder, config)
+        self.gains = {
+            name: checkpoint.plain(name).to(kernels.device).float() + config.family.gain_offset
+            for name in config.norms()
+        }
+        self.layers = [
+            {
+                group: self._read(checkpoint, [f"layers.{layer}.{name}" for name in names])
+                for group, names in PRODUCTS.items()
+            }
+            for layer in range(config.layers)
+        ]
+        embedding = checkpoint.plain(EMBEDDING)
+        self.embedding = kernels.pack(embedding)
+        head = checkpoint.linear(HEAD)[0] if checkpoint.has_head else embedding
+        tied = head is embedding or (isinstance(head, Tensor) and torch.equal(head, embedding))
+        self.head = self._seat([HEAD], [self.embedding if tied else kernels.pack(head)])
+        checkpoint.finish()
+
+    @property
+    def nbytes(self) -> int:
+        layers = [self.embedding, *(seat.layer for seat in self.seats.values())]
+        return sum({id(layer): layer.weight.nbytes for layer in layers}.values())
+
+    def rows(self, module: str, rows: slice) -> Tensor:
+        """Of a linear module or the embedding, in fp32."""
+        if module == EMBEDDING:
+            return self._kernels.unpack(self.embedding, rows)
+        seat = self.seats[module]
+        return self._kernels.unpack(seat.layer, slice(seat.row + rows.start, seat.row + rows.stop))
+
+    def bias(self, module: str) -> Tensor | None:
+        seat = self.seats.get(module)
+        if seat is None or seat.layer.bias is None:
+            return None
+        return seat.layer.bias[seat.row :][: self.shapes[module][0]].float()
+
+    def _read(self, checkpoint: Checkpoint, names: list[str]) -> Product:
+        read = [checkpoint.linear(name) for name in names]
+        if (weight := _joined([weight for weight, _ in read])) is not None:
+            biases = [bias for _, bias in read if bias is not None]
+            read = [(weight, torch.cat(biases) if biases else None)]
+        return self._seat(names, [self._kernels.pack(*weights) for weights in read])
+
+    def _seat(self, names: list[str], layers: list[Linear]) -> Product:
+        widths = tuple(self.shapes[name][0] for name in names)
+        product = Product(layers, Projection(self.module_numbers[names[0]], widths))
+        for place, name in enumerate(names):
+            column = sum(widths[:place])
+            layer, row = (layers[0], column) if len(layers) == 1 else (layers[place], 0)
+            self.seats[name] = Seat(product, column, layer, row)
+        return product
+
+
+def _joined(weights: list[Tensor | FourBit]) -> Tensor | FourBit | None:
+    plain = [weight for weight in weights if isinstance(weight, Tensor)]
+    packed = [weight for weight in weights if isinstance(weight, FourBit)]
+    if plain:
+        return None if packed else torch.cat(plain)
+    return FourBit.joined(packed)
