@@ -5,13 +5,14 @@ import sys
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NAMED_BASE = "[default: the one that the adapter names]"
 
 app = typer.Typer(
     help="Serve fleets of LoRA adapters. If it says Ready, it answers as PEFT would.",
@@ -181,6 +182,44 @@ def router(
     _run(start)
 
 
+@app.command(epilog="Example: lorafleet check examples/sql.yaml examples/adapters/pirate")
+def check(
+    targets: Annotated[
+        list[str],
+        Argument(metavar="URI_OR_MANIFEST...", help="Adapters, manifests, or folders of those."),
+    ],
+    base: Annotated[
+        str | None,
+        Option(help=f"A model, or a file with a pod's GET /admin/base. {_NAMED_BASE}"),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for a pipeline.")] = False,
+) -> None:
+    """Give the operator's verdict, without the base's weights. Exits with 1 on a refusal."""
+    from lorafleet.check import check
+
+    _finish(lambda: check(targets, base, as_json))
+
+
+@app.command(epilog="Example: lorafleet merge examples/adapters/sql --output sql-model")
+def merge(
+    adapter: Annotated[str, Argument(metavar="URI", help="A Hub id, a folder or a URI.")],
+    output: Annotated[Path, Option(help="A new or an empty folder.")],
+    base: Annotated[str | None, Option(help=f"A Hub id or a folder. {_NAMED_BASE}")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"],
+        Option(help="The half types round away part of what the adapter adds."),
+    ] = "float32",
+) -> None:
+    """Write a base and an adapter as one model that transformers loads."""
+    from lorafleet.merge import run
+
+    async def start() -> bool:
+        await run(adapter, base, dtype, output)
+        return True
+
+    _finish(start)
+
+
 def _modules(pairs: list[str]) -> dict[str, str]:
     modules: dict[str, str] = {}
     for pair in pairs:
@@ -190,6 +229,17 @@ def _modules(pairs: list[str]) -> dict[str, str]:
             raise typer.BadParameter(f"{pair!r} {problem}", param_hint="--lora-modules")
         modules[name] = location
     return modules
+
+
+def _finish(start: Callable[[], Awaitable[bool]]) -> None:
+    """For a command with an end. Unlike a server, it has failed if a signal stops it."""
+    results = []
+
+    async def keep() -> None:
+        results.append(await start())
+
+    _run(keep)
+    raise typer.Exit(0 if results == [True] else 1)
 
 
 def _run(start: Callable[[], Awaitable[None]]) -> None:

@@ -1,0 +1,50 @@
+"""The base that `lorafleet check` and `lorafleet merge` judge an adapter against."""
+
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.reading import config
+from lorafleet_adapters.reading.text import read_object
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.sources.files import CONFIG
+from lorafleet_adapters.sources.location import Fetched
+from lorafleet_fleet.web import describe_problem
+
+
+class UnusableBase(Exception):
+    pass
+
+
+def named_by(adapter: Fetched) -> str:
+    name = config.named_base(read_object(adapter.folder / CONFIG))
+    if not name:
+        raise UnusableBase("the adapter names no base. Give one with --base.")
+    return name
+
+
+def description_of(base: str) -> BaseDescription:
+    """Of a model, whose weights are not needed, or from a pool's saved description."""
+    if Path(base).is_file():
+        try:
+            return TypeAdapter(BaseDescription).validate_python(read_object(Path(base)))
+        except (Refusal, ValidationError, OSError) as error:
+            problem = (
+                describe_problem(error.errors()) if isinstance(error, ValidationError) else error
+            )
+            message = f"{base} is not what a pod's GET /admin/base gives ({problem})."
+            raise UnusableBase(message) from error
+    # These take seconds, which a saved description saves.
+    from lorafleet_server.description import describe
+    from lorafleet_server.models.config import ModelError
+    from lorafleet_server.models.locate import locate_shapes
+    from lorafleet_server.text.tokenizer import Tokenizer
+
+    try:
+        model = locate_shapes(base)
+        return describe(base, model, Tokenizer(model.folder, None))
+    except ModelError as error:
+        raise UnusableBase(
+            f"cannot use the base {base}: {error} Give another with --base."
+        ) from error

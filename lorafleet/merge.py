@@ -1,0 +1,52 @@
+"""`lorafleet merge`. The output folder appears whole or not at all."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from lorafleet import bases
+from lorafleet_adapters.pipeline import Pipeline, fetched
+from lorafleet_adapters.refusal import Refusal, printable
+from lorafleet_adapters.sources.location import trusted_source
+from lorafleet_adapters.store import Store
+from lorafleet_adapters.threads import in_own_thread
+from lorafleet_fleet.web import StartupError
+from lorafleet_server.description import describe
+from lorafleet_server.merge import merge
+from lorafleet_server.models.config import ModelError
+from lorafleet_server.models.locate import locate
+from lorafleet_server.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+async def run(adapter: str, base: str | None, dtype: str, output: Path) -> None:
+    try:
+        output = output.resolve()
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise StartupError(f"{output} is there already. Name a new or an empty folder.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".lorafleet-", dir=output.parent) as scratch:
+            model = Path(scratch, "model")
+            model.mkdir()
+            await _write(adapter, base, dtype, Pipeline(Store(Path(scratch))), model)
+            model.replace(output)
+    except (Refusal, ModelError, bases.UnusableBase, OSError) as error:
+        raise StartupError(printable(f"cannot merge {adapter}: {error}")) from error
+    log.info("Wrote %s, in %s.", output, dtype)
+
+
+async def _write(adapter: str, base: str | None, dtype: str, line: Pipeline, output: Path) -> None:
+    try:
+        async with fetched(trusted_source(adapter)) as files:
+            name = base or bases.named_by(files)
+            model = await in_own_thread(lambda: locate(name))
+            tokenizer = Tokenizer(model.folder, None)
+            prepared = await line.validate(files, describe(name, model, tokenizer))
+    finally:
+        await line.close()
+    for warning in prepared.summary.warnings:
+        log.warning("%s: %s", printable(adapter), warning)
+    log.info("Merging into the language model of %s.", printable(name))
+    artifact = line.store.path(prepared.digest)
+    await in_own_thread(lambda: merge(model, tokenizer, artifact, dtype, output))

@@ -1,0 +1,157 @@
+"""A base and an artifact as one model, in the layout of the family's own class in transformers."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from lorafleet_adapters import modules
+from lorafleet_adapters.artifact import LOW_RANK_BIAS, REPLACE, Header, Text, read_header
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_adapters.reading.text import read_object
+from lorafleet_adapters.refusal import Reason, Refusal, invalid
+from lorafleet_kernels.weights import FourBit
+from lorafleet_server.models import pretrained
+from lorafleet_server.models.change import Base, Change, read_parts
+from lorafleet_server.models.checkpoint import Checkpoint, Weights
+from lorafleet_server.models.config import ModelConfig
+from lorafleet_server.models.locate import Model
+from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.vocabulary import FastVocabulary, load_pretrained
+
+SHARD_BYTES = 2 << 30
+
+
+def merge(model: Model, tokenizer: Tokenizer, artifact: Path, dtype: str, output: Path) -> None:
+    """`output` is an empty folder."""
+    header, config = read_header(artifact), model.config
+    for module, parts in header.shapes.items():
+        if LOW_RANK_BIAS in parts and module not in config.biases():
+            raise Refusal(
+                Reason.UNSUPPORTED_FEATURE,
+                f"{module} has a bias on lora_B, and the base's layer has no bias to take it. "
+                "Serve the adapter as it is.",
+            )
+    adapted = tokenizer.for_adapter(header.text)
+    with safe_open(artifact, "pt") as file:
+        merger = _Merger(Checkpoint(model.folder, config), config, file, header, dtype)
+        _write_shards(merger.tensors(), output)
+
+    settings = pretrained.text_config(read_object(model.folder / "config.json"))
+    for field in ("quantization_config", "compression_config", "auto_map"):
+        vars(settings).pop(field, None)
+    settings.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings.model_type]]
+    settings.vocab_size = header.vocab_size or config.vocab_size
+    settings.tie_word_embeddings, settings.dtype = merger.tied, dtype
+    settings.save_pretrained(output)
+    has_defaults = (model.folder / "generation_config.json").exists()
+    defaults = tokenizer.defaults if has_defaults else {}
+    stops = {"eos_token_id": sorted(adapted.stop_tokens) or None}
+    _write_json(output / "generation_config.json", defaults | stops)
+    _write_tokenizer(model.folder, adapted, header.text, output)
+
+
+class _Merger:
+    def __init__(
+        self, checkpoint: Checkpoint, config: ModelConfig, file: Any, header: Header, dtype: str
+    ) -> None:
+        self.tied = False  # known once `tensors` has ended
+        self._checkpoint = checkpoint
+        self._config = config
+        self._file = file
+        self._header = header
+        self._dtype: torch.dtype = getattr(torch, dtype)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        checkpoint, config = self._checkpoint, self._config
+        for norm in config.norms():
+            weight = read_parts(self._file, self._header, norm).get(REPLACE, checkpoint.plain(norm))
+            yield f"model.{norm}.weight", self._narrow(norm, weight)
+        for layer in dict.fromkeys(map(self._layer_of, list(config.linears())[:-1])):
+            merged = [self._merged(m, checkpoint.linear(m)) for m in modules.unfused(layer)]
+            yield f"model.{layer}.weight", torch.cat([weight for weight, _ in merged])
+            if biases := [bias for _, bias in merged if bias is not None]:
+                yield f"model.{layer}.bias", torch.cat(biases)
+        plain = checkpoint.plain(EMBEDDING), None
+        embedding, _ = self._merged(EMBEDDING, plain)
+        head, _ = self._merged(HEAD, checkpoint.linear(HEAD) if checkpoint.has_head else plain)
+        checkpoint.finish()
+        self.tied = config.tied_head and torch.equal(head, embedding)
+        yield f"model.{EMBEDDING}.weight", embedding
+        if not self.tied:
+            yield f"{HEAD}.weight", head
+
+    def _layer_of(self, module: str) -> str:
+        parent, _, name = module.rpartition(".")
+        fused = (layer for layer in self._config.family.fused if name in modules.FUSED[layer])
+        return f"{parent}.{next(fused, name)}"
+
+    def _merged(self, module: str, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        weight, bias = weights
+
+        def rows(span: slice) -> Tensor:
+            if isinstance(weight, FourBit):
+                return weight.outputs(span).dense()
+            return weight[span].float()
+
+        base = Base(
+            rows, None if bias is None else bias.float(), [*weight.shape], torch.device("cpu")
+        )
+        change = Change(module, read_parts(self._file, self._header, module), self._header, base)
+        merged = torch.cat([self._narrow(module, change.merged(span)) for span in change.blocks()])
+        return merged, None if bias is None else self._narrow(module, change.bias())
+
+    def _narrow(self, module: str, tensor: Tensor) -> Tensor:
+        narrow = tensor.to(self._dtype, copy=True)
+        if not narrow.isfinite().all():
+            raise invalid(f"{module} is not finite in {self._dtype}. Use a wider --dtype.")
+        return narrow
+
+
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path) -> None:
+    files: dict[str, str] = {}
+    shard: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        name = f"model-{len(set(files.values())) + 1:05}.safetensors"
+        save_file(shard, output / name, metadata={"format": "pt"})
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    total = 0
+    for key, tensor in tensors:
+        if shard and sum(held.nbytes for held in (*shard.values(), tensor)) > SHARD_BYTES:
+            flush()
+        shard[key], total = tensor.contiguous(), total + tensor.nbytes
+    flush()
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    _write_json(output / "model.safetensors.index.json", index)
+
+
+def _write_tokenizer(base: Path, adapted: Tokenizer, text: Text, output: Path) -> None:
+    if isinstance(adapted.vocabulary, FastVocabulary):
+        load_pretrained(base).save_pretrained(output)
+        if text.added_tokens:
+            adapted.vocabulary.fast.save(str(output / "tokenizer.json"))
+    else:
+        for path in base.glob("tokeniz*"):
+            shutil.copyfile(path, output / path.name)
+    settings = read_object(output / "tokenizer_config.json")
+    settings.update(text.special_tokens)
+    if "added_tokens_decoder" in settings or adapted.is_chatglm:
+        added = {str(t["id"]): {k: t[k] for k in t if k != "id"} for t in text.added_tokens}
+        settings["added_tokens_decoder"] = settings.get("added_tokens_decoder", {}) | added
+    _write_json(output / "tokenizer_config.json", settings)
+    if adapted.template:
+        (output / "chat_template.jinja").write_text(adapted.template.source, encoding="utf-8")
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,96 @@
+import dataclasses
+import json
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+from lorafleet import cli
+from support import models
+from support.control_plane import manifest
+from support.engines import description, digest
+
+pytestmark = pytest.mark.slow
+
+
+def run(*arguments):
+    return CliRunner().invoke(cli.app, ["check", *map(str, arguments)], catch_exceptions=False)
+
+
+def verdicts(*arguments):
+    result = run(*arguments, "--json")
+    report = json.loads(result.stdout)
+    assert report["ok"] == (result.exit_code == 0) and result.exit_code in (0, 1)
+    return report["adapters"]
+
+
+def test_it_describes_an_adapter_with_no_base_weights_and_gives_the_operators_digest(
+    base, tmp_path
+):
+    shapes = shutil.copytree(
+        base, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    lora = {
+        "use_dora": True,
+        "target_modules": ["q_proj"],
+        "rank_pattern": {"1.self_attn.q_proj": 6},
+    }
+    adapter = models.make_adapter(base, tmp_path / "a", **lora)
+    (verdict,) = verdicts(adapter, "--base", shapes)
+    assert verdict["digest"] == digest(adapter, description(base))
+    assert (verdict["rank"], verdict["modules"], verdict["features"]) == (
+        6,
+        {"q_proj": 2},
+        ["dora"],
+    )
+    assert verdict["memoryBytes"] == 2 * (10 * 144 + 2 * 72)
+    words = run(adapter).stdout  # against the base that the adapter names
+    assert f"OK on {base}" in words and "2 q_proj" in words and "warning" not in words
+
+
+def test_one_refusal_fails_the_run_and_hides_no_other_verdict(adapters, tmp_path):
+    broken = models.edited(adapters["plain"], tmp_path / "broken", config={"r": 5})
+    lost = {"base_model_name_or_path": str(tmp_path / "a" / "b")}
+    targets = [
+        broken,
+        tmp_path / "nowhere",
+        models.edited(adapters["plain"], tmp_path / "nameless", {"base_model_name_or_path": None}),
+        models.edited(adapters["plain"], tmp_path / "lost", lost),
+        models.edited(adapters["plain"], tmp_path / "ia3", lost | {"peft_type": "IA3"}),
+        adapters["plain"],
+    ]
+    found = verdicts(*targets)
+    assert [verdict.get("reason") for verdict in found] == [
+        *("InvalidAdapter", "SourceNotFound", "UnusableBase", "UnusableBase"),
+        *("UnsupportedFeature", None),
+    ]
+    assert "--base" in found[2]["message"] and "--base" in found[3]["message"]
+    result = run(broken)
+    assert result.exit_code == 1 and "InvalidAdapter: layers.0" in result.stdout
+
+
+def test_manifests_are_checked_against_a_pools_saved_description(base, adapters, tmp_path):
+    pool = dataclasses.replace(description(base), name="acme/base", served_name="chat")
+    (tmp_path / "pool.json").write_text(json.dumps(dataclasses.asdict(pool)), encoding="utf-16")
+    shutil.copytree(adapters["plain"], tmp_path / "sql")
+    objects = [
+        manifest("by-name", "./sql", baseModel="chat"),
+        manifest("elsewhere", f"file://{adapters['rank1']}"),
+        manifest("other-base", "./sql", baseModel="acme/other"),
+        manifest("escapes", "./.."),
+    ]
+    (tmp_path / "all.yaml").write_text("\n---\n".join(map(json.dumps, objects)))
+    (tmp_path / "typo.yaml").write_text(json.dumps(manifest("typo", "./sql", replica=1)))
+    found = verdicts(tmp_path, "--base", tmp_path / "pool.json")
+    assert [verdict.get("reason") for verdict in found] == [
+        *(None, None, "BaseModelMismatch", "SourceForbidden", "InvalidManifest")
+    ]
+    assert found[0]["name"] == "by-name" and "not acme/base" in found[0]["warnings"][0]
+    (verdict,) = verdicts(tmp_path / "sql", "--base", base / "config.json")
+    assert "GET /admin/base" in verdict["message"]
+
+
+def test_a_training_run_with_yaml_of_its_own_is_an_adapter_and_not_manifests(adapters, tmp_path):
+    (tmp_path / "axolotl.yml").write_text("lora_r: 4\n")
+    shutil.copytree(adapters["plain"], tmp_path / "checkpoint-9")
+    assert verdicts(tmp_path)[0]["rank"] == 4

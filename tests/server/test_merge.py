@@ -1,0 +1,105 @@
+"""A merged model, loaded by transformers alone, against PEFT on the base."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from typer.testing import CliRunner
+
+from lorafleet import cli
+from lorafleet_adapters import artifact
+from lorafleet_adapters.validate import validate
+from lorafleet_server import merge
+from lorafleet_server.models.locate import locate
+from lorafleet_server.text.tokenizer import Tokenizer
+from support import chatglm, models, quantisers
+from support.engines import Driver, description, prompt
+
+EXACT = models.TOLERANCE["float32"]
+
+
+def merged(base, adapter):
+    output, path = adapter.with_suffix(".merged"), adapter.with_suffix(".artifact")
+    output.mkdir()
+    artifact.write(validate(adapter, description(base))[0], path)
+    merge.merge(locate(str(base)), Tokenizer(base, None), path, "float32", output)
+    return output
+
+
+@torch.no_grad()
+def distance(folder, oracle):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    ids = torch.tensor([[*prompt(0, 30), 5, 200, oracle.config.vocab_size - 1]])
+    return (model(input_ids=ids).logits - oracle(input_ids=ids).logits).abs().max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_feature_merges(tied, tmp_path):
+    base = models.make_base(tmp_path / "base", family="qwen3", tie_word_embeddings=tied)
+    for name, lora in models.FEATURES.items():
+        adapter = models.make_adapter(base, tmp_path / name, **lora)
+        oracle = models.oracle(base, adapter, lora.get("vocab_size"))
+        assert distance(merged(base, adapter), oracle) < EXACT, name
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_every_family_merges_into_shards_of_its_own_layout(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(merge, "SHARD_BYTES", 100_000)
+    base = models.make_base(tmp_path / "base", family=family)
+    adapter = models.make_adapter(base, tmp_path / "a", use_dora=True, modules_to_save=["norm"])
+    output = merged(base, adapter)
+    assert distance(output, models.oracle(base, adapter)) < EXACT
+    assert len(list(output.glob("*.safetensors"))) > 2
+    assert locate(str(output)).config.tied_head == family.startswith("gemma")
+
+
+def test_a_4_bit_base_is_dequantised(tmp_path):
+    base = models.make_base(tmp_path / "base", **quantisers.SHAPES)
+    packed, dense = quantisers.by_hand(base, tmp_path, {"quant_method": "awq", "group_size": 32})
+    adapter = models.make_adapter(dense, tmp_path / "a")
+    assert distance(merged(packed, adapter), models.oracle(dense, adapter)) < EXACT
+
+
+def test_chatglm3_becomes_a_glm_model_that_keeps_its_tokenizer(tmp_path):
+    glm, own = chatglm.make_base(tmp_path)
+    plain, fused = chatglm.make_adapter(glm, tmp_path)
+    output, oracle = merged(own, fused), models.oracle(glm, plain)
+    assert distance(output, oracle) < EXACT
+    assert Driver(output).ask(prompt(0, 9)).distance(oracle) < EXACT
+    hello = [{"role": "user", "content": "hello"}]
+    assert Tokenizer(output, None).encode_chat(hello) == Tokenizer(own, None).encode_chat(hello)
+
+
+def run(adapter, output, *options):
+    return CliRunner().invoke(cli.app, ["merge", str(adapter), "--output", str(output), *options])
+
+
+@pytest.mark.slow
+def test_the_command_writes_the_adapters_tokens_template_and_stop_token(base, tmp_path):
+    adapter, theirs = models.make_chatty_adapter(base, tmp_path / "a")
+    assert run(adapter, tmp_path / "new" / "out").exit_code == 0
+    (output,) = (tmp_path / "new").iterdir()
+    assert distance(output, models.oracle(base, adapter, len(theirs))) < EXACT
+    ours, messages = AutoTokenizer.from_pretrained(output), [{"role": "user", "content": "pirate"}]
+    assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
+    assert GenerationConfig.from_pretrained(output).eos_token_id == [
+        models.EOS,
+        theirs.eos_token_id,
+    ]
+
+
+@pytest.mark.slow
+def test_a_refusal_leaves_nothing_behind_and_nothing_is_overwritten(base, adapters, tmp_path):
+    biased = models.make_adapter(base, tmp_path / "a", lora_bias=True)
+    huge = models.edited(adapters["plain"], tmp_path / "b", config={"lora_alpha": 1e9})
+    for adapter, output, words in (
+        (biased, tmp_path / "out", "no bias to take it"),
+        (huge, tmp_path / "out", "wider --dtype"),
+        (adapters["plain"], biased, "is there already"),
+    ):
+        result = run(adapter, output, "--dtype", "float16")
+        assert result.exit_code == 1 and words in result.output
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
