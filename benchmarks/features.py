@@ -1,0 +1,128 @@
+"""What each adapter feature, and a 4-bit base, costs the CPU path. All are ratios from one run."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import workload
+from limit import best_seconds
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.validate import validate
+from lorafleet_kernels.weights import FourBit
+from lorafleet_server.description import describe
+from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.request import Request, Sampling
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.locate import locate
+from lorafleet_server.text.tokenizer import Tokenizer
+
+PLAIN, ROUNDS, STEPS = "Plain LoRA", 7, 12
+FEATURES = {
+    PLAIN: {},
+    "DoRA": {"use_dora": True},
+    "Saved norms": {"modules_to_save": ["input_layernorm", "post_attention_layernorm", "norm"]},
+    "16 trainable tokens": {"trainable_token_indices": list(range(100, 116))},
+    "Saved head and embedding": {"modules_to_save": ["lm_head", "embed_tokens"]},
+}
+
+
+def make_artifact(folder, base, options):
+    config = LoraConfig(
+        r=workload.RANK, lora_alpha=workload.ALPHA, target_modules="all-linear", **options
+    )
+    model = AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
+    model = get_peft_model(model, config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.02
+    model.save_pretrained(folder)
+    artifact.write(validate(folder, base)[0], folder / "artifact")
+    return folder / "artifact"
+
+
+def step_seconds(engine, ids, adapters):
+    """The median decode step of a request for each adapter."""
+    numbers = [next(ids) for _ in adapters]
+    for number, name in zip(numbers, adapters, strict=True):
+        engine.submit(
+            Request(id=number, prompt=[9], sampling=Sampling(max_tokens=999), adapter=name)
+        )
+    while len(engine.step()) < len(adapters):
+        time.sleep(0.01)
+    times = []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        engine.step()
+        times.append(time.perf_counter() - start)
+    for number in numbers:
+        engine.abort(number)
+    return statistics.median(times)
+
+
+def features(engine, paths):
+    others, ids = workload.NAMES[1:], itertools.count()
+    for name in others:
+        engine.add_adapter(name, paths[PLAIN], None)
+    step_seconds(engine, ids, others)
+    loads, sizes, ratios = {}, {}, {name: [] for name in FEATURES}
+    for name, path in paths.items():
+        before, start = engine.adapters.used_bytes, time.perf_counter()
+        engine.add_adapter(name, path, None)
+        engine.submit(
+            Request(id=next(ids), prompt=[9], sampling=Sampling(max_tokens=1), adapter=name)
+        )
+        while not engine.step():
+            time.sleep(0.001)
+        loads[name], sizes[name] = time.perf_counter() - start, engine.adapters.used_bytes - before
+    for _ in range(ROUNDS):
+        times = {name: step_seconds(engine, ids, [name, *others]) for name in FEATURES}
+        for name, seconds in times.items():
+            ratios[name].append(seconds / times[PLAIN])
+    print(
+        "| One of 32 adapters has | Decode step | Time to load | Memory |\n| --- | --- | --- | --- |"
+    )
+    for name in list(FEATURES)[1:]:
+        figures = (
+            statistics.median(ratios[name]),
+            loads[name] / loads[PLAIN],
+            sizes[name] / sizes[PLAIN],
+        )
+        print("| {} | {:.2f} | {:.1f} | {:.2f} |".format(name, *figures))
+
+
+def four_bit(kernels, outputs=28672, inputs=4096, group=128):
+    """Llama 3 8B's gate and up projections, which no cache holds."""
+    words = torch.randint(-(2**31), 2**31, (inputs // 8, outputs), dtype=torch.int32)
+    scales = torch.rand(inputs // group, outputs)
+    small = kernels.pack(FourBit(words, scales, torch.full_like(scales, 8).byte(), group, inputs))
+    large = kernels.pack(torch.randn(outputs, inputs))
+    print(
+        f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of bf16.\n"
+    )
+    print("| Tokens | 4-bit's time, over bf16's |\n| --- | --- |")
+    for tokens in (1, 4, 32, 256):
+        x = torch.randn(tokens, inputs)
+        ours, plain = (best_seconds(lambda w=w, x=x: kernels.linear(x, w)) for w in (small, large))
+        print(f"| {tokens} | {ours / plain:.2f} |")
+
+
+def main():
+    torch.manual_seed(0)
+    model, settings = locate(workload.MODEL), EngineSettings(dtype="bfloat16", device="cpu")
+    base = describe(workload.MODEL, model, Tokenizer(model.folder, None))
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {name: make_artifact(Path(folder, name), base, FEATURES[name]) for name in FEATURES}
+        engine = Engine(load_decoder(model.config, model.folder, settings), settings)
+        print(f"\n{engine.decoder.kernels.name}. Each figure is over that of plain LoRA:\n")
+        features(engine, paths)
+    four_bit(engine.decoder.kernels)
+
+
+if __name__ == "__main__":
+    main()
