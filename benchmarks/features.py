@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from lorafleet_adapters import artifact
+from lorafleet_adapters.store import digest_of
 from lorafleet_adapters.validate import validate
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.description import describe
@@ -42,6 +43,10 @@ def make_artifact(folder, base, options):
         if parameter.requires_grad:
             parameter.data += torch.randn_like(parameter) * 0.02
     model.save_pretrained(folder)
+    return to_artifact(folder, base)
+
+
+def to_artifact(folder, base):
     artifact.write(validate(folder, base)[0], folder / "artifact")
     return folder / "artifact"
 
@@ -66,27 +71,30 @@ def step_seconds(engine, ids, adapters):
 
 
 def features(engine, paths):
-    others, ids = workload.NAMES[1:], itertools.count()
-    for name in others:
-        engine.add_adapter(name, paths[PLAIN], None)
+    ids = itertools.count()
+    digests = {name: digest_of(path) for name, path in paths.items()}
+    others = [digests[name] for name in workload.NAMES[1:]]
+    for name in workload.NAMES[1:]:
+        engine.add_adapter(digests[name], paths[name], None)
     step_seconds(engine, ids, others)
     loads, sizes, ratios = {}, {}, {name: [] for name in FEATURES}
-    for name, path in paths.items():
+    for name in FEATURES:
         before, start = engine.adapters.used_bytes, time.perf_counter()
-        engine.add_adapter(name, path, None)
+        engine.add_adapter(digests[name], paths[name], None)
         engine.submit(
-            Request(id=next(ids), prompt=[9], sampling=Sampling(max_tokens=1), adapter=name)
+            Request(
+                id=next(ids), prompt=[9], sampling=Sampling(max_tokens=1), adapter=digests[name]
+            )
         )
         while not engine.step():
             time.sleep(0.001)
         loads[name], sizes[name] = time.perf_counter() - start, engine.adapters.used_bytes - before
     for _ in range(ROUNDS):
-        times = {name: step_seconds(engine, ids, [name, *others]) for name in FEATURES}
+        times = {name: step_seconds(engine, ids, [digests[name], *others]) for name in FEATURES}
         for name, seconds in times.items():
             ratios[name].append(seconds / times[PLAIN])
-    print(
-        "| One of 32 adapters has | Decode step | Time to load | Memory |\n| --- | --- | --- | --- |"
-    )
+    print("| One of 32 adapters has | Decode step | Time to load | Memory |")
+    print("| --- | --- | --- | --- |")
     for name in list(FEATURES)[1:]:
         figures = (
             statistics.median(ratios[name]),
@@ -102,9 +110,7 @@ def four_bit(kernels, outputs=28672, inputs=4096, group=128):
     scales = torch.rand(inputs // group, outputs)
     small = kernels.pack(FourBit(words, scales, torch.full_like(scales, 8).byte(), group, inputs))
     large = kernels.pack(torch.randn(outputs, inputs))
-    print(
-        f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of bf16.\n"
-    )
+    print(f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of bf16.\n")
     print("| Tokens | 4-bit's time, over bf16's |\n| --- | --- |")
     for tokens in (1, 4, 32, 256):
         x = torch.randn(tokens, inputs)
@@ -118,6 +124,8 @@ def main():
     base = describe(workload.MODEL, model, Tokenizer(model.folder, None))
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: make_artifact(Path(folder, name), base, FEATURES[name]) for name in FEATURES}
+        workload.make_adapters(folder)
+        paths |= {name: to_artifact(Path(folder, name), base) for name in workload.NAMES[1:]}
         engine = Engine(load_decoder(model.config, model.folder, settings), settings)
         print(f"\n{engine.decoder.kernels.name}. Each figure is over that of plain LoRA:\n")
         features(engine, paths)

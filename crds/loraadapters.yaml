@@ -132,6 +132,9 @@ spec:
                 default: -1
                 description: The generation of the spec that the conditions describe.
                 type: integer
+              observedReconcile:
+                type: string
+                description: The value of the annotation lorafleet.dev/reconcile that the conditions describe.
               conditions:
                 description: The latest observations.
                 items:
@@ -188,6 +191,36 @@ spec:
                 type: string
                 description: A hash of what it was made from. While that stays the same, nothing is fetched
                   again.
+              source:
+                description: Where it was fetched from, and is fetched again if every copy is lost.
+                properties:
+                  uri:
+                    description: hf://org/repo, or a folder under the operator's local root as file:///path
+                      or ./path.
+                    maxLength: 2048
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be hf://org/repo, file:///path or ./path
+                      rule: self.matches('^(hf://[^/]+/[^/]+|file:///|[.]/)')
+                  revision:
+                    maxLength: 255
+                    minLength: 1
+                    type: string
+                    description: A branch, tag or commit on the Hub. It is pinned to a commit when it
+                      is fetched.
+                  subfolder:
+                    maxLength: 1024
+                    type: string
+                    description: The folder within the source that holds adapter_config.json.
+                    x-kubernetes-validations:
+                    - message: must be a relative path without '..'
+                      rule: '!self.matches(''(^|/)[.][.](/|$)|^/'')'
+                required:
+                - uri
+                type: object
+                x-kubernetes-validations:
+                - message: only an hf:// source has a revision
+                  rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
               revision:
                 type: string
                 description: The commit that it was fetched at, for a source that has commits.

@@ -73,7 +73,7 @@ def up(
     replicas: Annotated[int, _count("How many pods share this machine.")] = 1,
     dtype: Precision = Dtype.AUTO,
 ) -> None:
-    """Run the whole system with no cluster. Edits to DIR apply live."""
+    """Run the whole system with no cluster. Edits to DIR's manifests apply live."""
     from lorafleet import local
 
     _run(lambda: local.up(folder.absolute(), model, host, port, replicas, dtype.value))

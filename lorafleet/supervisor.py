@@ -37,12 +37,12 @@ class Supervisor:
         await web.first_to_end(*map(self._keep_running, self._names))
 
     async def _keep_running(self, name: str) -> None:
+        log.info("Starting %s. The first run downloads its model.", name)
         while True:
-            log.info("Starting %s. The first run downloads its model.", name)
             status = await self._run_once(name)
             if not self.started.is_set():
                 raise web.StartupError(f"{name} did not start. Its own message is above.")
-            log.warning("%s ended with status %d.", name, status)
+            log.warning("%s ended with status %d, and is starting again.", name, status)
             await asyncio.sleep(1)
 
     async def _run_once(self, name: str) -> int:

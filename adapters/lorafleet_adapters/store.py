@@ -17,6 +17,14 @@ def digest_of(path: Path) -> str:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
+def is_intact(path: Path, digest: str) -> bool:
+    """Reads the whole file, since a disk can damage it."""
+    try:
+        return digest_of(path) == digest
+    except FileNotFoundError:
+        return False
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -26,12 +34,12 @@ class Store:
             raise ValueError(f"{digest!r} is not a digest")
         return self.folder / f"{digest.replace(':', '-')}.safetensors"
 
+    def digests(self) -> set[str]:
+        names = (path.stem.replace("-", ":") for path in self.folder.glob("*.safetensors"))
+        return {name for name in names if re.fullmatch(DIGEST_PATTERN, name)}
+
     def holds(self, digest: str) -> bool:
-        """Reads the whole file, since a disk can damage it."""
-        try:
-            return digest_of(self.path(digest)) == digest
-        except FileNotFoundError:
-            return False
+        return is_intact(self.path(digest), digest)
 
     @contextlib.contextmanager
     def incoming(self) -> Iterator[Path]:

@@ -55,11 +55,11 @@ def render() -> str:
 def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
     """JSON Schema as Kubernetes takes it: no references, nulls or titles."""
     schema = dict(schema)
-    if reference := schema.pop("$ref", None):
-        schema = definitions[reference.rpartition("/")[2]] | schema
     if options := schema.pop("anyOf", None):
         (real,) = (option for option in options if option != {"type": "null"})
         schema = real | schema
+    if reference := schema.pop("$ref", None):
+        schema = definitions[reference.rpartition("/")[2]] | schema
     if "properties" in schema:
         fields = schema["properties"].items()
         schema["properties"] = {name: _structural(field, definitions) for name, field in fields}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.manifests import Manifest, ManifestError, is_manifest_file, read_manifests
-from lorafleet_fleet.resource import RECONCILE_ANNOTATION, LoraAdapter, Status
+from lorafleet_fleet.resource import LoraAdapter, Status
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ class FolderCluster(Cluster):
         self._folder = folder
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._files: dict[Path, list[Manifest]] = {}
+        self._saves: dict[Path, str] = {}  # when each was last read
+        self._homes: dict[str, Path] = {}  # the file that each object is from
 
     async def watch(self) -> None:
         """Acts on a change once it has stood for a scan, since editors save in several steps."""
@@ -40,19 +42,21 @@ class FolderCluster(Cluster):
         for path in saved:
             try:
                 self._files[path] = read_manifests(path)
+                self._saves[path] = str(stamps[path])
             except ManifestError as error:
-                log.error("%s. Its adapters stay as they were.", error)
+                log.error("%s. Nothing in that file was applied.", error)
         self._files = {path: self._files[path] for path in stamps if path in self._files}
 
         known = {adapter.name: adapter for adapter in self.adapters.values()}
         found: dict[str, tuple[Path, LoraAdapter]] = {}
-        for path, manifests in self._files.items():
-            for manifest in manifests:
-                name = manifest.metadata.name
-                if name in found:
-                    log.error("%s: %s is in %s already, which wins.", path, name, found[name][0])
-                else:
-                    found[name] = path, _applied(manifest, known.get(name), path in saved)
+        entries = [(path, m.metadata.name, m) for path, file in self._files.items() for m in file]
+        # A name stays with its file, so that a copied manifest does not take it over.
+        for path, name, manifest in sorted(entries, key=lambda e: self._homes.get(e[1]) != e[0]):
+            if name in found:
+                log.error("%s: %s is in %s already, which wins.", path, name, found[name][0])
+            else:
+                found[name] = path, _applied(manifest, known.get(name), self._saves[path])
+        self._homes = {name: path for name, (path, _) in found.items()}
         for name in known.keys() - found.keys():
             log.info("%s: removed", name)
         self.adapters = {adapter.uid: adapter for _, adapter in found.values()}
@@ -81,20 +85,18 @@ class FolderCluster(Cluster):
         return stamps
 
 
-def _applied(manifest: Manifest, old: LoraAdapter | None, saved_again: bool) -> LoraAdapter:
+def _applied(manifest: Manifest, old: LoraAdapter | None, save: str) -> LoraAdapter:
+    """Each save stands for the reconcile annotation: it is how a person asks for a new fetch."""
     name, spec = manifest.metadata.name, manifest.spec
-    request = (manifest.metadata.annotations or {}).get(RECONCILE_ANNOTATION, "")
     if old is None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        return LoraAdapter(str(uuid.uuid4()), name, 1, 1, now, request, spec, Status())
-    # Saving a stalled manifest again is the natural way to ask for another try.
-    new_generation = spec != old.spec or (saved_again and old.status.holds("Stalled"))
-    if not new_generation and request == old.reconcile_request:
+        return LoraAdapter(str(uuid.uuid4()), name, 1, 1, now, save, spec, Status())
+    if (spec, save) == (old.spec, old.reconcile_request):
         return old
     return replace(
         old,
         spec=spec,
-        reconcile_request=request,
-        generation=old.generation + new_generation,
+        reconcile_request=save,
+        generation=old.generation + (spec != old.spec),
         resource_version=old.resource_version + 1,
     )

@@ -1,11 +1,12 @@
 """Reads `LoraAdapter` manifests from YAML, as strictly as the API server would."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from lorafleet_adapters.reading.text import decode
 from lorafleet_adapters.refusal import printable
@@ -18,8 +19,15 @@ class ManifestError(Exception):
 
 
 class Metadata(BaseModel):
-    name: str = Field(max_length=253, pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")
+    name: str = Field(max_length=253)
     annotations: dict[str, str] | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_kubernetes_name(cls, name: str) -> str:
+        if not re.fullmatch("[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name):
+            raise ValueError("must be a-z and 0-9, with - or . inside. spec.servedName takes more")
+        return name
 
 
 class Manifest(BaseModel):

@@ -146,6 +146,8 @@ class Status(_Model):
 
     observed_generation: int = -1
     """The generation of the spec that the conditions describe."""
+    observed_reconcile: str | None = None
+    """The value of the annotation lorafleet.dev/reconcile that the conditions describe."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
@@ -161,6 +163,8 @@ class Status(_Model):
     """The base model that it was validated for."""
     input_hash: str | None = None
     """A hash of what it was made from. While that stays the same, nothing is fetched again."""
+    source: SourceSpec | None = None
+    """Where it was fetched from, and is fetched again if every copy is lost."""
     revision: str | None = None
     """The commit that it was fetched at, for a source that has commits."""
     rank: int | None = None

@@ -13,12 +13,14 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet_adapters.refusal import Reason, Refusal, printable
 
 log = logging.getLogger(__name__)
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+MAX_BODY_BYTES = 16 << 20
 _DRAIN_SECONDS = 25
 _REFUSAL_STATUS = {
     Reason.SOURCE_NOT_FOUND: 404,
@@ -70,8 +72,26 @@ def describe_problem(errors: Sequence[Mapping[str, Any]]) -> str:
     return f"{where}: {error['msg'].removeprefix('Value error, ')}"
 
 
+def _with_bounded_bodies(app: ASGIApp) -> ASGIApp:
+    async def bounded(scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is over {MAX_BODY_BYTES:,} bytes")
+            return message
+
+        await app(scope, counted, send)
+
+    return bounded
+
+
 def create_app(title: str) -> FastAPI:
     app = FastAPI(title=title, docs_url=None, redoc_url=None)
+    app.add_middleware(_with_bounded_bodies)
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> JSONResponse:
@@ -155,10 +175,17 @@ async def serving(app: FastAPI, listener: socket.socket) -> AsyncIterator[str]:
 
 
 async def until_signalled(main: Awaitable[None]) -> None:
-    """Runs `main`, and cancels it on SIGINT or SIGTERM so that its clean-up runs."""
+    """Runs `main`, and cancels it on a signal so that its clean-up runs."""
     task = asyncio.ensure_future(main)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+    def stop(number: int) -> None:
+        # Only another Ctrl-C cuts the clean-up short; a supervisor's SIGTERM may follow the first.
+        if number == signal.SIGINT or not task.cancelling():
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
     with contextlib.suppress(asyncio.CancelledError):
         await task
 

@@ -44,4 +44,5 @@ async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorS
         url = await stack.enter_async_context(web.serving(app, listener))
         admin = await stack.enter_async_context(admin_client(token))
         url = (settings.advertise_url or url).rstrip("/")
-        await Reconciler(cluster, admin, Supply(pipeline, admin, settings.local_root, url)).run()
+        supply = Supply(pipeline, admin, settings.local_root, url, cluster.changes)
+        await Reconciler(cluster, admin, supply).run()

@@ -94,7 +94,7 @@ class Mover:
             for move in moves:
                 route = Route(pool=name, digest=move.digest)
                 if isinstance(move, Load):
-                    work = functools.partial(self._load, move, by_route[route][0], pool)
+                    work = functools.partial(self._load, move, by_route[route][0].version, pool)
                     self._jobs.ensure(attempt(move, name), work)
                 elif route in wanted or (routed is not None and route not in routed):
                     self._jobs.ensure(attempt(move, name), functools.partial(self._unload, move))
@@ -103,10 +103,10 @@ class Mover:
     def close(self) -> None:
         self._jobs.keep_only(())
 
-    async def _load(self, move: Load, claim: Claim, pool: Pool) -> None:
+    async def _load(self, move: Load, version: Version, pool: Pool) -> None:
         peers = [pod.url for pod, held in self._pods.reports.items() if move.digest in held.pins]
         if move.pod.url not in peers:
-            await self._supply.restock(claim.adapter, claim.version, pool, peers)
+            await self._supply.restock(version, pool, peers)
         request = PinRequest(names=sorted(move.names), sources=[self._supply.url, *peers])
         self._pods.refresh(move.pod, await self._admin.pin(move.pod.url, move.digest, request))
 

@@ -3,6 +3,7 @@
 A pass never waits. Slow work runs as jobs, and the end of each is one more change.
 """
 
+import asyncio
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,18 +12,20 @@ from datetime import UTC, datetime
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
-from lorafleet_fleet.admin.messages import Inventory, Names
+from lorafleet_fleet.admin.messages import Inventory, Names, Route
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.mover import Claim, Mover
 from lorafleet_operator.publisher import Publisher
-from lorafleet_operator.status import Target, World, next_status
+from lorafleet_operator.status import Target, World, next_status, route_of
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.version import Version, input_hash, name_owners, objection
 
 _Fetch = tuple[str, int, str]  # UID, generation, input hash
+
+GRACE_SECONDS = 10.0  # to put back an adapter's only copy, well within what the routers wait
 
 
 class Reconciler:
@@ -32,6 +35,7 @@ class Reconciler:
         self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
         self._routers = Follower(admin, "/names", Names, cluster.changes)
         self._fetches: Jobs[_Fetch, Version] = Jobs(cluster.changes)
+        self._absences: Jobs[Route, bool] = Jobs(cluster.changes)
         self._mover = Mover(admin, self._pods, supply, cluster.changes)
         self._publisher = Publisher(cluster)
 
@@ -53,24 +57,32 @@ class Reconciler:
             self._pods.follow(())
             self._routers.follow(())
             self._fetches.keep_only(())
+            self._absences.keep_only(())
+            self._supply.close()
             self._mover.close()
             self._publisher.close()
 
     def _reconcile(self) -> None:
         adapters, by_name = self._cluster.adapters, pools.group(self._pods.reports)
         targets = self._targets(by_name)
-        claims = [
+        in_use = [
             Claim(adapter, version)
             for uid, adapter in adapters.items()
             for version in (targets[uid], Version.of(adapter.status))
-            if isinstance(version, Version) and version.home(by_name)
+            if isinstance(version, Version)
         ]
+        holders: dict[str, list[str]] = {claim.version.digest: [] for claim in in_use}
+        for pod, inventory in self._pods.reports.items():
+            for digest in inventory.pins.keys() & holders.keys():
+                holders[digest].append(pod.url)
+        self._supply.keep_only(holders)
+        claims = [claim for claim in in_use if claim.version.home(by_name)]
         members = self._cluster.members.values()
         routers = {m: self._routers.reports.get(m) for m in members if m.pool is None}
         routed = {r for names in self._routers.reports.values() for r in names.routes.values()}
         troubles = self._mover.converge(claims, by_name, routed if all(routers.values()) else None)
 
-        world = World(by_name, routers, troubles)
+        world = World(by_name, routers, troubles, self._overdue(claims, by_name))
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._publisher.publish(
             {
@@ -78,6 +90,16 @@ class Reconciler:
                 for uid, adapter in adapters.items()
             }
         )
+
+    def _overdue(self, claims: list[Claim], by_name: Mapping[str, Pool]) -> set[Route]:
+        routes = (route_of(claim.version) for claim in claims)
+        absent = {route for route in routes if not by_name[route.pool].holders(route.digest)}
+        self._absences.keep_only(absent)
+        return {
+            route
+            for route in absent
+            if self._absences.ensure(route, lambda: asyncio.sleep(GRACE_SECONDS, True))
+        }
 
     def _targets(self, by_name: Mapping[str, Pool]) -> dict[str, Target]:
         """The version that each object's spec asks for, fetching it if it is not known."""
@@ -113,4 +135,5 @@ class Reconciler:
             revision=prepared.revision,
             rank=prepared.summary.rank,
             size_bytes=prepared.size_bytes,
+            source=adapter.spec.source,
         )

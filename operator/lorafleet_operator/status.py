@@ -1,7 +1,7 @@
 """From what is known of an adapter to its status. Nothing else decides that one is Ready."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -22,6 +22,7 @@ class World:
     pools: Mapping[str, Pool]
     routers: Mapping[Member, Names | None]  # None for one that does not answer
     troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
+    overdue: Collection[Route]  # those that no pod has held for a while
 
     def holders(self, version: Version) -> int:
         pool = version.home(self.pools)
@@ -72,6 +73,7 @@ def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) ->
         conditions.append(condition("Stalled" if stalled else "Reconciling", True, reason, message))
     return Status(
         observed_generation=adapter.generation,
+        observed_reconcile=adapter.reconcile_request or None,
         conditions=conditions,
         ready_replicas=world.holders(serving) if serving else 0,
         desired_replicas=desired,
@@ -80,11 +82,17 @@ def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) ->
 
 
 def _can_answer(adapter: LoraAdapter, version: Version, world: World) -> bool:
+    if any(pool.base.served_name == version.served_name for pool in world.pools.values()):
+        return False  # the routers give the name to that base
     if world.holders(version):
         return True
     # While the only copy is being put back, the routers hold its requests.
     being_replaced = version.home(world.pools) is not None and not world.trouble(version)
-    return being_replaced and adapter.status.holds("Available")
+    return (
+        being_replaced
+        and route_of(version) not in world.overdue
+        and adapter.status.holds("Available")
+    )
 
 
 def _progress(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.pools import Pool
-from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter, Status
+from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter, SourceSpec, Status
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Version:
     revision: str | None
     rank: int
     size_bytes: int
+    source: SourceSpec
 
     @classmethod
     def of(cls, status: Status) -> "Version | None":
@@ -57,13 +58,15 @@ def objection(
     if any(pool.base.served_name == name for pool in pools.values()):
         return Refusal(Reason.NAME_CONFLICT, f"{name} is the name of a base model. {remedy}")
     if owners[name].uid != adapter.uid:
+        if owners[name].wanted_name != name:
+            remedy = "It keeps it until it serves under its new one. Swap names through a third."
         message = f"the LoraAdapter {owners[name].name} has the name {name}. {remedy}"
         return Refusal(Reason.NAME_CONFLICT, message)
     if spec.pool not in pools:
         return Refusal(
             Reason.NO_PODS,
-            f"no ready pod labelled {POOL_LABEL}={spec.pool} answers the operator. Check "
-            "spec.pool, the pods, and that they have the operator's admin token.",
+            f"no ready pod labelled {POOL_LABEL}={spec.pool} answers the operator. Unless one "
+            "is starting, check spec.pool, the pods, and that they have its admin token.",
         )
     base = pools[spec.pool].base
     if spec.base_model not in (None, base.name, base.served_name):

@@ -53,7 +53,10 @@ async def route(cluster: Cluster, listener: socket.socket, token_file: Path | No
         following = asyncio.create_task(directory.run())
         try:
             async with web.serving(create_app(directory, admin), listener):
-                await asyncio.shield(following)  # requests that are draining still need it
+                try:
+                    await asyncio.shield(following)  # requests that are draining still need it
+                finally:
+                    directory.close()
         finally:
             following.cancel()
 

@@ -15,6 +15,7 @@ from lorafleet_router.directory import Directory
 
 WAIT_SECONDS = 30.0  # for the operator to put a lost adapter on another pod
 _TRY_ANOTHER = (421, 503)  # the pod no longer holds the digest, or its engine has stopped
+_LOST = (aiohttp.ClientError, TimeoutError)
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
 
 
@@ -35,9 +36,10 @@ class Proxy:
                 continue
             digest, pod = found
             try:
-                return await self._ask(pod, path, digest, body)
-            except aiohttp.ClientError as error:
-                failure = f"{pod.name}: {error}"
+                async with self._directory.unless_frozen(pod):
+                    return await self._ask(pod, path, digest, body)
+            except _LOST as error:
+                failure = f"{pod.name}: {str(error) or 'it has stopped answering'}"
                 tried.add(pod)
                 deadline = deadline or loop.time() + WAIT_SECONDS
         raise ApiError(503, "no_pods", f"No pod answered for `{name}`. The last was {failure}")
@@ -46,8 +48,7 @@ class Proxy:
         sent = {"Content-Type": "application/json", DIGEST_HEADER: digest}
         sent |= self._admin.token.headers()
         async with contextlib.AsyncExitStack() as stack:
-            self._directory.in_flight[pod] += 1
-            stack.callback(self._directory.in_flight.__isub__, {pod: 1})
+            stack.enter_context(self._directory.using(pod))
             # Leaving this before the reply ends closes the connection, and the pod cancels.
             reply = await stack.enter_async_context(
                 self._admin.session.post(pod.url + path, data=body, headers=sent, timeout=_TIMEOUT)
@@ -59,25 +60,30 @@ class Proxy:
             }
             if reply.content_type != EventStream.media_type:
                 return Response(await reply.read(), reply.status, headers, reply.content_type)
-            events = _relay(reply, pod, stack.pop_all())
+            events = _relay(reply, pod, self._directory, stack.pop_all())
             return EventStream(await anext(events), events, headers)
 
 
 async def _relay(
-    reply: aiohttp.ClientResponse, pod: Member, cleanup: contextlib.AsyncExitStack
+    reply: aiohttp.ClientResponse,
+    pod: Member,
+    directory: Directory,
+    cleanup: contextlib.AsyncExitStack,
 ) -> AsyncGenerator[bytes]:
     """Whole events only, so that the error event of a broken stream can still be parsed."""
     begun, partial = False, b""
     async with cleanup:
         try:
-            async for data in reply.content.iter_any():
+            while not reply.content.at_eof():
+                async with directory.unless_frozen(pod):
+                    data = await reply.content.readany()
                 events, end, partial = (partial + data).rpartition(b"\n\n")
                 if end:
                     begun = True
                     yield events + end
             if not begun:
                 raise aiohttp.ClientError("its stream was empty")
-        except aiohttp.ClientError as error:
+        except _LOST as error:
             if not begun:
                 raise
             raise ApiError(502, "pod_lost", f"{pod.name} was lost in mid-answer.") from error

@@ -17,7 +17,10 @@ class Destination:
     base: str | None = None  # the served name of an adapter's base
 
 
-def build(adapters: Iterable[LoraAdapter], pools: Mapping[str, Pool]) -> dict[str, Destination]:
+def build(
+    adapters: Iterable[LoraAdapter], pools: Mapping[str, Pool], bases: Mapping[str, str]
+) -> dict[str, Destination]:
+    """`bases` has the name that each pool served last, which outlasts a restart of its pods."""
     table: dict[str, Destination] = {}
     for name in sorted(pools, key=lambda name: (name != "default", name)):
         base = Destination(name, BASE_DIGEST, list(pools[name].pods))
@@ -31,4 +34,6 @@ def build(adapters: Iterable[LoraAdapter], pools: Mapping[str, Pool]) -> dict[st
             holders = pool.holders(status.digest)
             destination = Destination(status.pool, status.digest, holders, pool.base.served_name)
         table.setdefault(status.served_name, destination)
+    for name, served_name in bases.items():
+        table.setdefault(served_name, Destination(name, BASE_DIGEST, []))
     return table

@@ -69,8 +69,9 @@ def test_a_folder_behaves_as_the_api_server_does(tmp_path, caplog):
         return adapter
 
     first = save(SQL)
-    assert save(SQL + "# a comment\n") == first
-    assert save(SQL + "  pool: [") == first and "stay as they were" in caplog.text
+    assert save(SQL + "  pool: [") == first and "Nothing in that file" in caplog.text
+    again = save(SQL + "# a comment\n")
+    assert again.generation == 1 and again.reconcile_request != first.reconcile_request
     second = save(SQL + "  pool: other\n")
     assert (second.uid, second.generation, second.spec.pool) == (first.uid, 2, "other")
     assert not asyncio.run(cluster.write_status(first, Status(digest="stale")))
@@ -79,3 +80,12 @@ def test_a_folder_behaves_as_the_api_server_does(tmp_path, caplog):
     cluster.scan()
     assert cluster.adapters == {}
     assert save(SQL).uid != first.uid
+
+
+def test_a_copied_manifest_does_not_take_over_a_name(tmp_path, caplog):
+    cluster = FolderCluster(tmp_path)
+    for name in ("sql", "copy"):
+        (tmp_path / f"{name}.yaml").write_text(SQL.replace("./sql", f"./{name}"))
+        cluster.scan()
+    assert [adapter.spec.source.uri for adapter in cluster.adapters.values()] == ["./sql"]
+    assert "copy.yaml: sql is in" in caplog.text

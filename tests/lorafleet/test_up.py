@@ -1,6 +1,7 @@
 """`lorafleet up` on the real model and the example adapters, as the README has it."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -79,6 +80,10 @@ def test_a_manifest_added_changed_or_removed_takes_effect(up):
     path.touch()
     eventually(lambda: "new" in up.models())
     assert ask(up, "new", "List all users.") == "SELECT * FROM users;"
+    adapters = up.examples / "adapters"
+    shutil.copytree(adapters / "extract", adapters / "late", dirs_exist_ok=True)
+    path.touch()
+    eventually(lambda: ask(up, "new", EXAMPLES["extract"][0]).startswith("{"))
     path.write_text(text.replace("adapters/sql", "adapters/pirate"))
     eventually(lambda: ask(up, "new", "List all users.").startswith("Arr"))
     path.unlink()
@@ -95,7 +100,16 @@ def test_a_killed_pod_is_started_again_and_ctrl_c_leaves_nothing_behind(up):
     assert ask(up, "sql", "List all users.") == "SELECT * FROM users;"
 
     children = parent.children(recursive=True)
-    up.popen.send_signal(signal.SIGINT)
+    question = [{"role": "user", "content": "Tell me a story."}]
+    with up.client.chat.completions.create(
+        model="pirate",
+        messages=question,
+        max_tokens=30,
+        stream=True,
+        extra_body={"ignore_eos": True},
+    ) as stream:
+        os.killpg(up.popen.pid, signal.SIGINT)  # as a terminal does
+        assert list(stream)[-1].choices[0].finish_reason == "length"
     assert up.popen.wait(30) == 0
     assert psutil.wait_procs(children, timeout=10)[1] == []
     assert "Traceback" not in up.log.read_text() and not list(up.log.parent.glob("lorafleet-*"))

@@ -134,7 +134,7 @@ def test_a_deleted_adapter_gives_404_and_its_memory_is_free(fleet, kubectl):
     eventually(lambda: all(pod.engine()["adapter_bytes_used"] == 0 for pod in fleet.pods))
     with pytest.raises(openai.NotFoundError):
         fleet.client.completions.create(model="sql", prompt="hi")
-    assert not list(fleet.folder.glob("lorafleet-pod-*/*"))
+    assert not [*fleet.folder.glob("lorafleet-pod-*/*"), *fleet.folder.glob("store/*")]
 
 
 def test_a_broken_adapter_shows_its_reason_and_is_never_listed(fleet, kubectl):
@@ -166,6 +166,7 @@ def test_an_adapter_that_only_a_pod_can_fault_is_never_listed_and_can_be_retried
     assert fleet.router.models() == {"base"}
     shutil.copytree(adapters["plain"], folder, dirs_exist_ok=True)
     kubectl("annotate", "lora", "huge", "lorafleet.dev/reconcile=again")
+    kubectl("wait", "--for=jsonpath={.status.observedReconcile}=again", "lora/huge")
     kubectl("wait", "--for=condition=Ready", "lora/huge")
     assert answers_as(fleet.client, "huge", oracles["plain"])
 
@@ -265,5 +266,16 @@ def test_serving_outlives_the_operator_which_comes_back_without_its_store(
     digest = kept["status"]["digest"]
     eventually(lambda: all(list(pod.pins()) == [digest] for pod in fleet.pods))
     assert kubectl.get("lora", "kept") == kept
-    fleet.pods[0].http.delete(f"/admin/adapters/{digest}").raise_for_status()
-    eventually(lambda: digest in fleet.pods[0].pins())  # only the other pod had it
+    eventually(lambda: list(fleet.folder.glob("store/sha256-*")))  # only the pods had it
+    for pod in fleet.pods:
+        pod.http.delete(f"/admin/adapters/{digest}").raise_for_status()
+    assert answers_as(fleet.client, "kept", oracles["ragged"])
+
+
+def test_the_last_good_version_comes_back_from_its_own_source_after_a_failed_update(fleet, oracles):
+    fleet.apply("sql", "./regex", replicas=1)
+    fleet.apply("sql", "./typo", wait="Stalled", replicas=1)
+    shutil.rmtree(fleet.folder / "store")
+    (holder,) = (pod for pod in fleet.pods if pod.pins())
+    holder.http.delete(f"/admin/adapters/{fleet.status('sql')['digest']}").raise_for_status()
+    assert answers_as(fleet.client, "sql", oracles["regex"])

@@ -7,17 +7,18 @@ from lorafleet_operator.status import World, next_status, route_of
 from lorafleet_operator.version import Version, name_owners, objection
 from support.fleets import adapter, inventory, pod, serving
 
-V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10)
+V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10, adapter().spec.source)
 V2 = replace(V1, digest="two", input_hash="new inputs")
 BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
 
 
-def world(*inventories, routed=None, answering=True, trouble=None):
+def world(*inventories, routed=None, answering=True, trouble=None, overdue=()):
     names = Names(boot_id="", version=0, routes={"sql": route_of(routed)} if routed else {})
     return World(
         pools.group({pod(n): held for n, held in enumerate(inventories)}),
         {pod(9, pool=None): names if answering else None},
         {route_of(V1): trouble} if trouble else {},
+        overdue,
     )
 
 
@@ -62,6 +63,18 @@ def test_ready_ends_when_no_pod_can_serve_the_version():
     assert summary(subject) == ("one", "LoadFailed", {"Reconciling"})
     subject = after(ready(), None, world(inventory("one", fingerprint="base-2")))
     assert summary(subject) == ("one", "Fetching", {"Reconciling"})
+
+
+def test_ready_outlasts_the_only_copy_for_a_short_while_and_no_longer():
+    assert summary(after(ready(), V1, world(inventory())))[1] == "Serving"
+    subject = after(ready(), V1, world(inventory(), overdue=[route_of(V1)]))
+    assert summary(subject) == ("one", "Loading", {"Reconciling"})
+
+
+def test_an_adapter_is_not_available_once_a_base_has_taken_its_name():
+    held = inventory("one")
+    held.base.served_name = "sql"
+    assert summary(after(ready(), BROKEN, world(held)))[2] == {"Stalled"}
 
 
 def test_failed_update_keeps_the_last_good_version():

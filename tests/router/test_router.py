@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web as aioweb
 
 from lorafleet_fleet import web
+from lorafleet_fleet.admin import client as admin
 from lorafleet_fleet.folder import FolderCluster
 from lorafleet_router import proxy
 from lorafleet_router.app import route
@@ -29,9 +30,12 @@ def run(test):
 class ScriptedPod:
     def __init__(self, answer, *digests):
         self.answer, self.inventory, self.asked = answer, inventory(*digests), []
+        self.fault = None  # how it answers for its inventory
 
     async def handle(self, request):
         if request.path == "/admin/inventory":
+            if self.fault:
+                return await self.fault(request)
             await asyncio.sleep(0.02 * ("after" in request.query))
             return aioweb.Response(text=self.inventory.model_dump_json())
         self.asked.append(request.headers["X-Lorafleet-Digest"])
@@ -106,6 +110,44 @@ async def test_a_stream_that_breaks_ends_with_an_error_event(tmp_path):
         reply = await client.post("/v1/completions", json=ASK)
     first, last = (json.loads(e.removeprefix("data: ")) for e in reply.text.strip().split("\n\n"))
     assert (first, last["error"]["code"]) == ({"n": 1}, "pod_lost")
+
+
+async def hangs(_):
+    await asyncio.sleep(60)
+
+
+@pytest.mark.parametrize("begun", [False, True])
+@run
+async def test_a_pod_that_freezes_does_not_keep_its_requests(tmp_path, monkeypatch, begun):
+    async def freezes(request):
+        frozen.fault = hangs
+        if begun:
+            await begin_stream(request, b"data: 1\n\n")
+        await hangs(request)
+
+    monkeypatch.setattr(admin, "POLL_SECONDS", 0)
+    monkeypatch.setattr(admin, "_REPLY_SECONDS", 1)
+    frozen = ScriptedPod(freezes, "one")
+    async with router(tmp_path, frozen, ScriptedPod(fine, "one")) as client:
+        reply = await client.post("/v1/completions", json=ASK)
+    assert ("pod_lost" if begun else "ok") in reply.text
+
+
+@run
+async def test_a_pod_that_drains_keeps_its_requests_and_its_base_is_waited_for(tmp_path):
+    async def drains(request):
+        pod.answer, pod.fault = fine, dies
+        while (await client.get("/v1/models")).json()["data"]:
+            await asyncio.sleep(0.01)
+        return await fine(request)
+
+    pod = ScriptedPod(drains, "one")
+    async with router(tmp_path, pod) as client:
+        assert (await client.post("/v1/completions", json=ASK)).is_success
+        waiting = asyncio.create_task(client.post("/v1/completions", json={"model": "base"}))
+        await asyncio.sleep(0.1)
+        pod.fault = None
+        assert (await waiting).is_success
 
 
 @run

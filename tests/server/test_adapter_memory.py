@@ -64,7 +64,7 @@ def test_a_small_adapter_costs_its_own_size_beside_a_large_one(base, adapters):
     matrices = models.load_file(adapters["plain"] / models.WEIGHTS).values()
     spare = driver.engine.adapters.used_bytes - large - sum(matrix.nbytes for matrix in matrices)
     assert 0 <= spare < len(matrices) * PAGE * 4  # less than a page for each matrix
-    driver.engine.remove_adapter("plain")
+    driver.engine.remove_adapter(driver.digests["plain"])
     assert driver.engine.adapters.used_bytes == large
 
 
@@ -74,14 +74,14 @@ def test_the_least_recently_used_goes_first_and_comes_back_right(base, triplets)
         driver.add(folder)
     for name in "abac":
         driver.ask(TEXT, name)
-    assert set(driver.engine.adapters.residents) == {"a", "c"}
+    assert set(driver.engine.adapters.residents) == {driver.digests[name] for name in "ac"}
     assert driver.ask(TEXT, "b").distance(models.oracle(base, triplets[1])) < EXACT
 
 
 def test_an_adapter_in_use_stays_and_cannot_starve_one_that_waits(base, triplets):
     driver = with_room_for(1, base, triplets[0])
     for name in map(driver.add, triplets[:2]):
-        eventually(lambda name=name: driver.engine.adapters.is_measured(name))
+        eventually(lambda name=name: driver.engine.adapters.is_measured(driver.digests[name]))
     first = driver.submit(TEXT, "a", max_tokens=10)
     waiting, later = driver.submit(TEXT, "b"), driver.submit(TEXT, "a")
     plain = driver.submit(TEXT)
@@ -91,6 +91,32 @@ def test_an_adapter_in_use_stays_and_cannot_starve_one_that_waits(base, triplets
     driver.finish()
     for answer, folder in ((first, 0), (waiting, 1), (later, 0)):
         assert answer.distance(models.oracle(base, triplets[folder])) < EXACT
+
+
+def test_a_probe_that_finds_no_room_holds_up_no_request(base, triplets):
+    driver = with_room_for(1, base, triplets[0])
+    driver.ask(TEXT, driver.add(triplets[0]))
+    long = driver.submit(TEXT, "a", max_tokens=50)
+    driver.step()
+    probe = driver.submit(TEXT, driver.add(triplets[1]), urgent=True)
+    eventually(lambda: driver.engine.adapters.is_measured(driver.digests["b"]))
+    short = driver.submit(TEXT, "a")
+    for _ in range(6):
+        driver.step()
+    assert (len(short.tokens), len(probe.tokens)) == (6, 0)
+    driver.finish()
+    assert (len(long.tokens), len(probe.tokens)) == (50, 6)
+
+
+def test_a_probe_does_not_wait_for_a_full_batch(base, triplets):
+    driver = Driver(base, max_num_seqs=1)
+    for folder in triplets[:2]:
+        driver.ask(TEXT, driver.add(folder))
+    driver.submit(TEXT, "a", max_tokens=50)
+    driver.step()
+    probe = driver.submit(TEXT, "b", urgent=True)
+    driver.step()
+    assert len(probe.tokens) == 1
 
 
 def test_a_slow_load_does_not_stall_running_requests(base, adapters, oracles, monkeypatch):
@@ -174,7 +200,7 @@ def test_an_artifact_that_cannot_be_applied_whole_is_not_applied(base, tmp_path,
     module, driver = "layers.0.self_attn.q_proj", Driver(base)
     tensors = {module: {part: np.ones(shape, np.float32) for part, shape in parts.items()}}
     artifact.write(artifact.Contents(tensors, {module: 1.0}), tmp_path / "artifact")
-    driver.engine.add_adapter("odd", tmp_path / "artifact", None)
+    driver.add_artifact("odd", tmp_path / "artifact")
     assert driver.ask(TEXT, "odd").error.reason == reason
 
 
@@ -184,9 +210,12 @@ def test_a_missing_file_or_an_unload_fails_its_requests_and_not_the_engine(base,
     triplets[0].with_suffix(".artifact").unlink()
     while not unloaded.tokens:
         driver.step()
-    driver.engine.remove_adapter("b")
+    driver.engine.remove_adapter(driver.digests["b"])
     assert driver.ask(TEXT).distance(oracles[None]) < EXACT
-    assert lost.error.reason == unloaded.error.reason == Reason.LOAD_FAILED
+    assert (lost.error.reason, unloaded.error.reason) == (
+        Reason.DIGEST_MISMATCH,
+        Reason.LOAD_FAILED,
+    )
     assert driver.holds_nothing() and driver.engine.adapters.used_bytes == 0
 
 

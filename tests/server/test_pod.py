@@ -176,6 +176,8 @@ def test_the_end_token_ends_an_answer_unless_it_is_ignored(pod):
         ({"prompt": [10**30]}, 400, "prompt"),
         ({"prompt": ["a", "b"]}, 400, "prompt"),
         ({"prompt": "x" * 5000, "stream": True}, 400, "prompt"),
+        ({"prompt": "x" * 500_000}, 400, "prompt"),
+        ({"prompt": "x" * (17 << 20)}, 413, None),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"max_tokens": 5000}, 400, "max_tokens"),
         ({"temperature": -1}, 400, "temperature"),
@@ -290,6 +292,19 @@ def test_an_artifact_is_verified_when_it_is_pulled(pod, base, adapters, oracles,
             peer.popen.terminate()
             assert reply.read().endswith(b"[DONE]\n\n")
         assert peer.popen.wait(30) == 0 and not list(tmp_path.glob("lorafleet-pod-*"))
+
+
+def test_a_copy_that_rots_on_disk_is_given_up_and_never_answers(base, adapters, tmp_path):
+    modules = [f"a={adapters['rank65']}", "--adapter-memory-bytes", "650000"]  # which it fills
+    with serve(base, tmp_path, "--lora-modules", *modules) as pod:
+        pod.wait_ready()
+        (file,) = tmp_path.glob("lorafleet-pod-*/sha256-*")
+        assert load(pod, "b", adapters["rslora"]).is_success
+        file.write_bytes(file.read_bytes()[:-400] + bytes(400))
+        reply = pod.http.post("/v1/completions", json={"model": "a", "prompt": "hi"})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "DigestMismatch")
+        assert pod.models() == {"base", "b"}
+        assert load(pod, "a", adapters["rank65"]).is_success and complete(pod, model="a").choices
 
 
 def test_a_pod_whose_engine_dies_says_so_and_exits(base, tmp_path):

@@ -124,3 +124,9 @@ def test_a_padding_token_with_no_embedding_is_only_a_warning(base, adapters, tmp
         adapters["plain"], tmp_path / "a", files={"added_tokens.json": '{"[PAD]": 259}'}
     )
     assert "[PAD]" in validate(saved, description(base))[1].warnings[0]
+
+
+def test_a_text_far_beyond_the_context_is_refused_before_it_is_all_encoded(byte_level):
+    with pytest.raises(InvalidRequest, match="far more"):
+        byte_level.encode("x" * 10_000_000, context=4096)
+    assert len(byte_level.encode("x" * 200_000, context=200_001)) == 200_000

@@ -86,21 +86,32 @@ class Driver:
         torch.set_num_threads(threads)
         self.engine = Engine(decoder, settings, self._loaded.set)
         self.description = description(base)
+        self.digests = {None: None}
         self._answers, self._ids = {}, itertools.count()
 
     def add(self, folder):
-        """Returns what stands for its digest."""
+        """Returns its folder's name, which stands for its digest in `submit`."""
         path = folder.with_suffix(".artifact")
         contents, _ = validate(folder, self.description)
         artifact.write(contents, path)
-        self.engine.add_adapter(folder.name, path, contents.vocab_size)
-        return folder.name
+        return self.add_artifact(folder.name, path, contents.vocab_size)
 
-    def submit(self, prompt, adapter=None, **sampling):
+    def add_artifact(self, name, path, vocab_size=None):
+        self.digests[name] = digest_of(path)
+        self.engine.add_adapter(self.digests[name], path, vocab_size)
+        return name
+
+    def submit(self, prompt, adapter=None, urgent=False, **sampling):
         answer = Answer(next(self._ids), list(prompt))
         sampling = Sampling(**{"max_tokens": 6, "logprobs": 0} | sampling)
         self.engine.submit(
-            Request(id=answer.id, prompt=answer.prompt, sampling=sampling, adapter=adapter)
+            Request(
+                id=answer.id,
+                prompt=answer.prompt,
+                sampling=sampling,
+                adapter=self.digests[adapter],
+                urgent=urgent,
+            )
         )
         self._answers[answer.id] = answer
         return answer

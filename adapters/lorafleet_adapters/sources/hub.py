@@ -37,7 +37,9 @@ def fetch(source: Source, scratch: Path) -> Fetched:
     except Refusal:
         raise
     except Exception as error:  # the client's transport errors differ between its releases
-        raise _explain(error, repo, source.revision) from error
+        refusal = _explain(error, repo, source.revision)
+        note = f" There is no folder ./{repo} either." if source.guessed else ""
+        raise Refusal(refusal.reason, refusal.message + note) from error
     return Fetched(scratch / inside / folder, info.sha)
 
 

@@ -14,6 +14,7 @@ class Source:
     subfolder: str | None = None
     root: Path | None = None  # local paths must lie under it; None allows none
     trusted: bool = False  # given by whoever runs the pod: any local path will do
+    guessed: bool = False  # a bare name, taken for a Hub id since no folder has it
 
 
 @dataclass(frozen=True)
@@ -31,5 +32,5 @@ def trusted_source(text: str) -> Source:
         raise Refusal(Reason.SOURCE_NOT_FOUND, f"{text!r} is not a path or a Hub id.")
     path = Path(text).expanduser() if text.startswith("~/") else Path(text)
     if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}/*", text) and not path.exists():
-        return replace(source, uri=f"hf://{text}")
+        return replace(source, uri=f"hf://{text}", guessed=True)
     return replace(source, uri=f"file://{path.absolute()}")

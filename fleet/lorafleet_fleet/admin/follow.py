@@ -18,7 +18,8 @@ _RETRY_SECONDS = 0.25
 class Follower(Generic[R]):
     def __init__(self, admin: AdminClient, path: str, kind: type[R], changes: Changes) -> None:
         self.reports: dict[Member, R] = {}
-        self.silent: dict[Member, str] = {}  # why each has no report
+        self.silent: set[Member] = set()
+        self.frozen: set[Member] = set()  # silent, and not by refusing as one that drains does
         self._admin = admin
         self._path = path
         self._kind = kind
@@ -34,7 +35,8 @@ class Follower(Generic[R]):
         for member in self._tasks.keys() - members:
             self._tasks.pop(member).cancel()
             self.reports.pop(member, None)
-            self.silent.pop(member, None)
+            self.silent.discard(member)
+            self.frozen.discard(member)
         for member in members - self._tasks.keys():
             self._tasks[member] = asyncio.create_task(self._follow(member))
 
@@ -54,7 +56,9 @@ class Follower(Generic[R]):
                 if member not in self.silent:
                     log.warning("%s is out of reach: %s", member.name, failure.message)
                     self.reports.pop(member, None)
-                    self.silent[member] = failure.message
+                    self.silent.add(member)
+                    if isinstance(failure.__cause__, TimeoutError):
+                        self.frozen.add(member)
                     self._changes.notify()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
@@ -62,5 +66,6 @@ class Follower(Generic[R]):
                 self.refresh(member, report)
             else:
                 self.reports[member] = report
-                self.silent.pop(member, None)
+                self.silent.discard(member)
+                self.frozen.discard(member)
                 self._changes.notify()

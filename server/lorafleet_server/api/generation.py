@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
-from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.api.protocol import ChatRequest, CompletionRequest
@@ -40,7 +40,8 @@ class Generator:
         try:
             with self.holdings.using(digest) if digest else contextlib.nullcontext():
                 tokenizer = await self.holdings.tokenizer(digest)
-                prompt, first = await _prompt(body, tokenizer), isinstance(body, ChatRequest)
+                prompt = await _prompt(body, tokenizer, self.engine.limits.max_model_len)
+                first = isinstance(body, ChatRequest)
                 # ChatGLM's reply begins with a line for a tool's name, which is empty for text.
                 reader = Detokenizer(body.stop, trim_start=first and tokenizer.is_chatglm)
                 sampling = self._sampling(body, len(prompt), tokenizer)
@@ -60,6 +61,8 @@ class Generator:
         except InvalidRequest as error:
             raise ApiError(400, "invalid_request", str(error), error.parameter) from error
         except Refusal as refusal:
+            if digest and refusal.reason == Reason.DIGEST_MISMATCH:
+                self.holdings.give_up(digest)
             raise ApiError.of(refusal) from refusal
         except EngineError as error:
             status = 503 if self.engine.has_stopped else 500
@@ -92,10 +95,12 @@ class Generator:
         )
 
 
-async def _prompt(body: CompletionRequest | ChatRequest, tokenizer: Tokenizer) -> list[int]:
+async def _prompt(
+    body: CompletionRequest | ChatRequest, tokenizer: Tokenizer, context: int
+) -> list[int]:
     if isinstance(body, ChatRequest):
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        return await asyncio.to_thread(tokenizer.encode_chat, messages)
+        return await asyncio.to_thread(tokenizer.encode_chat, messages, context)
     if isinstance(body.prompt, str):
-        return await asyncio.to_thread(tokenizer.encode, body.prompt)
+        return await asyncio.to_thread(tokenizer.encode, body.prompt, True, context)
     return body.prompt

@@ -114,6 +114,15 @@ class Holdings:
         self._collect(digest)
         self.changes.notify()
 
+    def give_up(self, digest: str) -> None:
+        """Stops offering a damaged copy. An operator then puts a good one back."""
+        for name in [name for name, held in self.loaded.items() if held == digest]:
+            log.error(
+                "%r is NOT served any more: its file is damaged or gone. Load it again.", name
+            )
+            del self.loaded[name]
+        self.unpin(digest)
+
     async def _probe(self, digest: str) -> None:
         path = self.store.path(digest)
         header = await asyncio.to_thread(read_header, path)

@@ -13,6 +13,7 @@ _IDLE_VALUES: dict[str, list[object]] = {
     "echo": [False],
     "frequency_penalty": [0],
     "logit_bias": [{}],
+    "metadata": [{}],
     "min_p": [0],
     "min_tokens": [0],
     "n": [1],
@@ -117,6 +118,7 @@ class ChatRequest(_Generation):
 class LoadRequest(_Strict):
     lora_name: str = Field(min_length=1, max_length=253)
     lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: Literal[False] = False
 
     @field_validator("lora_name")
     @classmethod
@@ -128,3 +130,4 @@ class LoadRequest(_Strict):
 
 class UnloadRequest(_Strict):
     lora_name: str
+    lora_int_id: int | None = None  # vLLM's own number for it, which it ignores too

@@ -46,7 +46,8 @@ class Engine:
         self.decoder = decoder
         self.budget = sizes = budget.plan(decoder, settings)
         self.limits = Limits(decoder.config.vocab_size, sizes.max_model_len)
-        self.adapters = Residency(decoder, sizes.adapter_bytes, settings.max_num_seqs, on_loaded)
+        slots = settings.max_num_seqs + 1  # one is for a probe
+        self.adapters = Residency(decoder, sizes.adapter_bytes, slots, on_loaded)
         self.scheduler = Scheduler(
             BlockPool(sizes.kv_blocks),
             self.adapters,

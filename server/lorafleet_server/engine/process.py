@@ -61,8 +61,8 @@ def _receive(link: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:
 
 if __name__ == "__main__":
     # Signals go to the whole group. This process must outlive the API's, which drains first.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     # Each kernel call gives the GIL away; by default, getting it back may take 5 ms.
     sys.setswitchinterval(0.0002)
     logging.basicConfig(level=logging.INFO, format=sys.argv[2])

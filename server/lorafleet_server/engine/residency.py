@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.store import is_intact
 from lorafleet_kernels.tables import LoraWeights
 from lorafleet_server.engine import bind
 from lorafleet_server.engine.arena import Arena, paged
@@ -68,7 +69,7 @@ class Residency:
         if digest not in self._paths:
             raise Refusal(Reason.LOAD_FAILED, f"{digest} is not loaded.")
         if (layout := self._layouts.get(digest)) is None:
-            layout = self._reader.submit(read_layout, self._paths[digest], self._decoder)
+            layout = self._reader.submit(self._measure, digest, self._paths[digest])
             self._layouts[digest] = layout
             layout.add_done_callback(lambda _: self._on_progress())
         if not layout.done():
@@ -106,6 +107,12 @@ class Residency:
             self._free_slots.append(resident.slot)
             if resident.bound.done() and resident.bound.exception():
                 self._evict(digest)
+
+    def _measure(self, digest: str, path: Path) -> Layout:
+        if not is_intact(path, digest):  # it may have lain on disk for months
+            message = f"this pod's copy of {digest} is damaged or gone."
+            raise Refusal(Reason.DIGEST_MISMATCH, message, retry=True)
+        return read_layout(path, self._decoder)
 
     def _admit(self, digest: str) -> Resident | None:
         layout = self._layouts[digest].result()

@@ -11,6 +11,8 @@ from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.blocks import BlockPool, block_key
 from lorafleet_server.engine.request import EngineError, Failure, Output, Request, Token
 
+_PROBE_PATIENCE = 2000  # steps that a probe waits for room before others must wait behind it
+
 
 class Adapters(Protocol):
     def is_measured(self, digest: str) -> bool: ...
@@ -32,6 +34,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     holds_adapter: bool = False
+    patience: int = 0
 
     def key(self, block: int) -> bytes:
         while len(self.keys) <= block:
@@ -71,6 +74,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         tokens, draws = list(request.prompt), random.Random(request.sampling.seed)
         sequence = Sequence(request, tokens, draws, self._regime(len(tokens), len(tokens)))
+        sequence.patience = _PROBE_PATIENCE if request.urgent else 0
         self.sequences[request.id] = sequence
         self.waiting.insert(0 if request.urgent else len(self.waiting), sequence)
 
@@ -148,14 +152,15 @@ class Scheduler:
         # Once one adapter finds no room, later ones may not take room or keep it taken.
         arena_is_full = False
         for sequence in list(self.waiting):
-            if not budget or len(self.running) >= self._max_sequences:
+            if not budget or len(self.running) >= self._max_sequences + sequence.request.urgent:
                 return
             if digest := sequence.request.adapter:
                 try:
                     may_take = not sequence.holds_adapter and not arena_is_full
                     if may_take and self._adapters.is_measured(digest):
                         sequence.holds_adapter = self._adapters.acquire(digest)
-                        arena_is_full = not sequence.holds_adapter
+                        arena_is_full = not sequence.holds_adapter and sequence.patience <= 0
+                        sequence.patience -= 1
                     if not (sequence.holds_adapter and self._adapters.is_ready(digest)):
                         continue
                 except Exception as error:  # whatever is wrong with an adapter, it fails alone

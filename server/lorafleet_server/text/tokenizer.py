@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lorafleet_server.text.vocabulary import FastVocabulary, Vocabulary, load_pr
 
 # Each is a whole copy of the tokenizer. Adapters that add the same tokens share one.
 _EXTENDED_VOCABULARIES = 8
+_SLICE_CHARACTERS = 1 << 16
 
 
 class Tokenizer:
@@ -55,15 +57,25 @@ class Tokenizer:
             other.stop_tokens |= {token}
         return other
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.vocabulary.encode(_valid(text, "prompt"), add_special_tokens)
+    def encode(
+        self, text: str, add_special_tokens: bool = True, context: float = math.inf
+    ) -> list[int]:
+        _valid(text, "prompt")
+        # Encoding takes hundreds of bytes a token, so a long text is first measured in slices.
+        counted = 0
+        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            counted += len(self.vocabulary.encode(text[end - _SLICE_CHARACTERS : end], False))
+            if counted > 2 * context:
+                message = f"This model's maximum context length is {context} tokens"
+                raise InvalidRequest("prompt", f"{message}, and the prompt has far more.")
+        return self.vocabulary.encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, context: float = math.inf) -> list[int]:
         for message in messages:
             _valid(message["content"], "messages")
         if self.template:
             try:
-                return self.encode(self.template.render(messages), add_special_tokens=False)
+                return self.encode(self.template.render(messages), False, context)
             except TemplateFailure as error:
                 problem = f"The chat template refused them: {error}"
                 raise InvalidRequest("messages", problem) from error
