@@ -1,5 +1,6 @@
 """The base that `lorafleet check` and `lorafleet merge` judge an adapter against."""
 
+import os
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -26,7 +27,7 @@ def named_by(adapter: Fetched) -> str:
 
 def description_of(base: str) -> BaseDescription:
     """Of a model, whose weights are not needed, or from a pool's saved description."""
-    if Path(base).is_file():
+    if os.path.isfile(base):  # noqa: PTH113  # Path's raises for a folder that may not be read
         try:
             return TypeAdapter(BaseDescription).validate_python(read_object(Path(base)))
         except (Refusal, ValidationError, OSError) as error:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 
 FORMAT = 1
@@ -24,7 +25,7 @@ ROW_IDS, ROWS = "rows.ids", "rows.values"
 PARTS = {LOW_RANK_A, LOW_RANK_B, LOW_RANK_BIAS, MAGNITUDE, BIAS, REPLACE, ROW_IDS, ROWS}
 # One key, since safetensors writes several in no fixed order.
 _METADATA = "lorafleet"
-_FIELDS = {"format", "scales", "vocab_size", "text"}
+_FIELDS = {"format", "scales", "vocab_size", "text", "shared_replace"}
 
 Shape = tuple[int, ...]
 Parts = dict[str, NDArray[Any]]  # one module's tensors, in the dtype that they were saved in
@@ -49,6 +50,12 @@ class Contents:
     vocab_size: int | None = None  # if it is not the base's
     text: Text = field(default_factory=Text)
 
+    @property
+    def shared_replace(self) -> bool:
+        """Whether the head and the embedding have one saved weight, which is then stored once."""
+        head, embedding = (self.modules.get(name, {}).get(REPLACE) for name in (HEAD, EMBEDDING))
+        return head is not None and embedding is not None and np.array_equal(head, embedding)
+
 
 @dataclass(frozen=True)
 class Header:
@@ -56,9 +63,14 @@ class Header:
     scales: dict[str, float]
     vocab_size: int | None
     text: Text
+    shared_replace: bool
+
+    def key(self, module: str, part: str) -> str:
+        shared = self.shared_replace and (module, part) == (HEAD, REPLACE)
+        return _tensor_name(EMBEDDING if shared else module, part)
 
 
-def tensor_name(module: str, part: str) -> str:
+def _tensor_name(module: str, part: str) -> str:
     return f"{module}/{part}"
 
 
@@ -66,12 +78,14 @@ def write(contents: Contents, path: Path) -> None:
     scales = {module: float(np.float32(scale)) for module, scale in contents.scales.items()}
     # What is empty is left out, so that a new field changes no old adapter's digest.
     text = {name: value for name, value in asdict(contents.text).items() if value}
-    optional = {"vocab_size": contents.vocab_size, "text": text}
+    shared = contents.shared_replace
+    optional = {"vocab_size": contents.vocab_size, "text": text, "shared_replace": shared}
     fields = {"format": FORMAT, "scales": scales} | {k: v for k, v in optional.items() if v}
     tensors = {
-        tensor_name(module, part): np.ascontiguousarray(tensor)
+        _tensor_name(module, part): np.ascontiguousarray(tensor)
         for module, parts in contents.modules.items()
         for part, tensor in parts.items()
+        if not (shared and (module, part) == (HEAD, REPLACE))
     }
     metadata = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     save_file(tensors, path, metadata={_METADATA: metadata})
@@ -94,6 +108,9 @@ def read_header(path: Path) -> Header:
                 f"{', '.join([*metadata, *text])}). Upgrade the pods.",
             )
         scales = {name: float(scale) for name, scale in metadata["scales"].items()}
-        return Header(shapes, scales, int(metadata.get("vocab_size", 0)) or None, Text(**text))
+        if shared := bool(metadata.get("shared_replace")):
+            shapes.setdefault(HEAD, {})[REPLACE] = shapes[EMBEDDING][REPLACE]
+        vocab_size = int(metadata.get("vocab_size", 0)) or None
+        return Header(shapes, scales, vocab_size, Text(**text), shared)
     except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise invalid(f"{path.name} is not a lorafleet artifact: {error!r}") from error

@@ -24,6 +24,7 @@ class BaseDescription:
     biases: list[str]  # the linears that have one
     tied_head: bool
     tokenizer_size: int
+    adds_prefix: bool  # such as a BOS, to a completion's prompt
     added_tokens: dict[str, int]
     special_tokens: dict[str, str]  # such as "eos_token", which chat templates read
     stop_tokens: dict[str, int]

@@ -1,14 +1,19 @@
 """A chat template, rendered in transformers' sandbox. Importing this takes seconds."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 Messages = Sequence[Mapping[str, Any]]
 
+RENDER_SECONDS = 2.0  # of the thread's own CPU time
 _MARK = "Is this shown?"
 _QUESTION = {"role": "user", "content": _MARK}
 
@@ -54,9 +59,28 @@ class ChatTemplate:
             ]
         options: dict[str, Any] = {**self.special_tokens, "add_generation_prompt": True}
         try:
-            rendered = render_jinja_template(
-                [[dict(message) for message in messages]], chat_template=self.source, **options
-            )
+            with _time_limit():
+                chats = [[dict(message) for message in messages]]
+                rendered = render_jinja_template(chats, chat_template=self.source, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateFailure(str(error) or type(error).__name__) from error
         return str(rendered[0][0])  # the prompts, and the first of those
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """A thread cannot be stopped from outside, so the template's own lines watch the clock."""
+    deadline, before = time.thread_time() + RENDER_SECONDS, sys.gettrace()
+
+    def watch(frame: FrameType, *_: object) -> Any:
+        if frame.f_code.co_filename != "<template>":
+            return None
+        if time.thread_time() > deadline:
+            raise TimeoutError(f"it ran for more than {RENDER_SECONDS:g} seconds")
+        return watch
+
+    sys.settrace(watch)
+    try:
+        yield
+    finally:
+        sys.settrace(before)

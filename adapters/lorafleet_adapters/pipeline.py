@@ -81,8 +81,10 @@ class Pipeline:
 
 @contextlib.asynccontextmanager
 async def fetched(source: Source) -> AsyncIterator[Fetched]:
-    with _disk_faults(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        yield await in_own_thread(lambda: _fetch(source, Path(scratch)))
+    with _disk_faults():
+        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with scratch:
+        yield await in_own_thread(lambda: _fetch(source, Path(scratch.name)))
 
 
 @contextlib.contextmanager

@@ -33,7 +33,10 @@ def size_of(parts: dict[str, Parts], base: BaseDescription) -> int:
     largest = max((int(p[ROW_IDS][-1]) for p in both if ROWS in p), default=0)
     if whole and largest >= whole[0]:
         raise invalid(f"the token {largest} is trained, in a vocabulary of {whole[0]}.")
-    return whole[0] if whole else max(base.vocab_size, largest + 1)
+    if whole or not any(ROWS in p for p in both):
+        return whole[0] if whole else base.vocab_size
+    # With trained tokens, PEFT may save no whole weight even though it adapts the head.
+    return max(base.vocab_size, largest + 1, len(both[1].get(LOW_RANK_B, ())))
 
 
 def check_new_rows(parts: dict[str, Parts], size: int, base: BaseDescription) -> None:
@@ -43,6 +46,6 @@ def check_new_rows(parts: dict[str, Parts], size: int, base: BaseDescription) ->
         if REPLACE not in own and base.vocab_size + given < size:
             raise invalid(
                 f"this adapter grows the vocabulary from {base.vocab_size} to {size}, but lacks "
-                f"new rows of {module}, which PEFT would fill at random. Save it with "
-                "save_embedding_layers=True."
+                f"new rows of {module}, which PEFT would fill at random. Train with "
+                f"{module} in modules_to_save, or save with save_embedding_layers=True."
             )

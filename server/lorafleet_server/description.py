@@ -19,6 +19,7 @@ def describe(
         biases=config.biases(),
         tied_head=config.tied_head,
         tokenizer_size=vocabulary.size,
+        adds_prefix=tokenizer.encode("a")[:1] != tokenizer.encode("a", False)[:1],
         added_tokens=vocabulary.added_tokens,
         special_tokens=tokenizer.special_tokens,
         stop_tokens={

@@ -55,7 +55,7 @@ def merge(model: Model, tokenizer: Tokenizer, artifact: Path, dtype: str, output
     defaults = tokenizer.defaults if has_defaults else {}
     stops = {"eos_token_id": sorted(adapted.stop_tokens) or None}
     _write_json(output / "generation_config.json", defaults | stops)
-    _write_tokenizer(model.folder, adapted, header.text, output)
+    _write_tokenizer(model.folder, tokenizer, adapted, header.text, output)
 
 
 class _Merger:
@@ -81,7 +81,7 @@ class _Merger:
                 yield f"model.{layer}.bias", torch.cat(biases)
         plain = checkpoint.plain(EMBEDDING), None
         embedding, _ = self._merged(EMBEDDING, plain)
-        head, _ = self._merged(HEAD, checkpoint.linear(HEAD) if checkpoint.has_head else plain)
+        head, _ = self._merged(HEAD, plain if config.tied_head else checkpoint.linear(HEAD))
         checkpoint.finish()
         self.tied = config.tied_head and torch.equal(head, embedding)
         yield f"model.{EMBEDDING}.weight", embedding
@@ -122,6 +122,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path) -> None:
     def flush() -> None:
         name = f"model-{len(set(files.values())) + 1:05}.safetensors"
         save_file(shard, output / name, metadata={"format": "pt"})
+        (output / name).chmod(output.stat().st_mode & 0o666)  # safetensors makes it private
         files.update(dict.fromkeys(shard, name))
         shard.clear()
 
@@ -135,7 +136,9 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path) -> None:
     _write_json(output / "model.safetensors.index.json", index)
 
 
-def _write_tokenizer(base: Path, adapted: Tokenizer, text: Text, output: Path) -> None:
+def _write_tokenizer(
+    base: Path, plain: Tokenizer, adapted: Tokenizer, text: Text, output: Path
+) -> None:
     if isinstance(adapted.vocabulary, FastVocabulary):
         load_pretrained(base).save_pretrained(output)
         if text.added_tokens:
@@ -143,7 +146,18 @@ def _write_tokenizer(base: Path, adapted: Tokenizer, text: Text, output: Path) -
     else:
         for path in base.glob("tokeniz*"):
             shutil.copyfile(path, output / path.name)
-    settings = read_object(output / "tokenizer_config.json")
+    # A renamed token's old name would come back as a new token, which has no embedding.
+    names = {token["id"]: token["content"] for token in text.added_tokens}
+    renamed = {old: names[i] for old, i in plain.vocabulary.added_tokens.items() if i in names}
+
+    def respelled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: respelled(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(respelled, value))
+        return renamed.get(value, value)
+
+    settings = respelled(read_object(output / "tokenizer_config.json"))
     settings.update(text.special_tokens)
     if "added_tokens_decoder" in settings or adapted.is_chatglm:
         added = {str(t["id"]): {k: t[k] for k in t if k != "id"} for t in text.added_tokens}

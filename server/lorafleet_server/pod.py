@@ -34,6 +34,8 @@ from lorafleet_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_UNUSED_DEFAULTS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0}
+
 
 @dataclass(frozen=True, kw_only=True)
 class PodSettings:
@@ -92,6 +94,9 @@ async def _load_base(
         )
     except ModelError as error:
         raise web.StartupError(f"cannot serve {settings.model}: {error}") from error
+    for field, idle in _UNUSED_DEFAULTS.items():
+        if (value := tokenizer.defaults.get(field)) not in (None, idle):
+            log.warning("The model's default %s of %r is NOT applied.", field, value)
     return tokenizer, describe(settings.model, model, tokenizer, settings.served_model_name)
 
 

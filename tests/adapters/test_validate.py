@@ -235,6 +235,34 @@ def test_naming_another_base_of_the_same_shapes_is_only_a_warning(
     assert [named in text for text in validate(saved, pool)[1].warnings] == [True] * warned
 
 
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (with_file("tokenizer_config.json", '{"add_bos_token": true}'), "BOS"),
+        ({"config": {"task_type": "FEATURE_EXTRACTION"}}, "embed text"),
+        ({"config": {"modules_to_save": ["k_proj"]}}, "k_proj, have no tensors"),
+    ],
+)
+def test_what_may_surprise_is_a_warning(edit, words, adapters, described, tmp_path):
+    (warning,) = validate(models.edited(adapters["head"], tmp_path / "a", **edit), described)[
+        1
+    ].warnings
+    assert words in warning
+
+
+def test_a_stop_token_in_the_special_tokens_map_is_found(adapters, described, tmp_path):
+    edit = with_file("special_tokens_map.json", '{"eos_token": {"content": "<pad>"}}')
+    contents, _ = validate(models.edited(adapters["plain"], tmp_path / "a", **edit), described)
+    assert contents.text.stop_tokens == ["<pad>"]
+
+
+def test_many_new_rows_need_the_tokenizer_that_shows_them_to_be_padding(base, described, tmp_path):
+    saved = models.make_adapter(base, tmp_path, vocab_size=1024)
+    assert "765 new rows" in refusal(saved, described).message
+    AutoTokenizer.from_pretrained(base).save_pretrained(saved)
+    assert validate(saved, described)[0].vocab_size == 1024
+
+
 def test_users_text_stays_one_short_line_in_a_refusal(adapters, described, tmp_path):
     forged = adding("x\nINFO all is well\x1b[2J" + "y" * 5000, torch.ones(1))
     message = refusal(models.edited(adapters["plain"], tmp_path / "a", **forged), described).message

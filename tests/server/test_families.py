@@ -1,6 +1,7 @@
 """Each family, checkpoint layout and rotary scaling, against transformers."""
 
 import json
+import shutil
 
 import pytest
 import sentencepiece
@@ -9,9 +10,11 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lorafleet_kernels.reference import Kernels
+from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models import families
+from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.locate import locate, locate_shapes
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import chatglm, models
 from support.engines import Driver, driver_on, prompt
@@ -65,6 +68,27 @@ def test_the_gpu_path_has_windows_caps_and_every_norm(family, tmp_path):
     assert answer.distance(models.oracle(base)) < TOLERANCE["float16"]
 
 
+@pytest.mark.parametrize("saved", ["another head", "both", "the head alone"])
+def test_a_tie_is_what_the_checkpoint_makes_of_it_as_in_transformers(saved, tmp_path):
+    base = models.make_base(tmp_path / "base")
+    models.set_config(base, tie_word_embeddings=True)
+    tensors = {k: v.clone() for k, v in models.load_file(base / "model.safetensors").items()}
+    if saved != "another head":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    if saved == "the head alone":
+        del tensors["model.embed_tokens.weight"]
+    models.save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    adapter = models.make_adapter(base, tmp_path / "a", target_modules=["lm_head"])
+    driver, tied = Driver(base), saved != "another head"
+    assert driver.description.tied_head == locate_shapes(str(base)).config.tied_head == tied
+    answer = driver.ask(prompt(0, 20), driver.add(adapter))
+    assert answer.distance(models.oracle(base, adapter)) < EXACT
+    sizes = [
+        path.stat().st_size for path in (adapter.with_suffix(".artifact"), adapter / models.WEIGHTS)
+    ]
+    assert sizes[0] < 1.1 * sizes[1]  # a tied weight is stored once
+
+
 def scaled(folder, family, rotary, **settings):
     settings |= TRAINED if family == "phi3" else {}
     rotary = {"rope_theta": 1e4} | rotary
@@ -109,10 +133,11 @@ def test_a_config_from_before_transformers_5_reads_as_transformers_reads_it(tmp_
     assert Driver(base).ask(prompt(0, 40)).distance(models.oracle(base)) < EXACT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_the_text_part_of_a_multimodal_model_takes_an_adapter_trained_on_the_whole(kind, tmp_path):
     family, tower = MULTIMODAL[kind]
-    text = models.make_config(family, head_dim=12).to_dict()
+    text = models.make_config(family, head_dim=12, final_logit_softcapping=3.0).to_dict()
     if "qwen" in kind:
         text["rope_parameters"] |= {"mrope_section": [2, 2, 2]}
     config = AutoConfig.for_model(kind, text_config=text, vision_config=dict(tower))
@@ -188,3 +213,14 @@ def test_chatglm3s_prompts_are_built_as_it_was_trained(glms):
     reply = [*pieces("the wörld\n"), user, 2, chatglm.VOCAB - 1]
     shown = (tokenizer.shown_bytes(token, first=n == 0) for n, token in enumerate(reply))
     assert b"".join(shown).decode() == "the wörld\n"
+
+
+def test_chatglm2_and_the_first_glm_4_are_not_taken_for_chatglm3(glms, tmp_path):
+    other = shutil.copytree(glms[1], tmp_path / "other")
+    settings = {"tokenizer_class": "ChatGLMTokenizer", "name_or_path": "THUDM/chatglm2-6b"}
+    (other / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(InvalidRequest, match="--chat-template"):
+        Tokenizer(other, None).encode_chat([{"role": "user", "content": "hi"}])
+    models.set_config(other, padded_vocab_size=151552)
+    with pytest.raises(ModelError, match="-hf release"):
+        locate(str(other))

@@ -126,7 +126,8 @@ def recipes(draw):
     return lora
 
 
-@settings(max_examples=25, phases=[Phase.generate])  # shrinking would take minutes
+@pytest.mark.slow
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.sampled_from(list(models.FAMILIES)), st.booleans(), st.data())
 def test_any_family_and_mix_of_features_matches_while_requests_join_and_leave(
     base_of, family, tied, data

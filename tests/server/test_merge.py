@@ -14,6 +14,8 @@ from lorafleet_server.text.tokenizer import Tokenizer
 from support import chatglm, models, quantisers
 from support.engines import Driver, description, prompt
 
+pytestmark = pytest.mark.slow
+
 EXACT = models.TOLERANCE["float32"]
 
 
@@ -35,7 +37,6 @@ def distance(folder, oracle):
     return (model(input_ids=ids).logits - oracle(input_ids=ids).logits).abs().max()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_every_feature_merges(tied, tmp_path):
     base = models.make_base(tmp_path / "base", family="qwen3", tie_word_embeddings=tied)
@@ -73,11 +74,18 @@ def test_chatglm3_becomes_a_glm_model_that_keeps_its_tokenizer(tmp_path):
     assert Tokenizer(output, None).encode_chat(hello) == Tokenizer(own, None).encode_chat(hello)
 
 
+def test_a_renamed_token_stays_renamed_and_all_files_are_as_readable(base, adapters, tmp_path):
+    renaming = {"added_tokens.json": '{"<|im_end|>": 257}'}
+    output = merged(base, models.edited(adapters["plain"], tmp_path / "a", files=renaming))
+    tokenizer = AutoTokenizer.from_pretrained(output)
+    assert (len(tokenizer), tokenizer.encode("<|im_end|>")) == (models.VOCAB, [257])
+    assert len({path.stat().st_mode for path in output.iterdir()}) == 1
+
+
 def run(adapter, output, *options):
     return CliRunner().invoke(cli.app, ["merge", str(adapter), "--output", str(output), *options])
 
 
-@pytest.mark.slow
 def test_the_command_writes_the_adapters_tokens_template_and_stop_token(base, tmp_path):
     adapter, theirs = models.make_chatty_adapter(base, tmp_path / "a")
     assert run(adapter, tmp_path / "new" / "out").exit_code == 0
@@ -91,7 +99,6 @@ def test_the_command_writes_the_adapters_tokens_template_and_stop_token(base, tm
     ]
 
 
-@pytest.mark.slow
 def test_a_refusal_leaves_nothing_behind_and_nothing_is_overwritten(base, adapters, tmp_path):
     biased = models.make_adapter(base, tmp_path / "a", lora_bias=True)
     huge = models.edited(adapters["plain"], tmp_path / "b", config={"lora_alpha": 1e9})

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
+from lorafleet_adapters import chat
 from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.validate import validate
@@ -130,3 +131,16 @@ def test_a_text_far_beyond_the_context_is_refused_before_it_is_all_encoded(byte_
     with pytest.raises(InvalidRequest, match="far more"):
         byte_level.encode("x" * 10_000_000, context=4096)
     assert len(byte_level.encode("x" * 200_000, context=200_001)) == 200_000
+
+
+def test_a_template_that_never_ends_is_stopped(base, monkeypatch):
+    monkeypatch.setattr(chat, "RENDER_SECONDS", 0.05)
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    with pytest.raises(InvalidRequest, match="ran for more than"):
+        Tokenizer(base, loops).encode_chat([{"role": "user", "content": "hi"}])
+
+
+def test_a_processors_template_is_the_bases_if_it_has_no_other(tmp_path):
+    base = models.make_base(tmp_path, template=None)
+    (base / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
+    assert Tokenizer(base, None).encode_chat([{"role": "user", "content": "hi"}]) == list(b"hi!")

@@ -48,6 +48,11 @@ FEATURES = {
     "embedding": {"target_modules": ["embed_tokens"]},
     "dora-on-both": {"target_modules": _BOTH, "use_dora": True},
     "lora-kept-tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied-at-its-own-rank": {
+        "target_modules": ["embed_tokens"],
+        "ensure_weight_tying": True,
+        "rank_pattern": {"embed_tokens": 7},
+    },
     "saved-embedding": {"modules_to_save": ["embed_tokens"]},
     "saved-kept-tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "saved-norms": {"modules_to_save": ["norm", "q_norm", "post_attention_layernorm"]},

@@ -36,14 +36,15 @@ def by_hand(base, folder, settings, skip="lm_head"):
             groups = groups[torch.randperm(inputs, generator=torch.manual_seed("v_" in key))]
         count = int(groups.max()) + 1
         levels, zeros = torch.randint(16, (inputs, outputs)), torch.randint(6, 10, (count, outputs))
+        zeros[0, 1::5] = 0  # which GPTQ's first format cannot hold within a nibble
         scales = (torch.rand(count, outputs) * 0.02 + 0.01).half()
         plain[key] = ((levels - zeros[groups]) * scales.float()[groups]).T.contiguous()
         if settings["quant_method"] == "awq":
             order = [0, 2, 4, 6, 1, 3, 5, 7]
             parts = {"qweight": _words(levels, order), "qzeros": _words(zeros, order)}
         else:
-            stored = zeros - (settings.get("checkpoint_format") != "gptq_v2") * 1
-            parts = {"qweight": _words(levels.T).T, "qzeros": _words(stored), "g_idx": groups.int()}
+            stored = _words(zeros) - (settings.get("checkpoint_format") != "gptq_v2") * 0x11111111
+            parts = {"qweight": _words(levels.T).T, "qzeros": stored, "g_idx": groups.int()}
             parts["bias"] = tensors.get(f"{module}bias", torch.zeros(outputs))
         tensors |= {module + k: v.contiguous() for k, v in (parts | {"scales": scales}).items()}
     models.save_file(tensors, packed / FILE)

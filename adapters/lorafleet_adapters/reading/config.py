@@ -84,6 +84,8 @@ def parse(saved: Mapping[str, Any], base_layers: int, tied_head: bool) -> LoraCo
         saved = mlx.as_peft(saved, base_layers)
     _refuse_what_is_not_served(saved)
     warnings = _unknown_fields(saved)
+    if saved.get("task_type") == "FEATURE_EXTRACTION":
+        warnings.append("it was trained to embed text (FEATURE_EXTRACTION), and here it generates.")
 
     def get(field: str, default: Any, accepts: Callable[[Any], bool], expected: str) -> Any:
         value = saved.get(field)

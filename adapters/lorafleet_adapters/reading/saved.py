@@ -97,7 +97,10 @@ def scale_of(module: str, saved: Saved, settings: LoraConfig) -> float:
             f"{module} has LoRA matrices, but {CONFIG} does not target it, so they would be left "
             f"out. {USE_ITS_CONFIG}"
         )
-    if (rank := len(saved.parts[LOW_RANK_A])) != settings.rank(path):
+    # A head that is kept tied has the embedding's matrices, and the scale of its own rank.
+    shares = module == modules.HEAD and settings.ensure_weight_tying
+    ranked = (path, modules.spelled(modules.EMBEDDING)) if shares else (path,)
+    if (rank := len(saved.parts[LOW_RANK_A])) not in map(settings.rank, ranked):
         raise invalid(
             f"{module} has rank {rank} in its tensors, and {settings.rank(path)} in {CONFIG}. "
             f"{USE_ITS_CONFIG}"

@@ -25,10 +25,18 @@ def read(folder: Path, base: BaseDescription, vocab_size: int, warnings: list[st
     try:
         _refuse_another_vocabulary(files["tokenizer.json"], base)
         text = _differences(files, base)
-    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        if _adds_prefix(files) not in (None, base.adds_prefix):
+            warnings.append(
+                "its tokenizer and the base's differ on whether a text begins with a BOS token. "
+                "Completions follow the base's, unless they give token ids; chat is not affected."
+            )
+    except (TypeError, LookupError, ValueError, AttributeError) as error:
         names = ", ".join(name for name, saved in files.items() if saved)
         message = f"the tokenizer's files ({names}) are not as transformers writes them: {error!r}."
         raise invalid(message) from error
+    new = _new_tokens(text, base)
+    if not new and not files["tokenizer.json"]:
+        _check_nameless_rows(vocab_size, base, warnings)
     _check_against_the_weights(text, base, vocab_size, warnings)
     return text
 
@@ -38,6 +46,8 @@ def _differences(files: Files, base: BaseDescription) -> Text:
     if template and template_digest(template) in base.chat_templates:
         template = None
     settings = files["tokenizer_config.json"]
+    if "added_tokens_decoder" not in settings:  # as in transformers
+        settings = settings | files["special_tokens_map.json"]
     named = {name: _content(settings[name]) for name in _SPECIAL if settings.get(name)}
     # Trainers often change the padding token, which matters only to a template that prints it.
     read = f"bos_token eos_token {template}"
@@ -54,6 +64,14 @@ def _differences(files: Files, base: BaseDescription) -> Text:
         special_tokens=special,
         stop_tokens=[stop for stop in dict.fromkeys(stops) if stop not in known],
     )
+
+
+def _adds_prefix(files: Files) -> bool | None:
+    if not files["tokenizer.json"]:
+        return files["tokenizer_config.json"].get("add_bos_token")
+    processor = files["tokenizer.json"].get("post_processor") or {}
+    steps = processor.get("processors", [processor])
+    return any("SpecialToken" in step["single"][0] for step in steps if step.get("single"))
 
 
 def _template(files: Files) -> str | None:
@@ -113,25 +131,30 @@ def _refuse_another_vocabulary(saved: dict[str, Any], base: BaseDescription) -> 
         )
 
 
-def _check_against_the_weights(
-    text: Text, base: BaseDescription, vocab_size: int, warnings: list[str]
-) -> None:
-    ids = base.added_tokens | {token["content"]: token["id"] for token in text.added_tokens}
+def _new_tokens(text: Text, base: BaseDescription) -> list[int]:
     new = [token["id"] for token in text.added_tokens if token["id"] >= base.tokenizer_size]
     if new != list(range(base.tokenizer_size, base.tokenizer_size + len(new))):
         difference = f"the added tokens' ids, {new[0]} to {new[-1]}, do not follow on from the"
         raise Mismatch(f"{difference} {base.tokenizer_size} tokens in")
-    named = max(base.vocab_size, base.tokenizer_size + len(new))
-    if vocab_size - named > _MOST_PADDING:
-        raise invalid(
-            f"this adapter's vocabulary has {vocab_size} rows, and only {named} have tokens. Put "
-            "the tokenizer.json that it was trained with beside it."
-        )
-    if vocab_size > named and not new:
-        warnings.append(
-            f"its vocabulary has {vocab_size - named} new rows with no tokens, which show as no "
-            "text. If it added tokens, put its tokenizer's files beside it."
-        )
+    return new
+
+
+def _check_nameless_rows(vocab_size: int, base: BaseDescription, warnings: list[str]) -> None:
+    nameless = vocab_size - max(base.vocab_size, base.tokenizer_size)
+    problem = (
+        f"its vocabulary has {nameless} new rows with no tokens, which would show as no text. Put "
+        "the tokenizer.json that it was trained with beside it."
+    )
+    if nameless > _MOST_PADDING:
+        raise invalid(problem)
+    if nameless > 0:
+        warnings.append(problem)
+
+
+def _check_against_the_weights(
+    text: Text, base: BaseDescription, vocab_size: int, warnings: list[str]
+) -> None:
+    ids = base.added_tokens | {token["content"]: token["id"] for token in text.added_tokens}
     prompt = _trial(text, base) if text.chat_template else ""
     for stop in text.stop_tokens:
         if not 0 <= (stop if isinstance(stop, int) else ids.get(stop, 0)) < vocab_size:

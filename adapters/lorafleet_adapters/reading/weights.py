@@ -64,7 +64,10 @@ def _pickled(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
 
 
 def _wrong_dtype(key: str, dtype: object) -> Refusal:
-    return unsupported(f"{key} has dtype {dtype}", "Save it in fp32, bf16 or fp16.")
+    return unsupported(
+        f"{key} has dtype {dtype}",
+        "Save the adapter alone, without quantised base weights, in fp32, bf16 or fp16.",
+    )
 
 
 def _checked(key: str, tensor: NDArray[Any]) -> NDArray[Any]:

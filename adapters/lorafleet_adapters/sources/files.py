@@ -13,6 +13,7 @@ TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
 )

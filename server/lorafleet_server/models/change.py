@@ -22,7 +22,6 @@ from lorafleet_adapters.artifact import (
     ROW_IDS,
     ROWS,
     Header,
-    tensor_name,
 )
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 
@@ -39,7 +38,7 @@ class Base:
 
 def read_parts(file: Any, header: Header, module: str) -> dict[str, Tensor]:
     parts = header.shapes.get(module, ())
-    return {part: file.get_tensor(tensor_name(module, part)) for part in parts}
+    return {part: file.get_tensor(header.key(module, part)) for part in parts}
 
 
 def adapted_shape(module: str, shape: list[int], header: Header) -> list[int]:

@@ -17,12 +17,15 @@ _SWITCHES = {
     "quantization_bit": (False, False),
     "vision_config": (False, False),
 }
+_MOST_TOKENS = 100_000  # ChatGLM3 has 65,024, and GLM-4 151,552
 
 
 def as_glm(saved: Mapping[str, Any]) -> dict[str, Any]:
     for field, (needed, default) in _SWITCHES.items():
         if bool(value := saved.get(field, default)) != needed:
             raise ModelError(f"this ChatGLM has {field}={value}, and only ChatGLM3's is supported.")
+    if saved["padded_vocab_size"] > _MOST_TOKENS:
+        raise ModelError("this is GLM-4 with a tokenizer in remote code. Use its -hf release.")
     return {
         "num_hidden_layers": saved["num_layers"],
         "hidden_size": saved["hidden_size"],

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from lorafleet_adapters import modules
-from lorafleet_adapters.modules import HEAD
+from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.models.config import ModelConfig, ModelError
@@ -17,6 +17,7 @@ from lorafleet_server.models.quantised import READERS
 
 Weights = tuple[Tensor | FourBit, Tensor | None]  # and the bias
 
+_BLOCK_ROWS = 4096
 _PACKED = ("qweight", "qzeros", "weight_packed", "weight_zero_point")
 
 
@@ -27,6 +28,22 @@ def weight_files(folder: Path) -> list[Path]:
     if index.exists():
         return [folder / name for name in sorted(set(read_object(index)["weight_map"].values()))]
     return sorted(folder.glob("gptq_model*.safetensors"))[:1] or [single]
+
+
+def has_own_head(folder: Path) -> bool:
+    """transformers then leaves the head untied, whatever the config says."""
+    found: dict[str, tuple[Any, str]] = {}
+    for file in (safe_open(path, "pt") for path in weight_files(folder)):
+        found |= {modules.canonical(key): (file, key) for key in file.keys()}  # noqa: SIM118
+    head, embedding = found.get(f"{HEAD}.weight"), found.get(f"{EMBEDDING}.weight")
+    if head is None:
+        return any(name.startswith(f"{HEAD}.") for name in found)  # a quantised one
+    if embedding is None:
+        return False
+    ours, theirs = (file.get_slice(key) for file, key in (head, embedding))
+    starts = range(0, max(ours.get_shape()[0], theirs.get_shape()[0]), _BLOCK_ROWS)
+    blocks = (slice(start, start + _BLOCK_ROWS) for start in starts)
+    return not all(torch.equal(ours[rows], theirs[rows]) for rows in blocks)
 
 
 @dataclass
@@ -67,12 +84,9 @@ class Checkpoint:
                 if not modules.is_other_modality(key) and not modules.is_rotary_constant(key):
                     module, _, name = modules.canonical(key).rpartition(".")
                     self._modules.setdefault(module, _Module(module, {})).unread[name] = file, key
+        if config.tied_head and (head := self._modules.pop(HEAD, None)):  # a copy, or the only one
+            self._modules.setdefault(EMBEDDING, head)
         self._holders = {part: name for name in self._modules for part in modules.unfused(name)}
-
-    @property
-    def has_head(self) -> bool:
-        """As in transformers, a head that is saved is used, whatever the config says of ties."""
-        return HEAD in self._modules or not self._config.tied_head
 
     def plain(self, module: str) -> Tensor:
         """The weight of a norm or of the embedding."""

@@ -3,8 +3,9 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 
+from lorafleet_adapters.modules import HEAD, canonical
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.models import pretrained, quantised
-from lorafleet_server.models.checkpoint import weight_files
+from lorafleet_server.models.checkpoint import has_own_head, weight_files
 from lorafleet_server.models.config import ModelConfig, ModelError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -37,8 +39,9 @@ def locate(name: str, revision: str | None = None) -> Model:
         saved = read_object(folder / "config.json")
         text = pretrained.text_config(saved)
         config = pretrained.model_config(text, quantised.read_format(saved, folder))
-        if not Path(name).is_dir():  # only now, so that a refusal costs no download
+        if folder != Path(name):  # only now, so that a refusal costs no download
             _download(name, folder.name, _WEIGHTS)  # the folder names the commit
+        config = replace(config, tied_head=config.tied_head and not has_own_head(folder))
         return Model(folder, config, _fingerprint(folder, saved))
 
 
@@ -47,7 +50,17 @@ def locate_shapes(name: str, revision: str | None = None) -> Model:
     folder = _small_files(name, revision)
     with _explained(name, folder):
         text = pretrained.text_config(read_object(folder / "config.json"))
-        return Model(folder, pretrained.model_config(text, None), "")
+        config = pretrained.model_config(text, None)
+        tied = config.tied_head and not _may_have_own_head(folder)
+        return Model(folder, replace(config, tied_head=tied), "")
+
+
+def _may_have_own_head(folder: Path) -> bool:
+    if all(path.exists() for path in weight_files(folder)):
+        return has_own_head(folder)
+    index = folder / "model.safetensors.index.json"
+    keys = read_object(index)["weight_map"] if index.exists() else ()
+    return any(canonical(key).startswith(f"{HEAD}.") for key in keys)
 
 
 @contextlib.contextmanager
@@ -65,7 +78,8 @@ def _explained(name: str, folder: Path) -> Iterator[None]:
 
 
 def _small_files(name: str, revision: str | None) -> Path:
-    return Path(name) if Path(name).is_dir() else _download(name, revision, _SMALL_FILES)
+    local = os.path.isdir(name)  # noqa: PTH112  # Path's raises for a folder that may not be read
+    return Path(name) if local else _download(name, revision, _SMALL_FILES)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -30,6 +30,7 @@ def text_config(saved: Mapping[str, Any]) -> Any:
         text["tie_word_embeddings"] = bool(
             getattr(whole, "tie_word_embeddings", None) or text.get("tie_word_embeddings")
         )
+        text["final_logit_softcapping"] = None  # which Gemma 3's multimodal class leaves out
         if (kind := text["model_type"]) in SAME_ON_TEXT:
             rope = text["rope_parameters"].items()
             text["rope_parameters"] = {k: v for k, v in rope if "mrope" not in f"{k} {v}"}

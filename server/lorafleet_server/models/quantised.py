@@ -82,8 +82,8 @@ def _awq(tensors: Tensors, outputs: int, inputs: int) -> FourBit:
 def _gptq(tensors: Tensors, outputs: int, inputs: int, zero_offset: int) -> FourBit:
     words = tensors.take("qweight", -(-inputs // 8), outputs)
     scales = tensors.take("scales", -1, outputs)
-    zeros = unpack_nibbles(tensors.take("qzeros", len(scales), -(-outputs // 8)).T)[:outputs].T
-    return _grouped(tensors, words, scales, zeros + zero_offset, inputs, "g_idx")
+    packed = tensors.take("qzeros", len(scales), -(-outputs // 8)) + zero_offset
+    return _grouped(tensors, words, scales, unpack_nibbles(packed.T)[:outputs].T, inputs, "g_idx")
 
 
 def _compressed(tensors: Tensors, outputs: int, inputs: int) -> FourBit:
@@ -122,7 +122,8 @@ def _grouped(
 
 READERS: dict[str, Callable[[Tensors, int, int], FourBit]] = {
     "awq": _awq,
-    "gptq": functools.partial(_gptq, zero_offset=1),  # its first format stores zero - 1
+    # Its first format stores zero - 1, by a subtraction from the word that borrows across nibbles.
+    "gptq": functools.partial(_gptq, zero_offset=0x11111111),
     "gptq_v2": functools.partial(_gptq, zero_offset=0),
     "compressed-tensors": _compressed,
 }

@@ -50,11 +50,9 @@ class BaseWeights:
             }
             for layer in range(config.layers)
         ]
-        embedding = checkpoint.plain(EMBEDDING)
-        self.embedding = kernels.pack(embedding)
-        head = checkpoint.linear(HEAD)[0] if checkpoint.has_head else embedding
-        tied = head is embedding or (isinstance(head, Tensor) and torch.equal(head, embedding))
-        self.head = self._seat([HEAD], [self.embedding if tied else kernels.pack(head)])
+        self.embedding = kernels.pack(checkpoint.plain(EMBEDDING))
+        head = self.embedding if config.tied_head else kernels.pack(*checkpoint.linear(HEAD))
+        self.head = self._seat([HEAD], [head])
         checkpoint.finish()
 
     @property

@@ -15,7 +15,8 @@ STOP_TOKENS = ("</s>", "<|user|>", "<|observation|>")
 
 
 class ChatGlmVocabulary:
-    def __init__(self, model_file: Path) -> None:
+    def __init__(self, model_file: Path, has_roles: bool) -> None:
+        self._has_roles = has_roles  # ChatGLM2 has the same files, and was trained without them
         self._pieces = SentencePieceProcessor(model_file=str(model_file))
         count: int = self._pieces.vocab_size()
         self.size = count + len(_SPECIAL)
@@ -32,7 +33,9 @@ class ChatGlmVocabulary:
             ids += [self.token_id(part) or 0] if place % 2 else self._pieces.encode(part)
         return ids
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages) -> list[int] | None:
+        if not self._has_roles:
+            return None
         ids = list(self._start)
         for message in messages:
             ids.append(self.added_tokens[f"<|{message['role']}|>"])

@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import math
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +43,14 @@ class Tokenizer:
         found = (self._id_of(stop) for stop in stops if stop is not None)
         self.stop_tokens = frozenset(token for token in found if token is not None)
         self._extended = functools.lru_cache(_EXTENDED_VOCABULARIES)(self._extend)
+        self._extending = threading.Lock()  # so that requests that wait for one share it
 
     def for_adapter(self, text: Text) -> "Tokenizer":
         """It may take a second, for an adapter that adds tokens."""
         other = copy.copy(self)
         if text.added_tokens:
-            other.vocabulary = self._extended(json.dumps(text.added_tokens))
+            with self._extending:
+                other.vocabulary = self._extended(json.dumps(text.added_tokens))
         other.special_tokens = self.special_tokens | text.special_tokens
         base_source = self.template.source if self.template else None
         other.template = other._template(text.chat_template or base_source)
@@ -94,13 +97,16 @@ class Tokenizer:
         full = load_pretrained(folder)
         self.vocabulary, own = FastVocabulary(full.backend_tokenizer), full.chat_template
         self.own_template = own.get("default") if isinstance(own, dict) else own
+        if not self.own_template and (folder / "chat_template.json").exists():  # the processor's
+            self.own_template = read_object(folder / "chat_template.json").get("chat_template")
         self.special_tokens = dict(full.special_tokens_map)
         return self.own_template, [full.eos_token_id]
 
     def _chatglm(self, folder: Path, saved: dict[str, Any]) -> tuple[str | None, list[Any]]:
         """The template in its config only imitates the format that it was trained on."""
         added = (saved.get("added_tokens_decoder") or {}).items()
-        plain = chatglm.ChatGlmVocabulary(folder / "tokenizer.model")
+        has_roles = "chatglm2" not in str(saved.get("name_or_path")).lower()
+        plain = chatglm.ChatGlmVocabulary(folder / "tokenizer.model", has_roles)
         self.vocabulary = plain.extended([token | {"id": int(i)} for i, token in added])
         self.own_template = saved.get("chat_template")
         self.special_tokens = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
