@@ -1,6 +1,7 @@
 """What each adapter feature, and a 4-bit base, costs the CPU path. All are ratios from one run."""
 
 import itertools
+import random
 import statistics
 import tempfile
 import time
@@ -23,7 +24,7 @@ from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.locate import locate
 from lorafleet_server.text.tokenizer import Tokenizer
 
-PLAIN, ROUNDS, STEPS = "Plain LoRA", 7, 12
+PLAIN, ROUNDS, STEPS = "Plain LoRA", 21, 5
 FEATURES = {
     PLAIN: {},
     "DoRA": {"use_dora": True},
@@ -90,7 +91,8 @@ def features(engine, paths):
             time.sleep(0.001)
         loads[name], sizes[name] = time.perf_counter() - start, engine.adapters.used_bytes - before
     for _ in range(ROUNDS):
-        times = {name: step_seconds(engine, ids, [digests[name], *others]) for name in FEATURES}
+        order = random.sample(list(FEATURES), len(FEATURES))
+        times = {name: step_seconds(engine, ids, [digests[name], *others]) for name in order}
         for name, seconds in times.items():
             ratios[name].append(seconds / times[PLAIN])
     print("| One of 32 adapters has | Decode step | Time to load | Memory |")
@@ -110,7 +112,7 @@ def four_bit(kernels, outputs=28672, inputs=4096, group=128):
     scales = torch.rand(inputs // group, outputs)
     small = kernels.pack(FourBit(words, scales, torch.full_like(scales, 8).byte(), group, inputs))
     large = kernels.pack(torch.randn(outputs, inputs))
-    print(f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of bf16.\n")
+    print(f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of the room.\n")
     print("| Tokens | 4-bit's time, over bf16's |\n| --- | --- |")
     for tokens in (1, 4, 32, 256):
         x = torch.randn(tokens, inputs)

@@ -64,7 +64,9 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
   });
 
   const i64 panels = ceil_div(out_features, PANEL_COLUMNS);
-  const i64 blocks = ceil_div(tiles, std::max<i64>(4, ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4)));
+  constexpr bool widened = std::is_same_v<Panel, FourBitPanel>;  // once for each block of tiles
+  const i64 cached_tiles = ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4);
+  const i64 blocks = ceil_div(tiles, std::max<i64>(widened ? 16 : 4, cached_tiles));
   parallel(blocks * panels, [&](i64 task) {
     const i64 block = task / panels, p = task % panels, column = p * PANEL_COLUMNS;
     const i64 first_tile = block * tiles / blocks, last_tile = (block + 1) * tiles / blocks;
@@ -81,7 +83,7 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
         });
       }
     };
-    if constexpr (std::is_same_v<Panel, FourBitPanel>)
+    if constexpr (widened)
       if (tiles > 1) return run(panel_at(column, depth).widen(depth));
     run(panel_at(column, depth));
   });
