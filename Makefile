@@ -3,35 +3,51 @@ PYTHON ?= python3
 TORCH_BUILD ?=
 # More arguments for `make run` and `make bench`, such as ARGS="--port 8001".
 ARGS ?=
+# What `make image` builds, and where it pushes.
+IMAGE ?=
+TAG ?= $(shell sed -n 's/^appVersion: //p' charts/lorafleet/Chart.yaml)
+TARGETS ?= cpu cuda
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-CONTROL_PLANE := .tools/bin/kube-apiserver
+TOOLS := .tools/installed
 
-.PHONY: run install test quick lint bench crd
+.PHONY: run install test quick lint bench crd image
 
 run: $(INSTALLED)
 	$(BIN)/lorafleet up examples $(ARGS)
 
 install: $(INSTALLED)
 
-test: lint $(CONTROL_PLANE)
+test: lint
 	$(BIN)/pytest
 
 quick: $(INSTALLED)
 	$(BIN)/pytest -q -m "not slow"
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
+	.tools/bin/actionlint -shellcheck .tools/bin/shellcheck
+	.tools/bin/helm lint --strict --quiet charts/lorafleet
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 
 crd: $(INSTALLED)
 	$(BIN)/python -m lorafleet_fleet.crd > crds/loraadapters.yaml
+	cp crds/loraadapters.yaml charts/lorafleet/crds/
+
+image:
+	@test -n "$(IMAGE)" || { echo "Name the repository: make image IMAGE=REGISTRY/lorafleet"; exit 1; }
+	set -e; for target in $(TARGETS); do \
+		docker build --target $$target --tag "$(IMAGE):$(TAG)-$$target" \
+			$(if $(TORCH_BUILD),--build-arg TORCH_BUILD=$(TORCH_BUILD)) .; \
+		docker push "$(IMAGE):$(TAG)-$$target"; \
+	done
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard kernels/lorafleet_kernels/cpu/src/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -43,5 +59,6 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard kernels/lorafleet_kernels/cpu/s
 		"Install a C++17 compiler and Python's headers, remove $@, and run this again."
 	touch $@
 
-$(CONTROL_PLANE): | $(INSTALLED)
+$(TOOLS): scripts/fetch_control_plane.py | $(INSTALLED)
 	$(BIN)/python scripts/fetch_control_plane.py .tools
+	touch $@

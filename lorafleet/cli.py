@@ -147,8 +147,13 @@ def operator(
         Option(exists=True, file_okay=False, help="Allows file:// and ./ sources under it."),
     ] = None,
     admin_token_file: TokenFile = None,
+    admin_token_secret: Annotated[
+        str | None, Option(help="A Secret whose key `token` is used, and is made if absent.")
+    ] = None,
 ) -> None:
     """Run the Kubernetes operator."""
+    if admin_token_file and admin_token_secret:
+        raise typer.BadParameter("give --admin-token-file or --admin-token-secret, not both")
     from lorafleet_fleet.web import bind
     from lorafleet_operator import handlers
     from lorafleet_operator.app import OperatorSettings
@@ -159,7 +164,7 @@ def operator(
         store=store,
         advertise_url=advertise_url,
     )
-    _run(lambda: handlers.run(namespace, bind(host, port), settings))
+    _run(lambda: handlers.run(namespace, bind(host, port), settings, admin_token_secret))
 
 
 @app.command(epilog="Example: lorafleet router --namespace ml --port 8000")

@@ -1,11 +1,18 @@
-"""Puts etcd, kube-apiserver and kubectl from conda-forge in a folder, with no need for conda."""
+"""Puts the control plane, Helm and linters from conda-forge in a folder, without conda."""
 
 import asyncio
 import sys
 
 from rattler import VirtualPackage, install, solve
 
-PACKAGES = ["etcd", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*"]
+PACKAGES = [
+    "etcd",
+    "kubernetes-server 1.34.*",
+    "kubernetes-client 1.34.*",
+    "kubernetes-helm 4.*",
+    "actionlint",
+    "shellcheck",
+]
 
 
 async def fetch(folder):

@@ -6,7 +6,10 @@ Only `on.event` is used. It adds no finalizer or annotation, so a delete never h
 import asyncio
 import logging
 import socket
+import tempfile
 import threading
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import kopf
@@ -16,10 +19,29 @@ from lorafleet_fleet.kube import KubeCluster
 from lorafleet_fleet.resource import GROUP, PLURAL, VERSION
 from lorafleet_fleet.web import first_to_end
 from lorafleet_operator.app import OperatorSettings, operate
+from lorafleet_operator.token import SecretToken
 
 
-async def run(namespace: str | None, listener: socket.socket, settings: OperatorSettings) -> None:
-    cluster, loop = KubeCluster(namespace), asyncio.get_running_loop()
+async def run(
+    namespace: str | None,
+    listener: socket.socket,
+    settings: OperatorSettings,
+    token_secret: str | None,
+) -> None:
+    cluster = KubeCluster(namespace)
+    if token_secret is None:
+        await _run(cluster, listener, settings)
+        return
+    with tempfile.TemporaryDirectory(prefix="lorafleet-token-") as folder:
+        file = Path(folder, "token")
+        token = SecretToken(cluster.namespace, token_secret, file)
+        await token.start()
+        settings = replace(settings, admin_token_file=file)
+        await first_to_end(token.follow(), _run(cluster, listener, settings))
+
+
+async def _run(cluster: KubeCluster, listener: socket.socket, settings: OperatorSettings) -> None:
+    loop = asyncio.get_running_loop()
     registry, stop = kopf.OperatorRegistry(), threading.Event()
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry, id="adapters")

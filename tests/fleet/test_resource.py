@@ -30,8 +30,9 @@ BAD = [
 ]
 
 
-def test_the_committed_crd_is_the_generated_one():
-    assert Path(ROOT, "crds/loraadapters.yaml").read_text() == crd.render(), "run `make crd`"
+@pytest.mark.parametrize("folder", ["crds", "charts/lorafleet/crds"])
+def test_the_committed_crd_is_the_generated_one(folder):
+    assert Path(ROOT, folder, "loraadapters.yaml").read_text() == crd.render(), "run `make crd`"
 
 
 def test_every_field_has_a_description():

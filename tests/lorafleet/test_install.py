@@ -10,7 +10,8 @@ import venv
 
 import pytest
 
-from support.control_plane import ROOT, manifest
+from support.control_plane import manifest
+from support.image import copy_files, source_files
 from support.models import answers_as
 from support.processes import Server
 
@@ -25,12 +26,7 @@ def run(*command, **options):
 
 @pytest.fixture
 def repository(tmp_path):
-    """The working tree's files, committed, with nothing that was built."""
-    copy = tmp_path / "repository"
-    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).exists():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
+    copy = copy_files(source_files(), tmp_path / "repository")
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         run("git", *command, cwd=copy)

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import openai
@@ -13,7 +12,7 @@ from support import models
 from support.control_plane import manifest
 from support.hub import Hub
 from support.models import answers_as
-from support.processes import Server, eventually
+from support.processes import Server, eventually, traffic
 
 pytestmark = pytest.mark.slow
 
@@ -86,26 +85,6 @@ def fleet(running, kubectl):
     eventually(lambda: not any(pod.pins() for pod in running.pods))
     for process in (running.operator, running.router, *running.pods):
         assert "Traceback" not in process.log.read_text()
-
-
-@contextlib.contextmanager
-def traffic(ask):
-    """Calls `ask` throughout the block, and fails if any call does."""
-    stop, answers = threading.Event(), []
-
-    def keep_asking():
-        while not stop.is_set() and len(answers) < 20_000:
-            answers.append(ask())
-
-    with ThreadPoolExecutor(2) as pool:
-        futures = [pool.submit(keep_asking) for _ in range(2)]
-        try:
-            yield answers
-        finally:
-            stop.set()
-        for future in futures:
-            future.result()
-    assert answers and all(answers)
 
 
 def test_an_applied_adapter_answers_as_peft_as_soon_as_it_is_ready(fleet, kubectl, oracles):

@@ -10,17 +10,18 @@ from support.processes import Process, free_port
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools" / "bin"
+CHART = ROOT / "charts" / "lorafleet"
 
 
 class Kubectl:
-    def __init__(self, folder, port, token, name="admin"):
-        self._folder, self._port = folder, port
-        self.config = folder / f"{name}.kubeconfig"
+    def __init__(self, folder, port, token, namespace="default"):
+        self._folder, self._port, self._token, self._namespace = folder, port, token, namespace
+        self.config = folder / f"{secrets.token_hex(4)}.kubeconfig"
         cluster = {
             "server": f"https://127.0.0.1:{port}",
             "certificate-authority": str(folder / "certs" / "apiserver.crt"),
         }
-        context = {"cluster": "test", "user": "test", "namespace": "default"}
+        context = {"cluster": "test", "user": "test", "namespace": namespace}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -29,6 +30,7 @@ class Kubectl:
             "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": context}],
         }
+        self.config.touch(0o600)
         self.config.write_text(json.dumps(config))
 
     def run(self, *arguments, body=None):
@@ -46,7 +48,12 @@ class Kubectl:
         return json.loads(self("get", *arguments, "-o", "json"))
 
     def as_service_account(self, name):
-        return Kubectl(self._folder, self._port, self("create", "token", name).strip(), name)
+        return Kubectl(
+            self._folder, self._port, self("create", "token", name).strip(), self._namespace
+        )
+
+    def within(self, namespace):
+        return Kubectl(self._folder, self._port, self._token, namespace)
 
     def add_pod(self, name, labels, server):
         ports = [{"name": "http", "containerPort": server.port}]
@@ -72,7 +79,7 @@ def manifest(name, uri, **spec):
 
 
 @contextlib.contextmanager
-def control_plane(folder):
+def control_plane(folder, with_crd=True):
     assert (TOOLS / "kube-apiserver").exists(), "`make test` fetches the control plane"
     store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port, token, key = free_port(), secrets.token_hex(16), folder / "service-accounts.key"
@@ -106,6 +113,7 @@ def control_plane(folder):
         kubectl = Kubectl(folder, port, token)
         api.wait_until(lambda: kubectl.run("get", "--raw", "/readyz").returncode == 0)
         api.wait_until(lambda: kubectl.run("get", "namespace", "default").returncode == 0)
-        kubectl("apply", "-f", ROOT / "crds")
-        kubectl("wait", "--for=condition=Established", "crd/loraadapters.lorafleet.dev")
+        if with_crd:
+            kubectl("apply", "-f", ROOT / "crds")
+            kubectl("wait", "--for=condition=Established", "crd/loraadapters.lorafleet.dev")
         yield kubectl

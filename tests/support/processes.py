@@ -6,7 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -28,13 +30,34 @@ def eventually(condition, seconds=60):
     return value
 
 
+@contextlib.contextmanager
+def traffic(ask, threads=2, pause=0):
+    """Calls `ask` throughout the block, and fails if any call does."""
+    stop, answers = threading.Event(), []
+
+    def keep_asking():
+        while not stop.wait(pause) and len(answers) < 20_000:
+            answers.append(ask())
+
+    with ThreadPoolExecutor(threads) as pool:
+        futures = [pool.submit(keep_asking) for _ in range(threads)]
+        try:
+            yield answers
+        finally:
+            stop.set()
+        for future in futures:
+            future.result()
+    assert answers and all(answers)
+
+
 class Process:
     """Runs in a group of its own, so that its children end with it."""
 
-    def __init__(self, command, log, env=None, cwd=None):
+    def __init__(self, command, log, env=None, cwd=None, inherit=True):
         self.log = log
         self._arguments = [str(word) for word in command]
-        self._options = {"env": os.environ | {"TMPDIR": str(log.parent)} | (env or {}), "cwd": cwd}
+        env = (os.environ if inherit else {}) | {"TMPDIR": str(log.parent)} | (env or {})
+        self._options = {"env": env, "cwd": cwd}
         self.start()
 
     def start(self):

@@ -1,0 +1,121 @@
+{{/* Short enough that a pool's and a group's name still fit in a label. */}}
+{{- define "lorafleet.name" -}}
+{{- contains "lorafleet" .Release.Name | ternary .Release.Name (print .Release.Name "-lorafleet") | trunc 40 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "lorafleet.adminSecret" -}}
+{{- .Values.adminTokenSecret | default (print (include "lorafleet.name" .) "-admin") -}}
+{{- end }}
+
+{{/* Takes (root, flavour). */}}
+{{- define "lorafleet.image" -}}
+{{- $root := first . -}}
+{{- print $root.Values.image.repository ":" ($root.Values.image.tag | default $root.Chart.AppVersion) "-" (last .) -}}
+{{- end }}
+
+{{/* Takes (root, component). */}}
+{{- define "lorafleet.selector" -}}
+app.kubernetes.io/name: lorafleet
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* Takes (root, component, the name's suffix). */}}
+{{- define "lorafleet.metadata" -}}
+{{- $root := first . -}}
+name: {{ print (include "lorafleet.name" $root) (last .) }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "lorafleet.selector" (initial .) | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* What every pod's spec has. Takes (root, its values). */}}
+{{- define "lorafleet.podSpec" -}}
+{{- $root := first . -}}
+enableServiceLinks: false
+securityContext: {{ toJson $root.Values.podSecurityContext }}
+imagePullSecrets: {{ toJson $root.Values.image.pullSecrets }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "lorafleet.container" -}}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Takes (port, the path that shows readiness, the seconds that a start may take). */}}
+{{- define "lorafleet.serving" -}}
+ports:
+  - {name: http, containerPort: {{ first . }}}
+startupProbe:
+  httpGet: {path: /health, port: http}
+  periodSeconds: 2
+  failureThreshold: {{ div (add (last .) 1) 2 }}
+readinessProbe:
+  httpGet: {path: {{ index . 1 }}, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /health, port: http}
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+
+{{/* It goes on taking requests until those who send them have seen that it is leaving. */}}
+{{- define "lorafleet.drain" -}}
+lifecycle:
+  preStop:
+    exec: {command: [sleep, "5"]}
+{{- end }}
+
+{{/* With `items`, a container waits until the operator has made the token. */}}
+{{- define "lorafleet.adminVolume" -}}
+- name: admin
+  secret:
+    secretName: {{ include "lorafleet.adminSecret" . | quote }}
+    items: [{key: token, path: token}]
+{{- end }}
+
+{{/* Takes a Secret's name. */}}
+{{- define "lorafleet.hubToken" -}}
+{{- with . -}}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: token}
+{{- end }}
+{{- end }}
+
+{{/* Takes a selector's labels. */}}
+{{- define "lorafleet.spread" -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- . | nindent 8 }}
+{{- end }}
+
+{{/* Takes (root, component, the name's suffix, a selector's labels). */}}
+{{- define "lorafleet.budget" -}}
+{{- if (first .).Values.disruptionBudgets }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "lorafleet.metadata" (initial .) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- last . | nindent 6 }}
+{{- end }}
+{{- end }}

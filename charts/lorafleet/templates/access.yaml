@@ -1,0 +1,43 @@
+{{- $watch := list
+  (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list" "watch"))
+  (dict "apiGroups" (list "lorafleet.dev") "resources" (list "loraadapters") "verbs" (list "list" "watch"))
+}}
+{{- range $component := list "operator" "router" }}
+{{- $metadata := include "lorafleet.metadata" (list $ $component (print "-" $component)) }}
+{{- $name := print (include "lorafleet.name" $) "-" $component }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- $metadata | nindent 2 }}
+  {{- if eq $component "operator" }}
+  annotations: {{ toJson $.Values.operator.serviceAccountAnnotations }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- $metadata | nindent 2 }}
+rules: {{- toYaml $watch | nindent 2 }}
+  {{- if eq $component "operator" }}
+  - {apiGroups: [lorafleet.dev], resources: [loraadapters/status], verbs: [update]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ include "lorafleet.adminSecret" $ | quote }}]
+    verbs: [get{{ if not $.Values.adminTokenSecret }}, patch{{ end }}]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}
+{{- if not .Values.adminTokenSecret }}
+---
+# The operator fills it, so that two renders of the chart are the same.
+apiVersion: v1
+kind: Secret
+metadata: {{- include "lorafleet.metadata" (list . "operator" "-admin") | nindent 2 }}
+type: Opaque
+{{- end }}

@@ -1,0 +1,90 @@
+{{- range $poolName, $pool := .Values.pools }}
+{{- if $pool }}
+{{- $poolSelector := printf "%s\nlorafleet.dev/pool: %q" (include "lorafleet.selector" (list $ "pool")) $poolName }}
+{{- range $groupName, $group := $pool.nodeGroups | default $.Values.poolDefaults.nodeGroups | default (dict "main" dict) }}
+{{- $pod := dict }}
+{{- range list $.Values.poolDefaults $pool $group }}
+{{- range $key, $value := . }}{{ $_ := set $pod $key $value }}{{ end }}
+{{- end }}
+{{- if $pod.gpus }}
+{{- $_ := set $pod "resources" (mergeOverwrite (deepCopy $pod.resources) (dict "limits" (dict "nvidia.com/gpu" $pod.gpus))) }}
+{{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
+{{- end }}
+{{- /* Two dashes, which no name holds, keep pool a-b's group c apart from pool a's group b-c. */}}
+{{- $suffix := printf "-%s--%s" $poolName $groupName }}
+{{- $selector := printf "%s\nlorafleet.dev/node-group: %q" $poolSelector $groupName }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "lorafleet.metadata" (list $ "pool" $suffix) | nindent 2 }}
+spec:
+  {{- if not $pod.autoscaling }}
+  replicas: {{ $pod.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {{ toJson $pod.rollingUpdate }}
+  progressDeadlineSeconds: {{ add $pod.startupSeconds 600 }}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+      annotations: {{ toJson $pod.podAnnotations }}
+    spec:
+      {{- include "lorafleet.podSpec" (list $ $pod) | nindent 6 }}
+      {{- include "lorafleet.spread" $poolSelector | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 40
+      containers:
+        - name: server
+          image: {{ $pod.image | default (include "lorafleet.image" (list $ (ternary "cpu" "cuda" (not $pod.gpus)))) | quote }}
+          args:
+            - serve
+            - {{ quote $pool.model }}
+            - {{ print "--host=" $.Values.listenAddress | quote }}
+            - --admin-token-file=/etc/lorafleet/token
+            - --device={{ ternary "cpu" "cuda" (not $pod.gpus) }}
+            - --dtype={{ $pod.dtype }}
+            {{- with $pod.revision }}
+            - {{ print "--revision=" . | quote }}
+            {{- end }}
+            {{- with $pod.servedModelName }}
+            - {{ print "--served-model-name=" . | quote }}
+            {{- end }}
+            {{- with $pod.args }}{{ toYaml . | nindent 12 }}{{ end }}
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: HF_HOME, value: /models}
+            {{- include "lorafleet.hubToken" $.Values.hubToken.modelsSecret | nindent 12 }}
+            {{- with $pod.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          resources: {{ toJson $pod.resources }}
+          {{- include "lorafleet.container" $ | nindent 10 }}
+          {{- include "lorafleet.serving" (list 8000 "/ready" $pod.startupSeconds) | nindent 10 }}
+          {{- include "lorafleet.drain" $ | nindent 10 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: models, mountPath: /models}
+            - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {{ merge (dict "name" "models") ($pod.modelCache | default (dict "emptyDir" dict)) | toJson }}
+        {{- include "lorafleet.adminVolume" $ | nindent 8 }}
+{{- with $pod.autoscaling }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "lorafleet.metadata" (list $ "pool" $suffix) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "lorafleet.name" $ }}{{ $suffix }}}
+  minReplicas: {{ $pod.replicas }}
+  maxReplicas: {{ .maxReplicas }}
+  {{- with .metrics }}
+  metrics: {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- include "lorafleet.budget" (list $ "pool" (print "-pool-" $poolName) $poolSelector) }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,50 @@
+{{- $router := .Values.router }}
+{{- $selector := include "lorafleet.selector" (list . "router") }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "lorafleet.metadata" (list . "router" "-router") | nindent 2 }}
+spec:
+  replicas: {{ $router.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+        lorafleet.dev/router: "true"
+      annotations: {{ toJson $router.podAnnotations }}
+    spec:
+      {{- include "lorafleet.podSpec" (list . $router) | nindent 6 }}
+      {{- include "lorafleet.spread" $selector | nindent 6 }}
+      serviceAccountName: {{ include "lorafleet.name" . }}-router
+      terminationGracePeriodSeconds: 40
+      containers:
+        - name: router
+          image: {{ include "lorafleet.image" (list . "cpu") | quote }}
+          args:
+            - router
+            - {{ print "--host=" .Values.listenAddress | quote }}
+            - --admin-token-file=/etc/lorafleet/token
+          env: {{ toJson $router.env }}
+          resources: {{ toJson $router.resources }}
+          {{- include "lorafleet.container" . | nindent 10 }}
+          {{- include "lorafleet.serving" (list 8000 "/ready" 120) | nindent 10 }}
+          {{- include "lorafleet.drain" . | nindent 10 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- include "lorafleet.adminVolume" . | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "lorafleet.metadata" (list . "router" "") | nindent 2 }}
+  annotations: {{ toJson $router.service.annotations }}
+spec:
+  type: {{ $router.service.type }}
+  selector: {{- $selector | nindent 4 }}
+  ports:
+    - {name: http, port: {{ $router.service.port }}, targetPort: http}
+{{- include "lorafleet.budget" (list . "router" "-router" $selector) }}

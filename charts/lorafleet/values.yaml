@@ -1,0 +1,107 @@
+image:
+  # Where `make image` pushed to. A published chart has its own registry here.
+  repository: lorafleet
+  # "-cpu" or "-cuda" is added. The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each pool serves one base model, and takes what it leaves out from poolDefaults.
+# Set `default: null` to do without this one.
+pools:
+  default:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# A key of a pool replaces the whole of that key here. So does a key of one of its nodeGroups.
+poolDefaults:
+  revision: ""
+  servedModelName: ""
+  replicas: 1
+  # 1 takes the CUDA image, asks for an nvidia.com/gpu and tolerates that taint.
+  gpus: 0
+  # A whole reference, in place of the chart's image.
+  image: ""
+  dtype: auto
+  # More arguments of `lorafleet serve`.
+  args: []
+  env: []
+  # A pod sizes its threads and caches from these limits.
+  resources:
+    requests: {cpu: 1, memory: 3Gi}
+    limits: {cpu: 2, memory: 3Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  # Any volume source, or an emptyDir if empty. It is /models, and downloads go to /models/hub.
+  modelCache: {}
+  # The longest that a download and a start may take.
+  startupSeconds: 3600
+  # Where there is no spare GPU for a new pod, use {maxUnavailable: 1, maxSurge: 0}.
+  rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  # With maxReplicas, an HPA scales from `replicas` up to it. `metrics` are the HPA's own.
+  autoscaling: {}
+  # One Deployment each, such as {t4: {dtype: float16, nodeSelector: {...}}, a100: {...}}.
+  nodeGroups: {}
+
+router:
+  replicas: 2
+  service:
+    type: ClusterIP
+    port: 80
+    annotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  env: []
+
+operator:
+  # Volume sources by name. A manifest reads from one as ./volumes/NAME/path.
+  volumes: {}
+  store:
+    # Without a claim, the store refills from the pods after a restart.
+    persistent: true
+    size: 20Gi
+    storageClass: ""
+    existingClaim: ""
+  serviceAccountAnnotations: {}
+  # Validating an adapter may take four times its size in memory, so there is no limit.
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  env: []
+
+# A Secret with the key `token`. If empty, the operator makes the token.
+adminTokenSecret: ""
+# A Secret with the key `token`, for private and gated repositories on the Hub.
+hubToken:
+  # For adapters. Only the operator gets it.
+  adaptersSecret: ""
+  # For base models. The inference pods get it.
+  modelsSecret: ""
+
+# "::" on an IPv6 cluster.
+listenAddress: 0.0.0.0
+# null for each of runAsUser and fsGroup where the platform assigns them.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+disruptionBudgets: true
+networkPolicy:
+  # Only the release's own pods then reach the inference pods and the operator.
+  enabled: false
+  # Peers that may reach the router. Anyone, if empty.
+  clients: []
+
+# Rendered as templates.
+extraObjects: []

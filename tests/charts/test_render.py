@@ -1,0 +1,131 @@
+"""What the chart renders, and whether a real API server takes it."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from support.control_plane import CHART, ROOT, TOOLS
+
+pytestmark = pytest.mark.slow
+
+GROUPS = {
+    "t4": {"dtype": "float16", "replicas": 0, "nodeSelector": {"gpu": "t4"}},
+    "b200": {"image": "acme/lorafleet:cu130", "autoscaling": {"maxReplicas": 4}},
+    "spare": {"gpus": 0},
+}
+CONFIG_MAP = {
+    "apiVersion": "v1",
+    "kind": "ConfigMap",
+    "metadata": {"name": "{{ .Release.Name }}-x"},
+}
+EVERYTHING = {
+    "image": {"repository": "acme/lorafleet", "tag": "1", "pullSecrets": [{"name": "pull"}]},
+    "pools": {
+        "default": None,
+        "big": {
+            "model": "a/b: #c",
+            "revision": "1.0",
+            "gpus": 1,
+            "replicas": 2,
+            "nodeGroups": GROUPS,
+        },
+        "123": {
+            "model": "a/b",
+            "args": ["--max-model-len", "99"],
+            "env": [{"name": "A", "value": "b"}],
+        },
+    },
+    "operator": {"store": {"existingClaim": "mine"}, "volumes": {"nfs": {"emptyDir": {}}}},
+    "adminTokenSecret": "mine",
+    "hubToken": {"adaptersSecret": "adapters", "modelsSecret": "models"},
+    "listenAddress": "::",
+    "networkPolicy": {"enabled": True, "clients": [{"namespaceSelector": {}}]},
+    "extraObjects": [CONFIG_MAP],
+}
+
+
+def template(values, release="ai"):
+    command = [TOOLS / "helm", "template", release, CHART, "--values=-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(values, release="ai"):
+    done = template(values, release)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == template(values, release).stdout  # as GitOps needs
+    return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(done.stdout) if o}
+
+
+@pytest.mark.parametrize(("values", "release"), [({}, "x" * 53), (EVERYTHING, "ai")])
+def test_the_api_server_takes_every_object_and_its_pods_are_restricted(kubectl, values, release):
+    kubectl(
+        "label", "--overwrite", "namespace/default", "pod-security.kubernetes.io/warn=restricted"
+    )
+    body = {"apiVersion": "v1", "kind": "List", "items": list(render(values, release).values())}
+    done = kubectl.run("create", "--dry-run=server", "--validate=strict", "-f", "-", body=body)
+    kubectl("label", "namespace/default", "pod-security.kubernetes.io/warn-")
+    assert done.returncode == 0 and "PodSecurity" not in done.stderr, done.stderr
+
+
+def test_a_pool_spans_node_groups_with_their_own_image_dtype_and_count():
+    objects = render(EVERYTHING)
+    assert not any("default" in name for _, name in objects)
+    t4, b200, spare = (
+        objects["Deployment", f"ai-lorafleet-big--{name}"]["spec"] for name in GROUPS
+    )
+    assert (t4["replicas"], b200.get("replicas"), spare["replicas"]) == (0, None, 2)
+    assert objects["HorizontalPodAutoscaler", "ai-lorafleet-big--b200"]["spec"]["minReplicas"] == 2
+    assert t4["template"]["spec"]["nodeSelector"] == {"gpu": "t4"}
+    assert {s["template"]["metadata"]["labels"]["lorafleet.dev/pool"] for s in (t4, b200)} == {
+        "big"
+    }
+    servers = [spec["template"]["spec"]["containers"][0] for spec in (t4, b200, spare)]
+    assert [server["image"].partition(":")[2] for server in servers] == ["1-cuda", "cu130", "1-cpu"]
+    assert [s["resources"]["limits"].get("nvidia.com/gpu") for s in servers] == [1, 1, None]
+    assert {"a/b: #c", "--revision=1.0", "--dtype=float16", "--device=cuda"} < set(
+        servers[0]["args"]
+    )
+
+
+def test_each_process_gets_only_the_secrets_that_it_needs():
+    objects = render(EVERYTHING)
+    assert not [name for kind, name in objects if kind in ("Secret", "PersistentVolumeClaim")]
+    rules = {
+        part: objects["Role", f"ai-lorafleet-{part}"]["rules"] for part in ("operator", "router")
+    }
+    assert {verb for rule in rules["router"] for verb in rule["verbs"]} == {"list", "watch"}
+    (secrets,) = (rule for rule in rules["operator"] if "secrets" in rule["resources"])
+    assert (secrets["resourceNames"], secrets["verbs"]) == (["mine"], ["get"])
+    for part, expected in (("operator", ["adapters"]), ("router", []), ("123--main", ["models"])):
+        (container,) = objects["Deployment", f"ai-lorafleet-{part}"]["spec"]["template"]["spec"][
+            "containers"
+        ]
+        tokens = [e["valueFrom"] for e in container["env"] if e["name"] == "HF_TOKEN"]
+        assert [token["secretKeyRef"]["name"] for token in tokens] == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"pool": {}}, "'pool'"),
+        ({"pools": {"default": {"replica": 2}}}, "replica"),
+        ({"pools": {"big": {"replicas": 2}}}, "model"),
+        ({"pools": {"Big_One": {"model": "a/b"}}}, "Big_One"),
+        ({"pools": {"default": {"dtype": "half"}}}, "float16"),
+        ({"pools": {"default": {"nodeGroups": {"t4": {"model": "a/b"}}}}}, "t4/model"),
+        ({"pools": {"default": {"autoscaling": {"metrics": []}}}}, "maxReplicas"),
+        ({"router": {"nodeSelector": {"gpu": True}}}, "string"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, words):
+    done = template(values)
+    assert done.returncode and words in done.stderr
+
+
+def test_the_chart_has_the_projects_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == version
