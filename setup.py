@@ -17,9 +17,9 @@ setup(
     ext_modules=[
         Extension(
             f"lorafleet_kernels.cpu._{variant}",
-            sources=[str(SOURCES / "module.cpp")],
+            sources=[str(SOURCES / f"{variant}.cpp")],
             depends=sorted(map(str, SOURCES.glob("*.h"))),
-            define_macros=[("VARIANT", f"_{variant}"), ("Py_LIMITED_API", "0x030B0000")],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=[*FLAGS, *flags],
             extra_link_args=["-pthread"],
             py_limited_api=True,
@@ -27,5 +27,5 @@ setup(
         )
         for variant, flags in VARIANTS.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": len(VARIANTS)}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

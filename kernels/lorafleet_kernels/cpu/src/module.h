@@ -1,4 +1,6 @@
-// The Python module. setup.py builds it once per instruction set, under the name VARIANT.
+// The Python module, under the name VARIANT. Each instruction set includes it from a file of its
+// own, so that they compile side by side.
+#pragma once
 #include <Python.h>
 
 #include <tuple>

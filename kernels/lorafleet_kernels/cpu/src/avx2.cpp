@@ -1,0 +1,2 @@
+#define VARIANT _avx2
+#include "module.h"

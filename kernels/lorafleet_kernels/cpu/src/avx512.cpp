@@ -1,0 +1,2 @@
+#define VARIANT _avx512
+#include "module.h"

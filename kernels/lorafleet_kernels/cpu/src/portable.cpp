@@ -1,0 +1,2 @@
+#define VARIANT _portable
+#include "module.h"
