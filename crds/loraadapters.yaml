@@ -122,6 +122,67 @@ spec:
                 x-kubernetes-validations:
                 - message: must be at least 1, or a percentage from 1% to 100%
                   rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
+              digest:
+                pattern: ^sha256:[0-9a-f]{64}$
+                type: string
+                description: 'Serve exactly this artifact: one from status.history, or what the source
+                  gives.'
+              checks:
+                description: A version gets traffic only after it has passed these.
+                items:
+                  description: A question, and what its greedy answer must hold.
+                  properties:
+                    prompt:
+                      maxLength: 16384
+                      minLength: 1
+                      type: string
+                      description: The text to complete.
+                    messages:
+                      items:
+                        description: One turn of a chat.
+                        properties:
+                          role:
+                            description: Who says it.
+                            enum:
+                            - system
+                            - user
+                            - assistant
+                            type: string
+                          content:
+                            description: The text.
+                            maxLength: 16384
+                            type: string
+                        required:
+                        - role
+                        - content
+                        type: object
+                      maxItems: 32
+                      minItems: 1
+                      type: array
+                      description: The chat to answer.
+                    maxTokens:
+                      default: 32
+                      description: The answer's greatest length.
+                      maximum: 1024
+                      minimum: 1
+                      type: integer
+                    matches:
+                      description: A Python regular expression that must be found in the answer.
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                  required:
+                  - matches
+                  type: object
+                  x-kubernetes-validations:
+                  - message: a check has either a prompt or messages
+                    rule: has(self.prompt) != has(self.messages)
+                maxItems: 16
+                type: array
+              suspend:
+                description: Keep the version that is served, whatever else changes. Pods still get it
+                  back.
+                type: boolean
             required:
             - source
             type: object
@@ -199,7 +260,7 @@ spec:
                       or ./path.
                     maxLength: 2048
                     type: string
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id001
                     - message: must be hf://org/repo, file:///path or ./path
                       rule: self.matches('^(hf://[^/]+/[^/]+|file:///|[.]/)')
                   revision:
@@ -212,13 +273,13 @@ spec:
                     maxLength: 1024
                     type: string
                     description: The folder within the source that holds adapter_config.json.
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id002
                     - message: must be a relative path without '..'
                       rule: '!self.matches(''(^|/)[.][.](/|$)|^/'')'
-                required:
+                required: &id003
                 - uri
                 type: object
-                x-kubernetes-validations:
+                x-kubernetes-validations: &id004
                 - message: only an hf:// source has a revision
                   rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
               revision:
@@ -230,6 +291,58 @@ spec:
               sizeBytes:
                 type: integer
                 description: The artifact's size.
+              history:
+                description: The last three versions that were served, newest first.
+                items:
+                  description: A version that has been served.
+                  properties:
+                    digest:
+                      description: What spec.digest takes to serve it again.
+                      type: string
+                    baseFingerprint:
+                      description: The base model that it was validated for.
+                      type: string
+                    source:
+                      description: Where it was fetched from.
+                      properties:
+                        uri:
+                          description: hf://org/repo, or a folder under the operator's local root as file:///path
+                            or ./path.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations: *id001
+                        revision:
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                          description: A branch, tag or commit on the Hub. It is pinned to a commit when
+                            it is fetched.
+                        subfolder:
+                          maxLength: 1024
+                          type: string
+                          description: The folder within the source that holds adapter_config.json.
+                          x-kubernetes-validations: *id002
+                      required: *id003
+                      type: object
+                      x-kubernetes-validations: *id004
+                    revision:
+                      type: string
+                      description: The commit that it was fetched at.
+                    rank:
+                      description: Its largest rank.
+                      type: integer
+                    sizeBytes:
+                      description: The artifact's size.
+                      type: integer
+                  required:
+                  - digest
+                  - baseFingerprint
+                  - source
+                  - rank
+                  - sizeBytes
+                  type: object
+                maxItems: 10
+                type: array
               readyReplicas:
                 description: How many pods hold it and have generated a token through it.
                 type: integer

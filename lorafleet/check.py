@@ -29,6 +29,7 @@ class _Subject:
     name: str
     source: Source
     base_model: str | None = None  # a manifest's `spec.baseModel`
+    unjudged: tuple[str, ...] = ()  # its fields that only a cluster can act on
 
 
 async def check(targets: list[str], base: str | None, as_json: bool) -> bool:
@@ -74,7 +75,8 @@ def _subjects(target: str) -> Iterator[_Subject | Verdict]:
             # Which volumes an operator allows is not known here.
             anywhere = spec.uri.startswith("file://")
             source = Source(spec.uri, spec.revision, spec.subfolder, path.parent, anywhere)
-            yield _Subject(manifest.metadata.name, source, manifest.spec.base_model)
+            unjudged = tuple(f for f in ("digest", "checks") if getattr(manifest.spec, f))
+            yield _Subject(manifest.metadata.name, source, manifest.spec.base_model, unjudged)
 
 
 def _manifest_files(path: Path) -> list[Path]:
@@ -124,7 +126,10 @@ async def _judge(
         "features": summary.features,
         "sizeBytes": prepared.size_bytes,
         "memoryBytes": summary.parameters * _HALF_PRECISION_BYTES,
-        "warnings": summary.warnings,
+        "warnings": [
+            *summary.warnings,
+            *(f"spec.{f} is left to the operator." for f in subject.unjudged),
+        ],
     }
 
 

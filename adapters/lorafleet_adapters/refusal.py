@@ -18,6 +18,8 @@ class Reason(StrEnum):
     NO_PODS = "NoPods"
     INSUFFICIENT_CAPACITY = "InsufficientCapacity"
     LOAD_FAILED = "LoadFailed"
+    CHECK_FAILED = "CheckFailed"
+    SUSPENDED = "Suspended"
 
 
 _PASSING = {Reason.SOURCE_UNAVAILABLE, Reason.NO_PODS, Reason.INSUFFICIENT_CAPACITY}

@@ -15,6 +15,7 @@ class Member:
     url: str
     pool: str | None  # None for a router
     created: str
+    node: str = ""
 
 
 class Cluster(ABC):

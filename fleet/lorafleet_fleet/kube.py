@@ -107,6 +107,7 @@ def parse_member(pod: Body) -> Member | None:
         url=url_of(status["podIP"], port),
         pool=None if resource.ROUTER_LABEL in labels else labels[resource.POOL_LABEL],
         created=pod["metadata"]["creationTimestamp"],
+        node=pod["spec"].get("nodeName", ""),
     )
 
 

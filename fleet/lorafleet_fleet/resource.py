@@ -15,6 +15,8 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
+from lorafleet_adapters.store import DIGEST_PATTERN
+
 GROUP, VERSION, KIND, PLURAL = "lorafleet.dev", "v1alpha1", "LoraAdapter", "loraadapters"
 API_VERSION = f"{GROUP}/{VERSION}"
 POOL_LABEL = f"{GROUP}/pool"
@@ -29,6 +31,7 @@ _PARENT_MESSAGE = "must be a relative path without '..'"
 _REVISION_MESSAGE = "only an hf:// source has a revision"
 _PERCENT = "^(100|[1-9][0-9]?)%$"
 _REPLICAS_MESSAGE = "must be at least 1, or a percentage from 1% to 100%"
+_QUESTION_MESSAGE = "a check has either a prompt or messages"
 
 
 def _cel(rule: str, message: str) -> dict[str, Any]:
@@ -88,6 +91,38 @@ class SourceSpec(_Model):
         return self
 
 
+class Message(_Model):
+    """One turn of a chat."""
+
+    role: Literal["system", "user", "assistant"]
+    """Who says it."""
+    content: str = Field(max_length=16384)
+    """The text."""
+
+
+class Check(_Model):
+    """A question, and what its greedy answer must hold."""
+
+    model_config = ConfigDict(
+        json_schema_extra=_cel("has(self.prompt) != has(self.messages)", _QUESTION_MESSAGE)
+    )
+
+    prompt: str | None = Field(default=None, min_length=1, max_length=16384)
+    """The text to complete."""
+    messages: list[Message] | None = Field(default=None, min_length=1, max_length=32)
+    """The chat to answer."""
+    max_tokens: int = Field(default=32, ge=1, le=1024)
+    """The answer's greatest length."""
+    matches: str = Field(min_length=1, max_length=1024)
+    """A Python regular expression that must be found in the answer."""
+
+    @model_validator(mode="after")
+    def _asks_one_thing(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError(_QUESTION_MESSAGE)
+        return self
+
+
 class Spec(_Model):
     """What to serve, and where."""
 
@@ -110,6 +145,12 @@ class Spec(_Model):
         ),
     ] = 2
     """How many pods hold it: a number, or a percentage of the pool. At most all of them."""
+    digest: str | None = Field(default=None, pattern=DIGEST_PATTERN)
+    """Serve exactly this artifact: one from status.history, or what the source gives."""
+    checks: list[Check] = Field(default_factory=list, max_length=16)
+    """A version gets traffic only after it has passed these."""
+    suspend: bool = Field(default_factory=bool)
+    """Keep the version that is served, whatever else changes. Pods still get it back."""
 
     @field_validator("replicas", mode="before")
     @classmethod
@@ -139,6 +180,23 @@ class Condition(_Model):
     """The generation of the spec that this was judged for."""
     last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
     """When the condition's status last changed."""
+
+
+class PastVersion(_Model):
+    """A version that has been served."""
+
+    digest: str
+    """What spec.digest takes to serve it again."""
+    base_fingerprint: str
+    """The base model that it was validated for."""
+    source: SourceSpec
+    """Where it was fetched from."""
+    revision: str | None = None
+    """The commit that it was fetched at."""
+    rank: int
+    """Its largest rank."""
+    size_bytes: int
+    """The artifact's size."""
 
 
 class Status(_Model):
@@ -171,6 +229,9 @@ class Status(_Model):
     """Its largest rank."""
     size_bytes: int | None = None
     """The artifact's size."""
+    # The API server needs a bound to price the CEL rules inside.
+    history: list[PastVersion] = Field(default_factory=list, max_length=10)
+    """The last three versions that were served, newest first."""
     ready_replicas: int = Field(default_factory=int)
     """How many pods hold it and have generated a token through it."""
     desired_replicas: int = Field(default_factory=int)

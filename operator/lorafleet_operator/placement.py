@@ -1,5 +1,6 @@
 """Which pods hold which digests."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -47,7 +48,7 @@ def place(
         digest = item.digest
         staying = [pod for pod in pods if Unload(pod, digest) not in begun]
         holders = [pod for pod in staying if digest in pods[pod].pins]
-        holders.sort(key=lambda pod: counts[pod])
+        holders = _spread(sorted(holders, key=lambda pod: counts[pod]), [])
         for pod in holders[item.replicas :]:
             moves.append(Unload(pod, digest))
             counts[pod] -= 1
@@ -61,7 +62,8 @@ def place(
         roomy = [pod for pod in idle if free[pod] >= item.size_bytes]
         if len(roomy) < min(missing, len(idle)):
             no_room.add(digest)
-        for pod in sorted(roomy, key=lambda pod: (counts[pod], -free[pod]))[:missing]:
+        roomy.sort(key=lambda pod: (counts[pod], -free[pod]))
+        for pod in _spread(roomy, [*holders, *set(others) - set(idle)])[:missing]:
             moves.append(Load(pod, digest, item.names))
             free[pod] -= item.size_bytes
             counts[pod] += 1
@@ -70,3 +72,12 @@ def place(
         moves += [Unload(pod, digest) for digest in inventory.pins if digest not in by_digest]
     busy = {(move.pod, move.digest) for move in begun}
     return [move for move in moves if (move.pod, move.digest) not in busy], no_room
+
+
+def _spread(pods: Sequence[Member], holders: Sequence[Member]) -> list[Member]:
+    """The pods in their order, but one from each node before a second from any."""
+    copies, turn = Counter(pod.node for pod in holders), {}
+    for pod in pods:
+        turn[pod] = copies[pod.node]
+        copies[pod.node] += 1
+    return sorted(pods, key=lambda pod: turn[pod])

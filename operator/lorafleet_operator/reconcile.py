@@ -4,9 +4,7 @@ A pass never waits. Slow work runs as jobs, and the end of each is one more chan
 """
 
 import asyncio
-import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from lorafleet_fleet import pools
@@ -15,15 +13,13 @@ from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.pools import Pool
-from lorafleet_fleet.resource import LoraAdapter
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.mover import Claim, Mover
 from lorafleet_operator.publisher import Publisher
-from lorafleet_operator.status import Target, World, next_status, route_of
+from lorafleet_operator.status import World, next_status, route_of
 from lorafleet_operator.supply import Supply
-from lorafleet_operator.version import Version, input_hash, name_owners, objection
-
-_Fetch = tuple[str, int, str]  # UID, generation, input hash
+from lorafleet_operator.targets import Targets
+from lorafleet_operator.version import Version
 
 GRACE_SECONDS = 10.0  # to put back an adapter's only copy, well within what the routers wait
 
@@ -34,10 +30,10 @@ class Reconciler:
         self._supply = supply
         self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
         self._routers = Follower(admin, "/names", Names, cluster.changes)
-        self._fetches: Jobs[_Fetch, Version] = Jobs(cluster.changes)
         self._absences: Jobs[Route, bool] = Jobs(cluster.changes)
         self._mover = Mover(admin, self._pods, supply, cluster.changes)
         self._publisher = Publisher(cluster)
+        self._targets = Targets(admin, supply, self._publisher, cluster.changes)
 
     async def run(self) -> None:
         cluster, informed = self._cluster, False
@@ -56,7 +52,7 @@ class Reconciler:
         finally:
             self._pods.follow(())
             self._routers.follow(())
-            self._fetches.keep_only(())
+            self._targets.close()
             self._absences.keep_only(())
             self._supply.close()
             self._mover.close()
@@ -64,7 +60,7 @@ class Reconciler:
 
     def _reconcile(self) -> None:
         adapters, by_name = self._cluster.adapters, pools.group(self._pods.reports)
-        targets = self._targets(by_name)
+        targets = self._targets.resolve(adapters, by_name)
         in_use = [
             Claim(adapter, version)
             for uid, adapter in adapters.items()
@@ -72,6 +68,7 @@ class Reconciler:
             if isinstance(version, Version)
         ]
         holders: dict[str, list[str]] = {claim.version.digest: [] for claim in in_use}
+        holders |= {past.digest: [] for a in adapters.values() for past in a.status.history}
         for pod, inventory in self._pods.reports.items():
             for digest in inventory.pins.keys() & holders.keys():
                 holders[digest].append(pod.url)
@@ -82,7 +79,9 @@ class Reconciler:
         routed = {r for names in self._routers.reports.values() for r in names.routes.values()}
         troubles = self._mover.converge(claims, by_name, routed if all(routers.values()) else None)
 
-        world = World(by_name, routers, troubles, self._overdue(claims, by_name))
+        world = World(
+            by_name, routers, troubles, self._overdue(claims, by_name), self._targets.unchecked
+        )
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._publisher.publish(
             {
@@ -100,40 +99,3 @@ class Reconciler:
             for route in absent
             if self._absences.ensure(route, lambda: asyncio.sleep(GRACE_SECONDS, True))
         }
-
-    def _targets(self, by_name: Mapping[str, Pool]) -> dict[str, Target]:
-        """The version that each object's spec asks for, fetching it if it is not known."""
-        owners = name_owners(self._cluster.adapters.values())
-        targets: dict[str, Target] = {}
-        fetches = set()
-        for uid, adapter in self._cluster.adapters.items():
-            if refusal := objection(adapter, by_name, owners):
-                targets[uid] = refusal
-                continue
-            pool, serving = by_name[adapter.spec.pool], Version.of(adapter.status)
-            inputs = input_hash(adapter, pool)
-            if serving and serving.input_hash == inputs:
-                name = adapter.wanted_name
-                targets[uid] = replace(serving, served_name=name, pool=adapter.spec.pool)
-                continue
-            fetches.add(key := (uid, adapter.generation, inputs))
-            fetch = functools.partial(self._fetch, adapter, pool, inputs)
-            targets[uid] = self._fetches.ensure(key, fetch)
-        self._fetches.keep_only(fetches)
-        return targets
-
-    async def _fetch(self, adapter: LoraAdapter, pool: Pool, inputs: str) -> Version:
-        prepared = await self._supply.prepare(adapter.spec.source, pool)
-        for warning in prepared.summary.warnings:
-            await self._publisher.warn(adapter, "AdapterWarning", warning)
-        return Version(
-            digest=prepared.digest,
-            served_name=adapter.wanted_name,
-            pool=adapter.spec.pool,
-            base_fingerprint=pool.base.fingerprint,
-            input_hash=inputs,
-            revision=prepared.revision,
-            rank=prepared.summary.rank,
-            size_bytes=prepared.size_bytes,
-            source=adapter.spec.source,
-        )

@@ -12,7 +12,7 @@ from lorafleet_fleet.resource import Condition, LoraAdapter, Status
 from lorafleet_operator.version import Version
 
 SERVING = "Serving"
-FETCHING, LOADING, ROUTING = PROGRESS = ("Fetching", "Loading", "Routing")
+FETCHING, LOADING, CHECKING, ROUTING = PROGRESS = ("Fetching", "Loading", "Checking", "Routing")
 
 Target = Version | Refusal | None  # None while it is being fetched
 
@@ -23,6 +23,7 @@ class World:
     routers: Mapping[Member, Names | None]  # None for one that does not answer
     troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
     overdue: Collection[Route]  # those that no pod has held for a while
+    unchecked: Collection[str]  # the UIDs whose target has yet to pass its checks
 
     def holders(self, version: Version) -> int:
         pool = version.home(self.pools)
@@ -43,11 +44,19 @@ def route_of(version: Version) -> Route:
     return Route(pool=version.pool, digest=version.digest)
 
 
+def is_settled(adapter: LoraAdapter, version: Version) -> bool:
+    """Whether Ready has been written for this generation and this version."""
+    status = adapter.status
+    current = status.observed_generation == adapter.generation
+    return current and Version.of(status) == version and status.holds("Ready")
+
+
 def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) -> Status:
-    pool = world.pools.get(adapter.spec.pool)
+    pool = world.pools.get(target.pool if isinstance(target, Version) else adapter.spec.pool)
     desired = adapter.spec.replicas_among(len(pool.pods) if pool else 0)
     serving = Version.of(adapter.status)
-    if isinstance(target, Version) and world.holders(target) >= desired:
+    checked = adapter.uid not in world.unchecked
+    if isinstance(target, Version) and checked and world.holders(target) >= desired:
         serving = target
     available = serving is not None and _can_answer(adapter, serving, world)
     reason, message, stalled = _progress(adapter, target, desired, available, world)
@@ -77,6 +86,7 @@ def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) ->
         conditions=conditions,
         ready_replicas=world.holders(serving) if serving else 0,
         desired_replicas=desired,
+        history=serving.ahead_of(adapter.status.history) if serving else [],
         **(dataclasses.asdict(serving) if serving else {}),
     )
 
@@ -103,16 +113,16 @@ def _progress(
         return FETCHING, f"fetching and validating {adapter.spec.source.uri}", False
     if isinstance(target, Refusal):
         return target.reason, target.message, not target.retry
-    published = Version.of(adapter.status) == target
-    current = adapter.status.observed_generation == adapter.generation
-    if published and current and available and adapter.status.holds("Ready"):
+    if available and is_settled(adapter, target):
         return SERVING, _answers(target), False
     if (holders := world.holders(target)) < desired:
         if trouble := world.trouble(target):
             return trouble.reason, trouble.message, not trouble.retry
         return LOADING, f"loaded on {holders} of {desired} pods", False
+    if adapter.uid in world.unchecked:
+        return CHECKING, "waiting for its answers to spec.checks", False
     lagging = world.lagging_routers(target)
-    if lagging or not published:
+    if lagging or Version.of(adapter.status) != target:
         return ROUTING, f"waiting for {', '.join(lagging[:3]) or 'the routers'} to route it", False
     return SERVING, _answers(target), False
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.pools import Pool
-from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter, SourceSpec, Status
+from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter, PastVersion, SourceSpec, Status
+
+_HISTORY = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Version:
         fields = {field.name: getattr(status, field.name) for field in dataclasses.fields(cls)}
         return cls(**fields) if status.digest else None
 
+    def ahead_of(self, history: Iterable[PastVersion]) -> list[PastVersion]:
+        own = PastVersion(**{field: getattr(self, field) for field in PastVersion.model_fields})
+        return [own, *(past for past in history if past.digest != self.digest)][:_HISTORY]
+
     def home(self, pools: Mapping[str, Pool]) -> Pool | None:
         """Its pool, if that still has the base that it was validated for."""
         pool = pools.get(self.pool)
@@ -40,6 +46,7 @@ def input_hash(adapter: LoraAdapter, pool: Pool) -> str:
     # Defaults are left out, so that a release that adds a field does not fetch everything again.
     source = adapter.spec.source.model_dump(exclude_defaults=True)
     inputs = [source, adapter.reconcile_request, pool.base.description_hash]
+    inputs += [adapter.spec.digest] if adapter.spec.digest else []
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -48,6 +55,17 @@ def name_owners(adapters: Iterable[LoraAdapter]) -> dict[str, LoraAdapter]:
     oldest_last = sorted(adapters, key=lambda adapter: adapter.seniority, reverse=True)
     serving = {a.status.served_name: a for a in oldest_last if a.status.served_name}
     return {adapter.wanted_name: adapter for adapter in oldest_last} | serving
+
+
+def frozen(adapter: LoraAdapter, pools: Mapping[str, Pool]) -> Version | Refusal:
+    """The target of a suspended object."""
+    serving = Version.of(adapter.status)
+    if serving and serving.pool not in pools:
+        return _no_pods(serving.pool)
+    if serving and serving.home(pools):
+        return serving
+    why = "its pool has another base now" if serving else "no version has been served"
+    return Refusal(Reason.SUSPENDED, f"spec.suspend is set, and {why}. Unset it to fetch one.")
 
 
 def objection(
@@ -63,11 +81,7 @@ def objection(
         message = f"the LoraAdapter {owners[name].name} has the name {name}. {remedy}"
         return Refusal(Reason.NAME_CONFLICT, message)
     if spec.pool not in pools:
-        return Refusal(
-            Reason.NO_PODS,
-            f"no ready pod labelled {POOL_LABEL}={spec.pool} answers the operator. Unless one "
-            "is starting, check spec.pool, the pods, and that they have its admin token.",
-        )
+        return _no_pods(spec.pool)
     base = pools[spec.pool].base
     if spec.base_model not in (None, base.name, base.served_name):
         return Refusal(
@@ -76,3 +90,11 @@ def objection(
             "Set spec.pool to a pool that serves that model.",
         )
     return None
+
+
+def _no_pods(pool: str) -> Refusal:
+    return Refusal(
+        Reason.NO_PODS,
+        f"no ready pod labelled {POOL_LABEL}={pool} answers the operator. Unless one "
+        "is starting, check spec.pool, the pods, and that they have its admin token.",
+    )

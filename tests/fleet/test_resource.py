@@ -9,10 +9,13 @@ from lorafleet_fleet.resource import Spec
 from support.control_plane import ROOT, manifest
 
 HUB = "hf://acme/sql"
+HELLO = {"role": "user", "content": "hi"}
 GOOD = [
     {"source": {"uri": HUB, "revision": "v1", "subfolder": "a..b/c"}},
     {"source": {"uri": "./sql"}, "replicas": "100%", "servedName": "acme/sql:v1"},
     {"source": {"uri": "file:///volume/sql"}, "replicas": 1, "pool": "T4_pool", "baseModel": "a/b"},
+    {"digest": f"sha256:{'0' * 64}", "suspend": True, "checks": [{"prompt": "a", "matches": "b"}]},
+    {"checks": [{"messages": [HELLO], "matches": "b", "maxTokens": 1}]},
 ]
 BAD = [
     ({"source": {"uri": "acme/sql"}}, "must be hf://"),
@@ -26,6 +29,10 @@ BAD = [
     ({"replicas": True}, "replicas"),
     ({"servedName": "a\nb"}, "servedName"),
     ({"pool": "a b"}, "pool"),
+    ({"digest": "sha256:abc"}, "digest"),
+    ({"checks": [{"matches": "b"}]}, "either a prompt or messages"),
+    ({"checks": [{"prompt": "a", "messages": [HELLO], "matches": "b"}]}, "either a prompt"),
+    ({"checks": [{"prompt": "a"}]}, "matches"),
     ({"replica": 2}, "replica"),
 ]
 

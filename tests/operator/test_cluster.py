@@ -1,6 +1,7 @@
 """From `kubectl apply` to an answer: a real API server, operator, router and two pods."""
 
 import contextlib
+import re
 import shutil
 import threading
 from types import SimpleNamespace
@@ -167,6 +168,83 @@ def test_changes_drop_no_request_and_a_broken_one_keeps_the_last_good_version(fl
     status = fleet.status("sql")
     assert (status["Ready"]["status"], status["Available"]["status"]) == ("False", "True")
     eventually(lambda: [d for pod in fleet.pods for d in pod.pins()] == [status["digest"]])
+
+
+def digest_that_answers(fleet):
+    request = {"model": "sql", "prompt": [1, 2], "max_tokens": 4}
+    reply = fleet.router.http.post("/v1/completions", json=request).raise_for_status()
+    return reply.headers["X-Lorafleet-Digest"]
+
+
+def test_a_version_that_fails_its_check_gets_no_traffic(fleet, oracles):
+    fleet.apply("sql", "./plain")
+    hello, options = [{"role": "user", "content": "hi"}], {"temperature": 0, "max_tokens": 9}
+    chat = fleet.client.chat.completions.create(model="sql", messages=hello, **options)
+    text = fleet.client.completions.create(model="sql", prompt="hi", **options).choices[0].text
+    checks = [
+        {"prompt": "hi", "maxTokens": 9, "matches": f"^{re.escape(text)}$"},
+        {"messages": hello, "maxTokens": 9, "matches": re.escape(chat.choices[0].message.content)},
+    ]
+    with traffic(lambda: digest_that_answers(fleet)) as digests:
+        fleet.apply("sql", "./plain", checks=checks)
+        for uri, wrong, words in (
+            ("./rslora", checks, "spec.checks[0] answered"),
+            ("./rslora", [{"prompt": "hi", "matches": "("}], "cannot be used"),
+            ("./rslora", [{"prompt": "x" * 5000, "matches": "x"}], "context length"),
+            ("./plain", [*checks, {"prompt": "hi", "matches": "never"}], "spec.checks[2]"),
+        ):
+            fleet.apply("sql", uri, wait="Stalled", checks=wrong)
+            status = fleet.status("sql")
+            assert (status["Ready"]["reason"], status["Available"]["status"]) == (
+                "CheckFailed",
+                "True",
+            )
+            assert words in status["Ready"]["message"]
+            eventually(lambda: all(len(pod.pins()) == 1 for pod in fleet.pods))
+    assert set(digests) == {status["digest"]}
+    fleet.apply("sql", "./rslora", checks=[{"prompt": "hi", "matches": "."}])
+    assert answers_as(fleet.client, "sql", oracles["rslora"])
+
+
+def test_a_rollback_outlives_its_overwritten_source_and_suspend_freezes_it(
+    fleet, kubectl, adapters, oracles
+):
+    source = shutil.copytree(adapters["plain"], fleet.volume / "moving")
+    fleet.apply("sql", "./moving")
+    first = fleet.status("sql")["digest"]
+    with traffic(lambda: digest_that_answers(fleet)):
+        shutil.copytree(adapters["rank1"], source, dirs_exist_ok=True)
+        kubectl("annotate", "lora", "sql", "lorafleet.dev/reconcile=1")
+        kubectl("wait", "--for=jsonpath={.status.observedReconcile}=1", "lora/sql")
+        kubectl("wait", "--for=condition=Ready", "lora/sql")
+        assert answers_as(fleet.client, "sql", oracles["rank1"])
+        assert fleet.status("sql")["history"][1]["digest"] == first
+        eventually(lambda: not any(first in pod.pins() for pod in fleet.pods))
+
+        fleet.apply("sql", "./moving", digest=f"sha256:{'0' * 64}", wait="Stalled")
+        assert fleet.status("sql")["Ready"]["reason"] == "DigestMismatch"
+        fleet.apply("sql", "./moving", digest=first)
+        assert answers_as(fleet.client, "sql", oracles["plain"])
+
+        fleet.apply("sql", "./rslora", suspend=True, servedName="other")
+        fleet.pods[0].http.delete(f"/admin/adapters/{first}").raise_for_status()
+        eventually(lambda: first in fleet.pods[0].pins())
+        assert answers_as(fleet.client, "sql", oracles["plain"])
+        fleet.apply("sql", "./rslora")
+        assert answers_as(fleet.client, "sql", oracles["rslora"])
+
+
+def test_a_move_between_pools_drops_no_request(fleet, kubectl):
+    relabel = ["label", "--overwrite", "pod", "pod-1"]
+    kubectl(*relabel, "lorafleet.dev/pool=other")
+    try:
+        fleet.apply("sql", "./plain")
+        with traffic(lambda: digest_that_answers(fleet)):
+            fleet.apply("sql", "./plain", pool="other")
+            eventually(lambda: [len(pod.pins()) for pod in fleet.pods] == [0, 1])
+        assert fleet.status("sql")["pool"] == "other"
+    finally:
+        kubectl(*relabel, "lorafleet.dev/pool=default")
 
 
 def test_a_killed_pod_gets_its_adapters_back(fleet, oracles):

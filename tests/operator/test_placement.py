@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +13,14 @@ def test_copies_spread_evenly():
     wanted = [Wanted(f"d{n}", 1, 2) for n in range(3)]
     moves, _ = place(wanted, {p: inventory() for p in (A, B, C)}, ())
     assert sorted(move.pod.name for move in moves) == sorted([A.name, B.name, C.name] * 2)
+
+
+def test_copies_go_to_different_nodes_and_a_spare_one_leaves_a_shared_node():
+    a, b, c = replace(A, node="one"), replace(B, node="one"), replace(C, node="two")
+    pods, other = {a: inventory("d"), b: inventory(), c: inventory("x")}, Wanted("x", 1, 1)
+    assert place([Wanted("d", 1, 2), other], pods, ())[0] == [Load(c, "d")]
+    pods |= {b: inventory("d"), c: inventory("d", "x")}
+    assert place([Wanted("d", 1, 2), other], pods, ())[0] == [Unload(b, "d")]
 
 
 def test_a_move_under_way_is_neither_repeated_nor_made_up_for():

@@ -4,7 +4,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names
 from lorafleet_operator.status import World, next_status, route_of
-from lorafleet_operator.version import Version, name_owners, objection
+from lorafleet_operator.version import Version, frozen, name_owners, objection
 from support.fleets import adapter, inventory, pod, serving
 
 V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10, adapter().spec.source)
@@ -12,13 +12,14 @@ V2 = replace(V1, digest="two", input_hash="new inputs")
 BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
 
 
-def world(*inventories, routed=None, answering=True, trouble=None, overdue=()):
+def world(*inventories, routed=None, answering=True, trouble=None, overdue=(), unchecked=()):
     names = Names(boot_id="", version=0, routes={"sql": route_of(routed)} if routed else {})
     return World(
         pools.group({pod(n): held for n, held in enumerate(inventories)}),
         {pod(9, pool=None): names if answering else None},
         {route_of(V1): trouble} if trouble else {},
         overdue,
+        unchecked,
     )
 
 
@@ -86,6 +87,25 @@ def test_failed_update_keeps_the_last_good_version():
 def test_an_update_takes_the_name_only_once_it_has_all_its_replicas():
     subject = after(ready(), V2, world(inventory("one", "two"), inventory("one"), routed=V1))
     assert summary(subject) == ("one", "Loading", {"Available", "Reconciling"})
+
+
+def test_an_update_takes_the_name_only_once_it_has_passed_its_checks():
+    both = [inventory("one", "two")] * 2
+    subject = after(ready(), V2, world(*both, routed=V1, unchecked=["uid-sql"]))
+    assert summary(subject) == ("one", "Checking", {"Available", "Reconciling"})
+
+
+def test_history_has_the_last_three_versions_once_each():
+    subject = ready()
+    for digest in ("two", "three", "four", "three"):
+        subject = after(subject, replace(V1, digest=digest), world(inventory(digest)))
+    assert [past.digest for past in subject.status.history] == ["three", "four", "two"]
+
+
+def test_a_suspended_object_with_nothing_to_keep_says_so():
+    same, other = (world(inventory(fingerprint=base)).pools for base in ("base-1", "base-2"))
+    assert frozen(ready(), same) == V1 and frozen(ready(), {}).reason == "NoPods"
+    assert frozen(adapter(), same).reason == frozen(ready(), other).reason == "Suspended"
 
 
 def test_a_pod_with_another_base_is_no_part_of_the_pool():

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import aiohttp
@@ -15,12 +15,14 @@ from lorafleet_adapters.store import Store
 from lorafleet_fleet.admin.messages import Inventory, PinRequest, Report
 from lorafleet_fleet.admin.routes import POLL_SECONDS
 from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.replies import DIGEST_HEADER
 
 R = TypeVar("R", bound=Report)
 
 CONNECT_SECONDS = 5.0
 _REPLY_SECONDS = 10.0
 _LOAD_SECONDS = 600.0
+_FINAL_CODES = [(400, "invalid_request"), (500, "engine_error")]  # a bad request; NaN
 
 
 class AdminClient:
@@ -50,6 +52,14 @@ class AdminClient:
         async with self._call("DELETE", url, f"/adapters/{digest}", _REPLY_SECONDS) as reply:
             return Inventory.model_validate_json(await reply.read())
 
+    async def generate(self, url: str, digest: str, body: Mapping[str, Any]) -> str:
+        """The text of a chat or a completion, from a digest that may have no name yet."""
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        headers = {DIGEST_HEADER: digest}
+        async with self._request("POST", url, path, _LOAD_SECONDS, headers, json=body) as reply:
+            (choice,) = (await reply.json())["choices"]
+            return str(choice["message"]["content"] if "messages" in body else choice["text"])
+
     async def pull(self, urls: Sequence[str], digest: str, store: Store) -> None:
         """Puts the artifact in the store, from the first server that gives the right bytes."""
         failure = Refusal(Reason.SOURCE_UNAVAILABLE, f"no server was named for {digest}.")
@@ -68,16 +78,27 @@ class AdminClient:
                 failure = Refusal(Reason.LOAD_FAILED, f"cannot store {digest}: {error}", retry=True)
         raise failure
 
-    @contextlib.asynccontextmanager
-    async def _call(
+    def _call(
         self, method: str, url: str, path: str, idle_seconds: float, **options: Any
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._request(method, url, f"/admin{path}", idle_seconds, {}, **options)
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self,
+        method: str,
+        url: str,
+        path: str,
+        idle_seconds: float,
+        headers: dict[str, str],
+        **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=idle_seconds)
         try:
             async with self.session.request(
                 method,
-                f"{url}/admin{path}",
-                headers=self.token.headers(),
+                url + path,
+                headers=headers | self.token.headers(),
                 timeout=timeout,
                 **options,
             ) as reply:
@@ -97,9 +118,11 @@ async def admin_client(token: AdminToken) -> AsyncIterator[AdminClient]:
 
 
 def _refusal(url: str, status: int, body: str) -> Refusal:
+    code = None
     try:
         error = json.loads(body)["error"]
-        body = error["message"]
+        body, code = error["message"], (status, error["code"])
         return Refusal(Reason(error["code"]), body, retry=status >= 500)
     except (ValueError, KeyError, TypeError):
-        return Refusal(Reason.LOAD_FAILED, f"{url} answered {status}: {body}", retry=True)
+        retry = code not in _FINAL_CODES
+        return Refusal(Reason.LOAD_FAILED, f"{url} answered {status}: {body}", retry)
