@@ -12,6 +12,16 @@ RUN python -m venv /opt/lorafleet && /opt/lorafleet/bin/python scripts/install_t
 COPY . .
 RUN sh scripts/install_in_image.sh /opt/lorafleet cpu
 
+FROM python:3.11-slim-bookworm AS runtime
+# torch asks for the user's name, which a uid with no account has only from USER.
+ENV PATH=/opt/lorafleet/bin:$PATH HOME=/tmp USER=lorafleet PYTHONUNBUFFERED=1
+COPY examples/adapters /srv/lorafleet/adapters
+ENTRYPOINT ["lorafleet"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/lorafleet /opt/lorafleet
+USER 10001:10001
+
 FROM compiler AS build-cuda
 # CUDA 12.6 suits a V100 or a T4 on driver 535. GPUs from sm_100 on need cu130.
 ARG TORCH_BUILD=cu126
@@ -22,12 +32,6 @@ RUN python -m venv /opt/lorafleet \
 COPY . .
 RUN sh scripts/install_in_image.sh /opt/lorafleet cuda
 
-FROM python:3.11-slim-bookworm AS runtime
-# torch asks for the user's name, which a uid with no account has only from USER.
-ENV PATH=/opt/lorafleet/bin:$PATH HOME=/tmp USER=lorafleet PYTHONUNBUFFERED=1
-COPY examples/adapters /srv/lorafleet/adapters
-ENTRYPOINT ["lorafleet"]
-
 FROM runtime AS cuda
 # Triton compiles a launcher at run time.
 # hadolint ignore=DL3008
@@ -36,8 +40,4 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=build-cuda /opt/lorafleet /opt/lorafleet
-USER 10001:10001
-
-FROM runtime AS cpu
-COPY --from=build-cpu /opt/lorafleet /opt/lorafleet
 USER 10001:10001

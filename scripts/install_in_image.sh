@@ -8,4 +8,6 @@ python="$1/bin/python"
 "$python" -m pip uninstall --quiet --yes uv
 if [ "$2" = cpu ]; then
     "$python" -m pip uninstall --quiet --yes triton
+else
+    "$python" -P -c "import torch; assert torch.version.cuda, 'TORCH_BUILD is no CUDA build'"
 fi

@@ -28,7 +28,9 @@ jobs:
       - run: docker build --target cpu --tag lorafleet:test-cpu .
       - run: kind load docker-image --name test lorafleet:test-cpu
       - run: kubectl label namespace default pod-security.kubernetes.io/enforce=restricted
-      - run: helm install lorafleet charts/lorafleet --set image.tag=test --wait --timeout 15m
+      - run: >-
+          helm install lorafleet charts/lorafleet --set image.tag=test --wait --timeout 15m
+          --set poolDefaults.resources.requests.cpu=250m
       - run: kubectl apply -f examples/
       - run: kubectl wait --for=condition=Ready lora --all --timeout=2m
       - run: helm test lorafleet --logs

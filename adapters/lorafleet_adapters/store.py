@@ -60,5 +60,10 @@ class Store:
         path.replace(self.path(digest))
         return digest
 
+    def remove_unfinished(self) -> None:
+        """What a process that was killed has left."""
+        for path in self.folder.glob("incoming-*"):
+            path.unlink(missing_ok=True)
+
     def remove(self, digest: str) -> None:
         self.path(digest).unlink(missing_ok=True)

@@ -25,10 +25,11 @@ poolDefaults:
   # More arguments of `lorafleet serve`.
   args: []
   env: []
-  # A pod sizes its threads and caches from these limits.
-  resources:
-    requests: {cpu: 1, memory: 3Gi}
-    limits: {cpu: 2, memory: 3Gi}
+  # A pod sizes its threads and caches from its limits. If empty, one with no GPU gets 1 to 2 cores
+  # and 3Gi, which suits the default model.
+  resources: {}
+  # "nvidia", where that is not the nodes' default runtime.
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}

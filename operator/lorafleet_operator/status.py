@@ -23,7 +23,8 @@ class World:
     routers: Mapping[Member, Names | None]  # None for one that does not answer
     troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
     overdue: Collection[Route]  # those that no pod has held for a while
-    unchecked: Collection[str]  # the UIDs whose target has yet to pass its checks
+    # By UID, the targets that have yet to pass their checks, and what kept the last try from a pod.
+    unchecked: Mapping[str, Refusal | None]
 
     def holders(self, version: Version) -> int:
         pool = version.home(self.pools)
@@ -52,7 +53,7 @@ def is_settled(adapter: LoraAdapter, version: Version) -> bool:
 
 
 def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) -> Status:
-    pool = world.pools.get(target.pool if isinstance(target, Version) else adapter.spec.pool)
+    pool = world.pools.get(adapter.spec.pool)
     desired = adapter.spec.replicas_among(len(pool.pods) if pool else 0)
     serving = Version.of(adapter.status)
     checked = adapter.uid not in world.unchecked
@@ -120,10 +121,11 @@ def _progress(
             return trouble.reason, trouble.message, not trouble.retry
         return LOADING, f"loaded on {holders} of {desired} pods", False
     if adapter.uid in world.unchecked:
-        return CHECKING, "waiting for its answers to spec.checks", False
+        fault = world.unchecked[adapter.uid]
+        return CHECKING, f"asking spec.checks{f' again: {fault.message}' if fault else ''}", False
     lagging = world.lagging_routers(target)
-    if lagging or Version.of(adapter.status) != target:
-        return ROUTING, f"waiting for {', '.join(lagging[:3]) or 'the routers'} to route it", False
+    if lagging or not world.routers or Version.of(adapter.status) != target:
+        return ROUTING, f"waiting for {', '.join(lagging[:3]) or 'a router'} to route it", False
     return SERVING, _answers(target), False
 
 

@@ -29,6 +29,7 @@ class Supply:
         self._admin = admin
         self._root = root
         self._bases: dict[str, BaseDescription] = {}
+        pipeline.store.remove_unfinished()
         self._known = pipeline.store.digests()
         self._copies: Jobs[str, None] = Jobs(changes)
         self._seats = asyncio.Semaphore(_COPIES_AT_ONCE)
@@ -47,6 +48,10 @@ class Supply:
                 self._copies.ensure(digest, functools.partial(self._copy, digest, peers))
         self._copies.keep_only(holders)
 
+    def discard(self, digest: str) -> None:
+        """The next pass deletes it, unless it is in use."""
+        self._known.add(digest)
+
     def close(self) -> None:
         self._copies.keep_only(())
 
@@ -64,14 +69,21 @@ class Supply:
             return
         try:
             await self._admin.pull(peers, version.digest, store)
-        except Refusal:
-            found = await self.prepare(version.source, pool, version.revision)
-            if found.digest != version.digest:
-                raise Refusal(
-                    Reason.DIGEST_MISMATCH,
-                    f"no copy of {version.digest} is left, and the source now gives another. "
-                    f"To serve that, change the annotation {RECONCILE_ANNOTATION}.",
-                ) from None
+        except Refusal as from_peers:
+            try:
+                await self._fetch_again(version, pool)
+            except Refusal as from_source:  # a peer that has a copy may yet give it
+                raise (from_peers if peers and from_peers.retry else from_source) from None
+
+    async def _fetch_again(self, version: Version, pool: Pool) -> None:
+        found = await self.prepare(version.source, pool, version.revision)
+        if found.digest != version.digest:
+            self.discard(found.digest)
+            raise Refusal(
+                Reason.DIGEST_MISMATCH,
+                f"no copy of {version.digest} is left, and the source now gives another. To serve "
+                f"that, unset any spec.digest and change the annotation {RECONCILE_ANNOTATION}.",
+            )
 
     async def _copy(self, digest: str, peers: list[str]) -> None:
         async with self._seats:

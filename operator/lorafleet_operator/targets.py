@@ -15,7 +15,7 @@ from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.publisher import Publisher
 from lorafleet_operator.status import Target, is_settled
 from lorafleet_operator.supply import Supply
-from lorafleet_operator.version import Version, frozen, input_hash, name_owners, objection
+from lorafleet_operator.version import Version, input_hash, name_owners, objection, suspension
 
 _Key = tuple[str, int, str]  # UID, generation, input hash
 
@@ -24,7 +24,7 @@ class Targets:
     def __init__(
         self, admin: AdminClient, supply: Supply, publisher: Publisher, changes: Changes
     ) -> None:
-        self.unchecked: set[str] = set()  # the objects whose target has yet to pass its checks
+        self.unchecked: dict[str, Refusal | None] = {}  # as in `World`
         self._admin = admin
         self._supply = supply
         self._publisher = publisher
@@ -37,11 +37,9 @@ class Targets:
         """Starts the work that is missing, and forgets what no spec asks for any more."""
         owners, keys = name_owners(adapters.values()), set()
         targets: dict[str, Target] = {}
-        self.unchecked = set()
+        self.unchecked = {}
         for uid, adapter in adapters.items():
-            if adapter.spec.suspend:
-                targets[uid] = frozen(adapter, pools)
-            elif refusal := objection(adapter, pools, owners):
+            if refusal := suspension(adapter, pools) or objection(adapter, pools, owners):
                 targets[uid] = refusal
             else:
                 pool = pools[adapter.spec.pool]
@@ -73,17 +71,19 @@ class Targets:
             return version
         outcome = job.outcome if (job := self._checks.all.get(key)) else None
         if holders := pool.holders(version.digest):
-            arguments = (self._admin, holders[0].url, version.digest, adapter.spec.checks)
+            pod = holders[(job.failures if job else 0) % len(holders)]
+            arguments = (self._admin, pod.url, version.digest, adapter.spec.checks)
             outcome = self._checks.ensure(key, functools.partial(checks.run, *arguments))
         if isinstance(outcome, Refusal) and not outcome.retry:
             return outcome
-        if outcome is not True:
-            self.unchecked.add(adapter.uid)
+        if not isinstance(outcome, bool):
+            self.unchecked[adapter.uid] = outcome
         return version
 
     async def _fetch(self, adapter: LoraAdapter, pool: Pool, inputs: str) -> Version:
         prepared = await self._supply.prepare(adapter.spec.source, pool)
         if adapter.spec.digest not in (None, prepared.digest):
+            self._supply.discard(prepared.digest)
             raise Refusal(
                 Reason.DIGEST_MISMATCH,
                 f"the source gives {prepared.digest}. spec.digest must be that, or one that "

@@ -57,15 +57,19 @@ def name_owners(adapters: Iterable[LoraAdapter]) -> dict[str, LoraAdapter]:
     return {adapter.wanted_name: adapter for adapter in oldest_last} | serving
 
 
-def frozen(adapter: LoraAdapter, pools: Mapping[str, Pool]) -> Version | Refusal:
-    """The target of a suspended object."""
-    serving = Version.of(adapter.status)
-    if serving and serving.pool not in pools:
-        return _no_pods(serving.pool)
-    if serving and serving.home(pools):
-        return serving
-    why = "its pool has another base now" if serving else "no version has been served"
-    return Refusal(Reason.SUSPENDED, f"spec.suspend is set, and {why}. Unset it to fetch one.")
+def suspension(adapter: LoraAdapter, pools: Mapping[str, Pool]) -> Refusal | None:
+    """For a suspended object that asks for anything but the version that it serves."""
+    if not adapter.spec.suspend:
+        return None
+    serving, pool = Version.of(adapter.status), pools.get(adapter.spec.pool)
+    in_place = serving and (serving.pool, serving.served_name) == (
+        adapter.spec.pool,
+        adapter.wanted_name,
+    )
+    if serving and in_place and (pool is None or serving.input_hash == input_hash(adapter, pool)):
+        return None
+    waiting = "a change to the spec or the base is" if serving else "its first version is"
+    return Refusal(Reason.SUSPENDED, f"spec.suspend is set, so {waiting} waiting. Unset it.")
 
 
 def objection(
@@ -81,7 +85,11 @@ def objection(
         message = f"the LoraAdapter {owners[name].name} has the name {name}. {remedy}"
         return Refusal(Reason.NAME_CONFLICT, message)
     if spec.pool not in pools:
-        return _no_pods(spec.pool)
+        return Refusal(
+            Reason.NO_PODS,
+            f"no ready pod labelled {POOL_LABEL}={spec.pool} answers the operator. Unless one "
+            "is starting, check spec.pool, the pods, and that they have its admin token.",
+        )
     base = pools[spec.pool].base
     if spec.base_model not in (None, base.name, base.served_name):
         return Refusal(
@@ -90,11 +98,3 @@ def objection(
             "Set spec.pool to a pool that serves that model.",
         )
     return None
-
-
-def _no_pods(pool: str) -> Refusal:
-    return Refusal(
-        Reason.NO_PODS,
-        f"no ready pod labelled {POOL_LABEL}={pool} answers the operator. Unless one "
-        "is starting, check spec.pool, the pods, and that they have its admin token.",
-    )

@@ -12,7 +12,12 @@ from support.control_plane import CHART, ROOT, TOOLS
 pytestmark = pytest.mark.slow
 
 GROUPS = {
-    "t4": {"dtype": "float16", "replicas": 0, "nodeSelector": {"gpu": "t4"}},
+    "t4": {
+        "runtimeClassName": "nvidia",
+        "dtype": "float16",
+        "replicas": 0,
+        "nodeSelector": {"gpu": "t4"},
+    },
     "b200": {"image": "acme/lorafleet:cu130", "autoscaling": {"maxReplicas": 4}},
     "spare": {"gpus": 0},
 }
@@ -38,7 +43,10 @@ EVERYTHING = {
             "env": [{"name": "A", "value": "b"}],
         },
     },
-    "operator": {"store": {"existingClaim": "mine"}, "volumes": {"nfs": {"emptyDir": {}}}},
+    "operator": {
+        "store": {"existingClaim": "mine"},
+        "volumes": {"nfs": {"persistentVolumeClaim": {"claimName": "runs"}}},
+    },
     "adminTokenSecret": "mine",
     "hubToken": {"adaptersSecret": "adapters", "modelsSecret": "models"},
     "listenAddress": "::",
@@ -85,9 +93,18 @@ def test_a_pool_spans_node_groups_with_their_own_image_dtype_and_count():
     servers = [spec["template"]["spec"]["containers"][0] for spec in (t4, b200, spare)]
     assert [server["image"].partition(":")[2] for server in servers] == ["1-cuda", "cu130", "1-cpu"]
     assert [s["resources"]["limits"].get("nvidia.com/gpu") for s in servers] == [1, 1, None]
+    assert ["memory" in s["resources"]["limits"] for s in servers] == [False, False, True]
+    assert t4["template"]["spec"]["runtimeClassName"] == "nvidia"
     assert {"a/b: #c", "--revision=1.0", "--dtype=float16", "--device=cuda"} < set(
         servers[0]["args"]
     )
+
+
+def test_a_volume_of_adapters_is_read_only_at_its_source():
+    volumes = render(EVERYTHING)["Deployment", "ai-lorafleet-operator"]["spec"]["template"]["spec"][
+        "volumes"
+    ]
+    assert volumes[-1]["persistentVolumeClaim"] == {"claimName": "runs", "readOnly": True}
 
 
 def test_each_process_gets_only_the_secrets_that_it_needs():

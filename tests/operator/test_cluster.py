@@ -226,7 +226,8 @@ def test_a_rollback_outlives_its_overwritten_source_and_suspend_freezes_it(
         fleet.apply("sql", "./moving", digest=first)
         assert answers_as(fleet.client, "sql", oracles["plain"])
 
-        fleet.apply("sql", "./rslora", suspend=True, servedName="other")
+        fleet.apply("sql", "./rslora", suspend=True, wait="Stalled")
+        assert fleet.status("sql")["Ready"]["reason"] == "Suspended"
         fleet.pods[0].http.delete(f"/admin/adapters/{first}").raise_for_status()
         eventually(lambda: first in fleet.pods[0].pins())
         assert answers_as(fleet.client, "sql", oracles["plain"])

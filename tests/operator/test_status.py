@@ -4,7 +4,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names
 from lorafleet_operator.status import World, next_status, route_of
-from lorafleet_operator.version import Version, frozen, name_owners, objection
+from lorafleet_operator.version import Version, input_hash, name_owners, objection, suspension
 from support.fleets import adapter, inventory, pod, serving
 
 V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10, adapter().spec.source)
@@ -12,14 +12,14 @@ V2 = replace(V1, digest="two", input_hash="new inputs")
 BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
 
 
-def world(*inventories, routed=None, answering=True, trouble=None, overdue=(), unchecked=()):
+def world(*inventories, routed=None, answering=True, trouble=None, overdue=(), unchecked=None):
     names = Names(boot_id="", version=0, routes={"sql": route_of(routed)} if routed else {})
     return World(
         pools.group({pod(n): held for n, held in enumerate(inventories)}),
         {pod(9, pool=None): names if answering else None},
         {route_of(V1): trouble} if trouble else {},
         overdue,
-        unchecked,
+        unchecked or {},
     )
 
 
@@ -91,8 +91,9 @@ def test_an_update_takes_the_name_only_once_it_has_all_its_replicas():
 
 def test_an_update_takes_the_name_only_once_it_has_passed_its_checks():
     both = [inventory("one", "two")] * 2
-    subject = after(ready(), V2, world(*both, routed=V1, unchecked=["uid-sql"]))
+    subject = after(ready(), V2, world(*both, routed=V1, unchecked={"uid-sql": BROKEN}))
     assert summary(subject) == ("one", "Checking", {"Available", "Reconciling"})
+    assert BROKEN.message in subject.status.condition("Ready").message
 
 
 def test_history_has_the_last_three_versions_once_each():
@@ -102,10 +103,24 @@ def test_history_has_the_last_three_versions_once_each():
     assert [past.digest for past in subject.status.history] == ["three", "four", "two"]
 
 
-def test_a_suspended_object_with_nothing_to_keep_says_so():
-    same, other = (world(inventory(fingerprint=base)).pools for base in ("base-1", "base-2"))
-    assert frozen(ready(), same) == V1 and frozen(ready(), {}).reason == "NoPods"
-    assert frozen(adapter(), same).reason == frozen(ready(), other).reason == "Suspended"
+def test_a_suspended_object_is_not_ready_for_a_change_that_it_holds_back():
+    found, subject = world(inventory("one")).pools, adapter(suspend=True)
+    assert suspension(subject, found).reason == "Suspended"
+    version = replace(V1, input_hash=input_hash(subject, found["default"]))
+    status = after(subject, version, world(inventory("one"))).status
+    for spec, held in (
+        ({}, False),
+        ({"replicas": 1}, False),
+        ({"source": {"uri": "./new"}}, True),
+        ({"served_name": "new"}, True),
+        ({"pool": "new"}, True),
+    ):
+        assert bool(suspension(adapter(status=status, suspend=True, **spec), found)) == held
+
+
+def test_nothing_becomes_ready_while_there_is_no_router():
+    seen = replace(world(inventory("one")), routers={})
+    assert summary(after(after(adapter(), V1, seen), V1, seen))[1] == "Routing"
 
 
 def test_a_pod_with_another_base_is_no_part_of_the_pool():

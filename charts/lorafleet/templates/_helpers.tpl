@@ -37,7 +37,7 @@ labels:
 enableServiceLinks: false
 securityContext: {{ toJson $root.Values.podSecurityContext }}
 imagePullSecrets: {{ toJson $root.Values.image.pullSecrets }}
-{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}

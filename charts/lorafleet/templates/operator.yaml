@@ -51,6 +51,9 @@ spec:
           emptyDir: {}
           {{- end }}
         {{- range $volume, $source := .Values.operator.volumes }}
+        {{- /* Or the kubelet would hand the files of a team's volume to this pod's fsGroup. */}}
+        {{- $source = deepCopy $source }}
+        {{- range pick $source "persistentVolumeClaim" "csi" "nfs" }}{{ $_ := set . "readOnly" true }}{{ end }}
         - {{ merge (dict "name" (print "source-" $volume)) $source | toJson }}
         {{- end }}
 {{- if and $store.persistent (not $store.existingClaim) }}

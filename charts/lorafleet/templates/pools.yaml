@@ -9,6 +9,8 @@
 {{- if $pod.gpus }}
 {{- $_ := set $pod "resources" (mergeOverwrite (deepCopy $pod.resources) (dict "limits" (dict "nvidia.com/gpu" $pod.gpus))) }}
 {{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
+{{- else if not $pod.resources }}
+{{- $_ := set $pod "resources" (fromYaml "{requests: {cpu: 1, memory: 3Gi}, limits: {cpu: 2, memory: 3Gi}}") }}
 {{- end }}
 {{- /* Two dashes, which no name holds, keep pool a-b's group c apart from pool a's group b-c. */}}
 {{- $suffix := printf "-%s--%s" $poolName $groupName }}

@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+CGROUP = Path("/sys/fs/cgroup")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
@@ -20,18 +22,23 @@ class EngineSettings:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _cgroup_numbers("cpu.max")
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
     return min(cores or 1, math.ceil(quota[0] / quota[1])) if quota else cores or 1
 
 
 def usable_host_bytes() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *_cgroup_numbers("memory.max")])
+    return min(
+        [physical, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")]
+    )
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """A container's limit, or nothing where there is none."""
+def _cgroup_numbers(*names: str) -> list[int]:
+    """A container's limit, in cgroup v2's files or v1's. Nothing where it is "max" or -1."""
     try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+        numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
     except (OSError, ValueError):
         return []
+    return numbers if all(number > 0 for number in numbers) else []
