@@ -7,6 +7,7 @@ ARGS ?=
 IMAGE ?=
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/lorafleet/Chart.yaml)
 TARGETS ?= cpu cuda
+PLATFORM ?= linux/amd64
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
@@ -20,7 +21,8 @@ run: $(INSTALLED)
 install: $(INSTALLED)
 
 test: lint
-	$(BIN)/pytest
+	@# Most tests keep one core busy, and torch's idle threads would spin on the other.
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 quick: $(INSTALLED)
 	$(BIN)/pytest -q -m "not slow"
@@ -44,7 +46,7 @@ crd: $(INSTALLED)
 image:
 	@test -n "$(IMAGE)" || { echo "Name the repository: make image IMAGE=REGISTRY/lorafleet"; exit 1; }
 	set -e; for target in $(TARGETS); do \
-		docker build --target $$target --tag "$(IMAGE):$(TAG)-$$target" \
+		docker build --platform $(PLATFORM) --target $$target --tag "$(IMAGE):$(TAG)-$$target" \
 			$(if $(TORCH_BUILD),--build-arg TORCH_BUILD=$(TORCH_BUILD)) .; \
 		docker push "$(IMAGE):$(TAG)-$$target"; \
 	done

@@ -25,8 +25,7 @@ def test_one_forward_pass_holds_eight_adapters_in_prefill_and_decode(
 ):
     driver = driver_on(backend, base)
     for folder in adapters.values():
-        driver.submit([1], driver.add(folder), max_tokens=1)  # brings it into memory
-    driver.finish()
+        driver.bring_in(driver.add(folder))
     steps, forward = [], driver.engine.decoder.forward
     driver.engine.decoder.forward = lambda step, *rest: steps.append(step) or forward(step, *rest)
 

@@ -50,7 +50,7 @@ def test_all_features_share_one_batch_with_plain_adapters_and_the_base(backend, 
     base, oracles = featured
     driver, plain = driver_on(backend, base), models.oracle(base)
     for folder in oracles:
-        driver.ask([1], driver.add(folder), max_tokens=1)  # brings it into memory
+        driver.bring_in(driver.add(folder))
     answers = {
         folder: driver.submit(own_prompt(0, 14, oracle), folder and folder.name, max_tokens=3)
         for folder, oracle in (oracles | {None: plain}).items()

@@ -22,6 +22,7 @@ from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.locate import locate
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import models
+from support.processes import eventually
 
 SMALL = {"dtype": "float32", "kv_cache_memory_bytes": 4 << 20, "adapter_memory_bytes": 16 << 20}
 BACKENDS = [
@@ -100,6 +101,14 @@ class Driver:
         self.digests[name] = digest_of(path)
         self.engine.add_adapter(self.digests[name], path, vocab_size)
         return name
+
+    def bring_in(self, name):
+        """Into memory with no forward pass, which is slow in Triton's interpreter."""
+        adapters, digest = self.engine.adapters, self.digests[name]
+        eventually(lambda: adapters.is_measured(digest), pause=0.002)
+        assert adapters.acquire(digest)
+        eventually(lambda: adapters.is_ready(digest), pause=0.002)
+        adapters.release(digest)
 
     def submit(self, prompt, adapter=None, urgent=False, **sampling):
         answer = Answer(next(self._ids), list(prompt))

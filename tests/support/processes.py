@@ -21,12 +21,12 @@ def free_port(host="127.0.0.1"):
         return probe.getsockname()[1]
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, pause=0.05):
     """Returns the first value of `condition()` that is true."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
