@@ -34,7 +34,7 @@ def validate(folder: Path, base: BaseDescription) -> tuple[Contents, Summary]:
 
     paths = {name: modules.spelled(name, like) for name in (*base.linears, *base.other_weights)}
     _refuse_what_is_missing(parts, paths, settings)
-    untouched = (m for m in (*base.linears, EMBEDDING) if m not in scales and m not in parts)
+    untouched = (m for m in (*base.linears, EMBEDDING) if m not in parts)
     if absent := [m for m in untouched if settings.targets(paths[m]) or settings.saves(paths[m])]:
         warnings.append(
             f"{len(absent)} targeted modules, such as {absent[0]}, have no tensors. They stay as "
