@@ -12,8 +12,9 @@ from typing import Any
 from lorafleet import bases
 from lorafleet.bases import UnusableBase
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.pipeline import Pipeline, fetched
+from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal, printable
+from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.location import Source, trusted_source
 from lorafleet_adapters.store import Store

@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 
 from lorafleet import bases
-from lorafleet_adapters.pipeline import Pipeline, fetched
+from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Refusal, printable
+from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.threads import in_own_thread

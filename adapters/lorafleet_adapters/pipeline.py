@@ -6,16 +6,14 @@ import dataclasses
 import json
 import os
 import sys
-import tempfile
 from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import folder, hub
+from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.location import Fetched, Source
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.summary import Summary
@@ -30,7 +28,7 @@ WORKER_SECONDS = 300.0
 class Prepared:
     digest: str
     size_bytes: int
-    revision: str | None
+    revision: str
     summary: Summary
 
 
@@ -50,6 +48,7 @@ class Pipeline:
         with _disk_faults(), self.store.incoming() as output:
             job = {"folder": files.folder, "output": output, "base": dataclasses.asdict(base)}
             reply = await self._ask_a_worker(job)
+            await in_own_thread(files.confirm)
             if "reason" in reply:
                 raise Refusal(Reason(reply["reason"]), reply["message"])
             size = output.stat().st_size
@@ -79,14 +78,6 @@ class Pipeline:
                 await _stop(self._idle.pop(0))
 
 
-@contextlib.asynccontextmanager
-async def fetched(source: Source) -> AsyncIterator[Fetched]:
-    with _disk_faults():
-        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    with scratch:
-        yield await in_own_thread(lambda: _fetch(source, Path(scratch.name)))
-
-
 @contextlib.contextmanager
 def _disk_faults() -> Iterator[None]:
     try:
@@ -94,16 +85,6 @@ def _disk_faults() -> Iterator[None]:
     except OSError as error:
         message = f"the artifact could not be stored: {error}"
         raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
-
-
-def _fetch(source: Source, scratch: Path) -> Fetched:
-    if source.uri.startswith("hf://"):
-        return hub.fetch(source, scratch)
-    if source.uri.startswith(("file://", "./")):
-        return folder.fetch(source)
-    scheme = source.uri.partition("://")[0]  # the rest may hold credentials
-    message = f"lorafleet reads no {scheme} sources. Use hf://, file:// or ./ instead."
-    raise Refusal(Reason.UNSUPPORTED_FEATURE, message)
 
 
 async def _start_worker() -> Process:

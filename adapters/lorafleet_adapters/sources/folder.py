@@ -4,19 +4,29 @@ import os
 from pathlib import Path
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import files
+from lorafleet_adapters.sources import files, revisions
 from lorafleet_adapters.sources.location import Fetched, Source
 
 
 def fetch(source: Source) -> Fetched:
-    if source.revision:
-        raise Refusal(Reason.SOURCE_NOT_FOUND, f"{source.uri} is a folder, and has no revisions.")
+    folder, revision = _find(source)
+    return Fetched(
+        folder, revision, lambda: revisions.confirm(revision, lambda: look(source), source.uri)
+    )
+
+
+def look(source: Source) -> str:
+    return _find(source)[1]
+
+
+def _find(source: Source) -> tuple[Path, str]:
     path = (source.root or Path()) / source.uri.removeprefix("file://") / (source.subfolder or "")
     try:
         _check_allowed(path, source)
         folder, names = files.choose(_listing(path), str(path))
         for name in names:  # a link may lead out of the root
             _check_allowed(path / folder / name, source)
+        stats = {name: (path / folder / name).stat() for name in names}
     except PermissionError as error:
         message = f"{error.filename} may not be read. Check its owner and mode."
         raise Refusal(Reason.SOURCE_FORBIDDEN, message) from error
@@ -27,7 +37,9 @@ def fetch(source: Source) -> Fetched:
         cause = getattr(error, "strerror", error)
         message = f"there is no folder at {path} ({cause}). Check the path."
         raise Refusal(Reason.SOURCE_NOT_FOUND, message) from error
-    return Fetched(path / folder)
+    # A copy can keep the size and the time of modification, but not the time of change.
+    marks = {name: f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for name, s in stats.items()}
+    return path / folder, revisions.of_files(marks)
 
 
 def _check_allowed(path: Path, source: Source) -> None:

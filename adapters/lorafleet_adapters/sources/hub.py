@@ -11,7 +11,7 @@ from lorafleet_adapters.sources.location import Fetched, Source
 _TIMEOUT_SECONDS = 30
 
 
-def fetch(source: Source, scratch: Path) -> Fetched:
+def fetch(source: Source, scratch: Path, download: bool = True) -> Fetched:
     parts = PurePosixPath(source.uri.removeprefix("hf://")).parts
     repo = "/".join(parts[:2])
     inside = PurePosixPath(*parts[2:], (source.subfolder or "").strip("/"))
@@ -19,7 +19,10 @@ def fetch(source: Source, scratch: Path) -> Fetched:
     api = HfApi()
     try:
         info = api.model_info(
-            repo, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+            repo,
+            revision=source.pinned or source.revision,
+            files_metadata=True,
+            timeout=_TIMEOUT_SECONDS,
         )
         sizes = {
             str(path.relative_to(inside)): file.size or 0
@@ -31,7 +34,7 @@ def fetch(source: Source, scratch: Path) -> Fetched:
         if not sizes:
             raise Refusal(Reason.SOURCE_NOT_FOUND, f"{where} has no files. Check the subfolder.")
         folder, names = files.choose(sizes, where)
-        for name in names:
+        for name in names if download else ():
             path = inside / folder / name
             api.hf_hub_download(repo, str(path), revision=info.sha, local_dir=scratch)
     except Refusal:
@@ -40,7 +43,7 @@ def fetch(source: Source, scratch: Path) -> Fetched:
         refusal = _explain(error, repo, source.revision)
         note = f" There is no folder ./{repo} either." if source.guessed else ""
         raise Refusal(refusal.reason, refusal.message + note) from error
-    return Fetched(scratch / inside / folder, info.sha)
+    return Fetched(scratch / inside / folder, str(info.sha))
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> Refusal:

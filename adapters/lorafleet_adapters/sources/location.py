@@ -1,7 +1,8 @@
 """What a person asked for, and what a source made of it."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -10,17 +11,32 @@ from lorafleet_adapters.refusal import Reason, Refusal
 @dataclass(frozen=True)
 class Source:
     uri: str
-    revision: str | None = None
+    revision: str | None = None  # a branch, tag or commit on the Hub
     subfolder: str | None = None
     root: Path | None = None  # local paths must lie under it; None allows none
     trusted: bool = False  # given by whoever runs the pod: any local path will do
     guessed: bool = False  # a bare name, taken for a Hub id since no folder has it
+    _: KW_ONLY
+    secret: Mapping[str, str] | None = field(default=None, repr=False)  # of the object's secretRef
+    defaults: Mapping[str, str] = field(default_factory=dict, repr=False)  # over the environment
+    pinned: str | None = None  # an earlier `Fetched.revision`, for a source that can go back to it
 
 
 @dataclass(frozen=True)
 class Fetched:
     folder: Path
-    revision: str | None = None
+    revision: str
+    # Files that are read where they lie may change meanwhile. This refuses if they have.
+    confirm: Callable[[], None] = lambda: None
+
+
+def shown(uri: str) -> str:
+    """The URI without userinfo, query or fragment, any of which may be a credential."""
+    scheme, separator, rest = uri.partition("://")
+    if not separator or scheme == "file":
+        return uri
+    rest = re.sub(r"^[^/]*@", "", rest)
+    return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 
 def trusted_source(text: str) -> Source:
