@@ -47,6 +47,10 @@ Namespace = Annotated[str | None, Option(help="[default: the pod's own, or the k
 TokenFile = Annotated[
     Path | None, Option(help="Admin tokens, one to a line. Needed on any address but loopback.")
 ]
+Handover = Annotated[
+    int,
+    Option(min=0, metavar="N", help="How long to offer pinned adapters to peers after SIGTERM."),
+]
 
 
 class _ManyModules(TyperCommand):
@@ -102,6 +106,7 @@ def serve(
     adapter_memory_bytes: Annotated[int | None, _count("Memory for adapters.")] = None,
     threads: Annotated[int | None, _count("[default: the cores that it may use]")] = None,
     admin_token_file: TokenFile = None,
+    handover_seconds: Handover = 0,
 ) -> None:
     """Run one inference pod."""
     modules = _modules(lora_modules or [])
@@ -117,6 +122,7 @@ def serve(
         host=host,
         port=port,
         admin_token_file=admin_token_file,
+        handover_seconds=handover_seconds,
         engine=EngineSettings(
             dtype=dtype.value,
             device=device.value,
@@ -140,7 +146,11 @@ def operator(
         str | None, Option(help="Where pods reach it. [default: its host and port]")
     ] = None,
     store: Annotated[
-        Path | None, Option(file_okay=False, help="Artifacts' folder. [default: a temporary one]")
+        str | None,
+        Option(help="A folder, or s3://, gs:// or az://, for artifacts. [default: temporary]"),
+    ] = None,
+    default_secret: Annotated[
+        str | None, Option(help="A Secret for the store, and for sources with no secretRef.")
     ] = None,
     local_root: Annotated[
         Path | None,
@@ -162,6 +172,7 @@ def operator(
         admin_token_file=admin_token_file,
         local_root=local_root,
         store=store,
+        default_secret=default_secret,
         advertise_url=advertise_url,
     )
     _run(lambda: handlers.run(namespace, bind(host, port), settings, admin_token_secret))
@@ -185,6 +196,32 @@ def router(
         return route(cluster, bind(host, port), admin_token_file)
 
     _run(start)
+
+
+@app.command(epilog="Example: lorafleet status sql --namespace ml --watch")
+def status(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="An object, or the name that it serves.")
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        Option("--namespace", "-n", help="[default: your `lorafleet up`, or the kubeconfig's]"),
+    ] = None,
+    url: Annotated[str | None, Option(help="A router's own address, to ask it directly.")] = None,
+    admin_token_file: Annotated[
+        Path | None, Option(help="[default: that of `lorafleet up`, or the router's Secret]")
+    ] = None,
+    watch: Annotated[bool, Option("--watch", "-w", help="Keep it up to date.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for a pipeline.")] = False,
+) -> None:
+    """Show adapters, versions, pods and memory, of a cluster or of `lorafleet up`."""
+    from lorafleet.status.command import show
+    from lorafleet.status.reach import find_router
+
+    def start() -> Awaitable[bool]:
+        return show(find_router(namespace, url, admin_token_file), name, watch, as_json)
+
+    _finish(start)
 
 
 @app.command(epilog="Example: lorafleet check examples/sql.yaml examples/adapters/pirate")

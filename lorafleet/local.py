@@ -37,7 +37,7 @@ async def up(folder: Path, model: str, host: str, port: int, replicas: int, dtyp
         cluster.members["router"] = Member("router", url, None, "")
         pods = Supervisor(cluster, [model, "--dtype", dtype], replicas, token_file)
         settings = OperatorSettings(
-            admin_token_file=token_file, local_root=folder, store=Path(state, "store")
+            admin_token_file=token_file, local_root=folder, store=f"{state}/store"
         )
 
         async def reconcile() -> None:

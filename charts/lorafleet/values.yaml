@@ -38,6 +38,8 @@ poolDefaults:
   modelCache: {}
   # The longest that a download and a start may take.
   startupSeconds: 3600
+  # The longest that a pod which is leaving waits for its peers to take its adapters.
+  handoverSeconds: 20
   # Where there is no spare GPU for a new pod, use {maxUnavailable: 1, maxSurge: 0}.
   rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   # With maxReplicas, an HPA scales from `replicas` up to it. `metrics` are the HPA's own.
@@ -63,12 +65,16 @@ operator:
   # Volume sources by name. A manifest reads from one as ./volumes/NAME/path.
   volumes: {}
   store:
+    # s3://, gs:// or az:// and a prefix of its own, in place of a volume claim.
+    url: ""
     # Without a claim, the store refills from the pods after a restart.
     persistent: true
     size: 20Gi
     storageClass: ""
     existingClaim: ""
+  # For workload identity.
   serviceAccountAnnotations: {}
+  podLabels: {}
   # Validating an adapter may take four times its size in memory, so there is no limit.
   resources:
     requests: {cpu: 100m, memory: 512Mi}
@@ -80,12 +86,21 @@ operator:
 
 # A Secret with the key `token`. If empty, the operator makes the token.
 adminTokenSecret: ""
-# A Secret with the key `token`, for private and gated repositories on the Hub.
-hubToken:
-  # For adapters. Only the operator gets it.
-  adaptersSecret: ""
-  # For base models. The inference pods get it.
-  modelsSecret: ""
+# A Secret with the key HF_TOKEN, for private and gated base models. The inference pods get it.
+hubTokenSecret: ""
+
+# How the operator reaches adapters' sources and an object store.
+sources:
+  # A Secret for the store, and for sources with no secretRef.
+  defaultSecret: ""
+  # If not empty, the only Secrets that a secretRef may name. Otherwise any in the namespace.
+  allowedSecrets: []
+  s3: {endpoint: "", region: ""}
+  hubEndpoint: ""
+  # A ConfigMap's key with every authority to trust. It replaces the public ones.
+  caBundle: {configMap: "", key: ca.crt}
+  # The API server is always reached directly.
+  proxy: {url: "", noProxy: ""}
 
 # "::" on an IPv6 cluster.
 listenAddress: 0.0.0.0

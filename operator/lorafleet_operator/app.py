@@ -21,7 +21,8 @@ from lorafleet_operator.supply import Supply
 class OperatorSettings:
     admin_token_file: Path | None
     local_root: Path | None
-    store: Path | None = None
+    store: str | None = None  # a folder, or a bucket's URL
+    default_secret: str | None = None
     advertise_url: str | None = None
 
 
@@ -33,8 +34,9 @@ async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorS
         raise web.StartupError(message)
     token = AdminToken(settings.admin_token_file, address)
     async with contextlib.AsyncExitStack() as stack:
-        folder = settings.store or Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-store-"))
+        folder = Path(
+            settings.store
+            or stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-store-"))
         )
         pipeline = Pipeline(Store(folder))
         stack.push_async_callback(pipeline.close)

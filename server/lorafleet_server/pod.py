@@ -20,13 +20,16 @@ from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_server.api.admin_routes import admin_routes, load_routes
+from lorafleet_server.api.admin_routes import admin_routes
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.api.load_routes import load_routes
+from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.openai_routes import openai_routes
 from lorafleet_server.description import describe
 from lorafleet_server.engine import wire
 from lorafleet_server.engine.client import EngineClient, engine_process
+from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.locate import locate
@@ -47,6 +50,7 @@ class PodSettings:
     host: str
     port: int
     admin_token_file: Path | None
+    handover_seconds: float
     engine: EngineSettings
 
 
@@ -62,14 +66,21 @@ async def run(settings: PodSettings) -> None:
         pipeline = Pipeline(Store(Path(folder)))
         stack.push_async_callback(pipeline.close)
         peers = await stack.enter_async_context(admin_client(token))
-        holdings = Holdings(engine, pipeline, peers, tokenizer, base)
-        refused = await _load_modules(holdings, settings.lora_modules)
+        loader = EngineLoader(engine, tokenizer)
+        holdings = Holdings(loader, pipeline.store, peers, base)
+        refused = await _load_modules(holdings, pipeline, settings.lora_modules)
 
-        app, generator = web.create_app("lorafleet pod"), Generator(engine, holdings)
+        app, generator = web.create_app("lorafleet pod"), Generator(engine, loader, holdings)
         pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
-        app.include_router(openai_routes(generator, token, pod_name, refused))
-        app.include_router(load_routes(holdings, token))
-        app.include_router(admin_routes(holdings, engine, token))
+        app.include_router(openai_routes(generator, pod_name, refused))
+        app.include_router(load_routes(holdings, pipeline, token))
+        admin = admin_routes(holdings, token)
+
+        @admin.get("/engine")
+        async def stats() -> Stats:
+            return engine.stats
+
+        app.include_router(admin)
 
         @app.get("/ready")
         async def ready() -> dict[str, str]:
@@ -77,7 +88,11 @@ async def run(settings: PodSettings) -> None:
 
         async with web.serving(app, listener) as url:
             log.info("Serving %s at %s.", base.served_name, url)
-            await asyncio.shield(listening)  # requests that are draining still need it
+            try:
+                await asyncio.shield(listening)  # requests that are draining still need it
+            except asyncio.CancelledError:
+                await holdings.hand_over(settings.handover_seconds)
+                raise
         raise web.StartupError("the engine's process has stopped, so this pod cannot answer.")
 
 
@@ -112,12 +127,14 @@ def _chat_template(given: str | None) -> str | None:
         ) from error
 
 
-async def _load_modules(holdings: Holdings, modules: Mapping[str, str]) -> dict[str, Refusal]:
+async def _load_modules(
+    holdings: Holdings, pipeline: Pipeline, modules: Mapping[str, str]
+) -> dict[str, Refusal]:
     refused = {}
 
     async def load(name: str, location: str) -> None:
         try:
-            await holdings.load(name, location)
+            await holdings.load(name, location, pipeline)
         except Refusal as refusal:
             log.error("%r is NOT served. %s", name, refusal)
             refused[name] = refusal

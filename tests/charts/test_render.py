@@ -48,7 +48,14 @@ EVERYTHING = {
         "volumes": {"nfs": {"persistentVolumeClaim": {"claimName": "runs"}}},
     },
     "adminTokenSecret": "mine",
-    "hubToken": {"adaptersSecret": "adapters", "modelsSecret": "models"},
+    "hubTokenSecret": "models",
+    "sources": {
+        "defaultSecret": "adapters",
+        "allowedSecrets": ["team"],
+        "s3": {"endpoint": "https://s3.example"},
+        "caBundle": {"configMap": "roots"},
+        "proxy": {"url": "http://proxy.example:3128", "noProxy": ".svc"},
+    },
     "listenAddress": "::",
     "networkPolicy": {"enabled": True, "clients": [{"namespaceSelector": {}}]},
     "extraObjects": [CONFIG_MAP],
@@ -107,6 +114,21 @@ def test_a_volume_of_adapters_is_read_only_at_its_source():
     assert volumes[-1]["persistentVolumeClaim"] == {"claimName": "runs", "readOnly": True}
 
 
+def test_the_operator_takes_the_sources_defaults_and_a_bucket_in_place_of_a_claim():
+    operator = {"store": {"url": "s3://ml/store"}, "podLabels": {"identity": "true"}}
+    objects = render({"sources": EVERYTHING["sources"], "operator": operator})
+    assert not any(kind == "PersistentVolumeClaim" for kind, _ in objects)
+    pod = objects["Deployment", "ai-lorafleet-operator"]["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert {"--store=s3://ml/store", "--default-secret=adapters"} < set(container["args"])
+    assert pod["metadata"]["labels"]["identity"] == "true"
+    env = {entry["name"]: entry.get("value") for entry in container["env"]}
+    assert env["AWS_ENDPOINT_URL"] == "https://s3.example" and "AWS_REGION" not in env
+    assert {"$(KUBERNETES_SERVICE_HOST)", ".svc"} < set(env["NO_PROXY"].split(","))
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert env["SSL_CERT_FILE"] == f"{mounts['ca']}/ca.crt"
+
+
 def test_each_process_gets_only_the_secrets_that_it_needs():
     objects = render(EVERYTHING)
     assert not [name for kind, name in objects if kind in ("Secret", "PersistentVolumeClaim")]
@@ -114,9 +136,10 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
         part: objects["Role", f"ai-lorafleet-{part}"]["rules"] for part in ("operator", "router")
     }
     assert {verb for rule in rules["router"] for verb in rule["verbs"]} == {"list", "watch"}
-    (secrets,) = (rule for rule in rules["operator"] if "secrets" in rule["resources"])
-    assert (secrets["resourceNames"], secrets["verbs"]) == (["mine"], ["get"])
-    for part, expected in (("operator", ["adapters"]), ("router", []), ("123--main", ["models"])):
+    secrets = [rule for rule in rules["operator"] if "secrets" in rule["resources"]]
+    assert [rule["resourceNames"] for rule in secrets] == [["mine"], ["team", "adapters"]]
+    assert [rule["verbs"] for rule in secrets] == [["get"], ["get"]]
+    for part, expected in (("operator", []), ("router", []), ("123--main", ["models"])):
         (container,) = objects["Deployment", f"ai-lorafleet-{part}"]["spec"]["template"]["spec"][
             "containers"
         ]
@@ -128,6 +151,7 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
     ("values", "words"),
     [
         ({"pool": {}}, "'pool'"),
+        ({"sources": {"s3": {"url": "x"}}}, "url"),
         ({"pools": {"default": {"replica": 2}}}, "replica"),
         ({"pools": {"big": {"replicas": 2}}}, "model"),
         ({"pools": {"Big_One": {"model": "a/b"}}}, "Big_One"),

@@ -91,7 +91,7 @@ lifecycle:
 {{- with . -}}
 - name: HF_TOKEN
   valueFrom:
-    secretKeyRef: {name: {{ quote . }}, key: token}
+    secretKeyRef: {name: {{ quote . }}, key: HF_TOKEN}
 {{- end }}
 {{- end }}
 

@@ -24,6 +24,12 @@ rules: {{- toYaml $watch | nindent 2 }}
     resources: [secrets]
     resourceNames: [{{ include "lorafleet.adminSecret" $ | quote }}]
     verbs: [get{{ if not $.Values.adminTokenSecret }}, patch{{ end }}]
+  - apiGroups: [""]
+    resources: [secrets]
+    {{- with $.Values.sources.allowedSecrets }}
+    resourceNames: {{ append . $.Values.sources.defaultSecret | compact | uniq | toJson }}
+    {{- end }}
+    verbs: [get]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

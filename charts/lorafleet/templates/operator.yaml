@@ -1,5 +1,7 @@
 {{- $name := include "lorafleet.name" . }}
 {{- $store := .Values.operator.store }}
+{{- $sources := .Values.sources }}
+{{- $claimed := and $store.persistent (not $store.url) }}
 {{- $selector := include "lorafleet.selector" (list . "operator") }}
 apiVersion: apps/v1
 kind: Deployment
@@ -12,7 +14,7 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- $selector | nindent 8 }}
+      labels: {{ merge (fromYaml $selector) .Values.operator.podLabels | toJson }}
       annotations: {{ toJson .Values.operator.podAnnotations }}
     spec:
       {{- include "lorafleet.podSpec" (list . .Values.operator) | nindent 6 }}
@@ -23,14 +25,30 @@ spec:
           args:
             - operator
             - --host=$(POD_IP)
-            - --store=/var/lib/lorafleet
+            - {{ print "--store=" ($store.url | default "/var/lib/lorafleet") | quote }}
+            {{- with $sources.defaultSecret }}
+            - {{ print "--default-secret=" . | quote }}
+            {{- end }}
             - --local-root=/srv/lorafleet
             - --admin-token-secret={{ include "lorafleet.adminSecret" . }}
           env:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            {{- include "lorafleet.hubToken" .Values.hubToken.adaptersSecret | nindent 12 }}
+            {{- $env := dict "AWS_ENDPOINT_URL" $sources.s3.endpoint "AWS_REGION" $sources.s3.region "HF_ENDPOINT" $sources.hubEndpoint }}
+            {{- if $sources.caBundle.configMap }}
+            {{- $_ := set $env "SSL_CERT_FILE" "/etc/lorafleet-ca/ca.crt" }}
+            {{- end }}
+            {{- with $sources.proxy.url }}
+            {{- /* The link-local addresses are where clouds give a workload its identity. */}}
+            {{- $direct := list "$(KUBERNETES_SERVICE_HOST)" "169.254.169.254" "169.254.170.23" "metadata.google.internal" $sources.proxy.noProxy }}
+            {{- $env = merge $env (dict "HTTPS_PROXY" . "HTTP_PROXY" . "NO_PROXY" (compact $direct | join ",")) }}
+            {{- end }}
+            {{- range $key, $value := $env }}
+            {{- if $value }}
+            - {name: {{ $key }}, value: {{ quote $value }}}
+            {{- end }}
+            {{- end }}
             {{- with .Values.operator.env }}{{ toYaml . | nindent 12 }}{{ end }}
           resources: {{ toJson .Values.operator.resources }}
           {{- include "lorafleet.container" . | nindent 10 }}
@@ -38,13 +56,22 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: store, mountPath: /var/lib/lorafleet}
+            {{- if $sources.caBundle.configMap }}
+            - {name: ca, mountPath: /etc/lorafleet-ca, readOnly: true}
+            {{- end }}
             {{- range $volume, $_ := .Values.operator.volumes }}
             - {name: source-{{ $volume }}, mountPath: /srv/lorafleet/volumes/{{ $volume }}, readOnly: true}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with $sources.caBundle.configMap }}
+        - name: ca
+          configMap:
+            name: {{ quote . }}
+            items: [{key: {{ quote $sources.caBundle.key }}, path: ca.crt}]
+        {{- end }}
         - name: store
-          {{- if $store.persistent }}
+          {{- if $claimed }}
           persistentVolumeClaim:
             claimName: {{ $store.existingClaim | default (print $name "-store") | quote }}
           {{- else }}
@@ -56,7 +83,7 @@ spec:
         {{- range pick $source "persistentVolumeClaim" "csi" "nfs" }}{{ $_ := set . "readOnly" true }}{{ end }}
         - {{ merge (dict "name" (print "source-" $volume)) $source | toJson }}
         {{- end }}
-{{- if and $store.persistent (not $store.existingClaim) }}
+{{- if and $claimed (not $store.existingClaim) }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -36,7 +36,7 @@ spec:
       {{- include "lorafleet.podSpec" (list $ $pod) | nindent 6 }}
       {{- include "lorafleet.spread" $poolSelector | nindent 6 }}
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: {{ add 40 $pod.handoverSeconds }}
       containers:
         - name: server
           image: {{ $pod.image | default (include "lorafleet.image" (list $ (ternary "cpu" "cuda" (not $pod.gpus)))) | quote }}
@@ -46,6 +46,7 @@ spec:
             - {{ print "--host=" $.Values.listenAddress | quote }}
             - --admin-token-file=/etc/lorafleet/token
             - --device={{ ternary "cpu" "cuda" (not $pod.gpus) }}
+            - --handover-seconds={{ int $pod.handoverSeconds }}
             - --dtype={{ $pod.dtype }}
             {{- with $pod.revision }}
             - {{ print "--revision=" . | quote }}
@@ -59,7 +60,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
             - {name: HF_HOME, value: /models}
-            {{- include "lorafleet.hubToken" $.Values.hubToken.modelsSecret | nindent 12 }}
+            {{- include "lorafleet.hubToken" $.Values.hubTokenSecret | nindent 12 }}
             {{- with $pod.env }}{{ toYaml . | nindent 12 }}{{ end }}
           resources: {{ toJson $pod.resources }}
           {{- include "lorafleet.container" $ | nindent 10 }}

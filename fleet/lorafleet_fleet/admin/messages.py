@@ -31,6 +31,22 @@ class Inventory(Report):
     free_bytes: int
 
 
+class Usage(BaseModel):
+    """Of an engine's memory for adapters. What it does not tell is None."""
+
+    in_memory: frozenset[str]  # digests
+    adapter_bytes_used: int | None = None
+    adapter_bytes: int | None = None
+
+
+class Activity(Report):
+    """What changes with each request, and so is kept out of the inventory."""
+
+    requests: int
+    cached: frozenset[str]  # digests that it offers, and that are not pinned
+    usage: Usage
+
+
 class PinRequest(BaseModel):
     names: list[str] = []
     sources: list[str] = []  # servers to pull the artifact from, in order

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.protocol import ChatRequest, CompletionRequest
 from lorafleet_server.engine.client import EngineClient
 from lorafleet_server.engine.request import EngineError, InvalidRequest, Sampling, Token
@@ -32,14 +33,15 @@ class Piece:
 @dataclass(frozen=True)
 class Generator:
     engine: EngineClient
+    loader: EngineLoader
     holdings: Holdings
 
     async def pieces(
         self, body: CompletionRequest | ChatRequest, digest: str | None
     ) -> AsyncGenerator[Piece]:
         try:
-            with self.holdings.using(digest) if digest else contextlib.nullcontext():
-                tokenizer = await self.holdings.tokenizer(digest)
+            with self.holdings.answering(digest):
+                tokenizer = await self.loader.tokenizer(digest)
                 prompt = await _prompt(body, tokenizer, self.engine.limits.max_model_len)
                 first = isinstance(body, ChatRequest)
                 # ChatGLM's reply begins with a line for a tool's name, which is empty for text.

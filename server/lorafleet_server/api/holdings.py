@@ -1,92 +1,120 @@
 """The adapters that this pod offers. One is offered only after it has generated a token here.
 
-A digest stays while the operator pins it, a loaded name leads to it, or a request is using it.
+A digest stays while the operator pins it, a loaded name leads to it, it is cached for a router, or
+a request is using it.
 """
 
 import asyncio
 import contextlib
 import logging
 import shutil
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
 
-from lorafleet_adapters.artifact import Text, read_header
+from fastapi import Request
+
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.location import trusted_source
+from lorafleet_adapters.store import Store
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.messages import PinRequest
+from lorafleet_fleet.admin.messages import PinRequest, Usage
 from lorafleet_fleet.changes import Changes
-from lorafleet_server.engine.client import EngineClient
-from lorafleet_server.engine.request import EngineError, Sampling
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_fleet.replies import BASE_DIGEST, DIGEST_HEADER
+from lorafleet_fleet.web import ApiError
 
 log = logging.getLogger(__name__)
 
-_PINNED_SHARE = 0.8  # of the disk
+CACHE_SECONDS = 300.0  # that a cached copy outlasts its last request
+_PINNED_SHARE, _CACHED_SHARE = 0.8, 0.15  # of the disk
+
+
+class Loader(Protocol):
+    """An engine, as far as holding adapters goes."""
+
+    async def add(self, digest: str, artifact: Path) -> None:
+        """Makes it answer and generates a token through it, or raises a `Refusal`."""
+
+    def remove(self, digest: str) -> None:
+        """Called once no request uses it, and after an `add` that failed."""
+
+    def usage(self) -> Usage: ...
 
 
 class Holdings:
     def __init__(
-        self,
-        engine: EngineClient,
-        pipeline: Pipeline,
-        peers: AdminClient,
-        tokenizer: Tokenizer,
-        base: BaseDescription,
+        self, loader: Loader, store: Store, peers: AdminClient, base: BaseDescription
     ) -> None:
+        self.loader = loader
+        self.store = store
         self.base = base
-        self.base_name = base.served_name
-        self.store = pipeline.store
-        self.changes = Changes()
+        self.changes = Changes()  # to the inventory
+        self.activity = Changes()  # to the requests, the cache or the memory
+        self.requests = 0
         self.pins: dict[str, list[str]] = {}  # the operator's names for each digest
         self.loaded: dict[str, str] = {}  # by name, from the load route or the command line
-        self._engine = engine
-        self._pipeline = pipeline
+        self.cached: dict[str, asyncio.TimerHandle] = {}  # least recently used first
         self._peers = peers
-        self._tokenizer = tokenizer
-        self._texts: dict[str, Text] = {}  # of those whose tokenizer is not the base's
-        self._disk_bytes = int(shutil.disk_usage(self.store.folder).free * _PINNED_SHARE)
-        self._sizes: dict[str, int] = {}  # of each digest that the engine knows
+        self._disk_bytes = shutil.disk_usage(store.folder).free
+        self._sizes: dict[str, int] = {}  # of each digest that the loader has been given
         self._users: Counter[str] = Counter()
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._names_loading: set[str] = set()
         self._unused_files: set[str] = set()
 
     @property
     def free_bytes(self) -> int:
-        return self._disk_bytes - sum(self._sizes.values())
+        kept = sum(size for digest, size in self._sizes.items() if digest not in self.cached)
+        return int(self._disk_bytes * _PINNED_SHARE) - kept
 
     def names(self) -> dict[str, str]:
         return {name: digest for digest, names in self.pins.items() for name in names} | self.loaded
 
     def offers(self, digest: str) -> bool:
-        return digest in self.pins or digest in self.loaded.values()
+        return digest in self.pins or digest in self.cached or digest in self.loaded.values()
+
+    async def resolve(self, name: str, request: Request, why_not: str = "") -> str | None:
+        """The digest that a request is for, or None for the base."""
+        # The router has resolved the name already; this pod's own names may lag.
+        if digest := request.headers.get(DIGEST_HEADER):
+            await self._peers.token.require(request)
+            if digest != BASE_DIGEST and not self.offers(digest):
+                raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.")
+            return None if digest == BASE_DIGEST else digest
+        if name == self.base.served_name:
+            return None
+        if digest := self.names().get(name):
+            return digest
+        raise ApiError.no_model(name, why_not)
 
     @contextlib.contextmanager
-    def using(self, digest: str) -> Iterator[None]:
-        self._users[digest] += 1
+    def answering(self, digest: str | None) -> Iterator[None]:
+        """Counts a request, and keeps its adapter. Enter it with no await after `resolve`."""
+        self.requests += 1
+        self.activity.notify()
         try:
-            yield
+            with self._using(digest) if digest else contextlib.nullcontext():
+                if digest and digest in self.cached:
+                    self._keep_cached(digest)
+                yield
         finally:
-            self._users[digest] -= 1
-            self._collect(digest)
+            self.requests -= 1
+            self.activity.notify()
 
-    async def tokenizer(self, digest: str | None) -> Tokenizer:
-        if text := self._texts.get(digest or ""):
-            return await asyncio.to_thread(self._tokenizer.for_adapter, text)
-        return self._tokenizer
-
-    async def load(self, name: str, location: str) -> None:
-        if name == self.base_name or name in self.names() or name in self._names_loading:
+    async def load(self, name: str, location: str, pipeline: Pipeline) -> None:
+        if name == self.base.served_name or name in self.names() or name in self._names_loading:
             message = f"the name {name!r} is in use. Unload it first, or choose another."
             raise Refusal(Reason.NAME_CONFLICT, message)
         self._names_loading.add(name)
         try:
-            prepared = await self._pipeline.prepare(trusted_source(location), self.base)
-            with self.using(prepared.digest):
-                await self._probe(prepared.digest)
+            prepared = await pipeline.prepare(trusted_source(location), self.base)
+            with self._using(prepared.digest):
+                await self._bring(prepared.digest, [], to_keep=True)
                 self.loaded[name] = prepared.digest
+                self._uncache(prepared.digest)
         finally:
             self._names_loading.remove(name)
             self._delete_unused_files()
@@ -99,19 +127,27 @@ class Holdings:
         log.info("Unloaded %r.", name)
 
     async def pin(self, digest: str, request: PinRequest) -> None:
-        with self.using(digest):
-            if not self.offers(digest):
-                if not await asyncio.to_thread(self.store.holds, digest):
-                    await self._peers.pull(request.sources, digest, self.store)
-                await self._probe(digest)
+        with self._using(digest):
+            await self._bring(digest, request.sources, to_keep=True)
             for other, names in self.pins.items():
                 self.pins[other] = [name for name in names if name not in request.names]
             self.pins[digest] = request.names
+            self._uncache(digest)
         self.changes.notify()
 
     def unpin(self, digest: str) -> None:
         self.pins.pop(digest, None)
-        self._collect(digest)
+        self._uncache(digest)
+        self.changes.notify()
+
+    async def cache(self, digest: str, sources: Sequence[str]) -> None:
+        """Takes a copy for a router, which goes when it is idle or its room is needed."""
+        with self._using(digest):
+            await self._bring(digest, sources, to_keep=False)
+            if digest not in self.pins and digest not in self.loaded.values():
+                self._keep_cached(digest)
+        while sum(self._sizes[held] for held in self.cached) > self._disk_bytes * _CACHED_SHARE:
+            self._uncache(next(iter(self.cached)))
         self.changes.notify()
 
     def give_up(self, digest: str) -> None:
@@ -123,35 +159,56 @@ class Holdings:
             del self.loaded[name]
         self.unpin(digest)
 
-    async def _probe(self, digest: str) -> None:
-        path = self.store.path(digest)
-        header = await asyncio.to_thread(read_header, path)
-        if digest not in self._sizes:
-            size = path.stat().st_size
-            if size > self.free_bytes:
-                message = f"the adapter has {size:,} bytes, and the disk {self.free_bytes:,} free."
+    async def hand_over(self, seconds: float) -> None:
+        """For a pod that is leaving. The operator unpins each digest once a peer holds it."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.pins:
+                    await self.changes.wait(self.changes.count)
+
+    async def _bring(self, digest: str, sources: Sequence[str], to_keep: bool) -> None:
+        async with self._turns[digest]:  # so that it is pulled once, however many ask
+            if not self.offers(digest) and not await asyncio.to_thread(self.store.holds, digest):
+                await self._peers.pull(sources, digest, self.store)
+            path = self.store.path(digest)
+            size = self._sizes.get(digest) or path.stat().st_size
+            room = self.free_bytes if to_keep else int(self._disk_bytes * _CACHED_SHARE)
+            if size > room and (digest not in self._sizes or digest in self.cached):
+                message = f"the adapter has {size:,} bytes, and the disk {room:,} free."
                 raise Refusal(Reason.INSUFFICIENT_CAPACITY, message)
-            self._sizes[digest] = size
-            self._engine.add_adapter(digest, path, header.vocab_size)
-            if header.text != Text():
-                self._texts[digest] = header.text
-        await self.tokenizer(digest)  # which refuses tokens that it cannot add
-        # Ordinary tokens: a padding token's embedding may be zero, and would hide any fault.
-        prompt = [self.base.tokenizer_size // 3, self.base.tokenizer_size // 2]
+            if not self.offers(digest):
+                self._sizes[digest] = size
+                await self.loader.add(digest, path)
+
+    def _keep_cached(self, digest: str) -> None:
+        if timer := self.cached.pop(digest, None):
+            timer.cancel()
+        loop = asyncio.get_running_loop()
+        self.cached[digest] = loop.call_later(CACHE_SECONDS, self._uncache, digest)
+        self.activity.notify()
+
+    def _uncache(self, digest: str) -> None:
+        if timer := self.cached.pop(digest, None):
+            timer.cancel()
+        self._collect(digest)
+        self.activity.notify()
+
+    @contextlib.contextmanager
+    def _using(self, digest: str) -> Iterator[None]:
+        self._users[digest] += 1
         try:
-            async for _ in self._engine.generate(prompt, Sampling(max_tokens=1), digest, True):
-                pass
-        except EngineError as error:
-            message = f"the adapter cannot generate a token: {error}."
-            raise Refusal(Reason.LOAD_FAILED, message, self._engine.has_stopped) from error
+            yield
+        finally:
+            self._users[digest] -= 1
+            self._collect(digest)
 
     def _collect(self, digest: str) -> None:
         if self._users[digest] or self.offers(digest):
             return
         del self._users[digest]
-        self._texts.pop(digest, None)
+        self._turns.pop(digest, None)
         if self._sizes.pop(digest, None) is not None:
-            self._engine.remove_adapter(digest)
+            self.loader.remove(digest)
             self.changes.notify()
         self._unused_files.add(digest)
         self._delete_unused_files()

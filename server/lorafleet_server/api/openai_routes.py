@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.replies import (
     BASE_DIGEST,
     DIGEST_HEADER,
@@ -19,21 +18,18 @@ from lorafleet_fleet.replies import (
     model_list,
     while_connected,
 )
-from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.formats import ChatFormat, CompletionFormat
 from lorafleet_server.api.generation import Generator, Piece
 from lorafleet_server.api.protocol import ChatRequest, CompletionRequest
 
 
-def openai_routes(
-    generator: Generator, token: AdminToken, pod_name: str, refused: Mapping[str, Refusal]
-) -> APIRouter:
+def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Refusal]) -> APIRouter:
     """`refused` has the names from the command line that could not be loaded."""
     routes, holdings, started = APIRouter(prefix="/v1"), generator.holdings, int(time.time())
 
     @routes.get("/models")
     async def models() -> dict[str, Any]:
-        base = holdings.base_name
+        base = holdings.base.served_name
         return model_list({base: None, **dict.fromkeys(holdings.names(), base)}, started)
 
     @routes.post("/completions")
@@ -44,23 +40,11 @@ def openai_routes(
     async def chat(body: ChatRequest, request: Request) -> Response:
         return await while_connected(request.receive, answer(body, request, ChatFormat))
 
-    async def resolve(name: str, request: Request) -> str | None:
-        # The router has resolved the name already; this pod's own names may lag.
-        if digest := request.headers.get(DIGEST_HEADER):
-            await token.require(request)
-            if digest != BASE_DIGEST and not holdings.offers(digest):
-                raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.")
-            return None if digest == BASE_DIGEST else digest
-        if name == holdings.base_name:
-            return None
-        if digest := holdings.names().get(name):
-            return digest
-        raise ApiError.no_model(name, f"It was refused: {refused[name]}" if name in refused else "")
-
     async def answer(
         body: CompletionRequest | ChatRequest, request: Request, kind: type[CompletionFormat]
     ) -> Response:
-        digest = await resolve(body.model, request)
+        why_not = f"It was refused: {refused[body.model]}" if body.model in refused else ""
+        digest = await holdings.resolve(body.model, request, why_not)
         headers = {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
         pieces = generator.pieces(body, digest)
         reply = kind(body.model)

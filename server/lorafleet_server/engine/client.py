@@ -30,6 +30,7 @@ class EngineClient:
     stats: Stats
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.in_memory: frozenset[str] = frozenset()
         self._reader = reader
         self._writer = writer
         self._ids = itertools.count()
@@ -50,6 +51,8 @@ class EngineClient:
         """Hands outputs to their requests. It ends only when the engine does."""
         while stepped := await self._receive():
             self.stats = stepped.stats
+            if stepped.in_memory is not None:
+                self.in_memory = stepped.in_memory
             for output in stepped.outputs:
                 if stream := self._streams.get(output.request):
                     stream.put_nowait(output)

@@ -94,4 +94,5 @@ class Engine:
             kv_blocks_used=self.budget.kv_blocks - self.scheduler.blocks.free,
             adapters_in_memory=len(self.adapters.residents),
             adapter_bytes_used=self.adapters.used_bytes,
+            adapter_bytes=self.budget.adapter_bytes,
         )

@@ -39,14 +39,17 @@ def main(link: socket.socket) -> None:
         engine.budget.adapter_bytes >> 20,
     )
     link.sendall(wire.frame(wire.Started(engine.limits, engine.stats())))
-    busy = False
+    busy, in_memory = False, frozenset[str]()
     while True:
         while not busy or not inbox.empty():
             if call := inbox.get():
                 getattr(engine, call[0])(*call[1:])
             busy = True
         outputs = engine.step()
-        link.sendall(wire.frame(wire.Stepped(outputs, engine.stats())))
+        news = None
+        if engine.adapters.residents.keys() != in_memory:
+            news = in_memory = frozenset(engine.adapters.residents)
+        link.sendall(wire.frame(wire.Stepped(outputs, engine.stats(), news)))
         busy = bool(outputs or engine.scheduler.running)
 
 

@@ -54,6 +54,7 @@ class Stats:
     kv_blocks_used: int
     adapters_in_memory: int
     adapter_bytes_used: int
+    adapter_bytes: int
 
 
 class EngineError(Exception):

@@ -29,6 +29,7 @@ class Started:
 class Stepped:
     outputs: list[Output | Failure]
     stats: Stats
+    in_memory: frozenset[str] | None  # the adapters' digests, if they have changed
 
 
 def frame(message: object) -> bytes:
