@@ -61,6 +61,6 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard kernels/lorafleet_kernels/cpu/s
 		"Install a C++17 compiler and Python's headers, remove $@, and run this again."
 	touch $@
 
-$(TOOLS): scripts/fetch_control_plane.py | $(INSTALLED)
-	$(BIN)/python scripts/fetch_control_plane.py .tools
+$(TOOLS): scripts/fetch_test_programs.py | $(INSTALLED)
+	$(BIN)/python scripts/fetch_test_programs.py .tools
 	touch $@

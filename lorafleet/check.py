@@ -16,7 +16,7 @@ from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal, printable
 from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.location import Source, trusted_source
+from lorafleet_adapters.sources.location import Source, shown, trusted_source
 from lorafleet_adapters.store import Store
 from lorafleet_fleet.manifests import ManifestError, is_manifest_file, read_manifests
 
@@ -62,7 +62,7 @@ def _subjects(target: str) -> Iterator[_Subject | Verdict]:
         yield _failed(target, refusal.reason, refusal.message)
         return
     if not files:
-        yield _Subject(target, source)
+        yield _Subject(shown(target), source)
     for path in files:
         try:
             manifests = read_manifests(path)

@@ -8,7 +8,7 @@ from lorafleet import bases
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Refusal, printable
 from lorafleet_adapters.sources.fetching import fetched
-from lorafleet_adapters.sources.location import trusted_source
+from lorafleet_adapters.sources.location import shown, trusted_source
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet.web import StartupError
@@ -33,7 +33,7 @@ async def run(adapter: str, base: str | None, dtype: str, output: Path) -> None:
             await _write(adapter, base, dtype, Pipeline(Store(Path(scratch))), model)
             model.replace(output)
     except (Refusal, ModelError, bases.UnusableBase, OSError) as error:
-        raise StartupError(printable(f"cannot merge {adapter}: {error}")) from error
+        raise StartupError(printable(f"cannot merge {shown(adapter)}: {error}")) from error
     log.info("Wrote %s, in %s.", output, dtype)
 
 
@@ -47,7 +47,7 @@ async def _write(adapter: str, base: str | None, dtype: str, line: Pipeline, out
     finally:
         await line.close()
     for warning in prepared.summary.warnings:
-        log.warning("%s: %s", printable(adapter), warning)
+        log.warning("%s: %s", printable(shown(adapter)), warning)
     log.info("Merging into the language model of %s.", printable(name))
     artifact = line.store.path(prepared.digest)
     await in_own_thread(lambda: merge(model, tokenizer, artifact, dtype, output))

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -25,18 +25,26 @@ def is_intact(path: Path, digest: str) -> bool:
         return False
 
 
+def file_name(digest: str) -> str:
+    if not re.fullmatch(DIGEST_PATTERN, digest):
+        raise ValueError(f"{digest!r} is not a digest")
+    return f"{digest.replace(':', '-')}.safetensors"
+
+
+def digests_among(names: Iterable[str]) -> set[str]:
+    found = (re.fullmatch(r"sha256-([0-9a-f]{64})\.safetensors", name) for name in names)
+    return {f"sha256:{match[1]}" for match in found if match}
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def path(self, digest: str) -> Path:
-        if not re.fullmatch(DIGEST_PATTERN, digest):
-            raise ValueError(f"{digest!r} is not a digest")
-        return self.folder / f"{digest.replace(':', '-')}.safetensors"
+        return self.folder / file_name(digest)
 
     def digests(self) -> set[str]:
-        names = (path.stem.replace("-", ":") for path in self.folder.glob("*.safetensors"))
-        return {name for name in names if re.fullmatch(DIGEST_PATTERN, name)}
+        return digests_among(path.name for path in self.folder.glob("*.safetensors"))
 
     def holds(self, digest: str) -> bool:
         return is_intact(self.path(digest), digest)

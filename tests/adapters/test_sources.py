@@ -76,7 +76,7 @@ def test_the_hub_gives_only_the_needed_files_of_one_commit(hub, prepare, adapter
         (Source("hf://acme/sql", subfolder="typo"), None, Reason.SOURCE_NOT_FOUND),
         (Source("hf://acme/sql"), (401, "GatedRepo"), Reason.SOURCE_FORBIDDEN),
         (Source("hf://acme/sql"), (500, ""), Reason.SOURCE_UNAVAILABLE),
-        (Source("s3://key:secret@bucket/sql"), None, Reason.UNSUPPORTED_FEATURE),
+        (Source("ftp://key:secret@host/sql"), None, Reason.UNSUPPORTED_FEATURE),
     ],
 )
 def test_a_source_that_fails_says_whether_a_retry_may_help(

@@ -1,25 +1,54 @@
 """The way in to every source: fetch its files, or only look at its revision."""
 
 import contextlib
+import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import folder, hub, revisions
-from lorafleet_adapters.sources.location import Fetched, Source
+from lorafleet_adapters.sources import folder, hub, objects, oci, revisions, web
+from lorafleet_adapters.sources.location import Fetched, Source, shown
+from lorafleet_adapters.sources.scratch import Scratch
 from lorafleet_adapters.threads import in_own_thread
+
+
+class _Remote(Protocol):
+    """Both give the revision. `fetch` leaves the adapter's files in the scratch folder."""
+
+    def look(self, source: Source, scratch: Scratch) -> str: ...
+    def fetch(self, source: Source, scratch: Scratch) -> str: ...
+
+
+_REMOTES: dict[str, _Remote] = {
+    "hf": hub,
+    "s3": objects,
+    "gs": objects,
+    "az": objects,
+    "https": web,
+    "http": web,
+    "oci": oci,
+}
 
 
 @contextlib.asynccontextmanager
 async def fetched(source: Source) -> AsyncIterator[Fetched]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        yield await in_own_thread(lambda: _fetch(source, Path(scratch), download=True))
+    remote = _remote_of(source)
+    if remote is None:
+        yield await in_own_thread(lambda: folder.fetch(source))
+        return
+    with _scratch() as scratch:
+        yield Fetched(scratch.folder, await _run(remote.fetch, source, scratch))
 
 
 async def look(source: Source) -> str:
     """The revision that a fetch would give now."""
-    return (await in_own_thread(lambda: _fetch(source, Path(), download=False))).revision
+    remote = _remote_of(source)
+    if remote is None:
+        return await in_own_thread(lambda: folder.look(source))
+    with _scratch() as scratch:
+        return await _run(remote.look, source, scratch)
 
 
 def may_be_unfinished(served: str | None, seen: str) -> bool:
@@ -27,11 +56,48 @@ def may_be_unfinished(served: str | None, seen: str) -> bool:
     return served is not None and revisions.only_small_files_differ(served, seen)
 
 
-def _fetch(source: Source, scratch: Path, download: bool) -> Fetched:
-    if source.uri.startswith("hf://"):
-        return hub.fetch(source, scratch, download)
+def _remote_of(source: Source) -> _Remote | None:
+    """None for a folder."""
+    scheme = source.uri.partition("://")[0]
+    if source.revision and scheme != "hf":
+        message = f"{shown(source.uri)} has no revisions: only an hf:// source has. Remove it."
+        raise Refusal(Reason.SOURCE_NOT_FOUND, message)
     if source.uri.startswith(("file://", "./")):
-        return folder.fetch(source)
-    scheme = source.uri.partition("://")[0]  # the rest may hold credentials
-    message = f"lorafleet reads no {scheme} sources. Use hf://, file:// or ./ instead."
-    raise Refusal(Reason.UNSUPPORTED_FEATURE, message)
+        return None
+    if scheme not in _REMOTES:
+        known = ", ".join(f"{name}://" for name in _REMOTES)
+        message = f"lorafleet reads no {scheme} sources. Use {known}, file:// or ./ instead."
+        raise Refusal(Reason.UNSUPPORTED_FEATURE, message)
+    return _REMOTES[scheme]
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Scratch]:
+    with _disk_faults():
+        scratch = Scratch(Path(tempfile.mkdtemp(prefix="lorafleet-source-")))
+    try:
+        yield scratch
+    finally:
+        scratch.cancelled.set()
+        shutil.rmtree(scratch.folder, ignore_errors=True)
+
+
+async def _run(step: Callable[[Source, Scratch], str], source: Source, scratch: Scratch) -> str:
+    def run() -> str:
+        try:
+            with _disk_faults():
+                return step(source, scratch)
+        finally:
+            if scratch.cancelled.is_set():  # a file may have been made while the folder was removed
+                shutil.rmtree(scratch.folder, ignore_errors=True)
+
+    return await in_own_thread(run)
+
+
+@contextlib.contextmanager
+def _disk_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"the download could not be stored: {error.strerror}. Make room in TMPDIR."
+        raise Refusal(Reason.LOAD_FAILED, message, retry=True) from None

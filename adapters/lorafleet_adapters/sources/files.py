@@ -17,6 +17,8 @@ TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+ARCHIVE = "archive"  # a download's name until it is unpacked
+MAX_ARCHIVE_BYTES = 32 << 30
 MAX_WEIGHTS_BYTES = 16 << 30
 MAX_TEXT_BYTES = 128 << 20
 _TORCHTUNE = "adapter_model.pt"
@@ -40,11 +42,21 @@ def choose(sizes: Mapping[str, int], where: str) -> tuple[PurePosixPath, list[st
         raise invalid(f"{where} has {CONFIG} but no {WEIGHTS[0]}. Upload both.")
     names = [name for name in (CONFIG, weights, *TEXT_FILES) if name in present]
     for name in names:
-        limit = MAX_WEIGHTS_BYTES if name == weights else MAX_TEXT_BYTES
-        if present[name] > limit:
-            message = f"{name} in {where} has {present[name]:,} bytes; the limit is {limit:,}."
-            raise Refusal(Reason.TOO_LARGE, message)
+        check_size(name, present[name], where)
     return folder, names
+
+
+def limit_of(name: str) -> int:
+    if name == ARCHIVE:
+        return MAX_ARCHIVE_BYTES
+    return MAX_WEIGHTS_BYTES if name in WEIGHTS else MAX_TEXT_BYTES
+
+
+def check_size(name: str, size: int, where: str) -> None:
+    if size > limit_of(name):
+        what = where if name == ARCHIVE else f"{name} in {where}"
+        message = f"{what} has {size:,} bytes; the limit is {limit_of(name):,}."
+        raise Refusal(Reason.TOO_LARGE, message)
 
 
 def _adapter_folder(sizes: Mapping[str, int], where: str) -> PurePosixPath:
@@ -52,7 +64,8 @@ def _adapter_folder(sizes: Mapping[str, int], where: str) -> PurePosixPath:
     if CONFIG in sizes or has_weights:
         folders = [PurePosixPath()] if CONFIG in sizes else []
     else:
-        folders = sorted(p.parent for p in map(PurePosixPath, sizes) if p.name == CONFIG)
+        found = {p.parent for p in map(PurePosixPath, sizes) if p.name == CONFIG}
+        folders = sorted(f for f in found if found.isdisjoint(f.parents))  # not its checkpoints
     if len(folders) == 1:
         return folders[0]
     if folders:

@@ -1,62 +1,110 @@
-"""`hf://org/repo` sources. The revision is resolved to a commit before any file is read."""
+"""`hf://org/repo` sources. The revision is resolved to a commit before any file is read.
 
-from pathlib import Path, PurePosixPath
+huggingface_hub lists the commit and addresses its files. `Transport` moves the bytes, since the
+library's download can be neither stopped nor limited, and logs signed URLs when it retries.
+"""
 
-from huggingface_hub import HfApi, errors
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from huggingface_hub import HfApi, ModelInfo, errors, get_token, hf_hub_url
+from huggingface_hub.hf_api import RepoSibling
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import files
-from lorafleet_adapters.sources.location import Fetched, Source
+from lorafleet_adapters.sources import transport
+from lorafleet_adapters.sources.keys import Settings, endpoint_in
+from lorafleet_adapters.sources.location import Source, shown
+from lorafleet_adapters.sources.scratch import Member, Scratch, under, verified
 
-_TIMEOUT_SECONDS = 30
+_TOKEN = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_ENDPOINT = "HF_ENDPOINT"
+_REMEDY = "Set HF_TOKEN to a token that may read it; a gated repository's terms must be accepted."
 
 
-def fetch(source: Source, scratch: Path, download: bool = True) -> Fetched:
-    parts = PurePosixPath(source.uri.removeprefix("hf://")).parts
-    repo = "/".join(parts[:2])
-    inside = PurePosixPath(*parts[2:], (source.subfolder or "").strip("/"))
-    where = f"hf://{repo / inside}"
-    api = HfApi()
-    try:
-        info = api.model_info(
-            repo,
-            revision=source.pinned or source.revision,
-            files_metadata=True,
-            timeout=_TIMEOUT_SECONDS,
-        )
-        sizes = {
-            str(path.relative_to(inside)): file.size or 0
-            for file in info.siblings or []
-            if (path := PurePosixPath(file.rfilename)).is_relative_to(inside)
-            and not path.is_absolute()
-            and ".." not in path.parts
+def look(source: Source, scratch: Scratch) -> str:
+    return str(_Repository(source, scratch).commit().sha)
+
+
+def fetch(source: Source, scratch: Scratch) -> str:
+    repository = _Repository(source, scratch)
+    commit = repository.commit()
+    where = f"hf://{repository.name / repository.inside}"
+    with contextlib.closing(transport.Transport(repository.settings, scratch, where)) as web:
+        read = functools.partial(repository.read, web, commit)
+        members = {
+            file.rfilename: Member(file.size or 0, functools.partial(read, file))
+            for file in commit.siblings or []
+            if ".." not in file.rfilename.split("/")
         }
-        if not sizes:
-            raise Refusal(Reason.SOURCE_NOT_FOUND, f"{where} has no files. Check the subfolder.")
-        folder, names = files.choose(sizes, where)
-        for name in names if download else ():
-            path = inside / folder / name
-            api.hf_hub_download(repo, str(path), revision=info.sha, local_dir=scratch)
-    except Refusal:
-        raise
-    except Exception as error:  # the client's transport errors differ between its releases
-        refusal = _explain(error, repo, source.revision)
-        note = f" There is no folder ./{repo} either." if source.guessed else ""
-        raise Refusal(refusal.reason, refusal.message + note) from error
-    return Fetched(scratch / inside / folder, str(info.sha))
+        scratch.take(under(members, str(repository.inside)), where)
+    return str(commit.sha)
 
 
-def _explain(error: Exception, repo: str, revision: str | None) -> Refusal:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.GatedRepoError) or status == 403:
-        message = f"the Hub denies access to {repo}. Set HF_TOKEN to a token that may read it."
-        return Refusal(Reason.SOURCE_FORBIDDEN, message)
-    if isinstance(error, errors.RevisionNotFoundError):
-        message = f"{repo} has no branch, tag or commit {revision!r}. Check the revision."
-        return Refusal(Reason.SOURCE_NOT_FOUND, message)
-    if isinstance(error, errors.HFValidationError) or status in (401, 404):
-        message = f"the Hub has no repository {repo}. Check the name; if private, set HF_TOKEN."
-        return Refusal(Reason.SOURCE_NOT_FOUND, message)
-    # The error's own text may hold a signed URL.
-    cause = f"HTTP {status}" if status else type(error).__name__
-    return Refusal(Reason.SOURCE_UNAVAILABLE, f"{repo} could not be fetched from the Hub: {cause}.")
+class _Repository:
+    def __init__(self, source: Source, scratch: Scratch) -> None:
+        if shown(source.uri) != source.uri:
+            message = f"{shown(source.uri)} takes no credentials or query in its URI. {_REMEDY}"
+            raise Refusal(Reason.SOURCE_NOT_FOUND, message)
+        parts = PurePosixPath(source.uri.removeprefix("hf://")).parts
+        self.name = "/".join(parts[:2])
+        self.inside = PurePosixPath(*parts[2:], (source.subfolder or "").strip("/"))
+        self.settings = settings = Settings(source.secret, source.defaults)
+        settings.require_any("hf", _TOKEN[0], *_TOKEN, _ENDPOINT)
+        token = next(filter(None, (keys.bearer(*_TOKEN) for keys in settings.credentials)), None)
+        self._token = token or (None if settings.own else get_token())
+        self._api = HfApi(endpoint_in(settings.layers, _ENDPOINT), token=self._token or False)
+        self._source = source
+        self._scratch = scratch
+
+    def commit(self) -> ModelInfo:
+        revision, attempt = self._source.pinned or self._source.revision, 0
+        while True:
+            try:
+                return self._api.model_info(
+                    self.name,
+                    revision=revision,
+                    files_metadata=True,
+                    timeout=transport.IDLE_SECONDS,
+                )
+            except Exception as error:  # the client's transport errors differ between its releases
+                response = getattr(error, "response", None)
+                status = getattr(response, "status_code", 0)
+                seconds = transport.pause_for(status, getattr(response, "headers", {}), attempt)
+                if seconds is None:
+                    raise self._explain(error, status, revision) from None
+            self._scratch.pause(seconds)
+            attempt += 1
+
+    def read(
+        self, web: transport.Transport, commit: ModelInfo, file: RepoSibling
+    ) -> Iterator[bytes]:
+        what = f"{file.rfilename} in {shown(self._source.uri)}"
+        url = hf_hub_url(
+            self.name, file.rfilename, revision=commit.sha, endpoint=self._api.endpoint
+        )
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        with web.open(url, headers) as response:
+            if response.status_code != 200:  # a gated repository lists its files to anyone
+                raise transport.refusal_for(response.status_code, what, _REMEDY)
+            chunks = response.iter_bytes()
+            yield from verified(chunks, f"sha256:{file.lfs.sha256}", what) if file.lfs else chunks
+
+    def _explain(self, error: Exception, status: int, revision: str | None) -> Refusal:
+        repo, reason = self.name, Reason.SOURCE_NOT_FOUND
+        if isinstance(error, errors.GatedRepoError) or status == 403:
+            reason, message = Reason.SOURCE_FORBIDDEN, f"the Hub denies access to {repo}. {_REMEDY}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            message = f"{repo} has no branch, tag or commit {revision!r}. Check the revision."
+        elif status == 401 and self._token:
+            reason = Reason.SOURCE_FORBIDDEN
+            message = f"the Hub does not accept the token for {repo}. {_REMEDY}"
+        elif isinstance(error, errors.HFValidationError) or status in (401, 404):
+            message = f"the Hub has no repository {repo}. Check the name; if private, set HF_TOKEN."
+        else:
+            cause = transport.in_words(status) if status else transport.cause_of(error)
+            reason = Reason.SOURCE_UNAVAILABLE
+            message = f"{repo} could not be fetched from the Hub: {cause}."
+        note = f" There is no folder ./{repo} either." if self._source.guessed else ""
+        return Refusal(reason, message + note)

@@ -35,7 +35,8 @@ def shown(uri: str) -> str:
     scheme, separator, rest = uri.partition("://")
     if not separator or scheme == "file":
         return uri
-    rest = re.sub(r"^[^/]*@", "", rest)
+    # After a colon that begins no port comes a password, which may have a slash in it.
+    rest = re.sub(r"^([^/?#\[@]*:(?![0-9]+([/?#]|$)).*|[^/?#]*)@", "", rest, flags=re.DOTALL)
     return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 

@@ -6,19 +6,21 @@ import re
 from collections.abc import Callable, Mapping
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.files import WEIGHTS
+from lorafleet_adapters.sources.files import ARCHIVE, WEIGHTS
 
 _TWO_PARTS = re.compile(r"weights:(\w+),rest:\w+")
 
 
 def of_files(marks: Mapping[str, str]) -> str:
     """Takes for each chosen file a text that changes when the file does."""
+    if ARCHIVE in marks:  # which arrives whole
+        return f"archive:{_short_hash(marks[ARCHIVE])}"
     weights = {name: mark for name, mark in marks.items() if name in WEIGHTS}
     rest = {name: mark for name, mark in marks.items() if name not in WEIGHTS}
-    return f"weights:{short_hash(weights)},rest:{short_hash(rest)}"
+    return f"weights:{_short_hash(weights)},rest:{_short_hash(rest)}"
 
 
-def short_hash(value: object) -> str:
+def _short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,4 +1,4 @@
-"""Puts the control plane, Helm and linters from conda-forge in a folder, without conda."""
+"""Puts the servers, clients and linters that the tests use in a folder, from conda-forge."""
 
 import asyncio
 import sys
@@ -10,6 +10,9 @@ PACKAGES = [
     "kubernetes-server 1.34.*",
     "kubernetes-client 1.34.*",
     "kubernetes-helm 4.*",
+    "seaweedfs 4.*",
+    "crane",
+    "oras",
     "actionlint",
     "shellcheck",
 ]

@@ -1,0 +1,188 @@
+"""Zip and tar files as listings. No member is unpacked under its own path, and no link is made."""
+
+import bz2
+import contextlib
+import functools
+import gzip
+import io
+import lzma
+import posixpath
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, cast
+
+from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
+from lorafleet_adapters.sources import files
+from lorafleet_adapters.sources.scratch import Member, Scratch, under
+
+MAX_INDEX_BYTES = 32 << 20  # names and headers, which the readers keep in memory
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
+_CHUNK_BYTES = 1 << 20
+_LINKS_IN_A_ROW = 8
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def unpack(subfolder: str | None, scratch: Scratch, where: str) -> None:
+    """Replaces the archive in the scratch folder with the adapter's files."""
+    with listed(scratch, where) as members:
+        scratch.take(within(members, subfolder), where)
+
+
+def within(members: Mapping[str, Member], subfolder: str | None) -> dict[str, Member]:
+    """An archive often wraps all in one folder, which a subfolder need not name."""
+    tops = {path.partition("/")[0] for path in members}
+    found = under(members, subfolder)
+    return found if found or len(tops) != 1 else under(under(members, tops.pop()), subfolder)
+
+
+@contextlib.contextmanager
+def listed(scratch: Scratch, where: str) -> Iterator[dict[str, Member]]:
+    """The format is told by content, since servers unpack and people misname. Removes the file."""
+    path = scratch.folder / files.ARCHIVE
+    with path.open("rb") as file:
+        start = file.read(8)
+    if start.startswith(_ZSTANDARD):
+        raise unsupported(f"{where} is compressed with Zstandard", "Use gzip.")
+    opener = next((o for magic, o in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+    with opener(path) if opener else path.open("rb") as stream:
+        path.unlink()
+        reader = _Bounded(stream, scratch, where)
+        with _damage(where):
+            is_zip = start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+            members = _zip(reader, where) if is_zip else _tar(reader, where)
+        reader.allowance = None
+        yield members
+
+
+class _Bounded(io.BufferedIOBase):
+    """Keeps a small archive from taking much memory or time while it is listed."""
+
+    def __init__(self, stream: IO[bytes], scratch: Scratch, where: str) -> None:
+        self.allowance: int | None = MAX_INDEX_BYTES
+        self._stream = stream
+        self._scratch = scratch
+        self._where = where
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._scratch.pause()
+        size = -1 if size is None else size
+        if self.allowance is None:
+            return self._stream.read(size)
+        data = self._stream.read(self.allowance + 1 if size < 0 else min(size, self.allowance + 1))
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            message = f"{self._where} lists too many files. Pack the adapter's folder alone."
+            raise Refusal(Reason.TOO_LARGE, message)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_SET:
+            self._check(offset)
+            for step in range(self.tell(), offset, 16 * _CHUNK_BYTES):  # it may be decompressing
+                self._scratch.pause()
+                self._stream.seek(step)
+        return self._stream.seek(offset, whence)
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def finish(self) -> None:
+        """A compressed stream's checksum is at its end."""
+        while self._stream.read(_CHUNK_BYTES):
+            self._scratch.pause()
+            self._check(self.tell())
+
+    def _check(self, offset: int) -> None:
+        if offset > files.MAX_ARCHIVE_BYTES:
+            limit = f"{files.MAX_ARCHIVE_BYTES:,} bytes"
+            message = f"{self._where} unpacks to more than {limit}. Pack the adapter alone."
+            raise Refusal(Reason.TOO_LARGE, message)
+
+
+def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
+    archive = tarfile.TarFile(fileobj=cast(IO[bytes], reader))
+    members, links = {}, {}
+    for entry in archive:
+        name = _normal(entry.name)
+        if entry.isreg():
+            read = functools.partial(_chunks, functools.partial(archive.extractfile, entry), where)
+            members[name] = Member(entry.size, read, entry.offset)
+        elif entry.issym():
+            links[name] = _beside(name, entry.linkname)
+        elif entry.islnk():
+            links[name] = _normal(entry.linkname)
+    reader.finish()
+    return _with_links(members, links, where)
+
+
+def _zip(reader: _Bounded, where: str) -> dict[str, Member]:
+    archive = zipfile.ZipFile(cast(IO[bytes], reader))
+    members, links = {}, {}
+    for entry in archive.infolist():
+        written = entry.filename.replace("\\", "/")  # Windows PowerShell's separator
+        name = _normal(written)
+        if written.endswith("/") or name.startswith("__MACOSX/"):
+            continue
+        # The library inflates the other methods without a bound.
+        if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            what = f"{where} is encrypted, or compressed otherwise than with Deflate"
+            raise unsupported(what, "Pack it with `zip -r` or `tar czf`.")
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            with archive.open(entry) as link:
+                links[name] = _beside(name, link.read(4096).decode(errors="replace"))
+        else:
+            read = functools.partial(_chunks, functools.partial(archive.open, entry), where)
+            members[name] = Member(entry.file_size, read)
+    return _with_links(members, links, where)
+
+
+def _with_links(members: dict[str, Member], links: dict[str, str], where: str) -> dict[str, Member]:
+    """A link stands for the member that it names. Any other is refused if it is ever needed."""
+    for name, target in links.items():
+        for _ in range(_LINKS_IN_A_ROW):
+            target = links.get(target, target)
+        members[name] = members.get(target) or Member(0, functools.partial(_dangling, name, where))
+    return {name: member for name, member in members.items() if not name.startswith("../")}
+
+
+def _dangling(name: str, where: str) -> Iterable[bytes]:
+    raise invalid(f"{name} in {where} is a link to a file outside it. Pack it with `tar -h`.")
+
+
+def _chunks(opener: Callable[[], IO[bytes] | None], where: str) -> Iterator[bytes]:
+    with _damage(where), cast(IO[bytes], opener()) as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(name.lstrip("/"))
+
+
+def _beside(name: str, target: str) -> str:
+    return _normal(posixpath.join(posixpath.dirname(name), target))
+
+
+@contextlib.contextmanager
+def _damage(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, ValueError, IndexError, RuntimeError) as error:  # from malformed headers
+        message = f"{where} is not a whole zip or tar archive ({type(error).__name__})."
+        raise invalid(f"{message} Check that the URI gives the file, or upload it again.") from None

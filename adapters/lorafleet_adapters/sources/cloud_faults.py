@@ -1,0 +1,59 @@
+"""What an object store's error means. Its own text may hold a signature, and is never shown."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from obstore.exceptions import BaseError
+
+from lorafleet_adapters.refusal import Reason, Refusal, invalid
+from lorafleet_adapters.sources import revisions, transport
+from lorafleet_adapters.sources.clouds import CREDENTIALS, Place
+
+_METADATA_SERVICE = "/latest/api/token|/latest/meta-data|/computeMetadata/|/identity/oauth2/token"
+_TOKEN_SERVICE = "AssumeRoleWithWebIdentity|/oauth2/|/v1/credentials"
+_WRONG_REGION = "redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint"
+_BAD_KEY = "ExpiredToken|InvalidToken|InvalidAccessKeyId|PublicAccessNotPermitted"
+
+
+class WrongRegion(Refusal):
+    pass
+
+
+@contextlib.contextmanager
+def explained(place: Place, building: bool = False) -> Iterator[None]:
+    """`building` is for making a client, which can fail only by what it was given."""
+    try:
+        yield
+    except (BaseError, FileNotFoundError, ValueError) as error:
+        if building:
+            message = f"the credentials or settings for {place} are malformed."
+            remedy = f"Check {CREDENTIALS[place.scheme]}, and the endpoint."
+            raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} {remedy}") from None
+        raise _explain(error, place) from None
+
+
+def _explain(error: Exception, place: Place) -> Refusal:
+    text, where = str(error), str(place)
+    remedy = f"Give {CREDENTIALS[place.scheme]} in a Secret, or let the workload's identity in."
+    found = re.search(r"status code: (\d{3})", text)
+    status = int(found[1]) if found else 404 if isinstance(error, FileNotFoundError) else 0
+    code = re.search(r"<Code>([A-Za-z.]{1,60})</Code>", text)
+    if transport.is_passing(status):
+        return transport.unavailable(where, transport.in_words(status))
+    if re.search(_METADATA_SERVICE, text):
+        message = f"{where} needs credentials, and this workload has no identity. {remedy}"
+        return Refusal(Reason.SOURCE_FORBIDDEN, message)
+    if re.search(_WRONG_REGION, text):
+        message = f"{where} is in another region. Set AWS_REGION to the bucket's."
+        return WrongRegion(Reason.SOURCE_NOT_FOUND, message)
+    if status in (401, 403) or (status and re.search(f"{_BAD_KEY}|{_TOKEN_SERVICE}", text)):
+        cause = code[1] if code else transport.in_words(status)
+        return Refusal(Reason.SOURCE_FORBIDDEN, f"access to {where} is denied ({cause}). {remedy}")
+    if status == 412:
+        return revisions.changed(where)
+    if status:
+        return transport.refusal_for(status, where, remedy)
+    if re.search("InvalidPath|EmptySegment|BadSegment", f"{type(error).__name__} {text}"):
+        return invalid(f"{where} has a key with '//', '.' or '..' in its path. Remove that object.")
+    return transport.unavailable(where, transport.cause_of(error))

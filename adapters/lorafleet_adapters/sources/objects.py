@@ -1,0 +1,148 @@
+"""`s3://`, `gs://` and `az://` sources: the files under a prefix, or one archive."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources import archives, files, revisions, transport
+from lorafleet_adapters.sources.cloud_faults import WrongRegion, explained
+from lorafleet_adapters.sources.clouds import Access, Client, Place
+from lorafleet_adapters.sources.keys import Settings
+from lorafleet_adapters.sources.location import Source
+from lorafleet_adapters.sources.scratch import Scratch
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+
+MAX_LISTED = 100_000
+_CHUNK_BYTES = 1 << 20
+
+
+def look(source: Source, scratch: Scratch) -> str:
+    return _with_access(source, scratch, lambda prefix: _revision(prefix.survey()))
+
+
+def fetch(source: Source, scratch: Scratch) -> str:
+    return _with_access(source, scratch, lambda prefix: prefix.fetch(source.subfolder))
+
+
+def _with_access(source: Source, scratch: Scratch, read: Callable[["_Prefix"], str]) -> str:
+    try:
+        place = Place.parse(source.uri)
+        if source.subfolder and not archives.is_archive(place.prefix):
+            place = Place.parse(f"{place}/{source.subfolder}")
+    except ValueError as error:
+        raise Refusal(Reason.SOURCE_NOT_FOUND, str(error)) from None
+    settings = Settings(source.secret, source.defaults)
+    access = Access(place, settings)
+    try:
+        return _each_way(access, place, scratch, read)
+    except WrongRegion:
+        if not (region := _region(access, place, settings, scratch)):
+            raise
+    access.location["region"] = region
+    return _each_way(access, place, scratch, read)
+
+
+def _each_way(
+    access: Access, place: Place, scratch: Scratch, read: Callable[["_Prefix"], str]
+) -> str:
+    refusals = []
+    for way in access.to_read:
+        with explained(place, building=True):
+            client = access.client(way)
+        try:
+            return read(_Prefix(client, place, scratch))
+        except Refusal as refusal:
+            # Azure tells a stranger that a private container is not there.
+            hidden = (
+                place.scheme == "az" and way is not access.to_write and "HTTP 404" in str(refusal)
+            )
+            if refusal.reason != Reason.SOURCE_FORBIDDEN and not hidden:
+                raise
+            refusals.append(refusal)
+    raise refusals[access.to_read.index(access.to_write)]
+
+
+def _region(access: Access, place: Place, settings: Settings, scratch: Scratch) -> str | None:
+    """S3 tells anyone where a bucket is, so one identity can read buckets in many regions."""
+    regional = f"https://s3.{access.location['region']}.amazonaws.com"
+    url = f"{access.location.get('aws_endpoint_url_s3', regional)}/{place.bucket}"
+    with (
+        contextlib.closing(transport.Transport(settings, scratch, str(place))) as web,
+        web.open(url, {}, "HEAD") as response,
+    ):
+        region: str = response.headers.get("x-amz-bucket-region", "")
+    return region if re.fullmatch("[a-z0-9-]+", region) else None
+
+
+class _Prefix:
+    def __init__(self, client: Client, place: Place, scratch: Scratch) -> None:
+        self._client = client
+        self._place = place
+        self._where = str(place)
+        self._scratch = scratch
+
+    def fetch(self, subfolder: str | None) -> str:
+        found = self.survey()
+        for name, entry in found.items():
+            self._scratch.write(name, self._chunks(entry), self._where)
+        revision = _revision(found)
+        if files.ARCHIVE in found:
+            archives.unpack(subfolder, self._scratch, self._where)
+        else:
+            revisions.confirm(revision, lambda: _revision(self.survey()), self._where)
+        return revision
+
+    def survey(self) -> dict[str, "ObjectMeta"]:
+        """The adapter's files by name, or its archive."""
+        prefix = self._place.prefix
+        with explained(self._place):
+            if archives.is_archive(prefix):
+                entry = self._client.head(prefix)
+                files.check_size(files.ARCHIVE, entry["size"], self._where)
+                return {files.ARCHIVE: entry}
+            listing = self._listing()
+        if not listing:
+            message = f"{self._where} has no files. Give the folder that holds {files.CONFIG}."
+            raise Refusal(Reason.SOURCE_NOT_FOUND, message)
+        sizes = {path: entry["size"] for path, entry in listing.items()}
+        folder, names = files.choose(sizes, self._where)
+        return {name: listing[str(folder / name)] for name in names}
+
+    def _listing(self) -> dict[str, "ObjectMeta"]:
+        """What lies deeper, such as a run's checkpoints, is listed only if no adapter is here."""
+        prefix = self._place.prefix or None
+        start = f"{prefix}/" if prefix else ""
+        entries = list(self._client.list_with_delimiter(prefix)["objects"])
+        if not any(entry["path"] == start + files.CONFIG for entry in entries):
+            entries = []
+            for page in self._client.list(prefix, chunk_size=1000):
+                self._scratch.pause()
+                entries += page
+                if len(entries) > MAX_LISTED:
+                    message = f"{self._where} has more than {MAX_LISTED:,} objects."
+                    raise Refusal(Reason.TOO_LARGE, f"{message} Give the adapter's own folder.")
+        return {e["path"].removeprefix(start): e for e in entries if e["path"].startswith(start)}
+
+    def _chunks(self, entry: "ObjectMeta") -> Iterator[bytes]:
+        with explained(self._place):
+            try:
+                result = self._client.get(entry["path"])
+            except FileNotFoundError:
+                raise revisions.changed(self._where) from None
+            if _mark(result.meta) != _mark(entry):
+                raise revisions.changed(self._where)
+            yield from map(bytes, result.stream(_CHUNK_BYTES))
+
+
+def _mark(entry: "ObjectMeta") -> str:
+    """Azure quotes a tag in a header, and not in a listing."""
+    tag = (entry["e_tag"] or "").removeprefix("W/").strip('"')
+    return f"{entry['size']} {tag or int(entry['last_modified'].timestamp())}"
+
+
+def _revision(found: dict[str, "ObjectMeta"]) -> str:
+    return revisions.of_files({name: _mark(entry) for name, entry in found.items()})

@@ -1,0 +1,138 @@
+"""`oci://` sources: an artifact as `oras push` or ModelPack makes it, or a plain image."""
+
+import contextlib
+import functools
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lorafleet_adapters.refusal import Reason, Refusal, invalid
+from lorafleet_adapters.sources import archives, files
+from lorafleet_adapters.sources.location import Source
+from lorafleet_adapters.sources.registry import Registry
+from lorafleet_adapters.sources.scratch import Member, Scratch
+
+_TITLE = "org.opencontainers.image.title"
+_PACKED_FOLDER = "io.deis.oras.content.unpack"
+_MODELPACK_PATH = "org.cncf.model.filepath"
+_NEEDED = (files.CONFIG, *files.WEIGHTS, *files.TEXT_FILES)
+_WHITEOUT = ".wh."
+
+
+@dataclass(frozen=True)
+class _Layer:
+    digest: str
+    size: int
+    path: str | None  # of the one file that it holds
+    packed: bool
+
+
+def look(source: Source, scratch: Scratch) -> str:
+    with contextlib.closing(Registry(source, scratch)) as registry:
+        return registry.digest()
+
+
+def fetch(source: Source, scratch: Scratch) -> str:
+    with contextlib.ExitStack() as stack:
+        registry = stack.enter_context(contextlib.closing(Registry(source, scratch)))
+        digest, manifest = registry.manifest(registry.reference)
+        layers = _layers(registry, manifest)
+        members = {
+            layer.path: Member(layer.size, functools.partial(_file, layer, registry, scratch))
+            for layer in layers
+            if layer.path
+        }
+        names = set(map(posixpath.basename, archives.within(members, source.subfolder)))
+        if files.CONFIG not in names or names.isdisjoint(files.WEIGHTS):
+            packed = [layer for layer in layers if layer.packed and not layer.path]
+            files.check_size(files.ARCHIVE, sum(layer.size for layer in packed), registry.where)
+            for layer in packed:
+                members = _overlaid(members, stack.enter_context(_listed(layer, registry, scratch)))
+        scratch.take(archives.within(members, source.subfolder), registry.where)
+    return digest
+
+
+def _layers(registry: Registry, manifest: Any) -> list[_Layer]:
+    try:
+        if "manifests" in manifest:
+            _, manifest = registry.manifest(_digest_in(_one_of(manifest["manifests"])))
+        return [_layer(descriptor) for descriptor in manifest["layers"]]
+    except (LookupError, TypeError, ValueError, AttributeError):
+        message = f"{registry.where} has no OCI manifest with layers. Push it with `oras push`."
+        raise invalid(message) from None
+
+
+def _one_of(index: list[Any]) -> Any:
+    """An adapter is the same on every platform. Attestations have the platform `unknown`."""
+    images = [entry for entry in index if entry.get("platform", {}).get("os") != "unknown"]
+    if len(images) > 1 and not all("platform" in entry for entry in images):
+        message = "the index holds several artifacts. Name one by its digest."
+        raise Refusal(Reason.INVALID_ADAPTER, message)
+    return images[0]
+
+
+def _layer(descriptor: Any) -> _Layer:
+    notes = descriptor.get("annotations") or {}
+    is_tar = re.search(r"\btar\b", descriptor.get("mediaType", "")) is not None
+    if path := notes.get(_MODELPACK_PATH):
+        packed = is_tar
+    elif path := notes.get(_TITLE):  # oras calls every file a tar
+        packed = notes.get(_PACKED_FOLDER) == "true" or archives.is_archive(path)
+    else:
+        path, packed = "", is_tar
+    path = posixpath.normpath(path.lstrip("/"))
+    one_file = posixpath.basename(path) in _NEEDED if packed else path != "."
+    return _Layer(
+        _digest_in(descriptor), int(descriptor["size"]), path if one_file else None, packed
+    )
+
+
+def _digest_in(descriptor: Any) -> str:
+    digest: str = descriptor["digest"]
+    if not re.fullmatch("sha(256|512):[0-9a-f]+", digest):  # it becomes part of a URL
+        raise ValueError(digest)
+    return digest
+
+
+def _file(layer: _Layer, registry: Registry, scratch: Scratch) -> Iterator[bytes]:
+    if not layer.packed:
+        yield from _blob(layer, registry)
+        return
+    with _listed(layer, registry, scratch) as members:
+        if len(members) != 1:
+            raise invalid(f"the layer for {layer.path} in {registry.where} is not that one file.")
+        yield from members.popitem()[1].chunks()
+
+
+def _listed(
+    layer: _Layer, registry: Registry, scratch: Scratch
+) -> contextlib.AbstractContextManager[dict[str, Member]]:
+    scratch.write(files.ARCHIVE, _blob(layer, registry), registry.where)
+    return archives.listed(scratch, registry.where)
+
+
+def _blob(layer: _Layer, registry: Registry) -> Iterator[bytes]:
+    """No more than the manifest says, since the limits were checked against that."""
+    left = layer.size
+    for chunk in registry.blob(layer.digest):
+        if (left := left - len(chunk)) < 0:
+            message = f"a layer of {registry.where} is larger than its manifest says."
+            raise Refusal(Reason.SOURCE_UNAVAILABLE, f"{message} If this lasts, push it again.")
+        yield chunk
+
+
+def _overlaid(lower: dict[str, Member], upper: dict[str, Member]) -> dict[str, Member]:
+    """An image's layer deletes `x` by holding `.wh.x`, and empties a folder by `.wh..wh..opq`."""
+    gone, added = [], {}
+    for path, member in upper.items():
+        folder, name = posixpath.split(path)
+        if name == ".wh..wh..opq":
+            gone.append(posixpath.join(folder, ""))
+        elif name.startswith(_WHITEOUT):
+            gone.append(posixpath.join(folder, name.removeprefix(_WHITEOUT), ""))
+        else:
+            added[path] = member
+    prefixes = tuple(gone)
+    return {p: member for p, member in lower.items() if not f"{p}/".startswith(prefixes)} | added

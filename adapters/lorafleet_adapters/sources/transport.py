@@ -1,0 +1,149 @@
+"""HTTP for the Hub's files, web servers and registries.
+
+A client's own error may quote a signed URL or a header, so none is shown or chained.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from http import HTTPStatus
+
+import httpx
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources.keys import CA, Settings
+from lorafleet_adapters.sources.scratch import Scratch
+
+IDLE_SECONDS = 30.0
+RETRIES = 3
+FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 60
+_REDIRECTS = 10
+
+for _name in ("httpx", "httpcore"):  # they log whole URLs
+    logging.getLogger(_name).setLevel(logging.WARNING)
+
+
+class Transport:
+    def __init__(self, settings: Settings, scratch: Scratch, where: str) -> None:
+        self._scratch = scratch
+        self._where = where
+        try:
+            trust = _trust(settings.authorities(), os.environ.get("SSL_CERT_FILE"))
+            headers = {"User-Agent": "lorafleet", "Accept-Encoding": "identity"}
+            self._client = httpx.Client(verify=trust, timeout=IDLE_SECONDS, headers=headers)
+        except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
+            cause = f"SSL_CERT_FILE or a proxy variable is unusable ({type(error).__name__})"
+            raise unavailable(where, cause) from None
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextlib.contextmanager
+    def open(
+        self, url: httpx.URL | str, headers: Mapping[str, str], method: str = "GET"
+    ) -> Iterator[httpx.Response]:
+        """The answer after any redirects and rate limits, with its body unread."""
+        try:
+            request = self._client.build_request(method, url, headers=headers)
+            with contextlib.closing(self._follow(request)) as response:
+                yield response
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
+            message = f"{self._where} is not, or does not lead to, a valid URL. Check it."
+            raise Refusal(Reason.SOURCE_NOT_FOUND, message) from None
+        except httpx.HTTPError as error:
+            raise unavailable(self._where, cause_of(error)) from None
+
+    def _follow(self, request: httpx.Request) -> httpx.Response:
+        for _ in range(_REDIRECTS):
+            response = self._send(request)
+            following = response.next_request  # without Authorization, if to another origin
+            if following is None:
+                return response
+            response.close()
+            if (request.url.scheme, following.url.scheme) == ("https", "http"):
+                message = f"{self._where} redirects from HTTPS to plain HTTP. Correct the server."
+                raise Refusal(Reason.SOURCE_FORBIDDEN, message)
+            request = following
+        message = f"{self._where} redirects more than {_REDIRECTS} times. Check the URL."
+        raise Refusal(Reason.SOURCE_NOT_FOUND, message)
+
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        attempt = 0
+        while True:
+            self._scratch.pause()
+            response = self._client.send(request, stream=True)
+            seconds = pause_for(response.status_code, response.headers, attempt)
+            if seconds is None:
+                return response
+            response.close()
+            self._scratch.pause(seconds)
+            attempt += 1
+
+
+@functools.lru_cache(maxsize=16)
+def _trust(authorities: str | None, _bundle: str | None) -> ssl.SSLContext:
+    """Cached, since reading the public roots costs more than a poll does."""
+    context = httpx.create_ssl_context()
+    if authorities:
+        context.load_verify_locations(cadata=authorities)
+    return context
+
+
+def pause_for(status: int, headers: Mapping[str, str], attempt: int) -> float | None:
+    """How long to wait before asking again, or None to take this answer."""
+    if status not in (429, 503) or attempt >= RETRIES:
+        return None
+    asked = headers.get("retry-after", "").strip()
+    seconds: float = FIRST_PAUSE_SECONDS * 2**attempt
+    if re.fullmatch(r"[0-9]{1,9}", asked):
+        seconds = int(asked)
+    elif (date := parsedate_tz(asked)) and date[0] <= 9999:
+        seconds = max(0, mktime_tz(date) - time.time())
+    elif window := re.search(r"\br=0;\s*t=([0-9]{1,9})", headers.get("ratelimit", "")):  # the Hub's
+        seconds = int(window[1])
+    return seconds if seconds <= _LONGEST_PAUSE_SECONDS else None
+
+
+def is_passing(status: int) -> bool:
+    return status in (407, 408, 425, 429) or status >= 500
+
+
+def refusal_for(status: int, where: str, credentials: str) -> Refusal:
+    """`credentials` says how to give some."""
+    if is_passing(status):
+        return unavailable(where, in_words(status))
+    if status in (401, 403):
+        message = f"access to {where} is denied ({in_words(status)}). {credentials}"
+        return Refusal(Reason.SOURCE_FORBIDDEN, message)
+    message = f"there is nothing to read at {where} ({in_words(status)}). Check the URI."
+    return Refusal(Reason.SOURCE_NOT_FOUND, message)
+
+
+def unavailable(where: str, cause: str) -> Refusal:
+    return Refusal(Reason.SOURCE_UNAVAILABLE, f"{where} could not be reached: {cause}.")
+
+
+def in_words(status: int) -> str:
+    phrase = next((known.phrase for known in HTTPStatus if known == status), "")
+    return f"HTTP {status} {phrase}".strip()
+
+
+def cause_of(error: Exception) -> str:
+    """By the error's text, since each client has types of its own."""
+    causes = {
+        "certificate": f"its certificate is not trusted; give its CA in {CA} or SSL_CERT_FILE",
+        "timed ?out|timeout(?!:)": "it stopped answering",
+        "dns error|not known|name resolution": "its host name is not known",
+        "refused": "the connection was refused",
+        "wrong.version.number|InvalidContentType": "it does not speak HTTPS",
+    }
+    text = f"{type(error).__name__} {error}"
+    found = (cause for sign, cause in causes.items() if re.search(sign, text, re.IGNORECASE))
+    return next(found, f"the connection failed ({type(error).__name__})")

@@ -1,0 +1,180 @@
+"""`https://` and `http://` sources: an archive, or a folder whose files are asked for by name."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from urllib.parse import quote, unquote, urlsplit
+
+import httpx
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources import archives, files, revisions, transport
+from lorafleet_adapters.sources.keys import CA, Settings, basic
+from lorafleet_adapters.sources.location import Source, shown
+from lorafleet_adapters.sources.scratch import Scratch
+
+_BEARER = ("HTTP_BEARER_TOKEN", "bearerToken")
+_KEYS = f"{_BEARER[0]}, or username and password"
+_REMEDY = f"Give a secretRef with {_KEYS}. A signed URL may have expired."
+_NO_SUCH_FILE = "lorafleet-no-such-file.json"
+
+
+def look(source: Source, scratch: Scratch) -> str:
+    with contextlib.closing(_Site(source, scratch)) as site:
+        return site.revision(site.survey(), {})
+
+
+def fetch(source: Source, scratch: Scratch) -> str:
+    with contextlib.closing(_Site(source, scratch)) as site:
+        found = site.survey()
+        digests = {name: site.download(name, file) for name, file in found.items()}
+        revision = site.revision(found, digests)
+        archive = found.get(files.ARCHIVE)
+        if archive is None or archive.validator:  # else the revision is of the very bytes
+            # A file with no validator is written again here, and is refused unless it is the same.
+            revisions.confirm(revision, lambda: site.revision(site.survey(), {}), site.where)
+        if archive:
+            archives.unpack(source.subfolder, scratch, site.where)
+        return revision
+
+
+@dataclass(frozen=True)
+class _File:
+    """What the headers say of a URL."""
+
+    url: str
+    status: int
+    kind: str
+    size: int
+    validator: str | None
+    just_written: bool
+
+    @property
+    def is_page(self) -> bool:
+        return self.status == 200 and self.kind.startswith("text/html")
+
+
+class _Site:
+    def __init__(self, source: Source, scratch: Scratch) -> None:
+        self.where = shown(source.uri)
+        try:
+            url = urlsplit(source.uri.strip())
+        except ValueError:
+            message = f"{self.where} is not a valid URL. Check it."
+            raise Refusal(Reason.SOURCE_NOT_FOUND, message) from None
+        settings = Settings(source.secret, source.defaults)
+        settings.require_any(url.scheme, _KEYS, *_BEARER, "username", "password", CA)
+        self._headers = {}
+        if "@" in url.netloc:
+            user, password = unquote(url.username or ""), unquote(url.password or "")
+            self._headers = {"Authorization": basic(user, password)}
+        # The operator's defaults are for no host in particular, so none is sent.
+        if settings.own and (token := settings.own.bearer(*_BEARER)):
+            self._headers = {"Authorization": f"Bearer {token}"}
+        elif settings.own and (login := settings.own.basic()):
+            self._headers = {"Authorization": login}
+        self._url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
+        self._subfolder = source.subfolder or ""
+        self._scratch = scratch
+        self._web = transport.Transport(settings, scratch, self.where)
+
+    def close(self) -> None:
+        self._web.close()
+
+    def survey(self) -> dict[str, _File]:
+        """The adapter's files by name, or its archive."""
+        name = self._url.path.rpartition("/")[2]
+        if name in (files.CONFIG, *files.WEIGHTS):
+            message = f"{self.where} is one file. Give its folder, or an archive of the folder."
+            raise Refusal(Reason.SOURCE_NOT_FOUND, message)
+        if archives.is_archive(name):
+            return self._archive(self._probe(self._url.geturl()))
+        config = self._probe(self._url_of(files.CONFIG))
+        if config.status != 200 or config.is_page:  # a download link need not have a suffix
+            whole = self._probe(self._url.geturl())
+            if whole.status == 200 and re.search("zip|tar|x-xz|octet-stream", whole.kind):
+                return self._archive(whole)
+        return self._folder(self._readable(config, f"{self.where.rstrip('/')}/{files.CONFIG}"))
+
+    def revision(self, found: dict[str, _File], digests: dict[str, str]) -> str:
+        """A file that the server gives no validator for is known only by its content."""
+        marks = {
+            name: file.validator or digests.get(name) or self.download(name, file)
+            for name, file in found.items()
+        }
+        return revisions.of_files(marks)
+
+    def download(self, name: str, file: _File) -> str:
+        return self._scratch.write(name, self._chunks(file), self.where)
+
+    def _chunks(self, file: _File) -> Iterator[bytes]:
+        with self._web.open(file.url, self._headers) as response:
+            if response.status_code in (404, 410):
+                raise revisions.changed(self.where)
+            if response.status_code != 200:
+                raise transport.refusal_for(response.status_code, self.where, _REMEDY)
+            yield from response.iter_bytes()
+
+    def _archive(self, file: _File) -> dict[str, _File]:
+        files.check_size(files.ARCHIVE, self._readable(file, self.where).size, self.where)
+        return {files.ARCHIVE: file}
+
+    def _folder(self, config: _File) -> dict[str, _File]:
+        found = {files.CONFIG: config}
+        missing = functools.cache(lambda: self._probe(self._url_of(_NO_SUCH_FILE)))
+        for name in (*files.WEIGHTS, *files.TEXT_FILES):
+            if name in files.WEIGHTS and len(found) > 1:
+                continue
+            file = self._probe(self._url_of(name))
+            if file.status in (404, 410):
+                continue
+            # Buckets answer 403 for a file that is not there, and some sites their front page.
+            if (file.status == 403 and missing().status == 403) or (
+                file.is_page and missing().is_page
+            ):
+                continue
+            found[name] = self._readable(file, f"{name} in {self.where}")
+        _, names = files.choose({name: file.size for name, file in found.items()}, self.where)
+        return {name: found[name] for name in names}
+
+    def _readable(self, file: _File, what: str) -> _File:
+        if file.status != 200:
+            raise transport.refusal_for(file.status, what, _REMEDY)
+        if file.is_page:
+            message = f"{what} is a web page. Give the URL of the raw files, and any credentials."
+            raise Refusal(Reason.SOURCE_NOT_FOUND, message)
+        return file
+
+    def _url_of(self, name: str) -> str:
+        parts = (self._url.path.rstrip("/"), *filter(None, quote(self._subfolder).split("/")), name)
+        return self._url._replace(path="/".join(parts)).geturl()
+
+    def _probe(self, url: str) -> _File:
+        file = self._ask(url)
+        if file.just_written:  # a second write within this second would get the same date
+            self._scratch.pause(1)
+            file = self._ask(url)
+        return replace(file, validator=None) if file.just_written else file
+
+    def _ask(self, url: str) -> _File:
+        """By a GET of one byte, since a URL that is signed for GET refuses a HEAD."""
+        with self._web.open(url, self._headers | {"Range": "bytes=0-0"}) as response:
+            if transport.is_passing(response.status_code):
+                raise transport.refusal_for(response.status_code, self.where, _REMEDY)
+            return _described(url, response)
+
+
+def _described(url: str, response: httpx.Response) -> _File:
+    headers, status = response.headers, response.status_code
+    length = headers.get("content-length", "")
+    if status in (206, 416):  # an empty file has no first byte
+        status, length = 200, headers.get("content-range", "").rpartition("/")[2]
+    size = int(length) if re.fullmatch("[0-9]{1,20}", length) else 0
+    tag, modified = headers.get("etag"), headers.get("last-modified")
+    validator = f"{size} {tag or modified}" if tag or modified else None
+    just_written = status == 200 and modified is not None and modified == headers.get("date")
+    return _File(
+        url, status, headers.get("content-type", "").lower(), size, validator, just_written
+    )
