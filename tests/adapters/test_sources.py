@@ -12,12 +12,14 @@ from lorafleet_adapters import pipeline
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files, folder
+from lorafleet_adapters.sources.fetching import look, may_be_unfinished
 from lorafleet_adapters.sources.location import Source, trusted_source
 from lorafleet_adapters.store import Store
 from support import models
 from support.hub import Hub
 from support.models import CONFIG, WEIGHTS
 from support.processes import free_port
+from support.sources import ADAPTER, written
 
 
 @pytest.fixture
@@ -167,3 +169,23 @@ def test_a_lone_checkpoint_is_found():
 def test_a_listing_is_judged_before_any_download(listing, message):
     with pytest.raises(Refusal, match=message):
         files.choose(listing, "here")
+
+
+def test_a_folders_revision_follows_its_adapters_files_only(tmp_path):
+    source = trusted_source(str(written(tmp_path, ADAPTER)))
+    served = folder.fetch(source).revision
+    written(tmp_path, {"optimizer.pt": b"state"})
+    assert asyncio.run(look(source)) == served
+    written(tmp_path, {CONFIG: b'{"r": 16}'})
+    assert may_be_unfinished(served, folder.look(source))
+    written(tmp_path, {WEIGHTS: b"longer than the first"})
+    assert not may_be_unfinished(served, folder.look(source))
+
+
+def test_a_folder_that_changes_while_it_is_read_is_tried_again(
+    prepare, adapters, described, tmp_path
+):
+    found = folder.fetch(trusted_source(str(shutil.copytree(adapters["plain"], tmp_path / "sql"))))
+    (found.folder / WEIGHTS).write_bytes(b"half")
+    with pytest.raises(Refusal, match=r"SourceUnavailable: .* changed while it was read"):
+        prepare.runner.run(prepare.pipeline.validate(found, described))

@@ -4,20 +4,18 @@ import hashlib
 import json
 import re
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+
+from support.sites import Site
 
 
-class Hub(ThreadingHTTPServer):
-    daemon_threads = True
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+class Hub(Site):
+    def __init__(self, certificate=None):
+        super().__init__(certificate)
         self.repos = {}  # name: {revision: (commit, {path: bytes})}
         self.faults = {}  # name: (status, error code), or an event to hang on
+        self.private = {}  # name: the token that may read it
+        self.gated = {}  # likewise, but anyone may list it
         self.downloads = []
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def publish(self, repo, folder, branch="main"):
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -26,45 +24,37 @@ class Hub(ThreadingHTTPServer):
         self.repos.setdefault(repo, {}).update(dict.fromkeys([branch, commit], (commit, files)))
         return commit
 
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", path)
-        match = info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+    def serve(self, request):
+        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", request.path)
+        match = info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.path)
         repo, revision, name = match.groups() if match else (None, None, None)
-        fault = hub.faults.get(repo)
+        fault = self.faults.get(repo)
         if isinstance(fault, threading.Event):
             fault.wait(120)
         elif fault:
-            return self._send(fault[0], {"X-Error-Code": fault[1]})
-        if repo not in hub.repos:
-            return self._send(404, {"X-Error-Code": "RepoNotFound"})
-        if (revision or "main") not in hub.repos[repo]:
-            return self._send(404, {"X-Error-Code": "RevisionNotFound"})
-        commit, files = hub.repos[repo][revision or "main"]
+            return _error(*fault)
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if repo not in self.repos or self.private.get(repo, token) != token:
+            return _error(404 if token else 401, "RepoNotFound")
+        if not info and self.gated.get(repo, token) != token:
+            return _error(403 if token else 401, "GatedRepo")
+        if (revision or "main") not in self.repos[repo]:
+            return _error(404, "RevisionNotFound")
+        commit, files = self.repos[repo][revision or "main"]
         if info:
-            siblings = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
-            body = json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
-            return self._send(200, {}, body)
-        if self.command == "GET":
-            hub.downloads.append((repo, revision, name))
+            siblings = [_sibling(path, data) for path, data in files.items()]
+            return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+        if request.method == "GET":
+            self.downloads.append((repo, revision, name))
         tag = hashlib.sha1(files[name]).hexdigest()
-        return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, files[name])
+        return 200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, files[name]
 
-    do_HEAD = do_GET
 
-    def _send(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
+def _sibling(path, data):
+    entry = {"rfilename": path, "size": len(data)}
+    large = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}
+    return entry | ({"lfs": large} if path.endswith(".safetensors") else {})
 
-    def log_message(self, *_):
-        pass
+
+def _error(status, code):
+    return status, {"X-Error-Code": code}, b""

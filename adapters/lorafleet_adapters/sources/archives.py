@@ -73,6 +73,7 @@ class _Bounded(io.BufferedIOBase):
 
     def __init__(self, stream: IO[bytes], scratch: Scratch, where: str) -> None:
         self.allowance: int | None = MAX_INDEX_BYTES
+        self.last = b""  # what was read last, while listing
         self._stream = stream
         self._scratch = scratch
         self._where = where
@@ -84,6 +85,7 @@ class _Bounded(io.BufferedIOBase):
             return self._stream.read(size)
         data = self._stream.read(self.allowance + 1 if size < 0 else min(size, self.allowance + 1))
         self.allowance -= len(data)
+        self.last = data
         if self.allowance < 0:
             message = f"{self._where} lists too many files. Pack the adapter's folder alone."
             raise Refusal(Reason.TOO_LARGE, message)
@@ -128,6 +130,8 @@ def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
             links[name] = _beside(name, entry.linkname)
         elif entry.islnk():
             links[name] = _normal(entry.linkname)
+    if reader.last != bytes(tarfile.BLOCKSIZE):  # the library takes a cut or bad header for the end
+        raise tarfile.ReadError
     reader.finish()
     return _with_links(members, links, where)
 

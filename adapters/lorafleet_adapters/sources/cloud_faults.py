@@ -20,6 +20,14 @@ class WrongRegion(Refusal):
     pass
 
 
+class Rejected(Refusal):
+    """A status that some stores give a stranger in place of 403: Azure 404, and others 400."""
+
+    def __init__(self, status: int, refusal: Refusal) -> None:
+        super().__init__(refusal.reason, refusal.message)
+        self.status = status
+
+
 @contextlib.contextmanager
 def explained(place: Place, building: bool = False) -> Iterator[None]:
     """`building` is for making a client, which can fail only by what it was given."""
@@ -53,7 +61,7 @@ def _explain(error: Exception, place: Place) -> Refusal:
     if status == 412:
         return revisions.changed(where)
     if status:
-        return transport.refusal_for(status, where, remedy)
+        return Rejected(status, transport.refusal_for(status, where, remedy))
     if re.search("InvalidPath|EmptySegment|BadSegment", f"{type(error).__name__} {text}"):
         return invalid(f"{where} has a key with '//', '.' or '..' in its path. Remove that object.")
     return transport.unavailable(where, transport.cause_of(error))

@@ -36,7 +36,7 @@ def shown(uri: str) -> str:
     if not separator or scheme == "file":
         return uri
     # After a colon that begins no port comes a password, which may have a slash in it.
-    rest = re.sub(r"^([^/?#\[@]*:(?![0-9]+([/?#]|$)).*|[^/?#]*)@", "", rest, flags=re.DOTALL)
+    rest = re.sub(r"^([^/?#]*|[^/?#\[]*:(?![0-9]+([/?#]|$))[^@]*)@", "", rest)
     return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 

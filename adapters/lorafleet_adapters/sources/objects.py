@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import archives, files, revisions, transport
-from lorafleet_adapters.sources.cloud_faults import WrongRegion, explained
+from lorafleet_adapters.sources.cloud_faults import Rejected, WrongRegion, explained
 from lorafleet_adapters.sources.clouds import Access, Client, Place
 from lorafleet_adapters.sources.keys import Settings
 from lorafleet_adapters.sources.location import Source
@@ -56,14 +56,15 @@ def _each_way(
         try:
             return read(_Prefix(client, place, scratch))
         except Refusal as refusal:
-            # Azure tells a stranger that a private container is not there.
-            hidden = (
-                place.scheme == "az" and way is not access.to_write and "HTTP 404" in str(refusal)
-            )
-            if refusal.reason != Reason.SOURCE_FORBIDDEN and not hidden:
+            as_stranger = way is not access.to_write and _may_be_denial(refusal, place)
+            if refusal.reason != Reason.SOURCE_FORBIDDEN and not as_stranger:
                 raise
             refusals.append(refusal)
     raise refusals[access.to_read.index(access.to_write)]
+
+
+def _may_be_denial(refusal: Refusal, place: Place) -> bool:
+    return isinstance(refusal, Rejected) and (refusal.status != 404 or place.scheme == "az")
 
 
 def _region(access: Access, place: Place, settings: Settings, scratch: Scratch) -> str | None:

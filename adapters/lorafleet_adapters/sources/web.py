@@ -163,6 +163,8 @@ class _Site:
         with self._web.open(url, self._headers | {"Range": "bytes=0-0"}) as response:
             if transport.is_passing(response.status_code):
                 raise transport.refusal_for(response.status_code, self.where, _REMEDY)
+            if re.fullmatch("[0-9]{1,3}", response.headers.get("content-length", "")):
+                response.read()  # so that the connection serves the next name
             return _described(url, response)
 
 

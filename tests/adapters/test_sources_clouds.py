@@ -1,0 +1,249 @@
+"""Object stores against stand-ins: who signs, with what, and what a fault means."""
+
+import base64
+import json
+import subprocess
+
+import pytest
+
+from lorafleet_adapters.sources import fetching, objects
+from lorafleet_adapters.sources.clouds import Access, Place
+from lorafleet_adapters.sources.files import CONFIG
+from lorafleet_adapters.sources.keys import Settings
+from support.sites import Site
+from support.sources import (
+    ADAPTER,
+    HIDDEN,
+    UNNEEDED,
+    WEIGHTS,
+    download,
+    fetch,
+    look,
+    refusal,
+    within,
+)
+
+pytest_plugins = ["support.no_cloud"]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("site")]
+SCHEMES = ["s3", "gs", "az"]
+AWS = {"AWS_ACCESS_KEY_ID": "own", "AWS_SECRET_ACCESS_KEY": HIDDEN}
+AZURE_KEY = base64.b64encode(b"key").decode()
+LATER = "2099-01-01T00:00:00Z"
+TOKEN = json.dumps({"access_token": "pod", "expires_in": 3600, "expires_on": "4070908800"}).encode()
+ROLE = {"AccessKeyId": "pod", "SecretAccessKey": "s", "Token": "t", "Expiration": LATER}
+
+
+@pytest.fixture(scope="module")
+def google_key():
+    pem = subprocess.run(["openssl", "genrsa", "2048"], capture_output=True, text=True).stdout
+    key = {"private_key": pem, "private_key_id": "1", "client_email": "own@acme.example"}
+    return json.dumps({"type": "service_account"} | key, indent=2)
+
+
+def private(site, identity):
+    """Denies a request that is not signed. `identity` answers those that ask for credentials."""
+    site.put("/ml1/sql", ADAPTER)
+
+    def intercept(request):
+        if not request.path.startswith("/ml1"):
+            return identity(request)
+        if "Authorization" not in request.headers:
+            return (404 if "restype" in request.query else 403), {}, b""
+        return None
+
+    site.intercept = intercept
+
+
+def signature(site):
+    return site.requests[-1].headers["Authorization"]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_public_bucket_is_listed_by_pages_and_asks_for_no_identity(site, scheme):
+    site.put("/ml1/run", within("checkpoint-9", ADAPTER | UNNEEDED) | {"a.log": b""})
+    site.put("/ml1/run-2", ADAPTER)
+    found, served = fetch(f"{scheme}://ml1/run/")
+    assert found == ADAPTER and site.files_read() == list(ADAPTER)
+    assert all(request.path.startswith("/ml1") for request in site.requests)
+    site.put("/ml1/run/checkpoint-9", {"optimizer.pt": b"later"})
+    assert look(f"{scheme}://ml1", subfolder="run/checkpoint-9") == served
+    site.put("/ml1/run/checkpoint-9", {CONFIG: b'{"r": 8}'})
+    assert fetching.may_be_unfinished(served, look(f"{scheme}://ml1/run"))
+
+
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS])
+def test_objects_of_two_uploads_are_never_mixed(site, name):
+    site.put("/ml1/sql", ADAPTER)
+    site.intercept = lambda r: r.path.endswith(WEIGHTS) and site.put("/ml1/sql", {name: b"new"})
+    assert refusal("s3://ml1/sql").startswith("SourceUnavailable: s3://ml1/sql changed")
+
+
+def test_a_prefix_with_too_many_or_unsafe_keys_is_refused(site, monkeypatch):
+    site.put("/ml1/odd", within("../..", ADAPTER))
+    assert refusal("s3://ml1/odd").startswith("InvalidAdapter")
+    monkeypatch.setattr(objects, "MAX_LISTED", 2)
+    site.put("/ml1/all", within("sql", ADAPTER))
+    assert refusal("s3://ml1/all").startswith("TooLarge")
+
+
+def test_a_secret_is_used_alone_whatever_the_operator_has(site, monkeypatch, google_key):
+    operators = {
+        **dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "operator"),
+        "AWS_SESSION_TOKEN": "operator",
+        "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
+        "GOOGLE_SERVICE_ACCOUNT_KEY": google_key.replace("own@", "operator@"),
+    }
+    for name, value in operators.items():
+        monkeypatch.setenv(name, value)
+    site.put("/ml1/sql", ADAPTER)
+
+    saved = {name.lower(): f'\ufeff"{value}"\r\n' for name, value in AWS.items()}
+    download("s3://ml1/sql", secret=saved, defaults=operators)
+    assert "Credential=own/" in signature(site)
+    assert "X-Amz-Security-Token" not in site.requests[-1].headers
+    download("gs://ml1/sql", secret={"key.json": f"\ufeff{google_key}\n"}, defaults=operators)
+    assert b'"own@' in base64.urlsafe_b64decode(signature(site).split(".")[1] + "==")
+    download("az://ml1/sql", secret={"AZURE_STORAGE_SAS_TOKEN": "?sig=a%2Bb"}, defaults=operators)
+    assert (signature(site), site.requests[-1].query["sig"]) == (None, "a+b")
+
+    with Site() as theirs:
+        theirs.put("/ml1/sql", ADAPTER)
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", site.url)
+        names = ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT")
+        for scheme, name in zip(SCHEMES, names, strict=True):
+            download(f"{scheme}://ml1/sql", secret={name: theirs.url}, defaults=operators)
+        assert theirs.authorizations() == {None} and len(theirs.files_read()) == 3 * len(ADAPTER)
+
+
+def test_the_default_secret_lies_over_the_environment(site, monkeypatch):
+    for name in AWS:
+        monkeypatch.setenv(name, "environment")
+    monkeypatch.setenv("AWS_REGION", "eu-west-3")
+    site.put("/ml1/sql", ADAPTER)
+    download("s3://ml1/sql")
+    assert "Credential=environment/" in signature(site)
+    download("s3://ml1/sql", defaults=AWS | {"AWS_SESSION_TOKEN": "brief\n", "AWS_REGION": ""})
+    assert "Credential=own/" in signature(site) and "/eu-west-3/" in signature(site)
+    assert site.requests[-1].headers["X-Amz-Security-Token"] == "brief"
+
+
+def test_a_public_bucket_that_refuses_the_default_key_is_read_without_it(site):
+    site.put("/ml1/sql", ADAPTER)
+    site.intercept = lambda request: "Authorization" in request.headers and (403, {}, b"")
+    assert download("s3://ml1/sql", defaults=AWS)[0] == ADAPTER
+    assert refusal("s3://ml1/sql", secret=AWS).startswith("SourceForbidden")
+    site.intercept = lambda request: (403 if "Authorization" in request.headers else 400, {}, b"")
+    assert refusal("s3://ml1/sql", defaults=AWS).startswith("SourceForbidden")
+
+
+def test_azure_takes_a_connection_string_and_inherits_no_other_accounts_endpoint(site):
+    site.put("/ml1/sql", ADAPTER)
+    text = f"AccountName=other;AccountKey={AZURE_KEY};BlobEndpoint={site.url};"
+    download("az://ml1/sql", secret={"AZURE_STORAGE_CONNECTION_STRING": text})
+    assert signature(site).startswith("SharedKey other:")
+    access = Access(Place.parse("az://ml1"), Settings({"AZURE_STORAGE_ACCOUNT": "other"}, {}))
+    assert access.location["endpoint"] == "https://other.blob.core.windows.net"
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_a_private_bucket_is_read_as_the_metadata_services_identity(site, scheme):
+    private(site, lambda _: (200, {}, TOKEN))
+    assert download(f"{scheme}://ml1/sql")[0] == ADAPTER and signature(site) == "Bearer pod"
+
+
+@pytest.mark.parametrize("kind", ["irsa", "eks", "azure"])
+def test_a_projected_token_is_exchanged_once(site, certificate, monkeypatch, tmp_path, kind):
+    (token := tmp_path / "token").write_text("projected")
+    fields = "".join(f"<{k}>{v}</{k}>" for k, v in (ROLE | {"SessionToken": "t"}).items())
+    result = "AssumeRoleWithWebIdentityResult"
+    with Site(certificate) as service:
+        variables, answer = {
+            "irsa": (
+                {
+                    "AWS_WEB_IDENTITY_TOKEN_FILE": token,
+                    "AWS_ROLE_ARN": "role",
+                    "AWS_ENDPOINT_URL_STS": service.url,
+                },
+                f"<R><{result}><Credentials>{fields}</Credentials></{result}></R>".encode(),
+            ),
+            "eks": (
+                {
+                    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": token,
+                    "AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{service.url}/v1/credentials",
+                },
+                json.dumps(ROLE).encode(),
+            ),
+            "azure": (
+                {
+                    "AZURE_FEDERATED_TOKEN_FILE": token,
+                    "AZURE_CLIENT_ID": "client",
+                    "AZURE_TENANT_ID": "tenant",
+                    "AZURE_AUTHORITY_HOST": service.url,
+                },
+                TOKEN,
+            ),
+        }[kind]
+        for name, value in (variables | {"SSL_CERT_FILE": certificate.authority}).items():
+            monkeypatch.setenv(name, str(value))
+        service.intercept = lambda _: (200, {}, answer)
+        private(site, lambda _: (404, {}, b""))
+        assert fetch(f"{'az' if kind == 'azure' else 's3'}://ml1/sql")[0] == ADAPTER
+        (asked,) = service.requests
+    assert "projected" in f"{asked.query} {asked.headers} {asked.body}" and "pod" in signature(site)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("status", "expected"), [(404, "has no identity"), (503, "Unavailable")])
+def test_no_identity_is_permanent_and_a_busy_metadata_service_is_not(
+    site, scheme, status, expected
+):
+    private(site, lambda _: (status, {}, b""))
+    assert expected in refusal(f"{scheme}://ml1/sql")
+
+
+def test_a_bucket_in_another_region_is_found(site):
+    site.put("/ml1/sql", ADAPTER)
+    moved = 301, {"X-Amz-Bucket-Region": "eu-north-1"}, b""
+    site.intercept = lambda r: "/eu-north-1/" not in r.headers.get("Authorization", "") and moved
+    assert fetch("s3://ml1/sql", secret=AWS)[0] == ADAPTER
+
+
+def test_a_store_that_asks_to_slow_down_is_asked_again(site):
+    site.put("/ml1/sql", ADAPTER)
+    answers = [(503, {}, b"<Error><Code>SlowDown</Code></Error>"), (429, {}, b"")]
+    site.intercept = lambda _: answers and answers.pop()
+    assert download("s3://ml1/sql")[0] == ADAPTER
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected"),
+    [
+        (404, "ContainerNotFound", "SourceNotFound"),
+        (403, "AuthenticationFailed", "SourceForbidden: access to az://ml1/sql is denied (Auth"),
+        (400, "ExpiredToken", "SourceForbidden"),
+        (500, "InternalError", "SourceUnavailable"),
+    ],
+)
+def test_a_fault_has_its_reason_and_shows_no_signature(site, status, code, expected):
+    site.intercept = lambda _: (status, {}, f"<Error><Code>{code}</Code></Error>".encode())
+    secret = {"AZURE_STORAGE_SAS_TOKEN": f"sig={HIDDEN}"}
+    assert refusal("az://ml1/sql", secret=secret).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("uri", "secret", "expected"),
+    [
+        (f"s3://key:{HIDDEN}/x@ml1/sql", AWS, "options go in a Secret"),
+        (f"az://ml1/sql?sig={HIDDEN}", AWS, "options go in a Secret"),
+        ("s3://ml1/../other", AWS, "bucket/prefix"),
+        ("s3://ml1/sql", {"AWS_SECRET_ACCESS_KEY": HIDDEN}, "only one of"),
+        ("s3://ml1/sql", AWS | {"AWS_SESSION_TOKEN": f"{HIDDEN}\n2"}, "a line break"),
+        ("s3://ml1/sql", AWS | {"AWS_ENDPOINT_URL": f"http://a:{HIDDEN}@127.0.0.1"}, "not a URL"),
+        ("s3://ml1/sql", AWS | {"AWS_REGION": "x.example/"}, "only letters"),
+        ("s3://ml1/sql", AWS | {"ca.crt": HIDDEN}, "holds no certificate"),
+        ("gs://ml1/sql", {"GOOGLE_SERVICE_ACCOUNT_KEY": HIDDEN}, "not a service account"),
+        ("az://ml1/sql", {"AZURE_STORAGE_ACCOUNT_KEY": f"{HIDDEN}!"}, "are malformed"),
+    ],
+)
+def test_a_mistake_in_a_uri_or_secret_is_named_before_any_request(site, uri, secret, expected):
+    assert expected in refusal(uri, secret=secret) and not site.requests
