@@ -137,6 +137,36 @@ def serve(
     _run(lambda: pod.run(settings))
 
 
+@app.command(epilog="Example: lorafleet sidecar --adapter-dir /adapters")
+def sidecar(
+    adapter_dir: Annotated[
+        Path,
+        Option(exists=True, file_okay=False, help="A folder that vLLM sees at the same path."),
+    ],
+    vllm_url: Annotated[str, Option(help="Where vLLM listens.")] = "http://127.0.0.1:8001",
+    revision: Annotated[str | None, Option(help="The one that vLLM was given.")] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    admin_token_file: TokenFile = None,
+    handover_seconds: Handover = 0,
+) -> None:
+    """Make a stock vLLM an inference pod."""
+    if not vllm_url.startswith(("http://", "https://")):
+        raise typer.BadParameter("it must begin with http:// or https://", param_hint="--vllm-url")
+    from lorafleet_server.sidecar.app import SidecarSettings, run
+
+    settings = SidecarSettings(
+        vllm_url=vllm_url,
+        adapter_dir=adapter_dir.absolute(),
+        revision=revision,
+        host=host,
+        port=port,
+        admin_token_file=admin_token_file,
+        handover_seconds=handover_seconds,
+    )
+    _run(lambda: run(settings))
+
+
 @app.command(epilog="Example: lorafleet operator --namespace ml --local-root /adapters")
 def operator(
     namespace: Namespace = None,

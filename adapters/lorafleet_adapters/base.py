@@ -2,9 +2,9 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from lorafleet_adapters.modules import HEAD
+from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical, unfused
 
 # Mirrors and quantised copies add these to a model's name.
 _DECORATION = re.compile(r"^meta-|-(unsloth|bnb|awq|gptq|mlx|hf|bf16|fp16|int\d|\dbit|w4a16)\b")
@@ -15,11 +15,19 @@ class Mismatch(Exception):
 
 
 @dataclass(frozen=True)
+class VllmLimits:
+    """What a pool's vLLM was seen to take."""
+
+    max_rank: int
+    modules: list[str]  # the kinds on which it applies LoRA, as `modules.kind` gives them
+
+
+@dataclass(frozen=True)
 class BaseDescription:
     name: str  # the Hub id or the path that the pod was started with
     served_name: str
     fingerprint: str
-    linears: dict[str, list[int]]  # canonical, unfused name: [outputs, inputs]
+    linears: dict[str, list[int]]  # canonical name: [outputs, inputs]
     other_weights: dict[str, list[int]]  # the embedding and the norms, by shape
     biases: list[str]  # the linears that have one
     tied_head: bool
@@ -29,10 +37,23 @@ class BaseDescription:
     special_tokens: dict[str, str]  # such as "eos_token", which chat templates read
     stop_tokens: dict[str, int]
     chat_templates: list[str]  # `template_digest` of the model's own, and of the one in use
+    # Only for a base that vLLM runs, which may be of any architecture.
+    paths: dict[str, str] = field(default_factory=dict)  # each module's, as transformers has it
+    vllm: VllmLimits | None = None
 
     @property
     def vocab_size(self) -> int:
         return self.linears[HEAD][0]
+
+    def module_at(self, path: str) -> str:
+        """Some architectures have their own names for the embedding and the head."""
+        name = canonical(path)
+        ends = (end for end in (EMBEDDING, HEAD) if canonical(self.paths.get(end, end)) == name)
+        return next(ends, name)
+
+    def members(self, module: str) -> list[str]:
+        """The layers that a module is here. A fused one stays whole if the base has it so."""
+        return [module] if module in self.linears else unfused(module)
 
     def is_named(self, name: str) -> bool:
         """Loosely, since trainers record mirrors, local folders and paths into the Hub's cache."""

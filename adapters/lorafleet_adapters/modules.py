@@ -47,6 +47,11 @@ def unfused(module: str) -> list[str]:
     return [f"{parent}.{part}" for part in FUSED[name]] if name in FUSED else [module]
 
 
+def kind(module: str) -> str:
+    """`layers.*.mlp.up_proj`, for that module in every layer."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
+
+
 def may_be_fused(module: str) -> bool:
     return any(module.endswith(parts) for parts in FUSED.values())
 

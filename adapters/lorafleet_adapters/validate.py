@@ -1,10 +1,11 @@
 """A saved adapter and a base's description give the artifact's contents, or a refusal."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
-from lorafleet_adapters import modules, vocabulary
+from lorafleet_adapters import modules, vllm, vocabulary
 from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, REPLACE, ROWS, Contents, Parts
 from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
@@ -19,10 +20,10 @@ from lorafleet_adapters.summary import Summary, summarise
 
 
 def validate(folder: Path, base: BaseDescription) -> tuple[Contents, Summary]:
-    layers = len({name.split(".")[1] for name in base.linears if name != HEAD})
+    layers = len({number[0] for name in base.linears if (number := re.search(r"\.\d+\.", name))})
     settings = config.parse(read_object(folder / CONFIG), layers, base.tied_head)
     warnings = list(settings.warnings)
-    found = _read(weights_in(folder), settings, warnings)
+    found = _read(weights_in(folder), settings, base, warnings)
     like = next((s.path for module, s in found.items() if module != HEAD), "model.norm")
     try:
         parts, scales, size = _fit(found, settings, base)
@@ -32,7 +33,11 @@ def validate(folder: Path, base: BaseDescription) -> tuple[Contents, Summary]:
         remedy = f"{named or ''}Serve it from a pool with the base it was trained on."
         raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base.name}. {remedy}") from None
 
-    paths = {name: modules.spelled(name, like) for name in (*base.linears, *base.other_weights)}
+    if base.vllm:
+        ranks = {module: len(parts[module][LOW_RANK_A]) for module in scales}
+        vllm.check_limits(ranks, text, base.vllm)
+    everything = (*base.linears, *base.other_weights)
+    paths = base.paths or {name: modules.spelled(name, like) for name in everything}
     _refuse_what_is_missing(parts, paths, settings)
     untouched = (m for m in (*base.linears, EMBEDDING) if m not in parts)
     if absent := [m for m in untouched if settings.targets(paths[m]) or settings.saves(paths[m])]:
@@ -49,7 +54,9 @@ def validate(folder: Path, base: BaseDescription) -> tuple[Contents, Summary]:
     return contents, summarise(contents, settings.use_rslora, warnings)
 
 
-def _read(path: Path, settings: LoraConfig, warnings: list[str]) -> dict[str, Saved]:
+def _read(
+    path: Path, settings: LoraConfig, base: BaseDescription, warnings: list[str]
+) -> dict[str, Saved]:
     tensors = weights.read(path)
     unused = [key for key in tensors if modules.is_other_modality(keys.unwrapped(key))]
     if unused:
@@ -59,7 +66,7 @@ def _read(path: Path, settings: LoraConfig, warnings: list[str]) -> dict[str, Sa
         )
     for key in {*unused, *filter(modules.is_rotary_constant, tensors)}:
         del tensors[key]
-    found = saved.gather(tensors, settings)
+    found = saved.gather(tensors, settings, base)
     for module, one in found.items():
         saved.check_pairs(module, one)
         saved.name_rows(module, one, settings)
@@ -74,10 +81,12 @@ def _read(path: Path, settings: LoraConfig, warnings: list[str]) -> dict[str, Sa
 def _fit(
     found: dict[str, Saved], settings: LoraConfig, base: BaseDescription
 ) -> tuple[dict[str, Parts], dict[str, float], int]:
-    """Parts and scales by unfused module, and the vocabulary's size."""
+    """Parts and scales by the base's modules, and the vocabulary's size."""
     if base.tied_head:
         vocabulary.tie(found, settings)
     whole = {module: s.parts | s.own for module, s in found.items() if s.parts or s.own}
+    if base.vllm:
+        vllm.check_parts(whole)
     size = vocabulary.size_of(whole, base)
     if size < min(base.vocab_size, base.tokenizer_size):
         raise Mismatch(f"this adapter's vocabulary has {size} tokens, and {base.vocab_size} in")
@@ -86,7 +95,7 @@ def _fit(
 
     parts: dict[str, Parts] = {}
     for module, tensors in whole.items():
-        members = modules.unfused(module)
+        members = base.members(module)
         if not set(members) <= set(shapes):
             raise Mismatch(f"this adapter changes {found[module].path}, which is not in")
         if BIAS in tensors and members[0] not in base.biases:
@@ -106,7 +115,7 @@ def _fit(
     scales: dict[str, float] = {}
     for module in (module for module in whole if LOW_RANK_A in whole[module]):
         scale = saved.scale_of(module, found[module], settings)
-        scales |= dict.fromkeys(modules.unfused(module), scale)
+        scales |= dict.fromkeys(base.members(module), scale)
     return parts, scales, size
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafleet_adapters import artifact
-from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.files import weights_in
 from lorafleet_adapters.validate import validate
@@ -18,10 +18,11 @@ _SPARE_BYTES = 4 << 30  # with room for torch, which a pickle or a chat template
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    folder = Path(job["folder"])
+    folder, limits = Path(job["folder"]), job["base"].get("vllm")
+    base = BaseDescription(**job["base"] | {"vllm": limits and VllmLimits(**limits)})
     try:
         _cap_memory(_SPARE_BYTES + 4 * weights_in(folder).stat().st_size)
-        contents, summary = validate(folder, BaseDescription(**job["base"]))
+        contents, summary = validate(folder, base)
     except MemoryError as error:
         raise Refusal(Reason.TOO_LARGE, "reading the adapter took too much memory.") from error
     except PermissionError as error:

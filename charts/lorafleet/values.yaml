@@ -14,6 +14,8 @@ pools:
 
 # A key of a pool replaces the whole of that key here. So does a key of one of its nodeGroups.
 poolDefaults:
+  # Or vllm, for a stock vLLM beside our sidecar. `image`, `args` and `resources` are then vLLM's.
+  engine: lorafleet
   revision: ""
   servedModelName: ""
   replicas: 1
@@ -46,6 +48,14 @@ poolDefaults:
   autoscaling: {}
   # One Deployment each, such as {t4: {dtype: float16, nodeSelector: {...}}, a100: {...}}.
   nodeGroups: {}
+
+# For pools with `engine: vllm`.
+vllm:
+  gpuImage: vllm/vllm-openai:v0.32.0
+  cpuImage: vllm/vllm-openai-cpu:v0.32.0-x86_64
+  # Writing an adapter for vLLM takes several times its size in memory, so there is no limit.
+  sidecarResources:
+    requests: {cpu: 250m, memory: 768Mi}
 
 router:
   replicas: 2

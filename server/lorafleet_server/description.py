@@ -1,23 +1,44 @@
 """What validation is told of a base."""
 
+from typing import Protocol
+
 from lorafleet_adapters.base import BaseDescription, template_digest
 from lorafleet_server.models.locate import Model
 from lorafleet_server.text.tokenizer import Tokenizer
 
 
+class Layers(Protocol):
+    """Modules by their canonical names, and the shapes of their weights."""
+
+    @property
+    def tied_head(self) -> bool: ...
+
+    def linears(self) -> dict[str, list[int]]: ...
+
+    def other_weights(self) -> dict[str, list[int]]: ...
+
+    def biases(self) -> list[str]: ...
+
+
 def describe(
     name: str, model: Model, tokenizer: Tokenizer, served_name: str | None = None
 ) -> BaseDescription:
-    config, vocabulary = model.config, tokenizer.vocabulary
+    return describe_layers(name, served_name or name, model.fingerprint, model.config, tokenizer)
+
+
+def describe_layers(
+    name: str, served_name: str, fingerprint: str, layers: Layers, tokenizer: Tokenizer
+) -> BaseDescription:
+    vocabulary = tokenizer.vocabulary
     templates = (tokenizer.own_template, tokenizer.template.source if tokenizer.template else None)
     return BaseDescription(
         name=name,
-        served_name=served_name or name,
-        fingerprint=model.fingerprint,
-        linears=config.linears(),
-        other_weights=config.other_weights(),
-        biases=config.biases(),
-        tied_head=config.tied_head,
+        served_name=served_name,
+        fingerprint=fingerprint,
+        linears=layers.linears(),
+        other_weights=layers.other_weights(),
+        biases=layers.biases(),
+        tied_head=layers.tied_head,
         tokenizer_size=vocabulary.size,
         adds_prefix=tokenizer.encode("a")[:1] != tokenizer.encode("a", False)[:1],
         added_tokens=vocabulary.added_tokens,

@@ -37,6 +37,13 @@ EVERYTHING = {
             "replicas": 2,
             "nodeGroups": GROUPS,
         },
+        "theirs": {
+            "model": "a/b",
+            "engine": "vllm",
+            "revision": "v2",
+            "args": ["--max-lora-rank=128", "--host=0.0.0.0"],
+            "nodeGroups": {"gpu": {"gpus": 1}, "cpu": {}, "old": {"image": "acme/vllm:1"}},
+        },
         "123": {
             "model": "a/b",
             "args": ["--max-model-len", "99"],
@@ -107,6 +114,29 @@ def test_a_pool_spans_node_groups_with_their_own_image_dtype_and_count():
     )
 
 
+def test_vllm_listens_on_loopback_and_outlives_the_sidecar_that_has_the_port():
+    objects = render(EVERYTHING)
+    pods = [
+        objects["Deployment", f"ai-lorafleet-theirs--{group}"]["spec"]["template"]["spec"]
+        for group in ("gpu", "cpu", "old")
+    ]
+    images = [pod["initContainers"][0]["image"].partition(":")[0] for pod in pods]
+    assert images == ["vllm/vllm-openai", "vllm/vllm-openai-cpu", "acme/vllm"]
+    (vllm,), (sidecar,) = pods[0]["initContainers"], pods[0]["containers"]
+    assert vllm["restartPolicy"] == "Always" and "ports" not in vllm
+    assert (sidecar["image"], sidecar["ports"][0]["name"]) == ("acme/lorafleet:1-cpu", "http")
+    assert vllm["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert "limits" not in sidecar["resources"]
+    # The last of a flag holds.
+    theirs, ours = (dict(word.partition("=")[::2] for word in c["args"]) for c in (vllm, sidecar))
+    assert ours["--vllm-url"] == f"http://127.0.0.1:{theirs['--port']}"
+    assert (theirs["--host"], theirs["--max-lora-rank"]) == ("127.0.0.1", "128")
+    assert theirs["--revision"] == ours["--revision"] == "v2"
+    seen, own = ({m["mountPath"]: m["name"] for m in c["volumeMounts"]} for c in (vllm, sidecar))
+    assert seen[ours["--adapter-dir"]] == own[ours["--adapter-dir"]]
+    assert "admin" not in seen.values()
+
+
 def test_a_volume_of_adapters_is_read_only_at_its_source():
     volumes = render(EVERYTHING)["Deployment", "ai-lorafleet-operator"]["spec"]["template"]["spec"][
         "volumes"
@@ -156,6 +186,8 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
         ({"pools": {"big": {"replicas": 2}}}, "model"),
         ({"pools": {"Big_One": {"model": "a/b"}}}, "Big_One"),
         ({"pools": {"default": {"dtype": "half"}}}, "float16"),
+        ({"pools": {"default": {"engine": "vLLM"}}}, "vllm"),
+        ({"pools": {"default": {"nodeGroups": {"t4": {"engine": "vllm"}}}}}, "t4/engine"),
         ({"pools": {"default": {"nodeGroups": {"t4": {"model": "a/b"}}}}}, "t4/model"),
         ({"pools": {"default": {"autoscaling": {"metrics": []}}}}, "maxReplicas"),
         ({"router": {"nodeSelector": {"gpu": True}}}, "string"),

@@ -19,6 +19,7 @@ from lorafleet_adapters.artifact import (
     ROWS,
     Parts,
 )
+from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.reading import keys
 from lorafleet_adapters.reading.config import LoraConfig
 from lorafleet_adapters.reading.keys import Copy
@@ -37,12 +38,14 @@ class Saved:
     own: Parts = field(default_factory=dict)  # a trained copy, from `modules_to_save`
 
 
-def gather(tensors: Mapping[str, NDArray[Any]], settings: LoraConfig) -> dict[str, Saved]:
+def gather(
+    tensors: Mapping[str, NDArray[Any]], settings: LoraConfig, base: BaseDescription
+) -> dict[str, Saved]:
     """By canonical name, which may be a fused one."""
     found: dict[str, Saved] = {}
     for text, tensor in sorted(tensors.items()):
         key = keys.parse(text)
-        saved = found.setdefault(modules.canonical(key.path), Saved(key.path))
+        saved = found.setdefault(base.module_at(key.path), Saved(key.path))
         own = key.part in (REPLACE, BIAS) and key.copy != Copy.BASE and settings.saves(key.path)
         if key.copy == Copy.OWN and not own:
             raise invalid(f"{text} is not among the config's modules_to_save. {USE_ITS_CONFIG}")
@@ -75,7 +78,8 @@ def name_rows(module: str, saved: Saved, settings: LoraConfig) -> None:
     if ROWS not in saved.parts:
         return
     ids, values = settings.trained_tokens(saved.path), saved.parts[ROWS]
-    if module == modules.HEAD and not ids:  # after a resize, a tied head's copy is saved too
+    # After a resize, a tied head's copy is saved too. And an embedding may have another name.
+    if module in (modules.EMBEDDING, modules.HEAD) and not ids:
         ids = settings.trained_tokens(modules.spelled(modules.EMBEDDING))
     if values.shape[:-1] != (len(ids),):
         raise invalid(

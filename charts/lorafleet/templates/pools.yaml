@@ -6,9 +6,12 @@
 {{- range list $.Values.poolDefaults $pool $group }}
 {{- range $key, $value := . }}{{ $_ := set $pod $key $value }}{{ end }}
 {{- end }}
+{{- $vllm := eq $pod.engine "vllm" }}
 {{- if $pod.gpus }}
 {{- $_ := set $pod "resources" (mergeOverwrite (deepCopy $pod.resources) (dict "limits" (dict "nvidia.com/gpu" $pod.gpus))) }}
 {{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
+{{- else if and $vllm (not $pod.resources) }}
+{{- $_ := set $pod "resources" (fromYaml "{requests: {cpu: 2, memory: 8Gi}, limits: {memory: 8Gi}}") }}
 {{- else if not $pod.resources }}
 {{- $_ := set $pod "resources" (fromYaml "{requests: {cpu: 1, memory: 3Gi}, limits: {cpu: 2, memory: 3Gi}}") }}
 {{- end }}
@@ -37,6 +40,9 @@ spec:
       {{- include "lorafleet.spread" $poolSelector | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add 40 $pod.handoverSeconds }}
+      {{- if $vllm }}
+      {{- include "lorafleet.vllmContainers" (list $ $pod) | nindent 6 }}
+      {{- else }}
       containers:
         - name: server
           image: {{ $pod.image | default (include "lorafleet.image" (list $ (ternary "cpu" "cuda" (not $pod.gpus)))) | quote }}
@@ -70,10 +76,17 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: models, mountPath: /models}
             - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+      {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         - {{ merge (dict "name" "models") ($pod.modelCache | default (dict "emptyDir" dict)) | toJson }}
         {{- include "lorafleet.adminVolume" $ | nindent 8 }}
+        {{- if $vllm }}
+        - {name: adapters, emptyDir: {}}
+        - {name: vllm-tmp, emptyDir: {}}
+        # Its processes talk through shared memory, and a container's own 64 MiB is too little.
+        - {name: shm, emptyDir: {medium: Memory}}
+        {{- end }}
 {{- with $pod.autoscaling }}
 ---
 apiVersion: autoscaling/v2

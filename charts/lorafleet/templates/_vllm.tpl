@@ -1,0 +1,87 @@
+{{/* The containers of a pod with `engine: vllm`. Takes (root, the pod's values). */}}
+{{- define "lorafleet.vllmContainers" -}}
+{{- $root := first . -}}
+{{- $pod := last . -}}
+{{- /* The kubelet cannot reach loopback, so the probe runs inside. */ -}}
+{{- $check := list "python3" "-c" "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8001); c.request('GET', '/health'); assert c.getresponse().status == 200" -}}
+# As an init container that keeps running, vLLM is stopped only after the sidecar has drained.
+initContainers:
+  - name: vllm
+    restartPolicy: Always
+    image: {{ $pod.image | default (ternary $root.Values.vllm.cpuImage $root.Values.vllm.gpuImage (not $pod.gpus)) | quote }}
+    command: [vllm, serve]
+    args:
+      - {{ quote $pod.model }}
+      - --enable-lora
+      - --max-lora-rank=64
+      - --max-loras=8
+      - --dtype={{ $pod.dtype }}
+      {{- if not $pod.gpus }}
+      # Or it asks for nearly all of the memory, and does not start.
+      - --kv-cache-memory-bytes=2147483648
+      {{- end }}
+      {{- with $pod.revision }}
+      - {{ print "--revision=" . | quote }}
+      {{- end }}
+      {{- with $pod.servedModelName }}
+      - {{ print "--served-model-name=" . | quote }}
+      {{- end }}
+      {{- with $pod.args }}{{ toYaml . | nindent 6 }}{{ end }}
+      # Last, so that they hold: vLLM's load route asks for no token.
+      - --host=127.0.0.1
+      - --port=8001
+    env:
+      - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "True"}
+      - {name: VLLM_NO_USAGE_STATS, value: "1"}
+      # Its image has no account or home for the pod's user, and torch asks for both.
+      - {name: HOME, value: /tmp}
+      - {name: USER, value: vllm}
+      - {name: HF_HOME, value: /models}
+      {{- include "lorafleet.hubToken" $root.Values.hubTokenSecret | nindent 6 }}
+      {{- with $pod.env }}{{ toYaml . | nindent 6 }}{{ end }}
+    resources: {{ toJson $pod.resources }}
+    {{- include "lorafleet.container" $root | nindent 4 }}
+    startupProbe:
+      exec: {command: {{ toJson $check }}}
+      periodSeconds: 2
+      timeoutSeconds: 10
+      failureThreshold: {{ div (add $pod.startupSeconds 1) 2 }}
+    livenessProbe:
+      exec: {command: {{ toJson $check }}}
+      timeoutSeconds: 10
+      failureThreshold: 6
+    volumeMounts:
+      - {name: vllm-tmp, mountPath: /tmp}
+      - {name: shm, mountPath: /dev/shm}
+      - {name: models, mountPath: /models}
+      - {name: adapters, mountPath: /adapters, readOnly: true}
+containers:
+  - name: sidecar
+    image: {{ include "lorafleet.image" (list $root "cpu") | quote }}
+    args:
+      - sidecar
+      - {{ print "--host=" $root.Values.listenAddress | quote }}
+      - --admin-token-file=/etc/lorafleet/token
+      - --vllm-url=http://127.0.0.1:8001
+      - --adapter-dir=/adapters
+      - --handover-seconds={{ int $pod.handoverSeconds }}
+      {{- with $pod.revision }}
+      - {{ print "--revision=" . | quote }}
+      {{- end }}
+    env:
+      - name: POD_NAME
+        valueFrom:
+          fieldRef: {fieldPath: metadata.name}
+      - {name: HF_HOME, value: /models}
+      {{- include "lorafleet.hubToken" $root.Values.hubTokenSecret | nindent 6 }}
+      {{- with $pod.env }}{{ toYaml . | nindent 6 }}{{ end }}
+    resources: {{ toJson $root.Values.vllm.sidecarResources }}
+    {{- include "lorafleet.container" $root | nindent 4 }}
+    {{- include "lorafleet.serving" (list 8000 "/ready" $pod.startupSeconds) | nindent 4 }}
+    {{- include "lorafleet.drain" $root | nindent 4 }}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+      - {name: models, mountPath: /models}
+      - {name: adapters, mountPath: /adapters}
+      - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+{{- end }}

@@ -1,0 +1,1 @@
+"""`lorafleet sidecar`: makes a stock vLLM a pod like any other."""

@@ -1,0 +1,74 @@
+"""Starts once vLLM has, and serves a pod's routes in front of it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from lorafleet_adapters.store import Store
+from lorafleet_fleet import web
+from lorafleet_fleet.admin.client import admin_client
+from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_server.api.admin_routes import admin_routes
+from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.sidecar.client import Gone, Rejected, vllm_client
+from lorafleet_server.sidecar.forward import Forwarder, engine_gone
+from lorafleet_server.sidecar.loader import VllmLoader
+from lorafleet_server.sidecar.watch import meet, watch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SidecarSettings:
+    vllm_url: str
+    adapter_dir: Path
+    revision: str | None
+    host: str
+    port: int
+    admin_token_file: Path | None
+    handover_seconds: float
+
+
+async def run(settings: SidecarSettings) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(web.bind(settings.host, settings.port))
+        token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
+        vllm = await stack.enter_async_context(vllm_client(settings.vllm_url))
+        folder = settings.adapter_dir / "lorafleet"  # all in it is ours to delete
+        try:
+            base = await meet(vllm, folder, settings.revision)
+            loader = VllmLoader(vllm, folder, base)
+            await loader.begin()
+        except (Gone, Rejected, OSError) as error:
+            raise web.StartupError(f"cannot give vLLM an adapter in {folder}: {error}") from error
+
+        store = stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-pod-"))
+        peers = await stack.enter_async_context(admin_client(token))
+        holdings = Holdings(loader, Store(Path(store)), peers, base)
+        watching = asyncio.create_task(watch(vllm, loader, holdings, folder, settings.revision))
+        stack.callback(watching.cancel)
+
+        app = web.create_app("lorafleet sidecar")
+        pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
+        app.include_router(Forwarder(vllm, loader, holdings).routes(pod_name))
+        app.include_router(admin_routes(holdings, token))
+
+        @app.get("/ready")
+        async def ready() -> dict[str, str]:
+            if not loader.is_up:
+                raise engine_gone("it is not ready")
+            return {"status": "ok"}
+
+        async with web.serving(app, listener) as url:
+            log.info("Serving %s at %s.", base.served_name, url)
+            try:
+                await asyncio.shield(watching)  # requests that are draining still need it
+            except asyncio.CancelledError:
+                await holdings.hand_over(settings.handover_seconds)
+                raise

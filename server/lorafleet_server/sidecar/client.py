@@ -1,0 +1,129 @@
+"""Calls vLLM, and tells a vLLM that is gone from one that says no."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+_REPLY_SECONDS = 10.0
+_LOAD_SECONDS = 500.0  # a load and a probe queue behind requests; the operator waits longer
+_NOT_FINITE = "its log-probabilities are NaN, as when values outgrow the dtype."
+
+
+class Gone(Exception):
+    """vLLM does not answer, or its engine has died."""
+
+
+class Rejected(Exception):
+    """An error from a vLLM that lives on."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+
+@dataclass(frozen=True)
+class Card:
+    root: str  # the Hub id or the path that it was loaded from
+    is_adapter: bool
+
+
+class VllmClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self.url = url.rstrip("/")
+        self._session = session
+
+    async def check_health(self) -> None:
+        async with self._open("/health", None, _REPLY_SECONDS) as reply:
+            if not reply.ok:
+                raise Gone(f"its /health gives {reply.status}")
+
+    async def models(self) -> dict[str, Card]:
+        """By name. The base's come first."""
+        async with self.call("/v1/models", None, _REPLY_SECONDS) as reply:
+            cards = (await reply.json())["data"]
+        return {card["id"]: Card(card["root"], bool(card.get("parent"))) for card in cards}
+
+    async def metrics(self) -> tuple[bytes, str]:
+        """The text, and its content type."""
+        async with self.call("/metrics", None, _REPLY_SECONDS) as reply:
+            return await reply.read(), reply.headers["Content-Type"]
+
+    async def load(self, name: str, folder: Path) -> None:
+        """A name always stands for the same weights, so one that is there already is left."""
+        body = {"lora_name": name, "lora_path": str(folder)}
+        try:
+            async with self.call("/v1/load_lora_adapter", body, _LOAD_SECONDS):
+                pass
+        except Rejected as error:
+            if error.status != 400 or name not in await self.models():
+                raise
+
+    async def unload(self, name: str) -> None:
+        with contextlib.suppress(Rejected):  # it has lost that one
+            async with self.call("/v1/unload_lora_adapter", {"lora_name": name}, _LOAD_SECONDS):
+                pass
+
+    async def probe(self, name: str, prompt: Sequence[int]) -> list[float]:
+        """The best few log-probabilities of the next token. Without them, NaN gives a token too."""
+        body = {"model": name, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 5}
+        body |= {"return_tokens_as_token_ids": True}
+        async with self.call("/v1/completions", body, _LOAD_SECONDS) as reply:
+            answer = await reply.json()
+        if answer["model"] != name:
+            raise Gone("it has lost what it had just loaded")
+        best = list(answer["choices"][0]["logprobs"]["top_logprobs"][0].values())
+        if None in best:  # as NaN is written in vLLM's streams
+            raise Rejected(500, _NOT_FINITE)
+        return sorted(best)
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self, path: str, body: object, seconds: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving the block before the reply's end closes the connection, and vLLM cancels."""
+        async with self._open(path, body, seconds) as reply:
+            if not reply.ok:
+                raise await self.fault(reply.status, await reply.text())
+            yield reply
+
+    async def fault(self, status: int, text: str) -> Rejected:
+        """Reads an error's body. Raises `Gone` for a dead engine, which gives a 500 too."""
+        error: dict[str, Any] = {}
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            error = dict(json.loads(text)["error"])
+        if isinstance(error.get("code"), int):  # as a stream's status is 200 whatever follows
+            status = error["code"]
+        message = str(error.get("message") or text)
+        if message.startswith("Out of range float values"):  # a 400, from writing NaN as JSON
+            return Rejected(500, _NOT_FINITE)
+        if status >= 500:
+            await self.check_health()
+        return Rejected(status, message, error.get("param"))
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, path: str, body: object, seconds: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method = "GET" if body is None else "POST"
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_REPLY_SECONDS)
+        try:
+            async with self._session.request(
+                method, self.url + path, json=body, timeout=timeout
+            ) as reply:
+                yield reply
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Gone(str(error) or "it does not answer in time") from error
+
+
+@contextlib.asynccontextmanager
+async def vllm_client(url: str) -> AsyncIterator[VllmClient]:
+    # vLLM closes a connection that has been idle for 5 s, which must not look like its death.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    async with aiohttp.ClientSession(connector=connector) as session:
+        yield VllmClient(session, url)

@@ -1,0 +1,163 @@
+"""The routes that clients use. A request goes on to vLLM as it came, but for the model's name."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any, Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, model_validator
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_fleet.replies import (
+    BASE_DIGEST,
+    DIGEST_HEADER,
+    POD_HEADER,
+    EventStream,
+    event,
+    model_list,
+    while_connected,
+)
+from lorafleet_fleet.web import ApiError
+from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
+from lorafleet_server.sidecar.loader import BLANK, VllmLoader
+from lorafleet_server.sidecar.watch import give_up
+
+_DATA = b"data: "
+
+
+class Generation(BaseModel, extra="allow"):
+    """vLLM checks the rest."""
+
+    model: str
+    stream: bool | None = None
+    echo: bool | None = None
+    prompt_logprobs: int | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_stops_the_engine(self) -> Self:
+        """With LoRA on, a prompt's log-probabilities do, if another adapter shares the step."""
+        if self.echo or self.prompt_logprobs is not None:
+            name = "echo" if self.echo else "prompt_logprobs"
+            message = f"{name} is not supported. Leave it out."
+            raise ApiError(400, "unsupported_parameter", message, name)
+        return self
+
+
+class _Lost(Gone):
+    """vLLM no longer has the adapter. It shows before any of the answer does."""
+
+
+class Forwarder:
+    def __init__(self, vllm: VllmClient, loader: VllmLoader, holdings: Holdings) -> None:
+        self._vllm = vllm
+        self._loader = loader
+        self._holdings = holdings
+
+    def routes(self, pod_name: str) -> APIRouter:
+        routes, started = APIRouter(), int(time.time())
+
+        @routes.get("/v1/models")
+        async def models() -> dict[str, Any]:
+            base = self._holdings.base.served_name
+            return model_list({base: None, **dict.fromkeys(self._holdings.names(), base)}, started)
+
+        @routes.post("/v1/completions")
+        @routes.post("/v1/chat/completions")
+        async def generate(body: Generation, request: Request) -> Response:
+            return await while_connected(request.receive, self._answer(body, request, pod_name))
+
+        @routes.get("/metrics")
+        async def metrics() -> Response:
+            try:
+                text, kind = await self._vllm.metrics()
+            except (Gone, Rejected) as error:
+                raise engine_gone(error) from error
+            return Response(text, headers={"Content-Type": kind})
+
+        return routes
+
+    async def _answer(self, body: Generation, request: Request, pod_name: str) -> Response:
+        digest = await self._holdings.resolve(body.model, request)
+        headers = {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
+        pieces = self._pieces(request.scope["route"].path, body, digest)
+        first = await anext(pieces)  # waiting for it lets an early fault have its own status
+        if body.stream:
+            return EventStream(first, pieces, headers)
+        await pieces.aclose()
+        return Response(first, headers=headers, media_type="application/json")
+
+    async def _pieces(
+        self, path: str, body: Generation, digest: str | None
+    ) -> AsyncGenerator[bytes]:
+        """The whole reply, or its events."""
+        with self._holdings.answering(digest), self._as_api_errors(body.model, digest):
+            try:
+                async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+            except _Lost:
+                await self._loader.look()
+                async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+
+    async def _ask(self, path: str, body: Generation, digest: str | None) -> AsyncGenerator[bytes]:
+        name = await self._loader.ensure(digest)
+        sent = body.model_dump(exclude_unset=True) | {"model": name}
+        try:
+            async with self._vllm.call(path, sent) as reply:
+                if not body.stream:
+                    whole = _renamed(await reply.json(), name, body.model)
+                    yield json.dumps(whole, separators=(",", ":")).encode()
+                    return
+                partial = b""
+                async for data in reply.content.iter_any():
+                    *events, partial = (partial + data).split(b"\n\n")
+                    # The others are comments, which keep a connection alive.
+                    for text in (e[len(_DATA) :] for e in events if e.startswith(_DATA)):
+                        if text == b"[DONE]":
+                            await reply.read()  # so that the connection can be used again
+                            yield b"data: [DONE]\n\n"
+                            return
+                        if "error" in (chunk := json.loads(text)):
+                            raise await self._vllm.fault(500, text.decode())
+                        yield event(_renamed(chunk, name, body.model))
+                raise Gone("its stream broke off")
+        except Rejected as error:
+            if error.status == 404 and name in str(error):
+                raise _Lost("it has lost the adapter") from error
+            raise
+
+    @contextlib.contextmanager
+    def _as_api_errors(self, model: str, digest: str | None) -> Iterator[None]:
+        try:
+            yield
+        except Gone as error:
+            raise engine_gone(error) from error
+        except Refusal as refusal:  # from loading it again
+            assert digest
+            give_up(self._holdings, digest, refusal)
+            raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.") from refusal
+        except Rejected as error:
+            message = str(error).replace(digest or BLANK, model)
+            if error.status == 503:  # it is shedding load, which is no fault of the adapter's
+                raise engine_gone(error) from error
+            if error.status >= 500:
+                raise ApiError(500, "engine_error", f"Generation failed: {message}") from error
+            raise ApiError(error.status, "invalid_request", message, error.param) from error
+
+
+def _renamed(reply: dict[str, Any], asked: str, shown: str) -> dict[str, Any]:
+    # With VLLM_SKIP_MODEL_NAME_VALIDATION, the base answers for a name that vLLM does not know.
+    if reply["model"] != asked:
+        raise _Lost("it has lost the adapter")
+    if any(choice.get("finish_reason") == "abort" for choice in reply["choices"]):
+        raise Gone("it is shutting down")
+    return reply | {"model": shown}
+
+
+def engine_gone(cause: object) -> ApiError:
+    return ApiError(503, "engine_stopped", f"vLLM cannot answer: {cause}.")

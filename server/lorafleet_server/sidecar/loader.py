@@ -1,0 +1,129 @@
+"""Keeps vLLM holding what the pod offers, through vLLM's restarts.
+
+vLLM knows an adapter by its digest alone, so its prefix cache never mixes two versions, and a
+request for one that it has lost can only fail.
+"""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.modules import kind
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.store import is_intact
+from lorafleet_fleet.admin.messages import Usage
+from lorafleet_server.sidecar import peft_folder
+from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
+from lorafleet_server.sidecar.survey import made_up, probe_prompt
+
+log = logging.getLogger(__name__)
+
+# An adapter of zeros, which answers for the base. On a CPU, vLLM gives a request with no adapter
+# the one in its last slot. And a vLLM that does not list this one has started again.
+BLANK = "lorafleet-base"
+# vLLM's engine dies if it misses a folder, and may yet read one for a request that was cancelled.
+_LINGER_SECONDS = 5.0
+
+
+class VllmLoader:
+    def __init__(self, vllm: VllmClient, folder: Path, base: BaseDescription) -> None:
+        self.is_up = False  # vLLM is healthy, and is the one that was surveyed
+        self._vllm = vllm
+        self._folder = folder
+        self._base = base
+        self._artifacts: dict[str, Path] = {}  # of all that vLLM should hold
+        self._held: set[str] = set()  # loaded and probed, and not seen missing since
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._leaving: dict[str, asyncio.Task[None]] = {}
+
+    async def add(self, digest: str, artifact: Path) -> None:
+        if leaving := self._leaving.pop(digest, None):
+            leaving.cancel()
+        self._artifacts[digest] = artifact
+        try:
+            await self.ensure(digest)
+        except Gone as error:
+            message = f"vLLM cannot take the adapter now: {error}."
+            raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
+
+    def remove(self, digest: str) -> None:
+        self._artifacts.pop(digest, None)
+        self._held.discard(digest)
+        self._turns.pop(digest, None)
+        if digest not in self._leaving:
+            self._leaving[digest] = asyncio.create_task(self._retire(digest))
+
+    def usage(self) -> Usage:
+        return Usage(in_memory=frozenset(self._held))  # vLLM does not tell which it has evicted
+
+    async def ensure(self, digest: str | None) -> str:
+        """Returns vLLM's name for a digest, or for the base, after loading it if it is lacking."""
+        if not self.is_up:
+            raise Gone("it is not ready")
+        if digest is None:
+            return BLANK
+        async with self._turns[digest]:
+            if digest not in self._held:
+                await self._load(digest)
+                self._held.add(digest)
+        return digest
+
+    async def begin(self) -> None:
+        """Marks a vLLM that has just been surveyed."""
+        assert self._base.vllm
+        first = next(m for m in self._base.paths if kind(m) == self._base.vllm.modules[0])
+        peft_folder.write(self._folder / BLANK, made_up(self._base, [first], 0), self._base.paths)
+        await self._vllm.load(BLANK, self._folder / BLANK)
+        self._held.clear()
+        self.is_up = True
+
+    async def look(self) -> bool:
+        """Notes what vLLM has lost, and returns whether it is the one that was marked."""
+        before = set(self._held)  # one that is loaded meanwhile may be missing from the list
+        listed = await self._vllm.models()
+        self._held -= before - listed.keys()
+        if BLANK not in listed:
+            self.is_up = False
+        return BLANK in listed
+
+    def lacking(self) -> set[str]:
+        return self._artifacts.keys() - self._held
+
+    async def _load(self, digest: str) -> None:
+        folder = self._folder_of(digest)
+        await asyncio.to_thread(self._write, digest, self._artifacts[digest], folder)
+        try:
+            await self._vllm.load(digest, folder)
+            await self._vllm.probe(digest, probe_prompt(self._base))
+        except Rejected as error:
+            if not await self.look():
+                raise Gone("it has started again") from error
+            # On a CPU, NaN that is left in a cache block spoils the next request to get it.
+            with contextlib.suppress(Rejected):
+                await self._vllm.probe(BLANK, probe_prompt(self._base))
+            message = f"vLLM cannot generate a token through the adapter: {error}"
+            raise Refusal(Reason.LOAD_FAILED, message, retry=error.status == 404) from error
+
+    def _write(self, digest: str, artifact: Path, folder: Path) -> None:
+        if not is_intact(artifact, digest):
+            raise Refusal(Reason.LOAD_FAILED, "the pod's copy is damaged or gone.", retry=True)
+        pairs = peft_folder.pairs_in(artifact, self._base)
+        try:
+            peft_folder.write(folder, pairs, self._base.paths)
+        except OSError as error:
+            message = f"cannot write the adapter for vLLM: {error}"
+            raise Refusal(Reason.INSUFFICIENT_CAPACITY, message) from error
+
+    async def _retire(self, digest: str) -> None:
+        with contextlib.suppress(Gone):
+            await self._vllm.unload(digest)
+        await asyncio.sleep(_LINGER_SECONDS)
+        shutil.rmtree(self._folder_of(digest), ignore_errors=True)
+        del self._leaving[digest]
+
+    def _folder_of(self, digest: str) -> Path:
+        return self._folder / digest.replace(":", "-")

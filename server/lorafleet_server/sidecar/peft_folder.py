@@ -1,0 +1,73 @@
+"""Writes an adapter as the plainest of PEFT's folders: one rank, and a scale of 1.
+
+So it does not matter which of rsLoRA, `rank_pattern` and `alpha_pattern` a release of vLLM reads.
+"""
+
+import json
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  # gives numpy bfloat16
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+from safetensors.numpy import save
+
+from lorafleet_adapters import vllm
+from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, read_header
+from lorafleet_adapters.base import BaseDescription, Mismatch
+from lorafleet_adapters.modules import EMBEDDING
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.shapes import check_shapes
+
+Pairs = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # A, and B times the scale, by module
+
+
+def pairs_in(artifact: Path, base: BaseDescription) -> Pairs:
+    """Refuses an artifact that was validated for another pool, since vLLM would take it."""
+    assert base.vllm
+    header, weights = read_header(artifact), base.linears | base.other_weights
+    vllm.check_parts(header.shapes)
+    try:
+        for module, parts in header.shapes.items():
+            if module not in weights:
+                raise Mismatch(f"this adapter changes {module}, which is not in")
+            check_shapes(module, parts, weights[module])
+    except Mismatch as difference:
+        raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base.name}.") from None
+    ranks = {module: parts[LOW_RANK_A][0] for module, parts in header.shapes.items()}
+    vllm.check_limits(ranks, header.text, base.vllm)
+    with safe_open(artifact, "numpy") as file:
+        return {
+            module: (
+                file.get_tensor(header.key(module, LOW_RANK_A)),
+                file.get_tensor(header.key(module, LOW_RANK_B)).astype(np.float32) * scale,
+            )
+            for module, scale in header.scales.items()
+        }
+
+
+def write(folder: Path, pairs: Pairs, paths: Mapping[str, str], least_rank: int = 1) -> None:
+    rank, tensors = max([least_rank, *(len(a) for a, _ in pairs.values())]), {}
+    for module, (a, b) in pairs.items():
+        key = "lora_embedding_{}" if module == EMBEDDING else "lora_{}.weight"
+        key, padding = f"base_model.model.{paths[module]}.{key}", (0, rank - len(a))
+        tensors[key.format("A")] = np.pad(a, (padding, (0, 0)))
+        tensors[key.format("B")] = np.pad(b, ((0, 0), padding))
+    targets = [paths[module] for module in pairs]
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    folder.mkdir(parents=True, exist_ok=True)
+    _put(folder / "adapter_model.safetensors", save(tensors))
+    _put(folder / "adapter_config.json", json.dumps(config).encode())
+
+
+def _put(path: Path, data: bytes) -> None:
+    """vLLM reads an evicted adapter again at any time, and half a file would stop its engine."""
+    unfinished = path.with_name(f"incoming-{uuid.uuid4().hex}")
+    try:
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

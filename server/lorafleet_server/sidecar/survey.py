@@ -1,0 +1,125 @@
+"""Learns what vLLM serves, and what it does with an adapter, by asking and by trying.
+
+vLLM loads LoRA for a module that it will never apply, and which those are depends on its release,
+its flags and the architecture. So each kind of module is tried, and counts if the answer moves.
+"""
+
+import asyncio
+import dataclasses
+import json
+import logging
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lorafleet_adapters.base import BaseDescription, VllmLimits
+from lorafleet_adapters.modules import EMBEDDING, kind
+from lorafleet_fleet.web import StartupError
+from lorafleet_server.sidecar import peft_folder
+from lorafleet_server.sidecar.client import Rejected, VllmClient
+from lorafleet_server.sidecar.peft_folder import Pairs
+
+log = logging.getLogger(__name__)
+
+_IMPOSSIBLE_RANK = 1 << 20
+_MOVED = 1e-3  # of a log-probability; what is ignored leaves it the same to the last bit
+_NEEDS = (
+    "It needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=True and no --api-key, and must see "
+    "--adapter-dir at the same path."
+)
+
+
+async def survey(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
+    """`folder` is one that vLLM can read."""
+    try:
+        served_name, card = next(iter((await vllm.models()).items()))
+        max_rank = await _max_rank(vllm, folder)
+    except Rejected as error:
+        raise StartupError(f"vLLM answered {error.status}: {error}. {_NEEDS}") from error
+    base = await _describe(card.root, served_name, revision)
+    kinds: dict[str, list[str]] = {}
+    for module in (*base.linears, EMBEDDING):
+        kinds.setdefault(kind(module), []).append(module)
+    applied = [name for name, found in kinds.items() if await _applies(vllm, folder, base, found)]
+    if not applied:
+        raise StartupError(f"vLLM applies LoRA on no module of {base.name}. Its log may say why.")
+    log.info("vLLM applies ranks up to %d on %s.", max_rank, ", ".join(applied))
+    return dataclasses.replace(base, vllm=VllmLimits(max_rank, applied))
+
+
+def probe_prompt(base: BaseDescription) -> list[int]:
+    """Ordinary tokens, and several, or a change to attention's queries and keys would not show."""
+    return [base.tokenizer_size * tenths // 10 for tenths in range(1, 9)]
+
+
+def made_up(base: BaseDescription, modules: Sequence[str], strength: float) -> Pairs:
+    """Of rank 1. With a strength of 1, each adds about as much as the module itself gives."""
+    random, pairs = np.random.default_rng(0), {}
+    for module in modules:
+        outputs, inputs = base.linears.get(module) or reversed(base.other_weights[module])
+        a = random.standard_normal((1, inputs), np.float32)
+        b = random.standard_normal((outputs, 1), np.float32) * strength
+        pairs[module] = (a if module == EMBEDDING else a / inputs**0.5, b)
+    return pairs
+
+
+async def _describe(name: str, served_name: str, revision: str | None) -> BaseDescription:
+    command = ["-m", f"{__package__}.architecture", name, served_name, *filter(None, [revision])]
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *command, stdout=asyncio.subprocess.PIPE
+    )
+    try:
+        output, _ = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    ended = {"error": f"its process ended with {process.returncode}."}
+    reply: dict[str, Any] = ended if process.returncode else json.loads(output)
+    if "error" in reply:
+        raise StartupError(f"cannot describe {name}: {reply['error']}")
+    return BaseDescription(**reply)
+
+
+async def _max_rank(vllm: VllmClient, folder: Path) -> int:
+    """vLLM tells it only in a refusal."""
+    trial = folder / f"trial-{uuid.uuid4().hex}"
+    try:
+        peft_folder.write(trial, {}, {}, _IMPOSSIBLE_RANK)
+        await vllm.load(trial.name, trial)
+    except Rejected as error:
+        if found := re.search(r"max_lora_rank (\d+)", str(error)):
+            return int(found[1])
+        raise
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+    raise StartupError(f"{vllm.url} loads an adapter that has no weights, which vLLM does not.")
+
+
+async def _applies(
+    vllm: VllmClient, folder: Path, base: BaseDescription, modules: Sequence[str]
+) -> bool:
+    async def answer(strength: float) -> list[float]:
+        trial = folder / f"trial-{uuid.uuid4().hex}"
+        peft_folder.write(trial, made_up(base, modules, strength), base.paths)
+        try:
+            await vllm.load(trial.name, trial)
+            return await vllm.probe(trial.name, probe_prompt(base))
+        finally:
+            await vllm.unload(trial.name)
+            shutil.rmtree(trial)
+
+    try:
+        moves = [abs(x - y) for x, y in zip(await answer(0), await answer(1), strict=False)]
+    except Rejected as error:
+        log.info("vLLM refuses LoRA on %s: %.300s", kind(modules[0]), error)
+        return False
+    if max(moves) <= _MOVED:
+        log.info("vLLM ignores LoRA on %s.", kind(modules[0]))
+    return max(moves) > _MOVED
