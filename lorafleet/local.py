@@ -1,19 +1,19 @@
 """`lorafleet up`: the real reconciler and router, with a folder and processes for a cluster."""
 
 import asyncio
+import contextlib
 import json
 import logging
-import secrets
 import shlex
-import tempfile
 from pathlib import Path
 
+from lorafleet.running import announced
 from lorafleet.supervisor import Supervisor
 from lorafleet_fleet import web
 from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.folder import FolderCluster
+from lorafleet_fleet.resource import PROGRESS
 from lorafleet_operator.app import OperatorSettings, operate
-from lorafleet_operator.status import PROGRESS
 from lorafleet_router.app import route
 
 log = logging.getLogger(__name__)
@@ -22,22 +22,19 @@ _PATIENCE_SECONDS = 20  # for slow sources, before the first request is shown wi
 
 
 async def up(folder: Path, model: str, host: str, port: int, replicas: int, dtype: str) -> None:
-    with (
-        tempfile.TemporaryDirectory(prefix="lorafleet-up-") as state,
-        web.bind(host, port) as public,
-        web.bind("127.0.0.1", 0) as private,
-    ):
-        token_file = Path(state, "admin-token")
-        token_file.write_text(secrets.token_hex(32))
+    with contextlib.ExitStack() as stack:
+        public = stack.enter_context(web.bind(host, port))
+        private = stack.enter_context(web.bind("127.0.0.1", 0))
         address, port = public.getsockname()[:2]
         url = web.url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
+        token_file = stack.enter_context(announced(url))
         cluster = FolderCluster(folder)
         cluster.scan()
         log.info("Watching %s, which has %d adapters.", folder, len(cluster.adapters))
         cluster.members["router"] = Member("router", url, None, "")
         pods = Supervisor(cluster, [model, "--dtype", dtype], replicas, token_file)
         settings = OperatorSettings(
-            admin_token_file=token_file, local_root=folder, store=f"{state}/store"
+            admin_token_file=token_file, local_root=folder, store=f"{token_file.parent}/store"
         )
 
         async def reconcile() -> None:

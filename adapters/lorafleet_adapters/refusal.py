@@ -19,6 +19,7 @@ class Reason(StrEnum):
     INSUFFICIENT_CAPACITY = "InsufficientCapacity"
     LOAD_FAILED = "LoadFailed"
     CHECK_FAILED = "CheckFailed"
+    CANARY_WITHDRAWN = "CanaryWithdrawn"
     SUSPENDED = "Suspended"
 
 

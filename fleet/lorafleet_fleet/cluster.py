@@ -1,8 +1,14 @@
 """What the operator and the router watch. Kubernetes fills it, or a folder of manifests does."""
 
+import base64
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from lorafleet_adapters.reading.text import decode
+from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.resource import LoraAdapter, Status
 
@@ -16,6 +22,7 @@ class Member:
     pool: str | None  # None for a router
     created: str
     node: str = ""
+    leaving: bool = False  # it gets no more requests, and still offers its artifacts
 
 
 class Cluster(ABC):
@@ -31,3 +38,24 @@ class Cluster(ABC):
 
     @abstractmethod
     async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None: ...
+
+    @abstractmethod
+    async def read_secret(self, name: str) -> dict[str, str]:
+        """Its keys as they are now, or a `Refusal`."""
+
+
+def secret_keys(name: str, body: Mapping[str, Any] | None) -> dict[str, str]:
+    """From a Secret as the API server or a manifest has it, or from None if there is none."""
+    if body is None:
+        message = f"there is no Secret {name}. Create it, or name another."
+        raise Refusal(Reason.SOURCE_FORBIDDEN, message)
+    keys = {}
+    try:
+        for key, value in body.get("data", {}).items():
+            data = base64.b64decode("".join(value.split()), validate=True)
+            with contextlib.suppress(UnicodeError):  # a keystore, say, that is there for others
+                keys[key] = decode(data)
+        return keys | {key: str(value) for key, value in body.get("stringData", {}).items()}
+    except (ValueError, AttributeError):
+        message = f"the Secret {name} cannot be read. Its `data` must map keys to base64."
+        raise Refusal(Reason.SOURCE_FORBIDDEN, message) from None

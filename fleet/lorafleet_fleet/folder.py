@@ -7,8 +7,14 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from lorafleet_fleet.cluster import Cluster
-from lorafleet_fleet.manifests import Manifest, ManifestError, is_manifest_file, read_manifests
+from lorafleet_fleet.cluster import Cluster, secret_keys
+from lorafleet_fleet.manifests import (
+    Manifest,
+    ManifestError,
+    ManifestFile,
+    is_manifest_file,
+    read_file,
+)
 from lorafleet_fleet.resource import LoraAdapter, Status
 
 log = logging.getLogger(__name__)
@@ -21,7 +27,7 @@ class FolderCluster(Cluster):
         super().__init__()
         self._folder = folder
         self._stamps: dict[Path, tuple[int, int]] = {}
-        self._files: dict[Path, list[Manifest]] = {}
+        self._files: dict[Path, ManifestFile] = {}
         self._saves: dict[Path, str] = {}  # when each was last read
         self._homes: dict[str, Path] = {}  # the file that each object is from
 
@@ -41,7 +47,7 @@ class FolderCluster(Cluster):
         self._stamps = stamps
         for path in saved:
             try:
-                self._files[path] = read_manifests(path)
+                self._files[path] = read_file(path)
                 self._saves[path] = str(stamps[path])
             except ManifestError as error:
                 log.error("%s. Nothing in that file was applied.", error)
@@ -49,7 +55,9 @@ class FolderCluster(Cluster):
 
         known = {adapter.name: adapter for adapter in self.adapters.values()}
         found: dict[str, tuple[Path, LoraAdapter]] = {}
-        entries = [(path, m.metadata.name, m) for path, file in self._files.items() for m in file]
+        entries = [
+            (path, m.metadata.name, m) for path, file in self._files.items() for m in file.manifests
+        ]
         # A name stays with its file, so that a copied manifest does not take it over.
         for path, name, manifest in sorted(entries, key=lambda e: self._homes.get(e[1]) != e[0]):
             if name in found:
@@ -73,6 +81,10 @@ class FolderCluster(Cluster):
 
     async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
         """The reconciler's own log is the only place for events here."""
+
+    async def read_secret(self, name: str) -> dict[str, str]:
+        found = (file.secrets[name] for file in self._files.values() if name in file.secrets)
+        return secret_keys(name, next(found, None))
 
     def _look(self) -> dict[Path, tuple[int, int]]:
         stamps = {}

@@ -18,9 +18,10 @@ from typing import Any, Generic, TypeVar
 import kubernetes
 from kubernetes.client import ApiException
 
+from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import resource
-from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.cluster import Cluster, Member, secret_keys
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
 from lorafleet_fleet.web import StartupError, url_of
 
@@ -65,7 +66,7 @@ class Mirror(Generic[T]):
             return
         self._versions[uid] = version
         try:
-            item = None if deleted or "deletionTimestamp" in body["metadata"] else self._parse(body)
+            item = None if deleted else self._parse(body)
         except (KeyError, ValueError) as error:  # only a CRD from another release lets this in
             log.error(
                 "%r cannot be read, and is left as it was: %r", body["metadata"]["name"], error
@@ -77,8 +78,10 @@ class Mirror(Generic[T]):
             self._items[uid] = item
 
 
-def parse_adapter(body: Body) -> LoraAdapter:
+def parse_adapter(body: Body) -> LoraAdapter | None:
     metadata = body["metadata"]
+    if "deletionTimestamp" in metadata:
+        return None
     return LoraAdapter(
         uid=metadata["uid"],
         name=metadata["name"],
@@ -92,29 +95,36 @@ def parse_adapter(body: Body) -> LoraAdapter:
     )
 
 
+def port_of(pod: Body) -> int:
+    ports = (port for c in pod["spec"]["containers"] for port in c.get("ports", []))
+    return next((p["containerPort"] for p in ports if p.get("name") == "http"), _DEFAULT_PORT)
+
+
 def parse_member(pod: Body) -> Member | None:
     labels, status = pod["metadata"].get("labels", {}), pod.get("status", {})
     ready = any(
         c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])
     )
     ours = resource.POOL_LABEL in labels or resource.ROUTER_LABEL in labels
-    if not (ours and ready and status.get("podIP")):
+    leaving = "deletionTimestamp" in pod["metadata"]
+    if not (ours and ready and status.get("podIP")) or (
+        leaving and resource.ROUTER_LABEL in labels
+    ):
         return None
-    ports = (port for c in pod["spec"]["containers"] for port in c.get("ports", []))
-    port = next((p["containerPort"] for p in ports if p.get("name") == "http"), _DEFAULT_PORT)
     return Member(
         name=pod["metadata"]["name"],
-        url=url_of(status["podIP"], port),
+        url=url_of(status["podIP"], port_of(pod)),
         pool=None if resource.ROUTER_LABEL in labels else labels[resource.POOL_LABEL],
         created=pod["metadata"]["creationTimestamp"],
         node=pod["spec"].get("nodeName", ""),
+        leaving=leaving,
     )
 
 
 class KubeCluster(Cluster):
     def __init__(self, namespace: str | None) -> None:
         super().__init__()
-        self.namespace = _log_in(namespace)
+        self.namespace = log_in(namespace)
         self._core: Any = kubernetes.client.CoreV1Api()
         self._custom: Any = kubernetes.client.CustomObjectsApi()
         self._where = (resource.GROUP, resource.VERSION, self.namespace, resource.PLURAL)
@@ -181,6 +191,29 @@ class KubeCluster(Cluster):
         post = self._core.create_namespaced_event
         await asyncio.to_thread(post, self.namespace, event, _request_timeout=_REQUEST_SECONDS)
 
+    async def read_secret(self, name: str) -> dict[str, str]:
+        def read() -> Body:
+            options = {"_preload_content": False, "_request_timeout": _REQUEST_SECONDS}
+            reply = self._core.read_namespaced_secret(name, self.namespace, **options)
+            body: Body = json.loads(reply.data)
+            return body
+
+        try:
+            body = await in_own_thread(read)
+        except Exception as error:
+            status = getattr(error, "status", None)
+            if status == 404:
+                return secret_keys(name, None)
+            if status == 403:
+                message = (
+                    f"the operator may not read the Secret {name}. Add it to the chart's "
+                    "sources.allowedSecrets, or to the operator's Role."
+                )
+                raise Refusal(Reason.SOURCE_FORBIDDEN, message) from None
+            message = f"the Secret {name} could not be read: {status or type(error).__name__}."
+            raise Refusal(Reason.SOURCE_UNAVAILABLE, message) from None
+        return secret_keys(name, body)
+
     def _on_list(self, plural: str, listing: Body) -> None:
         self._mirrors[plural].apply_list(listing)
         self.listed = all(mirror.listed_at for mirror in self._mirrors.values())
@@ -215,7 +248,7 @@ class KubeCluster(Cluster):
             time.sleep(1)
 
 
-def _log_in(namespace: str | None) -> str:
+def log_in(namespace: str | None) -> str:
     """Loads the pod's or the user's credentials, and returns the namespace to work in."""
     try:
         kubernetes.config.load_incluster_config()

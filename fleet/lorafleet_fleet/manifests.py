@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +41,12 @@ class Manifest(BaseModel):
     status: object = None  # as `kubectl get -o yaml` leaves it
 
 
+@dataclass(frozen=True)
+class ManifestFile:
+    manifests: list[Manifest]
+    secrets: dict[str, dict[str, Any]]  # by name, and decoded only if a source names them
+
+
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML lets a repeated key win, so a forgotten `---` would lose a whole object."""
@@ -62,15 +69,23 @@ def is_manifest_file(path: Path) -> bool:
 
 
 def read_manifests(path: Path) -> list[Manifest]:
+    return read_file(path).manifests
+
+
+def read_file(path: Path) -> ManifestFile:
     """Objects of other kinds, which may share the folder, are passed over."""
     line = 1
     try:
-        loader, manifests = _Loader(decode(path.read_bytes())), []
+        loader, file = _Loader(decode(path.read_bytes())), ManifestFile([], {})
         while loader.check_node() and (node := loader.get_node()):
             line = node.start_mark.line + 1
             for document in _ours(loader.construct_document(node)):
-                manifests.append(Manifest.model_validate(document, by_alias=True, by_name=False))
-        return manifests
+                if document.get("kind") != "Secret":
+                    manifest = Manifest.model_validate(document, by_alias=True, by_name=False)
+                    file.manifests.append(manifest)
+                elif isinstance(metadata := document.get("metadata"), dict):
+                    file.secrets[str(metadata.get("name"))] = document
+        return file
     except ValidationError as error:
         problem = f"in the object at line {line}, {describe_problem(error.errors())}"
     except yaml.MarkedYAMLError as error:
@@ -81,7 +96,7 @@ def read_manifests(path: Path) -> list[Manifest]:
     raise ManifestError(printable(f"{path}: {problem}"))
 
 
-def _ours(document: object) -> Iterator[object]:
+def _ours(document: object) -> Iterator[dict[str, Any]]:
     if document is None:
         return
     if not isinstance(document, dict):
@@ -90,5 +105,5 @@ def _ours(document: object) -> Iterator[object]:
     if kind.endswith("List") and isinstance(document.get("items"), list):
         for item in document["items"]:
             yield from _ours(item)
-    elif not kind or kind.lower() == KIND.lower() or group.startswith(GROUP):
+    elif kind in ("", "Secret") or kind.lower() == KIND.lower() or group.startswith(GROUP):
         yield document

@@ -10,7 +10,7 @@ from lorafleet_fleet.cluster import Member
 @dataclass(frozen=True)
 class Pool:
     base: Base
-    pods: dict[Member, Inventory]  # oldest first; pods with another base are left out
+    pods: dict[Member, Inventory]  # oldest first; without those that leave or have another base
 
     def holders(self, digest: str) -> list[Member]:
         return [pod for pod, inventory in self.pods.items() if digest in inventory.pins]
@@ -19,6 +19,8 @@ class Pool:
 def group(inventories: Mapping[Member, Inventory]) -> dict[str, Pool]:
     pools: dict[str, Pool] = {}
     for pod in sorted(inventories, key=lambda pod: (pod.created, pod.name)):
+        if pod.leaving:
+            continue
         inventory = inventories[pod]
         pool = pools.setdefault(pod.pool or "", Pool(inventory.base, {}))
         if inventory.base.fingerprint == pool.base.fingerprint:

@@ -22,10 +22,19 @@ API_VERSION = f"{GROUP}/{VERSION}"
 POOL_LABEL = f"{GROUP}/pool"
 ROUTER_LABEL = f"{GROUP}/router"
 RECONCILE_ANNOTATION = f"{GROUP}/reconcile"
+# The reasons of the Ready condition that are no refusal's.
+SERVING = "Serving"
+FETCHING, LOADING, CHECKING, ROUTING = PROGRESS = ("Fetching", "Loading", "Checking", "Routing")
+CANARY_ERRORS = 3  # of the engine, that withdraw a canary
 
 # The API server checks each rule in CEL, and `lorafleet up` checks it here, in the same words.
-_URI = "^(hf://[^/]+/[^/]+|file:///|[.]/)"
-_URI_MESSAGE = "must be hf://org/repo, file:///path or ./path"
+_URI = "^((hf|oci)://[^/]+/[^/]+|(s3|gs|az|https?)://[^/]|file:///|[.]/)"
+_URI_MESSAGE = (
+    "must be hf://org/repo, oci://registry/repo, s3://, gs://, az://, https://, http://, "
+    "file:///path or ./path"
+)
+_INTERVAL = "^([0-9]{1,4}h)?([0-9]{1,4}m)?([0-9]{1,5}s)?$"
+_INTERVAL_MESSAGE = "must be a time of at least 1s, such as 30s, 5m or 1h30m"
 _PARENT = "(^|/)[.][.](/|$)|^/"
 _PARENT_MESSAGE = "must be a relative path without '..'"
 _REVISION_MESSAGE = "only an hf:// source has a revision"
@@ -48,6 +57,13 @@ class _Model(BaseModel):
     )
 
 
+class SecretRef(_Model):
+    """A Secret in the same namespace."""
+
+    name: str = Field(max_length=253, pattern="^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")
+    """The Secret's name."""
+
+
 class SourceSpec(_Model):
     """Where the adapter's files are."""
 
@@ -60,7 +76,7 @@ class SourceSpec(_Model):
     uri: str = Field(
         max_length=2048, json_schema_extra=_cel(f"self.matches('{_URI}')", _URI_MESSAGE)
     )
-    """hf://org/repo, or a folder under the operator's local root as file:///path or ./path."""
+    """hf://, s3://, gs://, az://, https:// or oci://, or a folder as file:///path or ./path."""
     revision: str | None = Field(default=None, min_length=1, max_length=255)
     """A branch, tag or commit on the Hub. It is pinned to a commit when it is fetched."""
     subfolder: str | None = Field(
@@ -69,6 +85,34 @@ class SourceSpec(_Model):
         json_schema_extra=_cel(f"!self.matches('{_PARENT}')", _PARENT_MESSAGE),
     )
     """The folder within the source that holds adapter_config.json."""
+    secret_ref: SecretRef | None = None
+    """Its credentials, in place of the operator's own."""
+    poll_interval: str | None = Field(
+        default=None,
+        max_length=16,
+        json_schema_extra=_cel(
+            f"self.matches('{_INTERVAL}') && self.matches('[1-9]')", _INTERVAL_MESSAGE
+        ),
+    )
+    """How often to look for a new version, such as 5m. Never, if absent."""
+
+    @property
+    def is_local(self) -> bool:
+        return self.uri.startswith(("file://", "./"))
+
+    @property
+    def poll_seconds(self) -> int:
+        parts = re.findall("([0-9]+)([hms])", self.poll_interval or "")
+        return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in parts)
+
+    @field_validator("poll_interval", mode="before")
+    @classmethod
+    def _is_a_time(cls, text: object) -> object:
+        if text is not None and not (
+            re.fullmatch(_INTERVAL, str(text)) and re.search("[1-9]", str(text))
+        ):
+            raise ValueError(_INTERVAL_MESSAGE)
+        return text
 
     @field_validator("uri")
     @classmethod
@@ -123,6 +167,14 @@ class Check(_Model):
         return self
 
 
+class CanarySpec(_Model):
+    """A second version, which gets a share of the requests."""
+
+    source: SourceSpec
+    percent: int = Field(default=10, ge=0, le=100)
+    """Its share. Requests with the same `user` all go the same way."""
+
+
 class Spec(_Model):
     """What to serve, and where."""
 
@@ -146,9 +198,10 @@ class Spec(_Model):
     ] = 2
     """How many pods hold it: a number, or a percentage of the pool. At most all of them."""
     digest: str | None = Field(default=None, pattern=DIGEST_PATTERN)
-    """Serve exactly this artifact: one from status.history, or what the source gives."""
+    """Serve exactly this artifact: one that the status names, or what the source gives."""
     checks: list[Check] = Field(default_factory=list, max_length=16)
     """A version gets traffic only after it has passed these."""
+    canary: CanarySpec | None = None
     suspend: bool = Field(default_factory=bool)
     """Keep the version that is served, whatever else changes. Pods still get it back."""
 
@@ -192,11 +245,26 @@ class PastVersion(_Model):
     source: SourceSpec
     """Where it was fetched from."""
     revision: str | None = None
-    """The commit that it was fetched at."""
+    """The commit, or the state of the files, that it was fetched at."""
     rank: int
     """Its largest rank."""
     size_bytes: int
     """The artifact's size."""
+
+
+class CanaryStatus(PastVersion):
+    """The version that gets a share of the requests, or that did until it was withdrawn."""
+
+    digest: str
+    """Its artifact."""
+    pool: str
+    """The pool that serves it."""
+    input_hash: str
+    """A hash of what it was made from."""
+    percent: int
+    """Its share."""
+    withdrawn: bool = Field(default_factory=bool)
+    """Whether engine errors have ended it. It stays so until its source or the base changes."""
 
 
 class Status(_Model):
@@ -224,7 +292,7 @@ class Status(_Model):
     source: SourceSpec | None = None
     """Where it was fetched from, and is fetched again if every copy is lost."""
     revision: str | None = None
-    """The commit that it was fetched at, for a source that has commits."""
+    """The commit, or the state of the files, that it was fetched at."""
     rank: int | None = None
     """Its largest rank."""
     size_bytes: int | None = None
@@ -232,6 +300,7 @@ class Status(_Model):
     # The API server needs a bound to price the CEL rules inside.
     history: list[PastVersion] = Field(default_factory=list, max_length=10)
     """The last three versions that were served, newest first."""
+    canary: CanaryStatus | None = None
     ready_replicas: int = Field(default_factory=int)
     """How many pods hold it and have generated a token through it."""
     desired_replicas: int = Field(default_factory=int)
@@ -258,6 +327,14 @@ class LoraAdapter:
     @property
     def wanted_name(self) -> str:
         return self.spec.served_name or self.name
+
+    @property
+    def trial(self) -> str | None:
+        """Names the canary's run, if one is on, so that no other's errors count against it."""
+        canary = self.status.canary
+        if canary is None or canary.withdrawn:
+            return None
+        return f"{self.uid}/{canary.input_hash}/{canary.digest}"
 
     @property
     def seniority(self) -> tuple[str, str]:

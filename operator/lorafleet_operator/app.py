@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.store import Store
 from lorafleet_fleet import web
@@ -13,7 +14,9 @@ from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster import Cluster
+from lorafleet_operator.keeping import BucketKeeper, FolderKeeper, Keeper
 from lorafleet_operator.reconcile import Reconciler
+from lorafleet_operator.secrets import Secrets
 from lorafleet_operator.supply import Supply
 
 
@@ -34,17 +37,27 @@ async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorS
         raise web.StartupError(message)
     token = AdminToken(settings.admin_token_file, address)
     async with contextlib.AsyncExitStack() as stack:
-        folder = Path(
-            settings.store
-            or stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-store-"))
+        in_bucket = "://" in (settings.store or "")
+        folder = (None if in_bucket else settings.store) or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="lorafleet-store-")
         )
-        pipeline = Pipeline(Store(folder))
+        pipeline = Pipeline(Store(Path(folder)))
         stack.push_async_callback(pipeline.close)
         app, routes = web.create_app("lorafleet operator"), admin_router(token)
         offer_artifacts(routes, pipeline.store)
         app.include_router(routes)
-        url = await stack.enter_async_context(web.serving(app, listener))
         admin = await stack.enter_async_context(admin_client(token))
+        secrets = Secrets(cluster, settings.default_secret)
+        keeper: Keeper
+        try:
+            if settings.store and in_bucket:
+                bucket = Bucket(settings.store, secrets.defaults)
+                keeper = BucketKeeper(bucket, pipeline.store, admin, cluster.changes)
+            else:
+                keeper = FolderKeeper(pipeline.store, admin, cluster.changes)
+        except (ValueError, OSError) as error:
+            raise web.StartupError(f"cannot use that --store: {error}") from error
+        url = await stack.enter_async_context(web.serving(app, listener))
         url = (settings.advertise_url or url).rstrip("/")
-        supply = Supply(pipeline, admin, settings.local_root, url, cluster.changes)
+        supply = Supply(pipeline, keeper, secrets, admin, settings.local_root, url)
         await Reconciler(cluster, admin, supply).run()

@@ -15,7 +15,7 @@ from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.placement import Load, Unload, Wanted, place
-from lorafleet_operator.status import no_room, route_of
+from lorafleet_operator.status import no_room
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.version import Version
 
@@ -34,7 +34,7 @@ class _Attempt:
 
     move: Load | Unload
     boot_id: str
-    inputs: frozenset[tuple[str, int, str]]
+    inputs: frozenset[tuple[object, ...]]
 
 
 class Mover:
@@ -45,6 +45,7 @@ class Mover:
         self._pods = pods
         self._supply = supply
         self._jobs: Jobs[_Attempt, None] = Jobs(changes)
+        self._releases: Jobs[Unload, None] = Jobs(changes)
 
     def converge(
         self, claims: Sequence[Claim], pools: Mapping[str, Pool], routed: Collection[Route] | None
@@ -53,14 +54,22 @@ class Mover:
 
         Nothing in `routed` is given up. None means that a router's view is unknown.
         """
+        secrets = self._supply.secrets
         by_route: dict[Route, list[Claim]] = defaultdict(list)
         for claim in claims:
-            by_route[route_of(claim.version)].append(claim)
+            by_route[claim.version.route].append(claim)
 
         def attempt(move: Load | Unload, pool: str) -> _Attempt:
             claimants = by_route.get(Route(pool=pool, digest=move.digest), [])
             inputs = {
-                (c.adapter.uid, c.adapter.generation, c.version.input_hash) for c in claimants
+                (
+                    c.adapter.uid,
+                    c.adapter.generation,
+                    c.version.input_hash,
+                    c.version.revision,
+                    secrets.changes(c.version.source),
+                )
+                for c in claimants
             }
             return _Attempt(move, pools[pool].pods[move.pod].boot_id, frozenset(inputs))
 
@@ -98,10 +107,24 @@ class Mover:
                     self._jobs.ensure(attempt(move, name), work)
                 elif route in wanted or (routed is not None and route not in routed):
                     self._jobs.ensure(attempt(move, name), functools.partial(self._unload, move))
+        self._release_leavers(by_route, pools)
         return troubles
 
     def close(self) -> None:
         self._jobs.keep_only(())
+        self._releases.keep_only(())
+
+    def _release_leavers(self, wanted: Collection[Route], pools: Mapping[str, Pool]) -> None:
+        """A pod that is leaving waits until it has no pins, so each goes once a peer has it."""
+        moves = set()
+        for pod, inventory in self._pods.reports.items():
+            if pod.leaving and (pool := pools.get(name := pod.pool or "")):
+                for digest in inventory.pins:
+                    if pool.holders(digest) or Route(pool=name, digest=digest) not in wanted:
+                        moves.add(Unload(pod, digest))
+        self._releases.keep_only(moves)
+        for move in moves:
+            self._releases.ensure(move, functools.partial(self._unload, move))
 
     async def _load(self, move: Load, version: Version, pool: Pool) -> None:
         peers = [pod.url for pod, held in self._pods.reports.items() if move.digest in held.pins]

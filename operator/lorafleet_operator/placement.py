@@ -1,11 +1,14 @@
 """Which pods hold which digests."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.cluster import Member
+
+_SHIFTS_AT_ONCE = 8
+_TAKERS = 2  # the emptiest pods that are tried, since a pool that cannot even out tries each pass
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,51 @@ def place(
 
     for pod, inventory in pods.items():
         moves += [Unload(pod, digest) for digest in inventory.pins if digest not in by_digest]
+    if not moves and not begun:
+        return [*_shifts(wanted, pods)], no_room
     busy = {(move.pod, move.digest) for move in begun}
     return [move for move in moves if (move.pod, move.digest) not in busy], no_room
+
+
+def _shifts(wanted: Sequence[Wanted], pods: Mapping[Member, Inventory]) -> list[Load]:
+    """Extra copies for the emptiest pods. `place` then gives up those on the fullest."""
+    counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
+    if max(counts.values()) - min(counts.values()) < 2:
+        return []
+    free = {pod: inventory.free_bytes for pod, inventory in pods.items()}
+    unmoved = {item.digest: item for item in wanted}
+    smallest = min(item.size_bytes for item in wanted)
+    holders = defaultdict(list)
+    for pod, inventory in pods.items():
+        for digest in inventory.pins:
+            holders[digest].append(pod)
+
+    def helps(item: Wanted, giver: Member, taker: Member) -> bool:
+        if free[taker] < item.size_bytes or taker in (*holders[item.digest], *item.barred):
+            return False
+        # Or the new copy would be the one to go, for sharing a node.
+        kept = _spread(sorted([*holders[item.digest], taker], key=lambda pod: counts[pod]), [])
+        return kept[item.replicas :] == [giver]
+
+    loads = []
+    for _ in range(_SHIFTS_AT_ONCE):
+        order = sorted(pods, key=lambda pod: counts[pod])
+        options = (
+            (unmoved[digest], giver, taker)
+            for taker in [pod for pod in order if free[pod] >= smallest][:_TAKERS]
+            for giver in reversed(order)
+            if counts[giver] - counts[taker] >= 2
+            for digest in pods[giver].pins
+            if digest in unmoved
+        )
+        if (shift := next((option for option in options if helps(*option)), None)) is None:
+            break
+        item, giver, taker = shift
+        loads.append(Load(taker, unmoved.pop(item.digest).digest, item.names))
+        free[taker] -= item.size_bytes
+        counts[taker] += 1
+        counts[giver] -= 1
+    return loads
 
 
 def _spread(pods: Sequence[Member], holders: Sequence[Member]) -> list[Member]:

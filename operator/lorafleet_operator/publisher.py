@@ -7,9 +7,8 @@ from collections.abc import Mapping
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.cluster import Cluster
-from lorafleet_fleet.resource import LoraAdapter, Status
+from lorafleet_fleet.resource import PROGRESS, SERVING, LoraAdapter, Status
 from lorafleet_operator.jobs import Jobs
-from lorafleet_operator.status import PROGRESS, SERVING
 from lorafleet_operator.version import Version
 
 log = logging.getLogger(__name__)
@@ -77,5 +76,6 @@ def _is_mere_progress(old: Status, new: Status) -> bool:
         ready is not None
         and ready.reason in PROGRESS
         and Version.of(old) == Version.of(new)
+        and old.canary == new.canary
         and old.holds("Available") == new.holds("Available")
     )

@@ -16,10 +16,11 @@ from lorafleet_fleet.pools import Pool
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.mover import Claim, Mover
 from lorafleet_operator.publisher import Publisher
-from lorafleet_operator.status import World, next_status, route_of
+from lorafleet_operator.status import next_status
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.targets import Targets
-from lorafleet_operator.version import Version
+from lorafleet_operator.version import Version, served_versions
+from lorafleet_operator.world import World
 
 GRACE_SECONDS = 10.0  # to put back an adapter's only copy, well within what the routers wait
 
@@ -60,11 +61,11 @@ class Reconciler:
 
     def _reconcile(self) -> None:
         adapters, by_name = self._cluster.adapters, pools.group(self._pods.reports)
-        targets = self._targets.resolve(adapters, by_name)
+        targets, canaries = self._targets.resolve(adapters, by_name)
         in_use = [
             Claim(adapter, version)
             for uid, adapter in adapters.items()
-            for version in (targets[uid], Version.of(adapter.status))
+            for version in (targets[uid], canaries.get(uid), *served_versions(adapter))
             if isinstance(version, Version)
         ]
         holders: dict[str, list[str]] = {claim.version.digest: [] for claim in in_use}
@@ -72,11 +73,12 @@ class Reconciler:
         for pod, inventory in self._pods.reports.items():
             for digest in inventory.pins.keys() & holders.keys():
                 holders[digest].append(pod.url)
-        self._supply.keep_only(holders)
+        self._supply.keeper.keep_only(holders)
+        self._supply.secrets.follow(a for a in adapters.values() if not a.status.holds("Ready"))
         claims = [claim for claim in in_use if claim.version.home(by_name)]
         members = self._cluster.members.values()
         routers = {m: self._routers.reports.get(m) for m in members if m.pool is None}
-        routed = {r for names in self._routers.reports.values() for r in names.routes.values()}
+        routed = {r for names in self._routers.reports.values() for r in names.in_use()}
         troubles = self._mover.converge(claims, by_name, routed if all(routers.values()) else None)
 
         world = World(
@@ -85,13 +87,13 @@ class Reconciler:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._publisher.publish(
             {
-                uid: next_status(adapter, targets[uid], world, now)
+                uid: next_status(adapter, targets[uid], world, now, canaries.get(uid))
                 for uid, adapter in adapters.items()
             }
         )
 
     def _overdue(self, claims: list[Claim], by_name: Mapping[str, Pool]) -> set[Route]:
-        routes = (route_of(claim.version) for claim in claims)
+        routes = (claim.version.route for claim in claims)
         absent = {route for route in routes if not by_name[route.pool].holders(route.digest)}
         self._absences.keep_only(absent)
         return {

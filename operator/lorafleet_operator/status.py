@@ -1,66 +1,54 @@
 """From what is known of an adapter to its status. Nothing else decides that one is Ready."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet.admin.messages import Names, Route
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.pools import Pool
-from lorafleet_fleet.resource import Condition, LoraAdapter, Status
-from lorafleet_operator.version import Version
-
-SERVING = "Serving"
-FETCHING, LOADING, CHECKING, ROUTING = PROGRESS = ("Fetching", "Loading", "Checking", "Routing")
-
-Target = Version | Refusal | None  # None while it is being fetched
-
-
-@dataclass(frozen=True)
-class World:
-    pools: Mapping[str, Pool]
-    routers: Mapping[Member, Names | None]  # None for one that does not answer
-    troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
-    overdue: Collection[Route]  # those that no pod has held for a while
-    # By UID, the targets that have yet to pass their checks, and what kept the last try from a pod.
-    unchecked: Mapping[str, Refusal | None]
-
-    def holders(self, version: Version) -> int:
-        pool = version.home(self.pools)
-        return len(pool.holders(version.digest)) if pool else 0
-
-    def trouble(self, version: Version) -> Refusal | None:
-        return self.troubles.get(route_of(version))
-
-    def lagging_routers(self, version: Version) -> list[str]:
-        return sorted(
-            router.name
-            for router, names in self.routers.items()
-            if not names or names.routes.get(version.served_name) != route_of(version)
-        )
+from lorafleet_adapters.sources.location import shown
+from lorafleet_fleet.resource import (
+    CHECKING,
+    FETCHING,
+    LOADING,
+    ROUTING,
+    SERVING,
+    CanaryStatus,
+    Condition,
+    LoraAdapter,
+    SourceSpec,
+    Status,
+)
+from lorafleet_operator import canaries
+from lorafleet_operator.version import Target, Version, is_settled
+from lorafleet_operator.world import World
 
 
-def route_of(version: Version) -> Route:
-    return Route(pool=version.pool, digest=version.digest)
+class _Holdup(NamedTuple):
+    """Why it is not Ready."""
+
+    reason: str
+    message: str
+    stalled: bool = False  # a retry cannot help
 
 
-def is_settled(adapter: LoraAdapter, version: Version) -> bool:
-    """Whether Ready has been written for this generation and this version."""
-    status = adapter.status
-    current = status.observed_generation == adapter.generation
-    return current and Version.of(status) == version and status.holds("Ready")
-
-
-def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) -> Status:
+def next_status(
+    adapter: LoraAdapter, target: Target, world: World, now: str, canary: Target = None
+) -> Status:
     pool = world.pools.get(adapter.spec.pool)
     desired = adapter.spec.replicas_among(len(pool.pods) if pool else 0)
     serving = Version.of(adapter.status)
-    checked = adapter.uid not in world.unchecked
-    if isinstance(target, Version) and checked and world.holders(target) >= desired:
+    if isinstance(target, Version) and world.has_passed(adapter, target, desired):
         serving = target
     available = serving is not None and _can_answer(adapter, serving, world)
-    reason, message, stalled = _progress(adapter, target, desired, available, world)
+    split = canaries.next_canary(adapter, target, serving, canary, desired, world)
+    canary = canaries.withdrawal(split, canary) or canary
+    holdup = _holdup(adapter, target, adapter.spec.source, desired, available, world)
+    if not holdup and adapter.spec.canary:
+        holdup = _holdup(adapter, canary, adapter.spec.canary.source, desired, available, world)
+        holdup = holdup and holdup._replace(message=f"spec.canary: {holdup.message}")
+    if not holdup and isinstance(target, Version):
+        holdup = _routing(adapter, target, split, available, world)
+    answers = _answers(serving, split) if serving else ""
+    reason, message, stalled = holdup or (SERVING, answers, False)
 
     def condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
         old = adapter.status.condition(kind)
@@ -75,8 +63,8 @@ def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) ->
         )
 
     conditions = [condition("Ready", reason == SERVING, reason, message)]
-    if available and serving:
-        conditions.append(condition("Available", True, SERVING, _answers(serving)))
+    if available:
+        conditions.append(condition("Available", True, SERVING, answers))
     else:
         conditions.append(condition("Available", False, reason, message))
     if reason != SERVING:
@@ -88,6 +76,7 @@ def next_status(adapter: LoraAdapter, target: Target, world: World, now: str) ->
         ready_replicas=world.holders(serving) if serving else 0,
         desired_replicas=desired,
         history=serving.ahead_of(adapter.status.history) if serving else [],
+        canary=split,
         **(dataclasses.asdict(serving) if serving else {}),
     )
 
@@ -97,40 +86,52 @@ def _can_answer(adapter: LoraAdapter, version: Version, world: World) -> bool:
         return False  # the routers give the name to that base
     if world.holders(version):
         return True
-    # While the only copy is being put back, the routers hold its requests.
-    being_replaced = version.home(world.pools) is not None and not world.trouble(version)
-    return (
-        being_replaced
-        and route_of(version) not in world.overdue
-        and adapter.status.holds("Available")
-    )
+    return world.is_replacing(version) and adapter.status.holds("Available")
 
 
-def _progress(
-    adapter: LoraAdapter, target: Target, desired: int, available: bool, world: World
-) -> tuple[str, str, bool]:
-    """The reason and message of the Ready condition, and whether a retry cannot help."""
+def _holdup(
+    adapter: LoraAdapter,
+    target: Target,
+    source: SourceSpec,
+    desired: int,
+    available: bool,
+    world: World,
+) -> _Holdup | None:
+    """What keeps one version from having its replicas and passing its checks."""
     if target is None:
-        return FETCHING, f"fetching and validating {adapter.spec.source.uri}", False
+        return _Holdup(FETCHING, f"fetching and validating {shown(source.uri)}")
     if isinstance(target, Refusal):
-        return target.reason, target.message, not target.retry
-    if available and is_settled(adapter, target):
-        return SERVING, _answers(target), False
-    if (holders := world.holders(target)) < desired:
-        if trouble := world.trouble(target):
-            return trouble.reason, trouble.message, not trouble.retry
-        return LOADING, f"loaded on {holders} of {desired} pods", False
-    if adapter.uid in world.unchecked:
-        fault = world.unchecked[adapter.uid]
-        return CHECKING, f"asking spec.checks{f' again: {fault.message}' if fault else ''}", False
-    lagging = world.lagging_routers(target)
-    if lagging or not world.routers or Version.of(adapter.status) != target:
-        return ROUTING, f"waiting for {', '.join(lagging[:3]) or 'a router'} to route it", False
-    return SERVING, _answers(target), False
+        return _Holdup(target.reason, target.message, not target.retry)
+    holders = world.holders(target)
+    if available and is_settled(adapter, target) and (holders or world.is_replacing(target)):
+        return None
+    if holders < desired:
+        if trouble := world.troubles.get(target.route):
+            return _Holdup(trouble.reason, trouble.message, not trouble.retry)
+        return _Holdup(LOADING, f"loaded on {holders} of {desired} pods")
+    if (key := (adapter.uid, target.digest)) in world.unchecked:
+        fault = world.unchecked[key]
+        return _Holdup(CHECKING, f"asking spec.checks{f' again: {fault.message}' if fault else ''}")
+    return None
 
 
-def _answers(version: Version) -> str:
-    return f'answers as "{version.served_name}" with {version.digest[:19]}'
+def _routing(
+    adapter: LoraAdapter, target: Version, split: CanaryStatus | None, available: bool, world: World
+) -> _Holdup | None:
+    written = Version.of(adapter.status) == target and adapter.status.canary == split
+    if written and available and is_settled(adapter, target):
+        return None
+    lagging = world.lagging_routers(adapter, target)
+    if written and world.routers and not lagging:
+        return None
+    return _Holdup(ROUTING, f"waiting for {', '.join(lagging[:3]) or 'a router'} to route it")
+
+
+def _answers(version: Version, canary: CanaryStatus | None) -> str:
+    text = f'answers as "{version.served_name}" with {version.digest[:19]}'
+    if canary and not canary.withdrawn:
+        text += f", and for {canary.percent}% with {canary.digest[:19]}"
+    return text
 
 
 def no_room(size_bytes: int, pool: str) -> Refusal:

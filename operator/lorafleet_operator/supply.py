@@ -1,91 +1,93 @@
-"""Keeps the operator's store: artifacts come from a source or back from the pods, and go unused."""
+"""Gets artifacts into the operator's store: from a source, or back from wherever a copy is."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import Mapping
+import weakref
+from dataclasses import replace
 from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline, Prepared
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources import fetching
 from lorafleet_adapters.sources.location import Source
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import RECONCILE_ANNOTATION, SourceSpec
-from lorafleet_operator.jobs import Jobs
+from lorafleet_operator.keeping import Keeper
+from lorafleet_operator.secrets import Secrets
 from lorafleet_operator.version import Version
-
-_COPIES_AT_ONCE = 4
 
 
 class Supply:
     def __init__(
-        self, pipeline: Pipeline, admin: AdminClient, root: Path | None, url: str, changes: Changes
+        self,
+        pipeline: Pipeline,
+        keeper: Keeper,
+        secrets: Secrets,
+        admin: AdminClient,
+        root: Path | None,
+        url: str,
     ) -> None:
         self.url = url  # where pods pull from the store
+        self.keeper = keeper
+        self.secrets = secrets
         self._pipeline = pipeline
         self._admin = admin
         self._root = root
         self._bases: dict[str, BaseDescription] = {}
-        pipeline.store.remove_unfinished()
-        self._known = pipeline.store.digests()
-        self._copies: Jobs[str, None] = Jobs(changes)
-        self._seats = asyncio.Semaphore(_COPIES_AT_ONCE)
-
-    def keep_only(self, holders: Mapping[str, list[str]]) -> None:
-        """Takes each digest that is in use, with the pods that hold it.
-
-        One that the store lacks is copied at once, since its last holder may go at any time.
-        """
-        for digest in self._known - holders.keys():
-            with contextlib.suppress(OSError):  # it only takes room
-                self._pipeline.store.remove(digest)
-        self._known = set(holders)
-        for digest, peers in holders.items():
-            if peers:
-                self._copies.ensure(digest, functools.partial(self._copy, digest, peers))
-        self._copies.keep_only(holders)
-
-    def discard(self, digest: str) -> None:
-        """The next pass deletes it, unless it is in use."""
-        self._known.add(digest)
+        self._restocks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     def close(self) -> None:
-        self._copies.keep_only(())
+        self.keeper.close()
+        self.secrets.follow(())
 
-    async def prepare(self, spec: SourceSpec, pool: Pool, commit: str | None = None) -> Prepared:
+    async def look(self, spec: SourceSpec) -> str:
+        return await fetching.look(await self._source(spec, None))
+
+    async def prepare(self, spec: SourceSpec, pool: Pool, revision: str | None) -> Prepared:
+        """The next pass deletes the artifact, unless it is then in use."""
         key = pool.base.description_hash
         if key not in self._bases:
-            self._bases[key] = await self._admin.base(next(iter(pool.pods)).url)
-        source = Source(spec.uri, commit or spec.revision, spec.subfolder, self._root)
-        return await self._pipeline.prepare(source, self._bases[key])
+            url = next(iter(pool.pods)).url
+            self._bases[key] = await self._admin.get(url, "/base", BaseDescription)
+        source = await self._source(spec, revision)
+        prepared = await self._pipeline.prepare(source, self._bases[key])
+        await self.keeper.save(prepared.digest)
+        return prepared
 
     async def restock(self, version: Version, pool: Pool, peers: list[str]) -> None:
-        """Makes sure that the store has the version's artifact, whole."""
-        store = self._pipeline.store
-        if await asyncio.to_thread(store.holds, version.digest):
-            return
-        try:
-            await self._admin.pull(peers, version.digest, store)
-        except Refusal as from_peers:
-            try:
-                await self._fetch_again(version, pool)
-            except Refusal as from_source:  # a peer that has a copy may yet give it
-                raise (from_peers if peers and from_peers.retry else from_source) from None
+        """Makes sure that the local folder has the version's artifact, whole."""
+        store, digest = self._pipeline.store, version.digest
+        ways = [
+            *([functools.partial(self._admin.pull, peers, digest, store)] if peers else []),
+            functools.partial(self.keeper.restore, digest),
+            functools.partial(self._fetch_again, version, pool),
+        ]
+        async with self._restocks.setdefault(digest, asyncio.Lock()):  # once for all its replicas
+            if await asyncio.to_thread(store.holds, digest):
+                return None
+            faults = []
+            for way in ways:
+                try:
+                    return await way()
+                except Refusal as refusal:
+                    faults.append(refusal)
+        # A peer or a bucket that has a copy may yet give it.
+        raise next((fault for fault in faults if fault.retry), faults[-1])
+
+    async def _source(self, spec: SourceSpec, pinned: str | None) -> Source:
+        source = Source(spec.uri, spec.revision, spec.subfolder, self._root, pinned=pinned)
+        if spec.is_local:
+            return source
+        secret, defaults = await self.secrets.of(spec), await self.secrets.defaults()
+        return replace(source, secret=secret, defaults=defaults)
 
     async def _fetch_again(self, version: Version, pool: Pool) -> None:
         found = await self.prepare(version.source, pool, version.revision)
         if found.digest != version.digest:
-            self.discard(found.digest)
             raise Refusal(
                 Reason.DIGEST_MISMATCH,
                 f"no copy of {version.digest} is left, and the source now gives another. To serve "
                 f"that, unset any spec.digest and change the annotation {RECONCILE_ANNOTATION}.",
             )
-
-    async def _copy(self, digest: str, peers: list[str]) -> None:
-        async with self._seats:
-            if not self._pipeline.store.path(digest).exists():
-                await self._admin.pull(peers, digest, self._pipeline.store)

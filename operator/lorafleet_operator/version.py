@@ -7,8 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.admin.messages import Route
 from lorafleet_fleet.pools import Pool
-from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter, PastVersion, SourceSpec, Status
+from lorafleet_fleet.resource import (
+    POOL_LABEL,
+    CanaryStatus,
+    LoraAdapter,
+    PastVersion,
+    SourceSpec,
+    Status,
+)
 
 _HISTORY = 3
 
@@ -32,9 +40,25 @@ class Version:
         fields = {field.name: getattr(status, field.name) for field in dataclasses.fields(cls)}
         return cls(**fields) if status.digest else None
 
+    @classmethod
+    def canary_of(cls, status: Status) -> "Version | None":
+        """Withdrawn or not."""
+        if status.canary is None or status.served_name is None:
+            return None
+        fields = {k: v for k, v in status.canary if k not in ("percent", "withdrawn")}
+        return cls(**fields, served_name=status.served_name)
+
+    def as_canary(self, percent: int) -> CanaryStatus:
+        fields = {k: v for k, v in vars(self).items() if k != "served_name"}
+        return CanaryStatus(**fields, percent=percent)
+
     def ahead_of(self, history: Iterable[PastVersion]) -> list[PastVersion]:
         own = PastVersion(**{field: getattr(self, field) for field in PastVersion.model_fields})
         return [own, *(past for past in history if past.digest != self.digest)][:_HISTORY]
+
+    @property
+    def route(self) -> Route:
+        return Route(pool=self.pool, digest=self.digest)
 
     def home(self, pools: Mapping[str, Pool]) -> Pool | None:
         """Its pool, if that still has the base that it was validated for."""
@@ -42,11 +66,27 @@ class Version:
         return pool if pool and pool.base.fingerprint == self.base_fingerprint else None
 
 
-def input_hash(adapter: LoraAdapter, pool: Pool) -> str:
+Target = Version | Refusal | None  # None while it is being fetched
+
+
+def served_versions(adapter: LoraAdapter) -> list[Version]:
+    """Those that the routers send requests to."""
+    canary = Version.canary_of(adapter.status) if adapter.trial else None
+    return [version for version in (Version.of(adapter.status), canary) if version]
+
+
+def is_settled(adapter: LoraAdapter, version: Version) -> bool:
+    """Whether Ready has been written for this generation and this version."""
+    current = adapter.status.observed_generation == adapter.generation
+    return current and adapter.status.holds("Ready") and version in served_versions(adapter)
+
+
+def input_hash(adapter: LoraAdapter, pool: Pool, canary: SourceSpec | None = None) -> str:
+    """A canary's is that of the same source in `spec.source`, so a promotion fetches nothing."""
     # Defaults are left out, so that a release that adds a field does not fetch everything again.
-    source = adapter.spec.source.model_dump(exclude_defaults=True)
+    source = (canary or adapter.spec.source).model_dump(exclude_defaults=True)
     inputs = [source, adapter.reconcile_request, pool.base.description_hash]
-    inputs += [adapter.spec.digest] if adapter.spec.digest else []
+    inputs += [adapter.spec.digest] if adapter.spec.digest and not canary else []
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -66,10 +106,17 @@ def suspension(adapter: LoraAdapter, pools: Mapping[str, Pool]) -> Refusal | Non
         adapter.spec.pool,
         adapter.wanted_name,
     )
-    if serving and in_place and (pool is None or serving.input_hash == input_hash(adapter, pool)):
+    if in_place and (pool is None or _has_what_it_asks_for(adapter, pool)):
         return None
     waiting = "a change to the spec or the base is" if serving else "its first version is"
     return Refusal(Reason.SUSPENDED, f"spec.suspend is set, so {waiting} waiting. Unset it.")
+
+
+def _has_what_it_asks_for(adapter: LoraAdapter, pool: Pool) -> bool:
+    asked, has = adapter.spec.canary, adapter.status.canary
+    wanted = asked and (input_hash(adapter, pool, asked.source), asked.percent)
+    same_canary = wanted == (has and (has.input_hash, has.percent))
+    return same_canary and adapter.status.input_hash == input_hash(adapter, pool)
 
 
 def objection(

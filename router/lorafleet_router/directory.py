@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import uuid
-from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Mapping
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
-from lorafleet_fleet.admin.messages import Inventory, Names, Route
+from lorafleet_fleet.admin.messages import Inventory, Names, Split
 from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.resource import CANARY_ERRORS
 from lorafleet_fleet.web import ApiError
 from lorafleet_router import table
+from lorafleet_router.ask import Ask
+from lorafleet_router.balancer import Balancer
+from lorafleet_router.ledger import Ledger
 from lorafleet_router.table import Destination
 
 
@@ -23,12 +26,17 @@ class Directory:
         self.changes = Changes()
         self.ready = False
         self._closing = False
-        self._in_flight: Counter[Member] = Counter()
         self._waits: dict[asyncio.Timeout, Member] = {}
         self._bases: dict[str, str] = {}
         self._cluster = cluster
         self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
         self._boot_id = uuid.uuid4().hex
+        self.balancer = Balancer(admin, self._pods, self.changes)
+        self.ledger = Ledger(self.changes)
+
+    @property
+    def inventories(self) -> Mapping[Member, Inventory]:
+        return self._pods.reports
 
     async def run(self) -> None:
         cluster = self._cluster
@@ -36,10 +44,12 @@ class Directory:
             while True:
                 seen = cluster.changes.count
                 self._pods.follow(pod for pod in cluster.members.values() if pod.pool is not None)
+                self.balancer.activity.follow(pod for pod in self._pods.reports if not pod.leaving)
                 self.ready = self.ready or (cluster.listed and self._pods.has_asked_all)
                 by_name = pools.group(self._pods.reports)
                 self._bases |= {name: pool.base.served_name for name, pool in by_name.items()}
                 self.table = table.build(cluster.adapters.values(), by_name, self._bases)
+                self.ledger.keep_only(self.table)
                 for wait, pod in self._waits.items():
                     if pod in self._pods.frozen and not wait.expired():
                         wait.reschedule(0)
@@ -53,14 +63,6 @@ class Directory:
         self._closing = True
         self.changes.notify()
 
-    @contextlib.contextmanager
-    def using(self, pod: Member) -> Iterator[None]:
-        self._in_flight[pod] += 1
-        try:
-            yield
-        finally:
-            self._in_flight -= Counter([pod])
-
     @contextlib.asynccontextmanager
     async def unless_frozen(self, pod: Member) -> AsyncIterator[None]:
         """An answer may take any time, so a wait ends only if the pod stops reporting too."""
@@ -72,28 +74,37 @@ class Directory:
                 del self._waits[wait]
 
     def names(self) -> Names:
-        routes = {
-            name: Route(pool=to.pool, digest=to.digest)
+        routes = {name: to.route for name, to in self.table.items() if to.pods and to.base}
+        canaries = {
+            name: Split(
+                route=canary.route,
+                percent=canary.percent,
+                trial=canary.trial,
+                errors=self.ledger.canary_errors[canary.trial],
+            )
             for name, to in self.table.items()
-            if to.pods and to.base
+            if (canary := to.canary) and canary.trial and canary.pods
         }
-        return Names(boot_id=self._boot_id, version=self.changes.count, routes=routes)
+        version = self.changes.count
+        return Names(boot_id=self._boot_id, version=version, routes=routes, canaries=canaries)
 
     async def find(
-        self, name: str, tried: Collection[Member], deadline: float
-    ) -> tuple[str, Member] | None:
-        """A digest and its least busy holder. While there is none, the request waits for one.
+        self, ask: Ask, tried: Collection[tuple[Member, str]], deadline: float
+    ) -> tuple[Destination, Member] | None:
+        """A version and the best pod for it. While no pod has it, the request waits for one.
 
-        None means that only pods in `tried` hold it.
+        None means that only pods that were `tried` for its digest have it.
         """
-        loop = asyncio.get_running_loop()
+        loop, name = asyncio.get_running_loop(), ask.model
         while True:
-            destination = self.table.get(name)
-            if destination and destination.pods:
-                pods = [pod for pod in destination.pods if pod not in tried]
-                if not pods:
+            if destination := self.table.get(name):
+                for to in (*self._canary_for(ask, destination), destination):
+                    holders = self.balancer.holders(to)
+                    if pods := [pod for pod in holders if (pod, to.digest) not in tried]:
+                        return to, self.balancer.pick(to, pods, ask.prefixes)
+                if holders:
                     return None
-                return destination.digest, min(pods, key=lambda pod: self._in_flight[pod])
+                self.balancer.spill(destination, destination.pool_pods)
             why = self._why_not(name)
             if self.ready and not destination:
                 if not why and not self.table:
@@ -101,7 +112,13 @@ class Directory:
                 raise ApiError.no_model(name, why)
             if self._closing or loop.time() >= deadline:
                 raise ApiError(503, "no_pods", f"No pod can serve `{name}` just now. {why}".strip())
-            await self.changes.wait(self.changes.count, deadline - loop.time())
+            await self.changes.wait(self.changes.count, min(1, deadline - loop.time()))
+
+    def _canary_for(self, ask: Ask, to: Destination) -> list[Destination]:
+        """It stops at its own count of errors, since the operator may be down."""
+        if to.canary is None or self.ledger.canary_errors[to.canary.trial or ""] >= CANARY_ERRORS:
+            return []
+        return [to.canary] if ask.ticket < to.canary.percent else []
 
     def _why_not(self, name: str) -> str:
         for adapter in self._cluster.adapters.values():

@@ -2,7 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+import json
+import re
+import time
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 
 import aiohttp
 from fastapi import Response
@@ -11,11 +15,15 @@ from lorafleet_fleet.admin.client import CONNECT_SECONDS, AdminClient
 from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.replies import DIGEST_HEADER, POD_HEADER, EventStream
 from lorafleet_fleet.web import ApiError
+from lorafleet_router import ledger
+from lorafleet_router.ask import Ask
 from lorafleet_router.directory import Directory
+from lorafleet_router.table import Destination
 
-WAIT_SECONDS = 30.0  # for the operator to put a lost adapter on another pod
+WAIT_SECONDS = 30.0  # for a lost adapter to be loaded on another pod
 _TRY_ANOTHER = (421, 503)  # the pod no longer holds the digest, or its engine has stopped
 _LOST = (aiohttp.ClientError, TimeoutError)
+_ERROR_EVENT = re.compile(rb'^data: ({\s*"error".*)', re.MULTILINE)
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
 
 
@@ -24,66 +32,109 @@ class Proxy:
         self._directory = directory
         self._admin = admin
 
-    async def forward(self, path: str, name: str, body: bytes) -> Response:
+    async def forward(self, ask: Ask) -> Response:
         loop = asyncio.get_running_loop()
         deadline, failure = None, ""
-        tried: set[Member] = set()
+        tried: set[tuple[Member, str]] = set()
         while deadline is None or loop.time() < deadline:
-            found = await self._directory.find(name, tried, deadline or loop.time() + WAIT_SECONDS)
+            found = await self._directory.find(ask, tried, deadline or loop.time() + WAIT_SECONDS)
             if found is None:  # the table has yet to catch up with what those pods said
                 tried.clear()
                 await self._directory.changes.wait(self._directory.changes.count, 0.5)
                 continue
-            digest, pod = found
+            to, pod = found
             try:
-                async with self._directory.unless_frozen(pod):
-                    return await self._ask(pod, path, digest, body)
+                response = await self._try(ask, to, pod)
             except _LOST as error:
-                failure = f"{pod.name}: {str(error) or 'it has stopped answering'}"
-                tried.add(pod)
+                failure = f"{pod.name}: {_cause(error)}"
+                tried.add((pod, to.digest))
                 deadline = deadline or loop.time() + WAIT_SECONDS
-        raise ApiError(503, "no_pods", f"No pod answered for `{name}`. The last was {failure}")
+                continue
+            if not (to.trial and response.status_code >= 500):
+                return response
+            # Nothing has been sent yet, so a canary's fault need not be the client's.
+            ask, deadline = replace(ask, ticket=100), None
+        raise ApiError(503, "no_pods", f"No pod answered for `{ask.model}`. The last was {failure}")
 
-    async def _ask(self, pod: Member, path: str, digest: str, body: bytes) -> Response:
-        sent = {"Content-Type": "application/json", DIGEST_HEADER: digest}
+    async def _try(self, ask: Ask, to: Destination, pod: Member) -> Response:
+        directory, url = self._directory, pod.url + ask.path
+        sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest}
         sent |= self._admin.token.headers()
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(self._directory.using(pod))
-            # Leaving this before the reply ends closes the connection, and the pod cancels.
-            reply = await stack.enter_async_context(
-                self._admin.session.post(pod.url + path, data=body, headers=sent, timeout=_TIMEOUT)
-            )
+            stack.enter_context(directory.balancer.using(pod, to.digest))
+            entry = stack.enter_context(directory.ledger.entry(ask.model, to, pod.name))
+            stack.enter_context(_noting_a_loss(entry))
+            async with directory.unless_frozen(pod):
+                # Leaving this before the reply ends closes the connection, and the pod cancels.
+                reply = await stack.enter_async_context(
+                    self._admin.session.post(url, data=ask.body, headers=sent, timeout=_TIMEOUT)
+                )
+                streamed = reply.content_type == EventStream.media_type
+                body = b"" if streamed else await reply.read()
             if reply.status in _TRY_ANOTHER:
-                raise aiohttp.ClientError(await reply.text())
+                raise aiohttp.ClientError(_error_in(body)[1])
             headers = {
                 h: reply.headers[h] for h in (DIGEST_HEADER, POD_HEADER) if h in reply.headers
             }
-            if reply.content_type != EventStream.media_type:
-                return Response(await reply.read(), reply.status, headers, reply.content_type)
-            events = _relay(reply, pod, self._directory, stack.pop_all())
-            return EventStream(await anext(events), events, headers)
+            if streamed:
+                events = _relay(reply, pod, directory, entry, stack.pop_all())
+                return EventStream(await anext(events), events, headers)
+            if reply.status >= 500:
+                entry.outcome, entry.message = _error_in(body)
+            else:
+                entry.outcome = ledger.OK if reply.status < 400 else ledger.REFUSED
+            return Response(body, reply.status, headers, reply.content_type)
 
 
 async def _relay(
     reply: aiohttp.ClientResponse,
     pod: Member,
     directory: Directory,
+    entry: ledger.Entry,
     cleanup: contextlib.AsyncExitStack,
 ) -> AsyncGenerator[bytes]:
     """Whole events only, so that the error event of a broken stream can still be parsed."""
-    begun, partial = False, b""
-    async with cleanup:
-        try:
+    partial = b""
+    try:
+        async with cleanup:
             while not reply.content.at_eof():
                 async with directory.unless_frozen(pod):
                     data = await reply.content.readany()
                 events, end, partial = (partial + data).rpartition(b"\n\n")
-                if end:
-                    begun = True
-                    yield events + end
-            if not begun:
+                if not end:
+                    continue
+                entry.first_byte = entry.first_byte or time.monotonic()
+                if error := _ERROR_EVENT.search(events):
+                    entry.outcome, entry.message = _error_in(error[1])
+                elif events.endswith(b"data: [DONE]") and not entry.message:
+                    entry.outcome = ledger.OK  # now, since a client may leave once it has this
+                yield events + end
+            if not entry.first_byte:
                 raise aiohttp.ClientError("its stream was empty")
-        except _LOST as error:
-            if not begun:
-                raise
-            raise ApiError(502, "pod_lost", f"{pod.name} was lost in mid-answer.") from error
+    except _LOST as error:
+        if not entry.first_byte:
+            raise
+        raise ApiError(502, "pod_lost", f"{pod.name} was lost in mid-answer.") from error
+
+
+@contextlib.contextmanager
+def _noting_a_loss(entry: ledger.Entry) -> Iterator[None]:
+    try:
+        yield
+    except _LOST as error:
+        entry.outcome, entry.message = ledger.POD_LOST, _cause(error)
+        raise
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or "it has stopped answering"
+
+
+def _error_in(data: bytes) -> tuple[str, str]:
+    """The outcome and the message of a pod's error."""
+    try:
+        error = json.loads(data)["error"]
+        outcome = ledger.ENGINE_ERROR if error["code"] == "engine_error" else ledger.FAILED
+        return outcome, str(error["message"])
+    except (ValueError, KeyError, TypeError):
+        return ledger.FAILED, repr(data[:200])

@@ -1,8 +1,9 @@
 """Where each name leads. It reads only objects' status and pods' inventories, not the operator."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
+from lorafleet_fleet.admin.messages import Route
 from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.replies import BASE_DIGEST
@@ -13,8 +14,16 @@ from lorafleet_fleet.resource import LoraAdapter
 class Destination:
     pool: str
     digest: str
-    pods: list[Member]  # those that can answer now
+    pods: list[Member]  # those that have it pinned
+    pool_pods: Collection[Member] = ()  # those that could take it
     base: str | None = None  # the served name of an adapter's base
+    canary: "Destination | None" = None
+    trial: str | None = None  # of a canary, as is its percent
+    percent: int = 0
+
+    @property
+    def route(self) -> Route:
+        return Route(pool=self.pool, digest=self.digest)
 
 
 def build(
@@ -23,17 +32,26 @@ def build(
     """`bases` has the name that each pool served last, which outlasts a restart of its pods."""
     table: dict[str, Destination] = {}
     for name in sorted(pools, key=lambda name: (name != "default", name)):
-        base = Destination(name, BASE_DIGEST, list(pools[name].pods))
+        base = Destination(name, BASE_DIGEST, list(pools[name].pods), pools[name].pods)
         table.setdefault(pools[name].base.served_name, base)
     for adapter in sorted(adapters, key=lambda adapter: adapter.seniority):
         status = adapter.status
         if not (status.digest and status.served_name and status.pool):
             continue
-        destination = Destination(status.pool, status.digest, [])
-        if (pool := pools.get(status.pool)) and pool.base.fingerprint == status.base_fingerprint:
-            holders = pool.holders(status.digest)
-            destination = Destination(status.pool, status.digest, holders, pool.base.served_name)
+        destination = _destination(pools, status.pool, status.base_fingerprint, status.digest)
+        if (canary := status.canary) and adapter.trial:
+            second = _destination(pools, canary.pool, canary.base_fingerprint, canary.digest)
+            second = replace(second, trial=adapter.trial, percent=canary.percent)
+            destination = replace(destination, canary=second)
         table.setdefault(status.served_name, destination)
     for name, served_name in bases.items():
         table.setdefault(served_name, Destination(name, BASE_DIGEST, []))
     return table
+
+
+def _destination(
+    pools: Mapping[str, Pool], name: str, fingerprint: str | None, digest: str
+) -> Destination:
+    if (pool := pools.get(name)) is None or pool.base.fingerprint != fingerprint:
+        return Destination(name, digest, [])
+    return Destination(name, digest, pool.holders(digest), pool.pods, pool.base.served_name)

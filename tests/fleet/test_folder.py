@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.folder import FolderCluster
 from lorafleet_fleet.manifests import ManifestError, read_manifests
 from lorafleet_fleet.resource import Status
@@ -89,3 +90,18 @@ def test_a_copied_manifest_does_not_take_over_a_name(tmp_path, caplog):
         cluster.scan()
     assert [adapter.spec.source.uri for adapter in cluster.adapters.values()] == ["./sql"]
     assert "copy.yaml: sql is in" in caplog.text
+
+
+def test_a_secret_in_the_folder_is_read_as_the_api_server_would(tmp_path):
+    head = "apiVersion: v1\r\nkind: Secret\r\nmetadata: {name: %s}\r\n"
+    (tmp_path / "a.yaml").write_text(
+        f"{head % 'good'}data: {{A: YQ==, B: Yg==, keystore: //79}}\r\nstringData: {{B: c}}\r\n"
+        f"---\r\n{head % 'sealed'}data: {{A: 'ENC[hidden]'}}\r\n",
+        "utf-8-sig",
+    )
+    cluster = FolderCluster(tmp_path)
+    cluster.scan()
+    assert asyncio.run(cluster.read_secret("good")) == {"A": "a", "B": "c"}
+    for name, words in (("sealed", "base64"), ("absent", "no Secret absent")):
+        with pytest.raises(Refusal, match=words):
+            asyncio.run(cluster.read_secret(name))

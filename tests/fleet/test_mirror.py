@@ -1,4 +1,4 @@
-from lorafleet_fleet.kube import Mirror, parse_member
+from lorafleet_fleet.kube import Mirror, parse_adapter, parse_member
 
 
 def body(uid, version, **metadata):
@@ -32,15 +32,14 @@ def test_a_slow_list_undoes_no_newer_event():
 
 
 def test_an_object_that_is_being_deleted_is_gone():
-    items, view = mirror()
-    view.apply_list(listing(1, body("a", 1)))
-    view.apply_event("MODIFIED", body("a", 2, deletionTimestamp="now"))
+    items = {"a": "as it was"}
+    Mirror(items, parse_adapter).apply_event("MODIFIED", body("a", 2, deletionTimestamp="now"))
     assert items == {}
 
 
 def test_only_a_ready_pod_with_our_label_is_a_member():
-    def pod(labels, ready):
-        return body("a", 1, name="a", labels=labels, creationTimestamp="") | {
+    def pod(labels, ready, **more):
+        return body("a", 1, name="a", labels=labels, creationTimestamp="", **more) | {
             "spec": {"containers": [{"ports": [{"name": "metrics", "containerPort": 9}]}]},
             "status": {"podIP": "::1", "conditions": [{"type": "Ready", "status": ready}]},
         }
@@ -49,3 +48,7 @@ def test_only_a_ready_pod_with_our_label_is_a_member():
     assert (member.url, member.pool) == ("http://[::1]:8000", "t4")
     assert parse_member(pod({"lorafleet.dev/pool": "t4"}, "False")) is None
     assert parse_member(pod({"app": "other"}, "True")) is None
+    assert parse_member(pod({"lorafleet.dev/pool": "t4"}, "True", deletionTimestamp="x")).leaving
+    assert (
+        parse_member(pod({"lorafleet.dev/router": "true"}, "True", deletionTimestamp="x")) is None
+    )

@@ -16,6 +16,9 @@ GOOD = [
     {"source": {"uri": "file:///volume/sql"}, "replicas": 1, "pool": "T4_pool", "baseModel": "a/b"},
     {"digest": f"sha256:{'0' * 64}", "suspend": True, "checks": [{"prompt": "a", "matches": "b"}]},
     {"checks": [{"messages": [HELLO], "matches": "b", "maxTokens": 1}]},
+    {"source": {"uri": "s3://bucket", "secretRef": {"name": "a.b"}, "pollInterval": "1h30m"}},
+    {"source": {"uri": "oci://host:5000/a/b:v1"}, "canary": {"source": {"uri": "https://a/b.zip"}}},
+    {"source": {"uri": "gs://a/b"}, "canary": {"source": {"uri": "az://a/b"}, "percent": 0}},
 ]
 BAD = [
     ({"source": {"uri": "acme/sql"}}, "must be hf://"),
@@ -23,6 +26,12 @@ BAD = [
     ({"source": {"uri": "./sql", "revision": "v1"}}, "only an hf:// source"),
     ({"source": {"uri": HUB, "subfolder": "a/../b"}}, "relative path"),
     ({"source": {"uri": HUB, "subfolder": "/etc"}}, "relative path"),
+    ({"source": {"uri": "ftp://host/sql"}}, "must be hf://"),
+    ({"source": {"uri": "s3:///sql"}}, "must be hf://"),
+    *(({"source": {"uri": HUB, "pollInterval": t}}, "at least 1s") for t in ("0s", "5", "1d", "")),
+    ({"source": {"uri": HUB, "secretRef": {"name": "../x"}}}, "name"),
+    ({"canary": {"source": {"uri": "sql"}}}, "must be hf://"),
+    ({"canary": {"source": {"uri": HUB}, "percent": 101}}, "100"),
     ({"replicas": 0}, "at least 1"),
     ({"replicas": "2"}, "at least 1"),
     ({"replicas": "101%"}, "at least 1"),

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from lorafleet.cli import DEFAULT_MODEL
 from support import models
 from support.control_plane import ROOT
-from support.processes import Server, eventually
+from support.processes import LORAFLEET, Server, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,23 @@ def test_the_printed_request_can_be_pasted(up):
     command = re.search(r"^curl .*\n.*", up.log.read_text(), re.MULTILINE)[0]
     reply = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
     assert reply["choices"][0]["message"]["content"].startswith("SELECT")
+
+
+def test_status_finds_it_and_a_watch_follows_it(up):
+    env = os.environ | {"TMPDIR": str(up.log.parent)}
+    command = [*LORAFLEET, "status", "--watch", "--json"]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as watch:
+        try:
+            first = json.loads(watch.stdout.readline())
+            assert [view["name"] for view in first["adapters"]] == ["extract", "pirate", "sql"]
+            assert first["pods"][0]["inMemory"] == 3 and first["pods"][0]["adapterBytesUsed"] > 0
+            text = (up.examples / "sql.yaml").read_text().replace("name: sql", "name: twin")
+            (up.examples / "twin.yaml").write_text(text)
+            assert any(b'"twin"' in line for line in watch.stdout)
+        finally:
+            watch.send_signal(signal.SIGINT)
+        assert watch.wait(30) == 0
+    (up.examples / "twin.yaml").unlink()
 
 
 def test_a_manifest_added_changed_or_removed_takes_effect(up):

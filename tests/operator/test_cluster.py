@@ -1,91 +1,24 @@
 """From `kubectl apply` to an answer: a real API server, operator, router and two pods."""
 
-import contextlib
+import json
+import os
 import re
 import shutil
+import subprocess
 import threading
-from types import SimpleNamespace
 
 import openai
 import pytest
 
 from support import models
-from support.control_plane import manifest
-from support.hub import Hub
+from support.control_plane import pod_proxy
 from support.models import answers_as
-from support.processes import Server, eventually, traffic
+from support.processes import LORAFLEET, eventually, traffic
 
 pytestmark = pytest.mark.slow
 
-TOKEN = "secret"
+POD = "X-Lorafleet-Pod"
 POOL = {"lorafleet.dev/pool": "default"}
-# As docs/kubernetes.md lists them.
-WATCH = ["--verb=list,watch", "--resource=pods,loraadapters"]
-ROLES = {
-    "router": [WATCH],
-    "operator": [
-        WATCH,
-        ["--verb=update", "--resource=loraadapters/status"],
-        ["--verb=create", "--resource=events"],
-    ],
-}
-
-
-@pytest.fixture(scope="module")
-def running(kubectl, base, adapters, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
-    volume = shutil.copytree(adapters["plain"].parent, folder / "volume")
-    models.edited(adapters["plain"], volume / "broken", config={"r": 5})
-    (folder / "token").write_text(TOKEN)
-
-    with contextlib.ExitStack() as stack:
-        hub = stack.enter_context(Hub())
-
-        def start(name, host, *arguments):
-            env = {"POD_NAME": name, "HF_ENDPOINT": hub.url}
-            for number, rule in enumerate(ROLES.get(name, [])):
-                role = f"{name}-{number}"
-                kubectl("create", "role", role, *rule)
-                binding = [f"--role={role}", f"--serviceaccount=default:{name}"]
-                kubectl("create", "rolebinding", role, *binding)
-            if name in ROLES:
-                kubectl("create", "serviceaccount", name)
-                env["KUBECONFIG"] = str(kubectl.as_service_account(name).config)
-            command = [*arguments, "--admin-token-file", folder / "token"]
-            return stack.enter_context(
-                Server(command, folder / f"{name}.log", host, TOKEN, env=env)
-            )
-
-        serve = ["serve", base, "--served-model-name", "base", "--threads", "1"]
-        pods = [start(f"pod-{n}", f"127.0.0.{n + 2}", *serve) for n in range(2)]
-        options = ["--local-root", volume, "--store", folder / "store"]
-        operator = start("operator", "127.0.0.1", "operator", *options)
-        router = start("router", "127.0.0.1", "router")
-        for number, pod in enumerate(pods):
-            kubectl.add_pod(f"pod-{number}", POOL, pod.wait_ready())
-        kubectl.add_pod("router", {"lorafleet.dev/router": "true"}, router.wait_ready())
-        operator.wait_ready("/health")
-        yield SimpleNamespace(
-            pods=pods, operator=operator, router=router, hub=hub, volume=volume, folder=folder
-        )
-
-
-@pytest.fixture
-def fleet(running, kubectl):
-    def apply(name, uri, wait="Ready", **spec):
-        kubectl("apply", "-f", "-", body=manifest(name, uri, **spec))
-        if wait:
-            kubectl("wait", f"--for=condition={wait}", f"lora/{name}", "--timeout=60s")
-
-    def status(name):
-        found = kubectl.get("lora", name)["status"]
-        return found | {c["type"]: c for c in found.get("conditions", [])}
-
-    yield SimpleNamespace(**vars(running), apply=apply, status=status, client=running.router.client)
-    kubectl("delete", "lora", "--all")
-    eventually(lambda: not any(pod.pins() for pod in running.pods))
-    for process in (running.operator, running.router, *running.pods):
-        assert "Traceback" not in process.log.read_text()
 
 
 def test_an_applied_adapter_answers_as_peft_as_soon_as_it_is_ready(fleet, kubectl, oracles):
@@ -151,111 +84,22 @@ def test_an_adapter_that_only_a_pod_can_fault_is_never_listed_and_can_be_retried
     assert answers_as(fleet.client, "huge", oracles["plain"])
 
 
-def test_changes_drop_no_request_and_a_broken_one_keeps_the_last_good_version(fleet, oracles):
-    def one_version_or_the_other():
-        request = {"model": "sql", "prompt": [1, 2], "max_tokens": 8, "temperature": 0}
-        reply = fleet.router.http.post("/v1/completions", json=request).raise_for_status()
-        return reply.headers["X-Lorafleet-Digest"], reply.json()["choices"][0]["text"]
-
-    fleet.apply("sql", "./plain")
-    with traffic(one_version_or_the_other) as answers:
-        for name, replicas in (("rslora", 2), ("plain", 1), ("rslora", "100%"), ("rslora", 1)):
-            fleet.apply("sql", f"./{name}", replicas=replicas)
-            assert answers_as(fleet.client, "sql", oracles[name])
-        fleet.apply("sql", "./broken", wait="Stalled", replicas=1)
-    assert len(set(answers)) == len(dict(answers)) == 2  # each digest gave one text
-    assert answers_as(fleet.client, "sql", oracles["rslora"])
-    status = fleet.status("sql")
-    assert (status["Ready"]["status"], status["Available"]["status"]) == ("False", "True")
-    eventually(lambda: [d for pod in fleet.pods for d in pod.pins()] == [status["digest"]])
-
-
-def digest_that_answers(fleet):
-    request = {"model": "sql", "prompt": [1, 2], "max_tokens": 4}
-    reply = fleet.router.http.post("/v1/completions", json=request).raise_for_status()
-    return reply.headers["X-Lorafleet-Digest"]
-
-
-def test_a_version_that_fails_its_check_gets_no_traffic(fleet, oracles):
-    fleet.apply("sql", "./plain")
-    hello, options = [{"role": "user", "content": "hi"}], {"temperature": 0, "max_tokens": 9}
-    chat = fleet.client.chat.completions.create(model="sql", messages=hello, **options)
-    text = fleet.client.completions.create(model="sql", prompt="hi", **options).choices[0].text
-    checks = [
-        {"prompt": "hi", "maxTokens": 9, "matches": f"^{re.escape(text)}$"},
-        {"messages": hello, "maxTokens": 9, "matches": re.escape(chat.choices[0].message.content)},
-    ]
-    with traffic(lambda: digest_that_answers(fleet)) as digests:
-        fleet.apply("sql", "./plain", checks=checks)
-        for uri, wrong, words in (
-            ("./rslora", checks, "spec.checks[0] answered"),
-            ("./rslora", [{"prompt": "hi", "matches": "("}], "cannot be used"),
-            ("./rslora", [{"prompt": "x" * 5000, "matches": "x"}], "context length"),
-            ("./plain", [*checks, {"prompt": "hi", "matches": "never"}], "spec.checks[2]"),
-        ):
-            fleet.apply("sql", uri, wait="Stalled", checks=wrong)
-            status = fleet.status("sql")
-            assert (status["Ready"]["reason"], status["Available"]["status"]) == (
-                "CheckFailed",
-                "True",
-            )
-            assert words in status["Ready"]["message"]
-            eventually(lambda: all(len(pod.pins()) == 1 for pod in fleet.pods))
-    assert set(digests) == {status["digest"]}
-    fleet.apply("sql", "./rslora", checks=[{"prompt": "hi", "matches": "."}])
-    assert answers_as(fleet.client, "sql", oracles["rslora"])
-
-
-def test_a_rollback_outlives_its_overwritten_source_and_suspend_freezes_it(
-    fleet, kubectl, adapters, oracles
-):
-    source = shutil.copytree(adapters["plain"], fleet.volume / "moving")
-    fleet.apply("sql", "./moving")
-    first = fleet.status("sql")["digest"]
-    with traffic(lambda: digest_that_answers(fleet)):
-        shutil.copytree(adapters["rank1"], source, dirs_exist_ok=True)
-        kubectl("annotate", "lora", "sql", "lorafleet.dev/reconcile=1")
-        kubectl("wait", "--for=jsonpath={.status.observedReconcile}=1", "lora/sql")
-        kubectl("wait", "--for=condition=Ready", "lora/sql")
-        assert answers_as(fleet.client, "sql", oracles["rank1"])
-        assert fleet.status("sql")["history"][1]["digest"] == first
-        eventually(lambda: not any(first in pod.pins() for pod in fleet.pods))
-
-        fleet.apply("sql", "./moving", digest=f"sha256:{'0' * 64}", wait="Stalled")
-        assert fleet.status("sql")["Ready"]["reason"] == "DigestMismatch"
-        fleet.apply("sql", "./moving", digest=first)
-        assert answers_as(fleet.client, "sql", oracles["plain"])
-
-        fleet.apply("sql", "./rslora", suspend=True, wait="Stalled")
-        assert fleet.status("sql")["Ready"]["reason"] == "Suspended"
-        fleet.pods[0].http.delete(f"/admin/adapters/{first}").raise_for_status()
-        eventually(lambda: first in fleet.pods[0].pins())
-        assert answers_as(fleet.client, "sql", oracles["plain"])
-        fleet.apply("sql", "./rslora")
-        assert answers_as(fleet.client, "sql", oracles["rslora"])
-
-
-def test_a_move_between_pools_drops_no_request(fleet, kubectl):
-    relabel = ["label", "--overwrite", "pod", "pod-1"]
-    kubectl(*relabel, "lorafleet.dev/pool=other")
-    try:
-        fleet.apply("sql", "./plain")
-        with traffic(lambda: digest_that_answers(fleet)):
-            fleet.apply("sql", "./plain", pool="other")
-            eventually(lambda: [len(pod.pins()) for pod in fleet.pods] == [0, 1])
-        assert fleet.status("sql")["pool"] == "other"
-    finally:
-        kubectl(*relabel, "lorafleet.dev/pool=default")
-
-
-def test_a_killed_pod_gets_its_adapters_back(fleet, oracles):
+def test_a_killed_pod_costs_only_its_own_streams_and_gets_its_adapters_back(fleet, oracles):
     fleet.apply("both", "./plain")
     fleet.apply("single", "./rank1", replicas=1)
     both, single = (fleet.status(name)["digest"] for name in ("both", "single"))
     victim = next(pod for pod in fleet.pods if single in pod.pins())
     since = fleet.status("both")["Ready"]["lastTransitionTime"]
+    doomed = f"pod-{fleet.pods.index(victim)}"
     with traffic(lambda: answers_as(fleet.client, "single", oracles["rank1"])):
+        spared = eventually(
+            lambda: (s := long_stream(fleet, "base")).response.headers[POD] != doomed and s
+        )
+        lost = long_stream(fleet, "single")
         victim.kill()
+        with pytest.raises(openai.APIError, match="lost in mid-answer"):
+            list(lost)
+        assert list(spared)[-1].choices[0].finish_reason == "length"
         eventually(lambda: fleet.status("both")["readyReplicas"] == 1)
         assert answers_as(fleet.client, "single", oracles["rank1"])
     victim.start()
@@ -263,6 +107,67 @@ def test_a_killed_pod_gets_its_adapters_back(fleet, oracles):
     assert answers_as(victim.client, "both", oracles["plain"])
     eventually(lambda: fleet.status("both")["readyReplicas"] == 2)
     assert fleet.status("both")["Ready"]["lastTransitionTime"] == since
+
+
+def long_stream(fleet, name):
+    options = {"max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
+    return fleet.client.completions.create(model=name, prompt=[1, 2], **options)
+
+
+def test_a_pod_that_leaves_hands_over_the_only_copy_and_then_ends(
+    fleet, kubectl, adapters, oracles
+):
+    source = shutil.copytree(adapters["head"], fleet.volume / "only")
+    fleet.apply("sql", "./only", replicas=1)
+    leaver, heir = sorted(fleet.pods, key=lambda pod: not pod.pins())
+    name, digest = f"pod-{fleet.pods.index(leaver)}", fleet.status("sql")["digest"]
+    fleet.operator.kill()
+    shutil.rmtree(source)
+    shutil.rmtree(fleet.folder / "store")
+    kubectl("patch", "pod", name, "-p", '{"metadata": {"finalizers": ["example.com/grace"]}}')
+    kubectl("delete", "pod", name, "--wait=false")
+    leaver.popen.terminate()
+
+    # With no operator, the router has the other pod cache it.
+    eventually(lambda: answers_as(fleet.client, "sql", oracles["head"]) and heir.cached())
+    assert (heir.cached(), heir.pins(), leaver.popen.poll()) == ([digest], {}, None)
+    fleet.operator.start()
+    assert leaver.popen.wait(40) == 0  # well within its --handover-seconds
+    assert (heir.cached(), list(heir.pins())) == ([], [digest])
+    kubectl("patch", "pod", name, "-p", '{"metadata": {"finalizers": null}}')
+    leaver.start()
+    kubectl.add_pod(name, POOL, leaver.wait_ready())
+
+
+def test_status_shows_the_fleet_and_one_names_holders_routers_and_last_error(fleet, kubectl):
+    def status(*arguments, config=kubectl.config):
+        env = os.environ | {"KUBECONFIG": str(config)}
+        command = [*LORAFLEET, "status", "-n", kubectl.namespace, *arguments]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+        return done.stdout if done.returncode == 0 else done.stderr
+
+    fleet.apply("sql", "./plain", servedName="acme/sql", canary={"source": {"uri": "./rank1"}})
+    fleet.apply("broken", "./broken", wait="Stalled")
+    versions = fleet.status("sql")
+    stable, canary = versions["digest"], versions["canary"]["digest"]
+    # A real API server proxies to no loopback address.
+    assert "address not allowed" in status()
+    with pod_proxy(kubectl, fleet.router) as config:
+        text = status(config=config)
+    assert re.search(
+        rf"sql \(acme/sql\) +yes +default +2/2 .* {stable[7:19]} +{canary[7:19]} 10%", text
+    )
+    assert "5 in adapter_config.json" in text
+    assert len(re.findall(r"^pod-\d +default +Serving +0 +2 +0 +2 ", text, re.MULTILINE)) == 2
+
+    (one,) = json.loads(status("acme/sql", "--json", "--url", fleet.router.url))["adapters"]
+    assert {(h["pod"], h["digest"], h["tier"]) for h in one["holders"]} == {
+        (pod, digest, "memory") for pod in ("pod-0", "pod-1") for digest in (stable, canary)
+    }
+    assert [(r["name"], r["digest"], r["canaryDigest"]) for r in one["routers"]] == [
+        ("router", stable, canary)
+    ]
+    assert re.search("Last error: .* InvalidAdapter", status("broken", "--url", fleet.router.url))
 
 
 def test_pods_go_and_come(fleet, kubectl, oracles):

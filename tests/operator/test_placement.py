@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lorafleet_operator.placement import Load, Unload, Wanted, place
@@ -59,8 +59,41 @@ def test_one_round_of_the_fewest_moves_converges(held, replicas):
             replicas.get(d, 0) - sum(d in digests for digests in held.values()) for d in "abcde"
         ]
 
+    assume(any(shortfalls()))  # or else it would even the pods out
     moves, _ = place(wanted, {p: inventory(*digests) for p, digests in held.items()}, ())
     assert len(moves) == sum(map(abs, shortfalls()))
     for move in moves:
         (held[move.pod].add if isinstance(move, Load) else held[move.pod].remove)(move.digest)
     assert shortfalls() == [0] * 5
+
+
+@settings(max_examples=100)
+@given(
+    st.integers(1, 30), st.integers(1, 2), st.lists(st.sampled_from("xyz"), min_size=4, max_size=4)
+)
+def test_a_new_pod_gets_its_share_and_no_copy_goes_before_another_is_made(count, replicas, nodes):
+    *old, new = (replace(pod(number), node=node) for number, node in enumerate(nodes))
+    wanted, held = [Wanted(f"d{n}", 1, replicas) for n in range(count)], {p: set() for p in old}
+
+    def settle(least):
+        loads = 0
+        for _ in range(50):
+            moves, _ = place(wanted, {p: inventory(*sorted(d)) for p, d in held.items()}, ())
+            if not moves:
+                return loads
+            for move in sorted(moves, key=lambda move: isinstance(move, Load)):
+                loads += isinstance(move, Load)
+                held[move.pod] ^= {move.digest}
+                assert sum(move.digest in digests for digests in held.values()) >= least
+        raise AssertionError("the moves never end")
+
+    def spread():
+        return [len({p.node for p in held if item.digest in held[p]}) for item in wanted]
+
+    settle(0)
+    before, held[new] = spread(), set()
+    loads = settle(replicas)
+    assert all(now >= then for now, then in zip(spread(), before, strict=True))
+    assert loads == len(held[new])  # nothing moves between the old pods
+    if replicas == 1:
+        assert max(map(len, held.values())) - min(map(len, held.values())) <= 1

@@ -3,8 +3,9 @@ from dataclasses import replace
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names
-from lorafleet_operator.status import World, next_status, route_of
+from lorafleet_operator.status import next_status
 from lorafleet_operator.version import Version, input_hash, name_owners, objection, suspension
+from lorafleet_operator.world import World
 from support.fleets import adapter, inventory, pod, serving
 
 V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10, adapter().spec.source)
@@ -13,11 +14,11 @@ BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
 
 
 def world(*inventories, routed=None, answering=True, trouble=None, overdue=(), unchecked=None):
-    names = Names(boot_id="", version=0, routes={"sql": route_of(routed)} if routed else {})
+    names = Names(boot_id="", version=0, routes={"sql": routed.route} if routed else {})
     return World(
         pools.group({pod(n): held for n, held in enumerate(inventories)}),
         {pod(9, pool=None): names if answering else None},
-        {route_of(V1): trouble} if trouble else {},
+        {V1.route: trouble} if trouble else {},
         overdue,
         unchecked or {},
     )
@@ -68,7 +69,7 @@ def test_ready_ends_when_no_pod_can_serve_the_version():
 
 def test_ready_outlasts_the_only_copy_for_a_short_while_and_no_longer():
     assert summary(after(ready(), V1, world(inventory())))[1] == "Serving"
-    subject = after(ready(), V1, world(inventory(), overdue=[route_of(V1)]))
+    subject = after(ready(), V1, world(inventory(), overdue=[V1.route]))
     assert summary(subject) == ("one", "Loading", {"Reconciling"})
 
 
@@ -91,7 +92,7 @@ def test_an_update_takes_the_name_only_once_it_has_all_its_replicas():
 
 def test_an_update_takes_the_name_only_once_it_has_passed_its_checks():
     both = [inventory("one", "two")] * 2
-    subject = after(ready(), V2, world(*both, routed=V1, unchecked={"uid-sql": BROKEN}))
+    subject = after(ready(), V2, world(*both, routed=V1, unchecked={("uid-sql", "two"): BROKEN}))
     assert summary(subject) == ("one", "Checking", {"Available", "Reconciling"})
     assert BROKEN.message in subject.status.condition("Ready").message
 

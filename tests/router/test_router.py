@@ -1,72 +1,15 @@
 """The router against scripted pods, for the faults that a real pod will not make on cue."""
 
 import asyncio
-import contextlib
-import functools
 import json
 
-import httpx
 import pytest
 from aiohttp import web as aioweb
 
-from lorafleet_fleet import web
 from lorafleet_fleet.admin import client as admin
-from lorafleet_fleet.folder import FolderCluster
 from lorafleet_router import proxy
-from lorafleet_router.app import route
-from support.fleets import adapter, inventory, pod, serving
-
-ASK = {"model": "sql", "prompt": "hi"}
-
-
-def run(test):
-    @functools.wraps(test)
-    def blocking(**fixtures):
-        asyncio.run(asyncio.wait_for(test(**fixtures), 30))
-
-    return blocking
-
-
-class ScriptedPod:
-    def __init__(self, answer, *digests):
-        self.answer, self.inventory, self.asked = answer, inventory(*digests), []
-        self.fault = None  # how it answers for its inventory
-
-    async def handle(self, request):
-        if request.path == "/admin/inventory":
-            if self.fault:
-                return await self.fault(request)
-            await asyncio.sleep(0.02 * ("after" in request.query))
-            return aioweb.Response(text=self.inventory.model_dump_json())
-        self.asked.append(request.headers["X-Lorafleet-Digest"])
-        return await self.answer(request)
-
-
-@contextlib.asynccontextmanager
-async def router(folder, *pods):
-    cluster = FolderCluster(folder)
-    cluster.scan()
-    cluster.adapters["sql"] = adapter(status=serving("sql", "one"))
-    async with contextlib.AsyncExitStack() as stack:
-        for number, scripted in enumerate(pods):
-            runner = aioweb.ServerRunner(aioweb.Server(scripted.handle, handler_cancellation=True))
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await aioweb.TCPSite(runner, "127.0.0.1", 0).start()
-            cluster.members[number] = pod(number, url=web.url_of(*runner.addresses[0]))
-        listener = web.bind("127.0.0.1", 0)
-        listener.listen()
-        task = asyncio.create_task(route(cluster, listener, None))
-        stack.push_async_callback(asyncio.wait, [task])
-        stack.callback(task.cancel)
-        async with httpx.AsyncClient(base_url=web.url_of(*listener.getsockname())) as client:
-            while not (await client.get("/ready")).is_success:
-                await asyncio.sleep(0.01)
-            yield client
-
-
-async def fine(_):
-    return aioweb.json_response({"ok": True}, headers={"X-Lorafleet-Pod": "fine"})
+from support.fleets import inventory
+from support.scripted import ASK, ScriptedPod, begin_stream, fine, router, run
 
 
 async def has_unloaded(_):
@@ -76,13 +19,6 @@ async def has_unloaded(_):
 async def dies(request):
     request.transport.abort()
     return aioweb.Response()
-
-
-async def begin_stream(request, data):
-    response = aioweb.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    await response.prepare(request)
-    await response.write(data)
-    await asyncio.sleep(0.05)
 
 
 async def dies_within_its_first_event(request):
@@ -176,7 +112,8 @@ async def test_requests_spread_and_a_client_that_leaves_reaches_the_pod(tmp_path
 
     pods = ScriptedPod(never, "one"), ScriptedPod(never, "one")
     async with router(tmp_path, *pods) as client:
-        calls = [asyncio.create_task(client.post("/v1/completions", json=ASK)) for _ in range(4)]
+        ask = {"model": "base"}
+        calls = [asyncio.create_task(client.post("/v1/completions", json=ask)) for _ in range(4)]
         while sum(len(scripted.asked) for scripted in pods) < 4:
             await asyncio.sleep(0.01)
         for call in calls:

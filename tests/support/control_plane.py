@@ -3,10 +3,14 @@
 import contextlib
 import json
 import secrets
+import ssl
 import subprocess
 from pathlib import Path
 
+import httpx
+
 from support.processes import Process, free_port
+from support.sites import Site
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools" / "bin"
@@ -15,7 +19,7 @@ CHART = ROOT / "charts" / "lorafleet"
 
 class Kubectl:
     def __init__(self, folder, port, token, namespace="default"):
-        self._folder, self._port, self._token, self._namespace = folder, port, token, namespace
+        self._folder, self._port, self._token, self.namespace = folder, port, token, namespace
         self.config = folder / f"{secrets.token_hex(4)}.kubeconfig"
         cluster = {
             "server": f"https://127.0.0.1:{port}",
@@ -49,24 +53,51 @@ class Kubectl:
 
     def as_service_account(self, name):
         return Kubectl(
-            self._folder, self._port, self("create", "token", name).strip(), self._namespace
+            self._folder, self._port, self("create", "token", name).strip(), self.namespace
         )
 
     def within(self, namespace):
         return Kubectl(self._folder, self._port, self._token, namespace)
 
-    def add_pod(self, name, labels, server):
+    def add_pod(self, name, labels, server, volumes=()):
         ports = [{"name": "http", "containerPort": server.port}]
         pod = {
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": {"name": name, "labels": labels},
-            "spec": {"containers": [{"name": "main", "image": "none", "ports": ports}]},
+            "spec": {
+                "containers": [{"name": "main", "image": "none", "ports": ports}],
+                "volumes": volumes,
+            },
         }
         self("apply", "-f", "-", body=pod)
         ready = [{"type": "Ready", "status": "True"}]
         status = {"status": {"phase": "Running", "podIP": server.host, "conditions": ready}}
         self("patch", "pod", name, "--subresource=status", "-p", json.dumps(status))
+
+
+@contextlib.contextmanager
+def pod_proxy(kubectl, server):
+    """A kubeconfig whose API server is the real one, but for the proxy to this one pod."""
+    config = json.loads(kubectl.config.read_text())
+    real = config["clusters"][0]["cluster"]
+    trust = ssl.create_default_context(cafile=real["certificate-authority"])
+
+    class Front(Site):
+        def serve(self, request):
+            headers = {k: v for k, v in request.headers.items() if k.lower() != "host"}
+            where, proxied, path = request.path.partition("/proxy/")
+            if proxied:
+                assert where.endswith(f":{server.port}") and headers.pop("authorization")
+            url = f"{server.url}/{path}" if proxied else real["server"] + where
+            reply = httpx.get(url, params=request.query, headers=headers, verify=trust)
+            return reply.status_code, {}, reply.content
+
+    with Front() as front:
+        config["clusters"][0]["cluster"] = {"server": front.url}
+        path = kubectl.config.with_suffix(".proxied")
+        path.write_text(json.dumps(config))
+        yield path
 
 
 def manifest(name, uri, **spec):

@@ -2,7 +2,7 @@
 
 from lorafleet_fleet.admin.messages import Base, Inventory, Pin
 from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.resource import LoraAdapter, Spec, Status
+from lorafleet_fleet.resource import CanaryStatus, LoraAdapter, Spec, Status
 
 
 def pod(number, pool="default", url=None):
@@ -20,5 +20,12 @@ def adapter(name="sql", created="time-0", status=None, **spec):
     return LoraAdapter(f"uid-{name}", name, 1, 1, created, "", spec, status or Status())
 
 
-def serving(name, digest):
-    return Status(digest=digest, served_name=name, pool="default", base_fingerprint="base-1")
+def canary_status(digest, percent):
+    fields = {"base_fingerprint": "base-1", "source": {"uri": "./new"}, "rank": 1, "size_bytes": 1}
+    return CanaryStatus(digest=digest, percent=percent, pool="default", input_hash="c", **fields)
+
+
+def serving(name, digest, canary=None):
+    return Status(
+        canary=canary, digest=digest, served_name=name, pool="default", base_fingerprint="base-1"
+    )

@@ -122,5 +122,8 @@ class Server(Process):
     def engine(self):
         return self.http.get("/admin/engine").raise_for_status().json()
 
+    def cached(self):
+        return self.http.get("/admin/activity").raise_for_status().json()["cached"]
+
     def pins(self):
         return self.http.get("/admin/inventory").raise_for_status().json()["pins"]

@@ -69,13 +69,14 @@ spec:
                 description: Where the adapter's files are.
                 properties:
                   uri:
-                    description: hf://org/repo, or a folder under the operator's local root as file:///path
+                    description: hf://, s3://, gs://, az://, https:// or oci://, or a folder as file:///path
                       or ./path.
                     maxLength: 2048
                     type: string
-                    x-kubernetes-validations:
-                    - message: must be hf://org/repo, file:///path or ./path
-                      rule: self.matches('^(hf://[^/]+/[^/]+|file:///|[.]/)')
+                    x-kubernetes-validations: &id001
+                    - message: must be hf://org/repo, oci://registry/repo, s3://, gs://, az://, https://,
+                        http://, file:///path or ./path
+                      rule: self.matches('^((hf|oci)://[^/]+/[^/]+|(s3|gs|az|https?)://[^/]|file:///|[.]/)')
                   revision:
                     maxLength: 255
                     minLength: 1
@@ -86,13 +87,31 @@ spec:
                     maxLength: 1024
                     type: string
                     description: The folder within the source that holds adapter_config.json.
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id002
                     - message: must be a relative path without '..'
                       rule: '!self.matches(''(^|/)[.][.](/|$)|^/'')'
-                required:
+                  secretRef:
+                    description: Its credentials, in place of the operator's own.
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                    required: &id003
+                    - name
+                    type: object
+                  pollInterval:
+                    maxLength: 16
+                    type: string
+                    description: How often to look for a new version, such as 5m. Never, if absent.
+                    x-kubernetes-validations: &id004
+                    - message: must be a time of at least 1s, such as 30s, 5m or 1h30m
+                      rule: self.matches('^([0-9]{1,4}h)?([0-9]{1,4}m)?([0-9]{1,5}s)?$') && self.matches('[1-9]')
+                required: &id005
                 - uri
                 type: object
-                x-kubernetes-validations:
+                x-kubernetes-validations: &id006
                 - message: only an hf:// source has a revision
                   rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
               pool:
@@ -125,7 +144,7 @@ spec:
               digest:
                 pattern: ^sha256:[0-9a-f]{64}$
                 type: string
-                description: 'Serve exactly this artifact: one from status.history, or what the source
+                description: 'Serve exactly this artifact: one that the status names, or what the source
                   gives.'
               checks:
                 description: A version gets traffic only after it has passed these.
@@ -179,6 +198,56 @@ spec:
                     rule: has(self.prompt) != has(self.messages)
                 maxItems: 16
                 type: array
+              canary:
+                description: A second version, which gets a share of the requests.
+                properties:
+                  source:
+                    description: Where the adapter's files are.
+                    properties:
+                      uri:
+                        description: hf://, s3://, gs://, az://, https:// or oci://, or a folder as file:///path
+                          or ./path.
+                        maxLength: 2048
+                        type: string
+                        x-kubernetes-validations: *id001
+                      revision:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                        description: A branch, tag or commit on the Hub. It is pinned to a commit when
+                          it is fetched.
+                      subfolder:
+                        maxLength: 1024
+                        type: string
+                        description: The folder within the source that holds adapter_config.json.
+                        x-kubernetes-validations: *id002
+                      secretRef:
+                        description: Its credentials, in place of the operator's own.
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                            type: string
+                        required: *id003
+                        type: object
+                      pollInterval:
+                        maxLength: 16
+                        type: string
+                        description: How often to look for a new version, such as 5m. Never, if absent.
+                        x-kubernetes-validations: *id004
+                    required: *id005
+                    type: object
+                    x-kubernetes-validations: *id006
+                  percent:
+                    default: 10
+                    description: Its share. Requests with the same `user` all go the same way.
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                required:
+                - source
+                type: object
               suspend:
                 description: Keep the version that is served, whatever else changes. Pods still get it
                   back.
@@ -256,13 +325,14 @@ spec:
                 description: Where it was fetched from, and is fetched again if every copy is lost.
                 properties:
                   uri:
-                    description: hf://org/repo, or a folder under the operator's local root as file:///path
+                    description: hf://, s3://, gs://, az://, https:// or oci://, or a folder as file:///path
                       or ./path.
                     maxLength: 2048
                     type: string
-                    x-kubernetes-validations: &id001
-                    - message: must be hf://org/repo, file:///path or ./path
-                      rule: self.matches('^(hf://[^/]+/[^/]+|file:///|[.]/)')
+                    x-kubernetes-validations: &id007
+                    - message: must be hf://org/repo, oci://registry/repo, s3://, gs://, az://, https://,
+                        http://, file:///path or ./path
+                      rule: self.matches('^((hf|oci)://[^/]+/[^/]+|(s3|gs|az|https?)://[^/]|file:///|[.]/)')
                   revision:
                     maxLength: 255
                     minLength: 1
@@ -273,18 +343,36 @@ spec:
                     maxLength: 1024
                     type: string
                     description: The folder within the source that holds adapter_config.json.
-                    x-kubernetes-validations: &id002
+                    x-kubernetes-validations: &id008
                     - message: must be a relative path without '..'
                       rule: '!self.matches(''(^|/)[.][.](/|$)|^/'')'
-                required: &id003
+                  secretRef:
+                    description: Its credentials, in place of the operator's own.
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                    required: &id009
+                    - name
+                    type: object
+                  pollInterval:
+                    maxLength: 16
+                    type: string
+                    description: How often to look for a new version, such as 5m. Never, if absent.
+                    x-kubernetes-validations: &id010
+                    - message: must be a time of at least 1s, such as 30s, 5m or 1h30m
+                      rule: self.matches('^([0-9]{1,4}h)?([0-9]{1,4}m)?([0-9]{1,5}s)?$') && self.matches('[1-9]')
+                required: &id011
                 - uri
                 type: object
-                x-kubernetes-validations: &id004
+                x-kubernetes-validations: &id012
                 - message: only an hf:// source has a revision
                   rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
               revision:
                 type: string
-                description: The commit that it was fetched at, for a source that has commits.
+                description: The commit, or the state of the files, that it was fetched at.
               rank:
                 type: integer
                 description: Its largest rank.
@@ -306,11 +394,11 @@ spec:
                       description: Where it was fetched from.
                       properties:
                         uri:
-                          description: hf://org/repo, or a folder under the operator's local root as file:///path
-                            or ./path.
+                          description: hf://, s3://, gs://, az://, https:// or oci://, or a folder as
+                            file:///path or ./path.
                           maxLength: 2048
                           type: string
-                          x-kubernetes-validations: *id001
+                          x-kubernetes-validations: *id007
                         revision:
                           maxLength: 255
                           minLength: 1
@@ -321,13 +409,28 @@ spec:
                           maxLength: 1024
                           type: string
                           description: The folder within the source that holds adapter_config.json.
-                          x-kubernetes-validations: *id002
-                      required: *id003
+                          x-kubernetes-validations: *id008
+                        secretRef:
+                          description: Its credentials, in place of the operator's own.
+                          properties:
+                            name:
+                              description: The Secret's name.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              type: string
+                          required: *id009
+                          type: object
+                        pollInterval:
+                          maxLength: 16
+                          type: string
+                          description: How often to look for a new version, such as 5m. Never, if absent.
+                          x-kubernetes-validations: *id010
+                      required: *id011
                       type: object
-                      x-kubernetes-validations: *id004
+                      x-kubernetes-validations: *id012
                     revision:
                       type: string
-                      description: The commit that it was fetched at.
+                      description: The commit, or the state of the files, that it was fetched at.
                     rank:
                       description: Its largest rank.
                       type: integer
@@ -343,6 +446,85 @@ spec:
                   type: object
                 maxItems: 10
                 type: array
+              canary:
+                description: The version that gets a share of the requests, or that did until it was withdrawn.
+                properties:
+                  digest:
+                    description: Its artifact.
+                    type: string
+                  baseFingerprint:
+                    description: The base model that it was validated for.
+                    type: string
+                  source:
+                    description: Where it was fetched from.
+                    properties:
+                      uri:
+                        description: hf://, s3://, gs://, az://, https:// or oci://, or a folder as file:///path
+                          or ./path.
+                        maxLength: 2048
+                        type: string
+                        x-kubernetes-validations: *id007
+                      revision:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                        description: A branch, tag or commit on the Hub. It is pinned to a commit when
+                          it is fetched.
+                      subfolder:
+                        maxLength: 1024
+                        type: string
+                        description: The folder within the source that holds adapter_config.json.
+                        x-kubernetes-validations: *id008
+                      secretRef:
+                        description: Its credentials, in place of the operator's own.
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                            type: string
+                        required: *id009
+                        type: object
+                      pollInterval:
+                        maxLength: 16
+                        type: string
+                        description: How often to look for a new version, such as 5m. Never, if absent.
+                        x-kubernetes-validations: *id010
+                    required: *id011
+                    type: object
+                    x-kubernetes-validations: *id012
+                  revision:
+                    type: string
+                    description: The commit, or the state of the files, that it was fetched at.
+                  rank:
+                    description: Its largest rank.
+                    type: integer
+                  sizeBytes:
+                    description: The artifact's size.
+                    type: integer
+                  pool:
+                    description: The pool that serves it.
+                    type: string
+                  inputHash:
+                    description: A hash of what it was made from.
+                    type: string
+                  percent:
+                    description: Its share.
+                    type: integer
+                  withdrawn:
+                    description: Whether engine errors have ended it. It stays so until its source or
+                      the base changes.
+                    type: boolean
+                required:
+                - digest
+                - baseFingerprint
+                - source
+                - rank
+                - sizeBytes
+                - pool
+                - inputHash
+                - percent
+                type: object
               readyReplicas:
                 description: How many pods hold it and have generated a token through it.
                 type: integer

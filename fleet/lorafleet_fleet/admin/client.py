@@ -3,23 +3,29 @@
 import asyncio
 import contextlib
 import json
+import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import aiohttp
 from pydantic import TypeAdapter
 
-from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.store import Store
-from lorafleet_fleet.admin.messages import Inventory, PinRequest, Report
+from lorafleet_fleet.admin.messages import Activity, Inventory, PinRequest, Report
 from lorafleet_fleet.admin.routes import POLL_SECONDS
 from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.replies import DIGEST_HEADER
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 R = TypeVar("R", bound=Report)
 
 CONNECT_SECONDS = 5.0
+COLD_LOAD_SECONDS = 30.0
+_GLANCE_SECONDS = 2.0
 _REPLY_SECONDS = 10.0
 _LOAD_SECONDS = 600.0
 _FINAL_CODES = [(400, "invalid_request"), (500, "engine_error")]  # a bad request; NaN
@@ -39,14 +45,39 @@ class AdminClient:
                 return known
             return kind.model_validate_json(await reply.read())
 
-    async def base(self, url: str) -> BaseDescription:
-        async with self._call("GET", url, "/base", _REPLY_SECONDS) as reply:
-            return TypeAdapter(BaseDescription).validate_json(await reply.read())
+    async def get(self, url: str, path: str, kind: type[T], **query: str) -> T:
+        async with self._call("GET", url, path, _REPLY_SECONDS, params=query) as reply:
+            return TypeAdapter(kind).validate_json(await reply.read())
+
+    async def ask_all(
+        self, members: Sequence[Member], path: str, kind: type[T], **query: str
+    ) -> dict[Member, T]:
+        """The replies of those that answer at once."""
+
+        async def ask(member: Member) -> T | None:
+            try:
+                async with asyncio.timeout(_GLANCE_SECONDS):
+                    return await self.get(member.url, path, kind, **query)
+            except (Refusal, TimeoutError):
+                return None
+
+        replies = await asyncio.gather(*map(ask, members))
+        return {member: reply for member, reply in zip(members, replies, strict=True) if reply}
 
     async def pin(self, url: str, digest: str, request: PinRequest) -> Inventory:
         path, body = f"/adapters/{digest}", request.model_dump()
         async with self._call("PUT", url, path, _LOAD_SECONDS, json=body) as reply:
             return Inventory.model_validate_json(await reply.read())
+
+    async def cache(self, pod: Member, digest: str, sources: list[str]) -> Activity | None:
+        """None if the pod does not take it in time, which is logged."""
+        path, body = f"/cache/{digest}", PinRequest(sources=sources).model_dump()
+        try:
+            async with self._call("PUT", pod.url, path, COLD_LOAD_SECONDS, json=body) as reply:
+                return Activity.model_validate_json(await reply.read())
+        except Refusal as refusal:
+            log.warning("%s did not take %s: %s", pod.name, digest, refusal)
+            return None
 
     async def unpin(self, url: str, digest: str) -> Inventory:
         async with self._call("DELETE", url, f"/adapters/{digest}", _REPLY_SECONDS) as reply:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Generic
 
 from lorafleet_adapters.refusal import Refusal
@@ -16,7 +17,10 @@ _RETRY_SECONDS = 0.25
 
 
 class Follower(Generic[R]):
-    def __init__(self, admin: AdminClient, path: str, kind: type[R], changes: Changes) -> None:
+    def __init__(
+        self, admin: AdminClient, path: str, kind: type[R], changes: Changes, pause: float = 0
+    ) -> None:
+        """`pause` is the least time between two reports, for one that changes all the time."""
         self.reports: dict[Member, R] = {}
         self.silent: set[Member] = set()
         self.frozen: set[Member] = set()  # silent, and not by refusing as one that drains does
@@ -24,6 +28,7 @@ class Follower(Generic[R]):
         self._path = path
         self._kind = kind
         self._changes = changes
+        self._pause = pause
         self._tasks: dict[Member, asyncio.Task[None]] = {}
 
     @property
@@ -32,6 +37,9 @@ class Follower(Generic[R]):
 
     def follow(self, members: Iterable[Member]) -> None:
         members = set(members)
+        for member in members - self._tasks.keys():
+            if report := self.reports.get(replace(member, leaving=False)):
+                self.reports[member] = report  # or its artifacts would be lost for a moment
         for member in self._tasks.keys() - members:
             self._tasks.pop(member).cancel()
             self.reports.pop(member, None)
@@ -54,7 +62,10 @@ class Follower(Generic[R]):
                 report = await self._admin.report(member.url, self._path, self._kind, known)
             except Refusal as failure:
                 if member not in self.silent:
-                    log.warning("%s is out of reach: %s", member.name, failure.message)
+                    if not member.leaving:
+                        log.warning(
+                            "%s%s is out of reach: %s", member.name, self._path, failure.message
+                        )
                     self.reports.pop(member, None)
                     self.silent.add(member)
                     if isinstance(failure.__cause__, TimeoutError):
@@ -69,3 +80,4 @@ class Follower(Generic[R]):
                 self.silent.discard(member)
                 self.frozen.discard(member)
                 self._changes.notify()
+            await asyncio.sleep(self._pause)

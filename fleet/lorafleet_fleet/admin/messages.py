@@ -57,5 +57,18 @@ class Route(BaseModel, frozen=True):
     digest: str
 
 
+class Split(BaseModel):
+    """A canary, as a router has it."""
+
+    route: Route
+    percent: int
+    trial: str  # `LoraAdapter.trial`
+    errors: int  # of the engine, that this router has seen
+
+
 class Names(Report):
     routes: dict[str, Route]  # the adapters that a router can reach, by served name
+    canaries: dict[str, Split] = {}
+
+    def in_use(self) -> set[Route]:
+        return {*self.routes.values(), *(split.route for split in self.canaries.values())}

@@ -12,6 +12,8 @@ from lorafleet_fleet.web import ApiError, StartupError
 
 log = logging.getLogger(__name__)
 
+TOKEN_HEADER = "X-Lorafleet-Admin-Token"  # the API server's proxy keeps Authorization for itself
+
 
 class AdminToken:
     """Every line of the file is accepted, and the first is sent."""
@@ -38,7 +40,8 @@ class AdminToken:
                 message = "This route is off. Start the server with --admin-token-file."
                 raise ApiError(403, "admin_disabled", message)
             return
-        given = request.headers.get("Authorization", "").encode()
+        token = request.headers.get(TOKEN_HEADER)
+        given = (f"Bearer {token}" if token else request.headers.get("Authorization", "")).encode()
         if not any(hmac.compare_digest(given, f"Bearer {t}".encode()) for t in self._current()):
             message = "This route needs the admin token, as `Authorization: Bearer TOKEN`."
             raise ApiError(401, "invalid_admin_token", message)
@@ -55,8 +58,11 @@ class AdminToken:
         status = file.stat()
         stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
         if stamp != self._stamp:
-            lines = (line.strip() for line in decode(file.read_bytes()).splitlines())
-            tokens = [line for line in lines if line]
-            if not tokens or not all(token.isascii() and token.isprintable() for token in tokens):
-                raise ValueError("it must hold one token of printable ASCII on each line")
-            self._stamp, self._tokens = stamp, tokens
+            self._stamp, self._tokens = stamp, parse_tokens(file.read_bytes())
+
+
+def parse_tokens(data: bytes) -> list[str]:
+    tokens = [token for line in decode(data).splitlines() if (token := line.strip())]
+    if not tokens or not all(token.isascii() and token.isprintable() for token in tokens):
+        raise ValueError("it must hold one token of printable ASCII on each line")
+    return tokens

@@ -67,8 +67,8 @@ class Generator:
                 self.holdings.give_up(digest)
             raise ApiError.of(refusal) from refusal
         except EngineError as error:
-            status = 503 if self.engine.has_stopped else 500
-            raise ApiError(status, "engine_error", f"Generation failed: {error}.") from error
+            fault = (503, "engine_stopped") if self.engine.has_stopped else (500, "engine_error")
+            raise ApiError(*fault, f"Generation failed: {error}.") from error
 
     def _sampling(
         self, body: CompletionRequest | ChatRequest, prompt_tokens: int, tokenizer: Tokenizer

@@ -1,0 +1,70 @@
+"""What a router tells `lorafleet status`, and what that prints with --json."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from lorafleet_fleet.resource import Status
+
+
+class _View(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
+
+
+class LastError(_View):
+    time: str
+    reason: str
+    message: str
+
+
+class Holder(_View):
+    pod: str
+    digest: str
+    pinned: bool  # or else only cached
+    tier: Literal["memory", "disk"]
+
+
+class RouterView(_View):
+    """Where one router sends one name."""
+
+    name: str = ""
+    reachable: bool = True
+    digest: str | None = None
+    pods: int = 0
+    canary_digest: str | None = None
+    canary_percent: int | None = None
+    canary_errors: int | None = None
+    last_error: LastError | None = None
+
+
+class AdapterView(_View):
+    name: str
+    served_name: str
+    pool: str
+    up_to_date: bool  # whether the status is of the current spec
+    status: Status
+    # These are given for one name only.
+    holders: list[Holder] | None = None
+    routers: list[RouterView] | None = None
+    last_error: LastError | None = None
+
+
+class PodView(_View):
+    name: str
+    pool: str
+    node: str
+    state: Literal["Serving", "Leaving", "OtherBase", "Unreachable"]
+    base: str | None = None
+    requests: int | None = None
+    pinned: int | None = None
+    cached: int | None = None
+    in_memory: int | None = None
+    adapter_bytes_used: int | None = None
+    adapter_bytes: int | None = None
+    disk_bytes_free: int | None = None
+
+
+class Overview(_View):
+    adapters: list[AdapterView]
+    pods: list[PodView]

@@ -1,0 +1,1 @@
+"""`lorafleet status`: finds a router, asks it for the overview, and prints that."""

@@ -1,0 +1,121 @@
+"""Finds a router and its admin token: at a URL, under `lorafleet up`, or in a cluster."""
+
+import base64
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import kubernetes
+import urllib3
+
+from lorafleet.running import running_ups
+from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
+from lorafleet_fleet.kube import log_in, parse_member, port_of
+from lorafleet_fleet.resource import ROUTER_LABEL
+from lorafleet_fleet.web import StartupError
+
+PATH = "/admin/overview"
+_SECONDS = 20
+
+Router = Callable[[Mapping[str, str]], tuple[int, bytes]]  # from a query to a status and a body
+
+
+def find_router(namespace: str | None, url: str | None, token_file: Path | None) -> Router:
+    token = _first_line(_read(token_file), str(token_file)) if token_file else None
+    ups = {} if namespace else running_ups()
+    if url:
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        if namespace and not token:
+            token = _Namespace(namespace).token()
+        return _at(url, token or ups.get(url.replace("//localhost", "//127.0.0.1")))
+    if len(ups) > 1:
+        raise StartupError(f"`lorafleet up` runs at {', '.join(sorted(ups))}. Choose with --url.")
+    for url, own_token in ups.items():
+        return _at(url, token or own_token)
+    return _Namespace(namespace).through_the_api_server(token)
+
+
+def _at(url: str, token: str | None) -> Router:
+    def ask(query: Mapping[str, str]) -> tuple[int, bytes]:
+        headers = {TOKEN_HEADER: token} if token else {}
+        try:
+            reply = urllib3.request(
+                "GET", url + PATH, fields=query, headers=headers, timeout=_SECONDS, retries=False
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise StartupError(f"{url} does not answer: {error}") from error
+        return reply.status, reply.data
+
+    return ask
+
+
+class _Namespace:
+    def __init__(self, namespace: str | None) -> None:
+        self._name = log_in(namespace)
+        self._api: Any = kubernetes.client.CoreV1Api()
+
+    def token(self) -> str | None:
+        """From the Secret that the router mounts its token file from."""
+        for volume in self._router()["spec"].get("volumes", []):
+            if volume["name"] == "admin" and (name := volume.get("secret", {}).get("secretName")):
+                secret = self._call(
+                    f"read the Secret {name}", self._api.read_namespaced_secret, name
+                )
+                data = base64.b64decode(secret.get("data", {}).get("token", ""))
+                return _first_line(data, f"the Secret {name}")
+        return None
+
+    def through_the_api_server(self, token: str | None) -> Router:
+        token = token or self.token()
+
+        def ask(query: Mapping[str, str]) -> tuple[int, bytes]:
+            pod, client = self._router(), self._api.api_client
+            where = f"{self._name}/pods/{pod['metadata']['name']}:{port_of(pod)}"
+            url = f"{client.configuration.host}/api/v1/namespaces/{where}/proxy{PATH}"
+            headers = {TOKEN_HEADER: token} if token else {}
+            for login in client.configuration.auth_settings().values():
+                headers[login["key"]] = login["value"]
+            try:
+                reply = client.rest_client.pool_manager.request(
+                    "GET", url, fields=query, headers=headers, timeout=_SECONDS, retries=False
+                )
+            except urllib3.exceptions.HTTPError as error:
+                raise StartupError(f"the API server does not answer: {error}") from error
+            return reply.status, reply.data
+
+        return ask
+
+    def _router(self) -> Any:
+        pods = self._call("list pods", self._api.list_namespaced_pod, label_selector=ROUTER_LABEL)
+        for pod in pods["items"]:
+            if parse_member(pod):
+                return pod
+        raise StartupError(
+            f"no router is ready in the namespace {self._name}. Give --namespace, or look with "
+            "`kubectl get lora,pods`."
+        )
+
+    def _call(self, what: str, method: Callable[..., Any], *name: str, **options: str) -> Any:
+        try:
+            reply = method(
+                *name, self._name, _preload_content=False, _request_timeout=_SECONDS, **options
+            )
+        except Exception as error:  # the client raises its transport's errors as they are
+            cause = getattr(error, "reason", error)
+            raise StartupError(f"cannot {what} in the namespace {self._name}: {cause}") from error
+        return json.loads(reply.data)
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror}.") from error
+
+
+def _first_line(data: bytes, where: str) -> str:
+    try:
+        return parse_tokens(data)[0]
+    except ValueError as error:
+        raise StartupError(f"cannot use the admin token in {where}: {error}") from error

@@ -1,0 +1,68 @@
+"""Follows a source that moves, and takes a revision only once its upload looks complete."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.sources.fetching import may_be_unfinished
+from lorafleet_fleet.changes import Changes
+
+_SETTLE_SECONDS = 30.0  # that a new revision must stand, unless the interval is shorter
+
+
+class Poll:
+    def __init__(self, interval: float, served: str | None) -> None:
+        self.served = served
+        # The revision to serve. Until there is one, why the source gives none.
+        self.taken: str | Refusal | None = served
+        self._interval = interval
+        self._seen: str | None = None
+        self._haste = Changes()
+
+    def hurry(self) -> None:
+        """A fetch has found that the source has moved on."""
+        self._haste.notify()
+
+    def note(self, seen: str | Refusal) -> float:
+        """Takes what a look found, and returns the seconds until the next."""
+        before, self._seen = self._seen, seen if isinstance(seen, str) else None
+        soon = min(self._interval, _SETTLE_SECONDS)
+        if isinstance(seen, Refusal):
+            if not isinstance(self.taken, str):
+                self.taken = seen
+            return soon if seen.retry else self._interval
+        if seen == self.taken or may_be_unfinished(self.served, seen):
+            return self._interval
+        # The first revision is what the person who applied the object asked for.
+        first = self.taken is None or (isinstance(self.taken, Refusal) and self.taken.retry)
+        if not first and seen != before:
+            return soon
+        self.taken = seen
+        return self._interval
+
+    async def run(
+        self,
+        look: Callable[[], Awaitable[str]],
+        warn: Callable[[Refusal], Awaitable[None]],
+        changes: Changes,
+    ) -> None:
+        if self.taken:  # so that a restart does not ask every source at once
+            await asyncio.sleep(random.uniform(0, min(self._interval, _SETTLE_SECONDS)))
+        warned = None
+        while True:
+            seen: str | Refusal
+            try:
+                seen, warned = await look(), None
+            except Refusal as refusal:
+                seen = refusal
+                if isinstance(self.taken, str) and warned != refusal.reason:
+                    warned = refusal.reason
+                    await warn(refusal)
+            before, seconds = self.taken, self.note(seen)
+            if self.taken != before:
+                changes.notify()
+            settling = min(seconds, _SETTLE_SECONDS)
+            mark = self._haste.count
+            await asyncio.sleep(settling)
+            await self._haste.wait(mark, seconds - settling)

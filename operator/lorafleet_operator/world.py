@@ -1,0 +1,55 @@
+"""What one reconcile pass has seen of the pods and the routers."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_fleet.admin.messages import Names, Route
+from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import LoraAdapter
+from lorafleet_operator.version import Version
+
+# By UID and digest, the targets that have yet to pass their checks, and what kept the last try
+# from a pod.
+Unchecked = Mapping[tuple[str, str], Refusal | None]
+
+
+@dataclass(frozen=True)
+class World:
+    pools: Mapping[str, Pool]
+    routers: Mapping[Member, Names | None]  # None for one that does not answer
+    troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
+    overdue: Collection[Route]  # those that no pod has held for a while
+    unchecked: Unchecked
+
+    def holders(self, version: Version) -> int:
+        pool = version.home(self.pools)
+        return len(pool.holders(version.digest)) if pool else 0
+
+    def has_passed(self, adapter: LoraAdapter, version: Version, replicas: int) -> bool:
+        """Whether it may have traffic."""
+        checked = (adapter.uid, version.digest) not in self.unchecked
+        return checked and self.holders(version) >= replicas
+
+    def is_replacing(self, version: Version) -> bool:
+        """Whether a copy should soon be back. The routers hold its requests meanwhile."""
+        hopeless = version.route in self.troubles or version.route in self.overdue
+        return version.home(self.pools) is not None and not hopeless
+
+    def lagging_routers(self, adapter: LoraAdapter, version: Version) -> list[str]:
+        """Those that do not yet send its name to this version, and to its status's canary."""
+        canary, name = adapter.status.canary, version.served_name
+        wanted = (adapter.trial, canary.pool, canary.percent) if canary and adapter.trial else None
+
+        def agrees(names: Names) -> bool:
+            split = names.canaries.get(name)
+            has = split and (split.trial, split.route.pool, split.percent)
+            return names.routes.get(name) == version.route and has == wanted
+
+        return sorted(r.name for r, names in self.routers.items() if not names or not agrees(names))
+
+    def canary_errors(self, adapter: LoraAdapter) -> int:
+        name = adapter.status.served_name or ""
+        splits = (names.canaries.get(name) for names in self.routers.values() if names)
+        return sum(split.errors for split in splits if split and split.trial == adapter.trial)

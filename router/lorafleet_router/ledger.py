@@ -1,0 +1,92 @@
+"""How requests have ended: the metrics by digest, canaries' errors, and each name's last error."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import prometheus_client as prometheus
+
+from lorafleet_fleet.admin.overview import LastError
+from lorafleet_fleet.changes import Changes
+from lorafleet_router.table import Destination
+
+OK, REFUSED, CANCELLED = "ok", "refused", "cancelled"
+ENGINE_ERROR, FAILED, POD_LOST = "engine_error", "failed", "pod_lost"
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_KEPT_SECONDS = 600  # that a past version's series stay, so that their last values are scraped
+
+
+@dataclass
+class Entry:
+    """One try on one pod."""
+
+    outcome: str = CANCELLED
+    message: str = ""
+    begun: float = field(default_factory=time.monotonic)
+    first_byte: float | None = None
+
+
+class Ledger:
+    def __init__(self, changes: Changes) -> None:
+        self.canary_errors: Counter[str] = Counter()  # by trial
+        self.last_errors: dict[str, LastError] = {}  # by name
+        self._changes = changes
+        self._registry = registry = prometheus.CollectorRegistry()
+        self._seen: dict[tuple[str, str], float] = {}  # when each series was last current
+        labels = ["model", "digest"]
+        self._requests = prometheus.Counter(
+            "lorafleet_requests", "Tries on a pod.", [*labels, "outcome"], registry=registry
+        )
+        self._first_byte, self._whole = (
+            prometheus.Histogram(
+                f"lorafleet_canary_{name}_seconds",
+                f"Time to the {what} byte, for both versions of a model that has a canary.",
+                labels,
+                buckets=_SECONDS,
+                registry=registry,
+            )
+            for name, what in (("first_byte", "first"), ("request", "last"))
+        )
+
+    @contextlib.contextmanager
+    def entry(self, name: str, to: Destination, pod: str) -> Iterator[Entry]:
+        entry = Entry()
+        try:
+            yield entry
+        finally:
+            now = self._seen[name, to.digest] = time.monotonic()
+            self._requests.labels(name, to.digest, entry.outcome).inc()
+            if entry.outcome == OK and (to.trial or to.canary):
+                self._first_byte.labels(name, to.digest).observe(
+                    (entry.first_byte or now) - entry.begun
+                )
+                self._whole.labels(name, to.digest).observe(now - entry.begun)
+            if entry.outcome in (ENGINE_ERROR, FAILED, POD_LOST):
+                when = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+                self.last_errors[name] = LastError(
+                    time=when, reason=entry.outcome, message=f"{pod}: {entry.message}"
+                )
+            if entry.outcome == ENGINE_ERROR and to.trial:
+                self.canary_errors[to.trial] += 1
+                self._changes.notify()
+
+    def keep_only(self, table: Mapping[str, Destination]) -> None:
+        trials = {to.canary.trial for to in table.values() if to.canary}
+        self.canary_errors = Counter({t: n for t, n in self.canary_errors.items() if t in trials})
+        self.last_errors = {name: e for name, e in self.last_errors.items() if name in table}
+        now = time.monotonic()
+        for (name, digest), seen in list(self._seen.items()):
+            to = table.get(name)
+            if to and digest in (to.digest, to.canary and to.canary.digest):
+                self._seen[name, digest] = now
+            elif now - seen > _KEPT_SECONDS:
+                del self._seen[name, digest]
+                for metric in (self._requests, self._first_byte, self._whole):
+                    metric.remove_by_labels({"model": name, "digest": digest})
+
+    def exposition(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

@@ -1,0 +1,134 @@
+"""The whole fleet in one reply, since a person's machine reaches a router and no pod."""
+
+from collections.abc import Mapping
+
+from fastapi import APIRouter, Response
+
+from lorafleet_fleet import pools
+from lorafleet_fleet.admin.client import AdminClient
+from lorafleet_fleet.admin.messages import Activity, Inventory
+from lorafleet_fleet.admin.overview import (
+    AdapterView,
+    Holder,
+    LastError,
+    Overview,
+    PodView,
+    RouterView,
+)
+from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.resource import PROGRESS, LoraAdapter
+from lorafleet_fleet.web import ApiError
+from lorafleet_router.directory import Directory
+
+
+def offer_overview(
+    routes: APIRouter, cluster: Cluster, directory: Directory, admin: AdminClient
+) -> None:
+    @routes.get("/view")
+    async def view(name: str) -> RouterView:
+        found = RouterView(last_error=directory.ledger.last_errors.get(name))
+        if to := directory.table.get(name):
+            found.digest, found.pods = to.digest, len(directory.balancer.holders(to))
+            if canary := to.canary:
+                found.canary_digest, found.canary_percent = canary.digest, canary.percent
+                found.canary_errors = directory.ledger.canary_errors[canary.trial or ""]
+        return found
+
+    @routes.get("/overview")
+    async def overview(name: str | None = None) -> Response:
+        if not directory.ready:
+            raise ApiError(503, "not_ready", "The router has yet to list the cluster.")
+        members = sorted(cluster.members.values(), key=lambda m: (m.pool or "", m.name))
+        pods, routers = [m for m in members if m.pool], [m for m in members if not m.pool]
+        inventories = dict(directory.inventories)
+        activity = await admin.ask_all(pods, "/activity", Activity)
+        adapters = sorted(cluster.adapters.values(), key=lambda adapter: adapter.name)
+        if name is None:
+            views = [_adapter(adapter) for adapter in adapters]
+        else:
+            adapter = _named(name, adapters)
+            served = adapter.status.served_name or adapter.wanted_name
+            seen = await admin.ask_all(routers, "/view", RouterView, name=served)
+            views = [one := _adapter(adapter)]
+            one.holders = _holders(adapter, inventories, activity)
+            one.routers = [
+                seen.get(router, RouterView(reachable=False)).model_copy(
+                    update={"name": router.name}
+                )
+                for router in routers
+            ]
+            one.last_error = _last_error(adapter, one.routers)
+        serving = {pod for pool in pools.group(inventories).values() for pod in pool.pods}
+        states = [_pod(p, p in serving, inventories.get(p), activity.get(p)) for p in pods]
+        body = Overview(adapters=views, pods=states).model_dump_json(
+            by_alias=True, exclude_none=True
+        )
+        return Response(body, media_type="application/json")
+
+
+def _named(name: str, adapters: list[LoraAdapter]) -> LoraAdapter:
+    found = [adapter for adapter in adapters if adapter.name == name]
+    found += [adapter for adapter in adapters if adapter.status.served_name == name]
+    found += [adapter for adapter in adapters if adapter.wanted_name == name]
+    if not found:
+        raise ApiError(404, "model_not_found", f"no LoraAdapter has or serves the name {name}.")
+    return found[0]
+
+
+def _adapter(adapter: LoraAdapter) -> AdapterView:
+    status = adapter.status
+    return AdapterView(
+        name=adapter.name,
+        served_name=status.served_name or adapter.wanted_name,
+        pool=status.pool or adapter.spec.pool,
+        up_to_date=status.observed_generation == adapter.generation,
+        status=status,
+    )
+
+
+def _holders(
+    adapter: LoraAdapter,
+    inventories: Mapping[Member, Inventory],
+    activity: Mapping[Member, Activity],
+) -> list[Holder]:
+    status = adapter.status
+    return [
+        Holder(
+            pod=pod.name,
+            digest=digest,
+            pinned=digest not in report.cached,
+            tier="memory" if digest in report.usage.in_memory else "disk",
+        )
+        for digest in dict.fromkeys([status.digest, status.canary and status.canary.digest])
+        for pod, report in activity.items()
+        if digest
+        and (digest in report.cached or (pod in inventories and digest in inventories[pod].pins))
+    ]
+
+
+def _last_error(adapter: LoraAdapter, routers: list[RouterView]) -> LastError | None:
+    """What keeps it from being Ready, or else the latest request that a pod failed."""
+    ready = adapter.status.condition("Ready")
+    if ready and ready.status == "False" and ready.reason not in PROGRESS:
+        return LastError(
+            time=ready.last_transition_time, reason=ready.reason, message=ready.message
+        )
+    errors = [router.last_error for router in routers if router.last_error]
+    return max(errors, key=lambda error: error.time, default=None)
+
+
+def _pod(
+    pod: Member, serving: bool, inventory: Inventory | None, activity: Activity | None
+) -> PodView:
+    view = PodView(name=pod.name, pool=pod.pool or "", node=pod.node, state="Unreachable")
+    if pod.leaving:
+        view.state = "Leaving"
+    elif inventory and activity:
+        view.state = "Serving" if serving else "OtherBase"
+    if inventory and activity:
+        view.base, view.disk_bytes_free = inventory.base.served_name, inventory.free_bytes
+        view.pinned, view.cached = len(inventory.pins), len(activity.cached)
+        view.requests, view.in_memory = activity.requests, len(activity.usage.in_memory)
+        view.adapter_bytes_used = activity.usage.adapter_bytes_used
+        view.adapter_bytes = activity.usage.adapter_bytes
+    return view

@@ -1,0 +1,106 @@
+"""A real API server, operator, router and two pods, in a namespace for each module."""
+
+import contextlib
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from support import models
+from support.control_plane import manifest
+from support.hub import Hub
+from support.processes import Server, eventually
+
+TOKEN = "secret"
+POOL = {"lorafleet.dev/pool": "default"}
+# As docs/kubernetes.md lists them.
+WATCH = ["--verb=list,watch", "--resource=pods,loraadapters"]
+ROLES = {
+    "router": [WATCH],
+    "operator": [
+        WATCH,
+        ["--verb=update", "--resource=loraadapters/status"],
+        ["--verb=create", "--resource=events"],
+        ["--verb=get", "--resource=secrets"],
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def kubectl(kubectl, request):
+    namespace = request.path.stem.replace("_", "-")
+    kubectl("create", "namespace", namespace)
+    return kubectl.within(namespace)
+
+
+@pytest.fixture(scope="module")
+def operator_options():
+    return []
+
+
+@pytest.fixture(scope="module")
+def running(kubectl, operator_options, base, adapters, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    volume = shutil.copytree(adapters["plain"].parent, folder / "volume")
+    models.edited(adapters["plain"], volume / "broken", config={"r": 5})
+    (folder / "token").write_text(TOKEN)
+
+    with contextlib.ExitStack() as stack:
+        hub = stack.enter_context(Hub())
+
+        def start(name, host, *arguments):
+            env = {"POD_NAME": name, "HF_ENDPOINT": hub.url}
+            for number, rule in enumerate(ROLES.get(name, [])):
+                role = f"{name}-{number}"
+                kubectl("create", "role", role, *rule)
+                binding = [f"--role={role}", f"--serviceaccount={kubectl.namespace}:{name}"]
+                kubectl("create", "rolebinding", role, *binding)
+            if name in ROLES:
+                kubectl("create", "serviceaccount", name)
+                env["KUBECONFIG"] = str(kubectl.as_service_account(name).config)
+            command = [*arguments, "--admin-token-file", folder / "token"]
+            return stack.enter_context(
+                Server(command, folder / f"{name}.log", host, TOKEN, env=env)
+            )
+
+        serve = [
+            "serve",
+            base,
+            "--served-model-name",
+            "base",
+            "--threads",
+            "1",
+            "--handover-seconds",
+            "60",
+        ]
+        pods = [start(f"pod-{n}", f"127.0.0.{n + 2}", *serve) for n in range(2)]
+        options = ["--local-root", volume, "--store", folder / "store"]
+        operator = start("operator", "127.0.0.1", "operator", *options, *operator_options)
+        router = start("router", "127.0.0.1", "router")
+        for number, pod in enumerate(pods):
+            kubectl.add_pod(f"pod-{number}", POOL, pod.wait_ready())
+        kubectl("create", "secret", "generic", "admin", f"--from-literal=token={TOKEN}")
+        mounted = [{"name": "admin", "secret": {"secretName": "admin"}}]
+        kubectl.add_pod("router", {"lorafleet.dev/router": "true"}, router.wait_ready(), mounted)
+        operator.wait_ready("/health")
+        yield SimpleNamespace(
+            pods=pods, operator=operator, router=router, hub=hub, volume=volume, folder=folder
+        )
+
+
+@pytest.fixture
+def fleet(running, kubectl):
+    def apply(name, uri, wait="Ready", **spec):
+        kubectl("apply", "-f", "-", body=manifest(name, uri, **spec))
+        if wait:
+            kubectl("wait", f"--for=condition={wait}", f"lora/{name}", "--timeout=60s")
+
+    def status(name):
+        found = kubectl.get("lora", name)["status"]
+        return found | {c["type"]: c for c in found.get("conditions", [])}
+
+    yield SimpleNamespace(**vars(running), apply=apply, status=status, client=running.router.client)
+    kubectl("delete", "lora", "--all")
+    eventually(lambda: not any(pod.pins() for pod in running.pods))
+    for process in (running.operator, running.router, *running.pods):
+        assert "Traceback" not in process.log.read_text()

@@ -1,0 +1,98 @@
+"""A real router before scripted pods, for what a real pod will not do on cue."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+from dataclasses import replace
+
+import httpx
+from aiohttp import web as aioweb
+
+from lorafleet_fleet import web
+from lorafleet_fleet.admin.messages import Activity, Usage
+from lorafleet_fleet.folder import FolderCluster
+from lorafleet_router.app import route
+from support.fleets import adapter, inventory, pod, serving
+
+ASK = {"model": "sql", "prompt": "hi"}
+
+
+def run(test):
+    @functools.wraps(test)
+    def blocking(**fixtures):
+        asyncio.run(asyncio.wait_for(test(**fixtures), 30))
+
+    return blocking
+
+
+class ScriptedPod:
+    def __init__(self, answer, *digests):
+        self.answer, self.inventory, self.asked = answer, inventory(*digests), []
+        self.fault = None  # how it answers for its reports
+        self.requests, self.cached, self.in_memory = 0, set(), set()
+        self.loads, self.before_load = [], None
+        self.member = {}  # what differs from an ordinary pod
+        self._versions = itertools.count()
+
+    def activity(self):
+        return Activity(
+            boot_id="boot",
+            version=next(self._versions),
+            requests=self.requests,
+            cached=self.cached,
+            usage=Usage(in_memory=self.in_memory),
+        ).model_dump_json()
+
+    async def handle(self, request):
+        if request.path.startswith("/admin/cache/"):
+            self.loads.append((await request.json())["sources"])
+            if self.before_load and (refusal := await self.before_load(request)) is not None:
+                return refusal
+            self.cached.add(request.path.rpartition("/")[2])
+            return aioweb.Response(text=self.activity())
+        if request.path.startswith("/admin/"):
+            if self.fault:
+                return await self.fault(request)
+            await asyncio.sleep(0.02 * ("after" in request.query))
+            is_inventory = request.path == "/admin/inventory"
+            report = self.inventory.model_dump_json() if is_inventory else self.activity()
+            return aioweb.Response(text=report)
+        self.asked.append(request.headers["X-Lorafleet-Digest"])
+        return await self.answer(request)
+
+
+@contextlib.asynccontextmanager
+async def router(folder, *pods, canary=None):
+    cluster = FolderCluster(folder)
+    cluster.scan()
+    cluster.adapters["sql"] = adapter(status=serving("sql", "one", canary))
+    async with contextlib.AsyncExitStack() as stack:
+        for number, scripted in enumerate(pods):
+            runner = aioweb.ServerRunner(aioweb.Server(scripted.handle, handler_cancellation=True))
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await aioweb.TCPSite(runner, "127.0.0.1", 0).start()
+            scripted.url = web.url_of(*runner.addresses[0])
+            cluster.members[number] = replace(pod(number, url=scripted.url), **scripted.member)
+        listener = web.bind("127.0.0.1", 0)
+        listener.listen()
+        task = asyncio.create_task(route(cluster, listener, None))
+        stack.push_async_callback(asyncio.wait, [task])
+        stack.callback(task.cancel)
+        async with httpx.AsyncClient(base_url=web.url_of(*listener.getsockname())) as client:
+            while not (await client.get("/ready")).is_success:
+                await asyncio.sleep(0.01)
+            yield client
+
+
+async def fine(_):
+    return aioweb.json_response({"ok": True}, headers={"X-Lorafleet-Pod": "fine"})
+
+
+async def begin_stream(request, data):
+    response = aioweb.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    await response.write(data)
+    await asyncio.sleep(0.05)
+    return response
