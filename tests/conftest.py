@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Triton reads this on import. With a GPU, the same tests run the real kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,16 +1,20 @@
 """The chart on a real control plane. Its pods run from the Dockerfile's own install."""
 
+import itertools
 import json
+import re
+import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import torch
 from huggingface_hub.constants import HF_HOME
 
 from lorafleet.cli import DEFAULT_MODEL
-from support import image
+from support import image, models
 from support.control_plane import CHART, ROOT, TOOLS, control_plane, manifest
 from support.node import Node
 from support.processes import Process, eventually, traffic
@@ -18,15 +22,19 @@ from support.processes import Process, eventually, traffic
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 NAMESPACE = "ml"
+PROMPT = [5, 6, 7]
 CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector"
-# The one change from the defaults saves a download.
+# The changes from the defaults save a download, and a wait in the uninstall.
 VALUES = {"poolDefaults": {"modelCache": {"persistentVolumeClaim": {"claimName": "hub"}}}}
+VALUES["poolDefaults"]["handoverSeconds"] = 5
 
 
 @pytest.fixture(scope="module")
 def cluster(base, adapters, tmp_path_factory):
     built, folder = image.build(tmp_path_factory.mktemp("image")), tmp_path_factory.mktemp("chart")
-    claims = {"hub": Path(HF_HOME), "tiny": base, "adapters": adapters["plain"].parent}
+    volume = shutil.copytree(adapters["plain"].parent, folder / "volume")
+    models.edited(adapters["plain"], volume / "broken", config={"r": 5})
+    claims = {"hub": Path(HF_HOME), "tiny": base, "adapters": volume}
     with control_plane(folder, with_crd=False) as admin:
         admin("create", "namespace", NAMESPACE)
         admin("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
@@ -96,3 +104,91 @@ def test_install_serve_upgrade_and_uninstall(cluster):
         *("extract", "lorafleet-store", "mine", "pirate", "sql")
     ]
     assert len(list(node.claims["lorafleet-store"].iterdir())) == 4
+
+
+def test_no_request_fails_or_mixes_versions_through_every_kind_of_change(cluster, oracles):
+    helm, kubectl, node = cluster.helm, cluster.kubectl, cluster.node
+    tiny = {"model": "/models", "servedModelName": "tiny", "dtype": "float32"}
+    tiny |= {
+        "modelCache": {"persistentVolumeClaim": {"claimName": "tiny"}},
+        "args": ["--threads=1"],
+    }
+    values = {
+        "pools": {"default": tiny, "other": tiny},
+        "operator": {"volumes": {"nfs": {"persistentVolumeClaim": {"claimName": "adapters"}}}},
+    }
+    helm("install", "lorafleet", CHART, "--wait=legacy", "--timeout=240s", values=values)
+    kubectl("delete", "lora", "--all")
+    http, turns, sources = httpx.Client(timeout=60), itertools.count(), {}
+
+    def ask():
+        turn, routers = next(turns), node.endpoints("lorafleet")[1]
+        body = {"model": "sql", "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
+        body |= {"ignore_eos": True, "user": str(turn % 10), "stream": turn % 3 == 0}
+        reply = http.post(f"{routers[turn % 2]}/v1/completions", json=body).raise_for_status()
+        parts = re.findall("^data: ({.*)", reply.text, re.M) if body["stream"] else [reply.text]
+        logprobs = [
+            p
+            for part in parts
+            for p in json.loads(part)["choices"][0]["logprobs"]["token_logprobs"]
+        ]
+        return reply.headers["X-Lorafleet-Digest"], logprobs
+
+    def source(name):
+        return {"uri": f"./volumes/nfs/{name}"}
+
+    def apply(name, wait="Ready", **spec):
+        kubectl("apply", "-f", "-", body=manifest("sql", None, source=source(name), **spec))
+        kubectl("wait", f"--for=condition={wait}", "lora/sql", "--timeout=60s")
+        status = kubectl.get("lora", "sql")["status"]
+        sources.setdefault(status["digest"], name)
+        return status
+
+    def settle(deployment, replicas=None):
+        kubectl("rollout", "status", f"deployment/lorafleet-{deployment}", "--timeout=110s")
+        eventually(
+            lambda: not any("deletionTimestamp" in p["metadata"] for p in node.pods.values())
+        )
+        if replicas:
+            kubectl("wait", f"--for=jsonpath={{.status.readyReplicas}}={replicas}", "lora/sql")
+        node.check()
+
+    apply("plain")
+    with traffic(ask, pause=0.1) as answers:
+        for name in [*["rank1", "rslora", "regex", "ragged", "plain"] * 2]:
+            good = apply(name)["digest"]
+            assert ask()[0] == good
+        assert apply("broken", wait="Stalled")["digest"] == good
+        assert (
+            apply("head", wait="Stalled", checks=[{"prompt": "a", "matches": "^$x"}])["digest"]
+            == good
+        )
+        canary = apply("plain", canary={"source": source("patterns"), "percent": 50})["canary"]
+        assert {ask()[0] for _ in range(30)} == {good, canary["digest"]}
+        assert apply("patterns")["digest"] == canary["digest"]
+        assert apply("patterns", digest=good)["digest"] == ask()[0] == good
+        assert apply("plain", pool="other")["pool"] == "other"
+
+        kubectl("rollout", "restart", "deployment/lorafleet-other--main")
+        kubectl("rollout", "restart", "deployment/lorafleet-operator")
+        settle("operator")
+        settle("other--main", replicas=1)
+        for pods, replicas in ((3, 2), (1, 1)):
+            kubectl("scale", "deployment/lorafleet-other--main", f"--replicas={pods}")
+            settle("other--main", replicas)
+        assert apply("rank65", pool="other")["digest"] == ask()[0]
+
+    expected = {digest: greedy_logprobs(oracles[name]) for digest, name in sources.items()}
+    assert len(answers) > 100 and len({digest for digest, _ in answers}) >= 6
+    for digest, logprobs in answers:
+        assert logprobs == pytest.approx(expected[digest], abs=1e-3)
+
+
+def greedy_logprobs(oracle):
+    ids, found = list(PROMPT), []
+    for _ in range(8):
+        with torch.no_grad():
+            best = oracle(torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(-1)
+        ids.append(int(best.indices))
+        found.append(float(best.values))
+    return found

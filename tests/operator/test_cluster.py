@@ -110,8 +110,9 @@ def test_a_killed_pod_costs_only_its_own_streams_and_gets_its_adapters_back(flee
 
 
 def long_stream(fleet, name):
-    options = {"max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
-    return fleet.client.completions.create(model=name, prompt=[1, 2], **options)
+    options = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
+    hello = [{"role": "user", "content": "hi"}]
+    return fleet.client.chat.completions.create(model=name, messages=hello, **options)
 
 
 def test_a_pod_that_leaves_hands_over_the_only_copy_and_then_ends(
