@@ -14,7 +14,8 @@ RUN sh scripts/install_in_image.sh /opt/lorafleet cpu
 
 FROM python:3.11-slim-bookworm AS runtime
 # torch asks for the user's name, which a uid with no account has only from USER.
-ENV PATH=/opt/lorafleet/bin:$PATH HOME=/tmp USER=lorafleet PYTHONUNBUFFERED=1
+ENV PATH=/opt/lorafleet/bin:$PATH HOME=/tmp USER=lorafleet PYTHONUNBUFFERED=1 \
+    HF_HUB_DISABLE_TELEMETRY=1
 COPY examples/adapters /srv/lorafleet/adapters
 ENTRYPOINT ["lorafleet"]
 

@@ -4,8 +4,8 @@ import asyncio
 import functools
 import json
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,14 @@ from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.location import Source, shown, trusted_source
 from lorafleet_adapters.store import Store
-from lorafleet_fleet.manifests import ManifestError, is_manifest_file, read_manifests
+from lorafleet_fleet.cluster import secret_keys
+from lorafleet_fleet.manifests import (
+    Manifest,
+    ManifestError,
+    ManifestFile,
+    is_manifest_file,
+    read_file,
+)
 
 Verdict = dict[str, Any]
 
@@ -63,21 +70,45 @@ def _subjects(target: str) -> Iterator[_Subject | Verdict]:
         return
     if not files:
         yield _Subject(shown(target), source)
+    read: dict[Path, ManifestFile | ManifestError] = {}
     for path in files:
         try:
-            manifests = read_manifests(path)
+            read[path] = read_file(path)
         except ManifestError as error:
-            yield _failed(str(path), "InvalidManifest", str(error))
-            continue
-        if not manifests and path == Path(target):
+            read[path] = error
+    whole = [file for file in read.values() if isinstance(file, ManifestFile)]
+    secrets = {name: body for file in whole for name, body in file.secrets.items()}
+    for path, file in read.items():
+        if isinstance(file, ManifestError):
+            yield _failed(str(path), "InvalidManifest", str(file))
+        elif not file.manifests and path == Path(target):
             yield _failed(target, "InvalidManifest", "it holds no LoraAdapter.")
-        for manifest in manifests:
-            spec = manifest.spec.source
-            # Which volumes an operator allows is not known here.
-            anywhere = spec.uri.startswith("file://")
-            source = Source(spec.uri, spec.revision, spec.subfolder, path.parent, anywhere)
-            unjudged = tuple(f for f in ("digest", "checks") if getattr(manifest.spec, f))
-            yield _Subject(manifest.metadata.name, source, manifest.spec.base_model, unjudged)
+        else:
+            for manifest in file.manifests:
+                yield from _sources_of(manifest, path.parent, secrets)
+
+
+def _sources_of(
+    manifest: Manifest, root: Path, secrets: Mapping[str, Mapping[str, Any]]
+) -> Iterator[_Subject | Verdict]:
+    spec, name = manifest.spec, manifest.metadata.name
+    sources = {name: spec.source} | (
+        {f"{name} (canary)": spec.canary.source} if spec.canary else {}
+    )
+    for label, asked in sources.items():
+        # Which volumes an operator allows is not known here.
+        anywhere = asked.uri.startswith("file://")
+        source = Source(asked.uri, asked.revision, asked.subfolder, root, anywhere)
+        unjudged = [field for field in ("digest", "checks") if getattr(spec, field)]
+        if asked.secret_ref and (body := secrets.get(asked.secret_ref.name)):
+            try:
+                source = replace(source, secret=secret_keys(asked.secret_ref.name, body))
+            except Refusal as refusal:
+                yield _failed(label, refusal.reason, refusal.message)
+                continue
+        elif asked.secret_ref:
+            unjudged.append("source.secretRef")
+        yield _Subject(label, source, spec.base_model, tuple(unjudged))
 
 
 def _manifest_files(path: Path) -> list[Path]:
@@ -111,7 +142,9 @@ async def _judge(
                 raise Refusal(Reason.BASE_MODEL_MISMATCH, message)
             prepared = await pipeline.validate(files, base)
     except Refusal as refusal:
-        return _failed(subject.name, refusal.reason, refusal.message)
+        absent = "source.secretRef" in subject.unjudged and refusal.reason.startswith("Source")
+        note = " Its Secret is not among the manifests, so the environment was used." * absent
+        return _failed(subject.name, refusal.reason, refusal.message + note)
     except UnusableBase as error:
         return _failed(subject.name, "UnusableBase", str(error))
     pipeline.store.remove(prepared.digest)

@@ -1,17 +1,30 @@
 """The `lorafleet` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
-import logging
-import sys
-from collections.abc import Awaitable, Callable
-from enum import StrEnum
+from collections.abc import Awaitable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
-from typer.core import TyperCommand
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from lorafleet.commands import serve
+from lorafleet.commands.options import (
+    DEFAULT_MODEL,
+    AccessLog,
+    AdapterDisk,
+    ApiKeys,
+    Handover,
+    Host,
+    LogFormat,
+    Namespace,
+    Port,
+    Precision,
+    TokenFile,
+    count,
+)
+from lorafleet.commands.running import finish, run
+from lorafleet.commands.vllm_flags import VllmCommand
+
 _NAMED_BASE = "[default: the one that the adapter names]"
 
 app = typer.Typer(
@@ -23,49 +36,6 @@ app = typer.Typer(
 )
 
 
-class Dtype(StrEnum):
-    AUTO = "auto"
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-
-
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
-
-
-def _count(text: str) -> Any:
-    return Option(min=1, metavar="N", help=text)
-
-
-Host = Annotated[str, Option(help="The address to listen on.")]
-Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="The port to listen on.")]
-Precision = Annotated[Dtype, Option(help="Of weights and cache; auto is the checkpoint's.")]
-Namespace = Annotated[str | None, Option(help="[default: the pod's own, or the kubeconfig's]")]
-TokenFile = Annotated[
-    Path | None, Option(help="Admin tokens, one to a line. Needed on any address but loopback.")
-]
-Handover = Annotated[
-    int,
-    Option(min=0, metavar="N", help="How long to offer pinned adapters to peers after SIGTERM."),
-]
-
-
-class _ManyModules(TyperCommand):
-    """Takes `--lora-modules a=x b=y`, as vLLM does, for the option given twice."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flag = "--lora-modules"
-        spread: list[str] = []
-        for word in args:
-            if len(spread) > 1 and spread[-2] == flag and "=" in word and word[0] != "-":
-                spread.append(flag)
-            spread.append(word)
-        return super().parse_args(ctx, spread)
-
-
 @app.command(epilog="Example: lorafleet up examples --replicas 2")
 def up(
     folder: Annotated[
@@ -74,67 +44,21 @@ def up(
     model: Annotated[str, Option(help="The base model: a Hub id or a folder.")] = DEFAULT_MODEL,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    replicas: Annotated[int, _count("How many pods share this machine.")] = 1,
-    dtype: Precision = Dtype.AUTO,
+    replicas: Annotated[int, count("How many pods share this machine.")] = 1,
+    dtype: Precision = "auto",
+    api_keys: ApiKeys = None,
+    log_format: LogFormat = "text",
+    access_log: AccessLog = True,
 ) -> None:
     """Run the whole system with no cluster. Edits to DIR's manifests apply live."""
     from lorafleet import local
+    from lorafleet_fleet.door import DoorSettings
 
-    _run(lambda: local.up(folder.absolute(), model, host, port, replicas, dtype.value))
+    door = DoorSettings(api_keys=api_keys or (), access_log=access_log)
+    run(lambda: local.up(folder.absolute(), model, host, port, replicas, dtype, door), log_format)
 
 
-@app.command(
-    cls=_ManyModules,
-    epilog=f"Example: lorafleet serve {DEFAULT_MODEL} --lora-modules sql=examples/adapters/sql",
-)
-def serve(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")],
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    dtype: Precision = Dtype.AUTO,
-    device: Annotated[Device, Option(help="auto is a GPU if there is one.")] = Device.AUTO,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
-    served_model_name: Annotated[str | None, Option(help="[default: MODEL]")] = None,
-    lora_modules: Annotated[
-        list[str] | None, Option(metavar="NAME=URI...", help="Adapters to load at the start.")
-    ] = None,
-    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
-    max_model_len: Annotated[int | None, _count("The longest prompt and answer.")] = None,
-    max_num_seqs: Annotated[int, _count("The most requests in a step.")] = 128,
-    max_num_batched_tokens: Annotated[int | None, _count("The most tokens in a step.")] = None,
-    kv_cache_memory_bytes: Annotated[int | None, _count("The KV cache's size.")] = None,
-    adapter_memory_bytes: Annotated[int | None, _count("Memory for adapters.")] = None,
-    threads: Annotated[int | None, _count("[default: the cores that it may use]")] = None,
-    admin_token_file: TokenFile = None,
-    handover_seconds: Handover = 0,
-) -> None:
-    """Run one inference pod."""
-    modules = _modules(lora_modules or [])
-    from lorafleet_server import pod
-    from lorafleet_server.engine.settings import EngineSettings
-
-    settings = pod.PodSettings(
-        model=model,
-        revision=revision,
-        served_model_name=served_model_name,
-        chat_template=chat_template,
-        lora_modules=modules,
-        host=host,
-        port=port,
-        admin_token_file=admin_token_file,
-        handover_seconds=handover_seconds,
-        engine=EngineSettings(
-            dtype=dtype.value,
-            device=device.value,
-            threads=threads,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            adapter_memory_bytes=adapter_memory_bytes,
-        ),
-    )
-    _run(lambda: pod.run(settings))
+app.command(cls=VllmCommand, epilog=serve.EXAMPLE)(serve.serve)
 
 
 @app.command(epilog="Example: lorafleet sidecar --adapter-dir /adapters")
@@ -149,13 +73,17 @@ def sidecar(
     port: Port = 8000,
     admin_token_file: TokenFile = None,
     handover_seconds: Handover = 0,
+    adapter_disk_bytes: AdapterDisk = None,
+    log_format: LogFormat = "text",
+    access_log: AccessLog = True,
 ) -> None:
     """Make a stock vLLM an inference pod."""
     if not vllm_url.startswith(("http://", "https://")):
         raise typer.BadParameter("it must begin with http:// or https://", param_hint="--vllm-url")
-    from lorafleet_server.sidecar.app import SidecarSettings, run
+    from lorafleet_fleet.door import DoorSettings
+    from lorafleet_server.sidecar import app as sidecar
 
-    settings = SidecarSettings(
+    settings = sidecar.SidecarSettings(
         vllm_url=vllm_url,
         adapter_dir=adapter_dir.absolute(),
         revision=revision,
@@ -163,8 +91,10 @@ def sidecar(
         port=port,
         admin_token_file=admin_token_file,
         handover_seconds=handover_seconds,
+        adapter_disk_bytes=adapter_disk_bytes,
+        door=DoorSettings(access_log=access_log),
     )
-    _run(lambda: run(settings))
+    run(lambda: sidecar.run(settings), log_format)
 
 
 @app.command(epilog="Example: lorafleet operator --namespace ml --local-root /adapters")
@@ -190,6 +120,7 @@ def operator(
     admin_token_secret: Annotated[
         str | None, Option(help="A Secret whose key `token` is used, and is made if absent.")
     ] = None,
+    log_format: LogFormat = "text",
 ) -> None:
     """Run the Kubernetes operator."""
     if admin_token_file and admin_token_secret:
@@ -205,7 +136,7 @@ def operator(
         default_secret=default_secret,
         advertise_url=advertise_url,
     )
-    _run(lambda: handlers.run(namespace, bind(host, port), settings, admin_token_secret))
+    run(lambda: handlers.run(namespace, bind(host, port), settings, admin_token_secret), log_format)
 
 
 @app.command(epilog="Example: lorafleet router --namespace ml --port 8000")
@@ -214,8 +145,12 @@ def router(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     admin_token_file: TokenFile = None,
+    api_keys: ApiKeys = None,
+    log_format: LogFormat = "text",
+    access_log: AccessLog = True,
 ) -> None:
     """Run the endpoint that a cluster's clients use."""
+    from lorafleet_fleet.door import DoorSettings
     from lorafleet_fleet.kube import KubeCluster
     from lorafleet_fleet.web import bind
     from lorafleet_router.app import route
@@ -223,9 +158,10 @@ def router(
     def start() -> Awaitable[None]:
         cluster = KubeCluster(namespace)
         cluster.watch()
-        return route(cluster, bind(host, port), admin_token_file)
+        door = DoorSettings(api_keys=api_keys or (), access_log=access_log)
+        return route(cluster, bind(host, port), admin_token_file, door)
 
-    _run(start)
+    run(start, log_format)
 
 
 @app.command(epilog="Example: lorafleet status sql --namespace ml --watch")
@@ -251,7 +187,7 @@ def status(
     def start() -> Awaitable[bool]:
         return show(find_router(namespace, url, admin_token_file), name, watch, as_json)
 
-    _finish(start)
+    finish(start)
 
 
 @app.command(epilog="Example: lorafleet check examples/sql.yaml examples/adapters/pirate")
@@ -269,7 +205,7 @@ def check(
     """Give the operator's verdict, without the base's weights. Exits with 1 on a refusal."""
     from lorafleet.check import check
 
-    _finish(lambda: check(targets, base, as_json))
+    finish(lambda: check(targets, base, as_json))
 
 
 @app.command(epilog="Example: lorafleet merge examples/adapters/sql --output sql-model")
@@ -283,50 +219,10 @@ def merge(
     ] = "float32",
 ) -> None:
     """Write a base and an adapter as one model that transformers loads."""
-    from lorafleet.merge import run
+    from lorafleet import merge
 
     async def start() -> bool:
-        await run(adapter, base, dtype, output)
+        await merge.run(adapter, base, dtype, output)
         return True
 
-    _finish(start)
-
-
-def _modules(pairs: list[str]) -> dict[str, str]:
-    modules: dict[str, str] = {}
-    for pair in pairs:
-        name, _, location = pair.partition("=")
-        if not name or not location or name in modules or not name.isprintable():
-            problem = "repeats a name" if name in modules else "is not NAME=URI"
-            raise typer.BadParameter(f"{pair!r} {problem}", param_hint="--lora-modules")
-        modules[name] = location
-    return modules
-
-
-def _finish(start: Callable[[], Awaitable[bool]]) -> None:
-    """For a command with an end. Unlike a server, it has failed if a signal stops it."""
-    results = []
-
-    async def keep() -> None:
-        results.append(await start())
-
-    _run(keep)
-    raise typer.Exit(0 if results == [True] else 1)
-
-
-def _run(start: Callable[[], Awaitable[None]]) -> None:
-    import uvloop
-
-    from lorafleet_fleet.web import LOG_FORMAT, StartupError, until_signalled
-
-    logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
-    for package in ("", "_adapters", "_fleet", "_operator", "_router", "_server"):
-        logging.getLogger(f"lorafleet{package}").setLevel(logging.INFO)
-
-    async def main() -> None:
-        await until_signalled(start())
-
-    try:
-        uvloop.run(main())
-    except StartupError as error:
-        sys.exit(f"lorafleet: {error}")
+    finish(start)

@@ -5,12 +5,17 @@ import contextlib
 import json
 import logging
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
-from lorafleet.running import announced
+from prometheus_client.core import Metric
+
+from lorafleet.announce import announced
+from lorafleet.gather import gathered
 from lorafleet.supervisor import Supervisor
-from lorafleet_fleet import web
+from lorafleet_fleet import logs, web
 from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.door import DoorSettings
 from lorafleet_fleet.folder import FolderCluster
 from lorafleet_fleet.resource import PROGRESS
 from lorafleet_operator.app import OperatorSettings, operate
@@ -21,7 +26,9 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 20  # for slow sources, before the first request is shown without them
 
 
-async def up(folder: Path, model: str, host: str, port: int, replicas: int, dtype: str) -> None:
+async def up(
+    folder: Path, model: str, host: str, port: int, replicas: int, dtype: str, door: DoorSettings
+) -> None:
     with contextlib.ExitStack() as stack:
         public = stack.enter_context(web.bind(host, port))
         private = stack.enter_context(web.bind("127.0.0.1", 0))
@@ -32,21 +39,32 @@ async def up(folder: Path, model: str, host: str, port: int, replicas: int, dtyp
         cluster.scan()
         log.info("Watching %s, which has %d adapters.", folder, len(cluster.adapters))
         cluster.members["router"] = Member("router", url, None, "")
-        pods = Supervisor(cluster, [model, "--dtype", dtype], replicas, token_file)
+        # As text, the router's line for a request is enough. JSON is for tools, which want both.
+        quiet = [] if door.access_log and logs.is_json() else ["--no-access-log"]
+        pods = Supervisor(cluster, [model, "--dtype", dtype, *quiet], replicas, token_file)
         settings = OperatorSettings(
             admin_token_file=token_file, local_root=folder, store=f"{token_file.parent}/store"
         )
 
+        async def metrics() -> Iterable[Metric]:
+            urls = {pod.name: pod.url for pod in cluster.members.values() if pod.pool}
+            return await gathered(urls | {"operator": web.url_of(*private.getsockname())})
+
         async def reconcile() -> None:
             await pods.started.wait()  # or every adapter would begin with a warning of NoPods
-            await web.first_to_end(operate(cluster, private, settings), _greet(cluster, url, model))
+            await web.first_to_end(
+                operate(cluster, private, settings), _greet(cluster, url, model, door)
+            )
 
         await web.first_to_end(
-            cluster.watch(), pods.run(), route(cluster, public, token_file), reconcile()
+            cluster.watch(),
+            pods.run(),
+            route(cluster, public, token_file, door, metrics),
+            reconcile(),
         )
 
 
-async def _greet(cluster: FolderCluster, url: str, base: str) -> None:
+async def _greet(cluster: FolderCluster, url: str, base: str, door: DoorSettings) -> None:
     """Prints a request to paste, once the adapters have settled. Then it only waits."""
 
     def settled() -> bool:
@@ -64,9 +82,10 @@ async def _greet(cluster: FolderCluster, url: str, base: str) -> None:
         "temperature": 0,
         "max_tokens": 64,
     }
+    key = ' -H "Authorization: Bearer $KEY"' if door.api_keys else ""
     print(
         f"\nlorafleet is up at {url}/v1, with the models: {', '.join([*names, base])}\n\n"
-        f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"  -d {shlex.quote(json.dumps(body))}\n\n"
         "Edit the manifests and the changes apply. Ctrl-C stops it.\n",
         flush=True,

@@ -1,6 +1,7 @@
 """Puts the servers, clients and linters that the tests use in a folder, from conda-forge."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -13,6 +14,7 @@ PACKAGES = [
     "seaweedfs 4.*",
     "crane",
     "oras",
+    "prometheus",
     "actionlint",
     "shellcheck",
 ]
@@ -25,3 +27,4 @@ async def fetch(folder):
 
 if __name__ == "__main__":
     asyncio.run(fetch(sys.argv[1]))
+    os._exit(0)  # it has been seen to crash as the interpreter shuts down, with its work done

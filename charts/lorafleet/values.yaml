@@ -38,6 +38,8 @@ poolDefaults:
   podAnnotations: {}
   # Any volume source, or an emptyDir if empty. It is /models, and downloads go to /models/hub.
   modelCache: {}
+  # A pod's disk for adapters, such as 50Gi. If empty, half of what its node has free.
+  adapterDisk: ""
   # The longest that a download and a start may take.
   startupSeconds: 3600
   # The longest that a pod which is leaving waits for its peers to take its adapters.
@@ -112,6 +114,18 @@ sources:
   # The API server is always reached directly.
   proxy: {url: "", noProxy: ""}
 
+# json or text.
+logFormat: json
+monitoring:
+  # These two need the Prometheus operator.
+  serviceMonitor: false
+  alerts: false
+  interval: 30s
+  # A ConfigMap that Grafana's sidecar finds.
+  dashboard: false
+  # Of those objects, such as the `release` that kube-prometheus-stack selects by.
+  labels: {}
+
 # "::" on an IPv6 cluster.
 listenAddress: 0.0.0.0
 # null for each of runAsUser and fsGroup where the platform assigns them.
@@ -128,6 +142,8 @@ networkPolicy:
   enabled: false
   # Peers that may reach the router. Anyone, if empty.
   clients: []
+  # Peers that may reach every pod, for /metrics.
+  scrapers: []
 
 # Rendered as templates.
 extraObjects: []

@@ -68,10 +68,6 @@ def is_manifest_file(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
-def read_manifests(path: Path) -> list[Manifest]:
-    return read_file(path).manifests
-
-
 def read_file(path: Path) -> ManifestFile:
     """Objects of other kinds, which may share the folder, are passed over."""
     line = 1

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from lorafleet_fleet import logs
 from lorafleet_fleet.web import ApiError
 
 T = TypeVar("T")
@@ -63,13 +64,14 @@ class EventStream(Response):
                     await send({"type": "http.response.body", "body": data, "more_body": True})
                 last = b""
             except ApiError as error:
+                logs.note(error=error.body["error"]["code"])
                 last = event(error.body)
             await send({"type": "http.response.body", "body": last})
 
         try:
             await while_connected(receive, relay())
         except ApiError:
-            pass  # the client has left
+            logs.note(error="cancelled")  # the client has left
         finally:
             await self._events.aclose()
 

@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
+from lorafleet_adapters.sources.location import shown
 from lorafleet_adapters.store import DIGEST_PATTERN
 
 GROUP, VERSION, KIND, PLURAL = "lorafleet.dev", "v1alpha1", "LoraAdapter", "loraadapters"
@@ -40,11 +41,19 @@ _PARENT_MESSAGE = "must be a relative path without '..'"
 _REVISION_MESSAGE = "only an hf:// source has a revision"
 _PERCENT = "^(100|[1-9][0-9]?)%$"
 _REPLICAS_MESSAGE = "must be at least 1, or a percentage from 1% to 100%"
+# Or the next fetch of spec.source would give everyone what only the canary was meant to try.
+_SAME_PLACE_MESSAGE = "a canary from the same place as spec.source needs spec.digest to be set"
 _QUESTION_MESSAGE = "a check has either a prompt or messages"
 
 
 def _cel(rule: str, message: str) -> dict[str, Any]:
     return {"x-kubernetes-validations": [{"rule": rule, "message": message}]}
+
+
+def _differ(field: str) -> str:
+    """The API server cannot price a comparison of CEL's optionals."""
+    ours, theirs = f"self.source.{field}", f"self.canary.source.{field}"
+    return f"(has({ours}) && has({theirs}) ? {ours} != {theirs} : has({ours}) != has({theirs}))"
 
 
 class _Model(BaseModel):
@@ -95,6 +104,14 @@ class SourceSpec(_Model):
         ),
     )
     """How often to look for a new version, such as 5m. Never, if absent."""
+
+    def shown(self) -> Self:
+        """Without a password or a signature."""
+        return self.model_copy(update={"uri": shown(self.uri)})
+
+    @property
+    def place(self) -> tuple[str, str | None, str | None]:
+        return self.uri, self.revision, self.subfolder
 
     @property
     def is_local(self) -> bool:
@@ -178,6 +195,14 @@ class CanarySpec(_Model):
 class Spec(_Model):
     """What to serve, and where."""
 
+    model_config = ConfigDict(
+        json_schema_extra=_cel(
+            "!has(self.canary) || has(self.digest) || self.canary.source.uri != self.source.uri"
+            f" || {_differ('revision')} || {_differ('subfolder')}",
+            _SAME_PLACE_MESSAGE,
+        )
+    )
+
     source: SourceSpec
     pool: str = Field(
         default="default", max_length=63, pattern="^[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$"
@@ -211,6 +236,12 @@ class Spec(_Model):
         if not (value >= 1 if type(value) is int else re.fullmatch(_PERCENT, str(value))):
             raise ValueError(_REPLICAS_MESSAGE)
         return value
+
+    @model_validator(mode="after")
+    def _canary_stays_apart(self) -> Self:
+        if self.canary and not self.digest and self.canary.source.place == self.source.place:
+            raise ValueError(_SAME_PLACE_MESSAGE)
+        return self
 
     def replicas_among(self, pods: int) -> int:
         if isinstance(self.replicas, str):
@@ -305,6 +336,15 @@ class Status(_Model):
     """How many pods hold it and have generated a token through it."""
     desired_replicas: int = Field(default_factory=int)
     """How many pods should."""
+
+    def shown(self) -> Self:
+        def clean(version: Any) -> Any:
+            source = version and version.source
+            return version.model_copy(update={"source": source.shown()}) if source else version
+
+        inner = {"canary": clean(self.canary), "history": [*map(clean, self.history)]}
+        whole: Self = clean(self.model_copy(update=inner))
+        return whole
 
     def condition(self, kind: str) -> Condition | None:
         return next((c for c in self.conditions if c.type == kind), None)

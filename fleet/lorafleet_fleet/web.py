@@ -16,10 +16,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet_adapters.refusal import Reason, Refusal, printable
+from lorafleet_fleet import logs
 
 log = logging.getLogger(__name__)
 
-LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 MAX_BODY_BYTES = 16 << 20
 _DRAIN_SECONDS = 25
 _REFUSAL_STATUS = {
@@ -60,6 +60,7 @@ class ApiError(Exception):
         return cls(404, "model_not_found", message, "model")
 
     def response(self) -> JSONResponse:
+        logs.note(error=self.body["error"]["code"])
         return JSONResponse(self.body, self.status)
 
 

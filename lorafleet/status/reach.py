@@ -9,7 +9,7 @@ from typing import Any
 import kubernetes
 import urllib3
 
-from lorafleet.running import running_ups
+from lorafleet.announce import running_ups
 from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
 from lorafleet_fleet.kube import log_in, parse_member, port_of
 from lorafleet_fleet.resource import ROUTER_LABEL

@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from lorafleet_adapters.refusal import printable
-from lorafleet_adapters.sources.location import shown
 from lorafleet_fleet.admin.overview import AdapterView, Overview, PodView, RouterView
 
 
@@ -32,7 +31,7 @@ def _details(adapter: AdapterView) -> Iterator[RenderableType]:
     yield _table(
         "VERSION ROLE REVISION SOURCE",
         (
-            (digest, roles.get(digest, "past"), version.revision, shown(version.source.uri))
+            (digest, roles.get(digest, "past"), version.revision, version.source.uri)
             for digest, version in versions.items()
         ),
     )

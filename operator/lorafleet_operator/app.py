@@ -14,6 +14,8 @@ from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.metrics import offer_metrics
+from lorafleet_operator import metrics
 from lorafleet_operator.keeping import BucketKeeper, FolderKeeper, Keeper
 from lorafleet_operator.reconcile import Reconciler
 from lorafleet_operator.secrets import Secrets
@@ -46,6 +48,7 @@ async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorS
         app, routes = web.create_app("lorafleet operator"), admin_router(token)
         offer_artifacts(routes, pipeline.store)
         app.include_router(routes)
+        offer_metrics(app, metrics.registry, lambda: metrics.of_objects(cluster.adapters.values()))
         admin = await stack.enter_async_context(admin_client(token))
         secrets = Secrets(cluster, settings.default_secret)
         keeper: Keeper

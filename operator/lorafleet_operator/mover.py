@@ -82,11 +82,12 @@ class Mover:
 
         self._jobs.keep_only(set(filter(still_matters, self._jobs.all)))
         begun = {key.move for key, job in self._jobs.all.items() if job.running}
-        troubles, barred = {}, defaultdict(set)
+        troubles, barred, failed = {}, defaultdict(set), set()
         for key, job in self._jobs.all.items():
             if isinstance(key.move, Load) and isinstance(job.outcome, Refusal):
                 route = Route(pool=key.move.pod.pool or "", digest=key.move.digest)
                 troubles[route] = job.outcome
+                failed.add(key.move)
                 if not job.due and not job.running:
                     barred[route].add(key.move.pod)
 
@@ -97,6 +98,18 @@ class Mover:
                 if route.pool == name
             }
             moves, crowded_out = place(list(wanted.values()), pool.pods, begun)
+            # A failure on one pod is no news while another is being tried, or has made up for it.
+            hopeful = {
+                m.digest
+                for m in {*moves, *begun} - failed
+                if isinstance(m, Load) and m.pod.pool == name
+            }
+            for route in wanted.keys() & troubles.keys():
+                if (
+                    route.digest in hopeful
+                    or len(pool.holders(route.digest)) >= wanted[route].replicas
+                ):
+                    del troubles[route]
             for digest in crowded_out:
                 route = Route(pool=name, digest=digest)
                 troubles[route] = no_room(wanted[route].size_bytes, name)

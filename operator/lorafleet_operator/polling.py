@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable
 
 from lorafleet_adapters.refusal import Refusal
@@ -9,30 +10,34 @@ from lorafleet_adapters.sources.fetching import may_be_unfinished
 from lorafleet_fleet.changes import Changes
 
 _SETTLE_SECONDS = 30.0  # that a new revision must stand, unless the interval is shorter
+_UPLOAD_SECONDS = 3600.0  # that new small files wait for new weights
 
 
 class Poll:
-    def __init__(self, interval: float, served: str | None) -> None:
-        self.served = served
+    def __init__(self, interval: float, start: str | None) -> None:
         # The revision to serve. Until there is one, why the source gives none.
-        self.taken: str | Refusal | None = served
+        self.taken: str | Refusal | None = start
         self._interval = interval
         self._seen: str | None = None
+        self._seen_since = 0.0
         self._haste = Changes()
 
     def hurry(self) -> None:
         """A fetch has found that the source has moved on."""
         self._haste.notify()
 
-    def note(self, seen: str | Refusal) -> float:
+    def note(self, seen: str | Refusal, now: float) -> float:
         """Takes what a look found, and returns the seconds until the next."""
         before, self._seen = self._seen, seen if isinstance(seen, str) else None
+        if self._seen != before:
+            self._seen_since = now
         soon = min(self._interval, _SETTLE_SECONDS)
         if isinstance(seen, Refusal):
             if not isinstance(self.taken, str):
                 self.taken = seen
             return soon if seen.retry else self._interval
-        if seen == self.taken or may_be_unfinished(self.served, seen):
+        unfinished = isinstance(self.taken, str) and may_be_unfinished(self.taken, seen)
+        if seen == self.taken or (unfinished and now - self._seen_since < _UPLOAD_SECONDS):
             return self._interval
         # The first revision is what the person who applied the object asked for.
         first = self.taken is None or (isinstance(self.taken, Refusal) and self.taken.retry)
@@ -44,7 +49,7 @@ class Poll:
     async def run(
         self,
         look: Callable[[], Awaitable[str]],
-        warn: Callable[[Refusal], Awaitable[None]],
+        warn: Callable[[Refusal], None],
         changes: Changes,
     ) -> None:
         if self.taken:  # so that a restart does not ask every source at once
@@ -58,8 +63,8 @@ class Poll:
                 seen = refusal
                 if isinstance(self.taken, str) and warned != refusal.reason:
                     warned = refusal.reason
-                    await warn(refusal)
-            before, seconds = self.taken, self.note(seen)
+                    warn(refusal)
+            before, seconds = self.taken, self.note(seen, time.monotonic())
             if self.taken != before:
                 changes.notify()
             settling = min(seconds, _SETTLE_SECONDS)

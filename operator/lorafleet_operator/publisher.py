@@ -21,6 +21,7 @@ class Publisher:
         self._cluster = cluster
         self._writes: Jobs[tuple[str, int], None] = Jobs(cluster.changes)
         self._quiet: Jobs[str, bool] = Jobs(cluster.changes)
+        self._posts: set[asyncio.Task[None]] = set()
 
     def publish(self, statuses: Mapping[str, Status]) -> None:
         """Writes those that have changed, once for each resource version."""
@@ -36,7 +37,7 @@ class Publisher:
             key = (uid, adapter.resource_version)
             writing.add(key)
             self._writes.ensure(key, functools.partial(self._write, adapter, status))
-        # A write's own echo may come before its event has been posted.
+        # A write's own echo may come before it has been logged.
         self._writes.keep_only(writing | {k for k, job in self._writes.all.items() if job.running})
         self._quiet.keep_only(quiet)
 
@@ -44,8 +45,12 @@ class Publisher:
         self._writes.keep_only(())
         self._quiet.keep_only(())
 
-    async def warn(self, adapter: LoraAdapter, reason: str, message: str) -> None:
+    def warn(self, adapter: LoraAdapter, reason: str, message: str) -> None:
         log.warning("%s: %s: %s", adapter.name, reason, message)
+        self._posts.add(task := asyncio.create_task(self._post(adapter, reason, message)))
+        task.add_done_callback(self._posts.discard)
+
+    async def _post(self, adapter: LoraAdapter, reason: str, message: str) -> None:
         try:
             await self._cluster.post_warning(adapter, reason, message)
         except Exception as error:  # an event is a courtesy, and status has the same news
@@ -67,7 +72,7 @@ class Publisher:
         if new.reason == SERVING:
             log.info("%s: Ready, and %s", adapter.name, new.message)
         elif new.reason not in PROGRESS:
-            await self.warn(adapter, new.reason, new.message)
+            self.warn(adapter, new.reason, new.message)
 
 
 def _is_mere_progress(old: Status, new: Status) -> bool:

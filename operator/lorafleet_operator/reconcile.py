@@ -13,6 +13,7 @@ from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.pools import Pool
+from lorafleet_operator import metrics
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.mover import Claim, Mover
 from lorafleet_operator.publisher import Publisher
@@ -48,7 +49,8 @@ class Reconciler:
                     cluster.listed and self._pods.has_asked_all and self._routers.has_asked_all
                 )
                 if informed:
-                    self._reconcile()
+                    with metrics.passes.time():
+                        self._reconcile()
                 await cluster.changes.wait(seen)
         finally:
             self._pods.follow(())

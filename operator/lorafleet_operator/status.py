@@ -82,7 +82,7 @@ def next_status(
 
 
 def _can_answer(adapter: LoraAdapter, version: Version, world: World) -> bool:
-    if any(pool.base.served_name == version.served_name for pool in world.pools.values()):
+    if any(version.served_name in pool.base.names for pool in world.pools.values()):
         return False  # the routers give the name to that base
     if world.holders(version):
         return True

@@ -14,6 +14,7 @@ from lorafleet_adapters.sources.location import Source
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import RECONCILE_ANNOTATION, SourceSpec
+from lorafleet_operator import metrics
 from lorafleet_operator.keeping import Keeper
 from lorafleet_operator.secrets import Secrets
 from lorafleet_operator.version import Version
@@ -51,9 +52,10 @@ class Supply:
         if key not in self._bases:
             url = next(iter(pool.pods)).url
             self._bases[key] = await self._admin.get(url, "/base", BaseDescription)
-        source = await self._source(spec, revision)
-        prepared = await self._pipeline.prepare(source, self._bases[key])
-        await self.keeper.save(prepared.digest)
+        with metrics.fetching():
+            source = await self._source(spec, revision)
+            prepared = await self._pipeline.prepare(source, self._bases[key])
+            await self.keeper.save(prepared.digest)
         return prepared
 
     async def restock(self, version: Version, pool: Pool, peers: list[str]) -> None:

@@ -105,8 +105,14 @@ class Targets:
                 current = wish.version(past)
         key: _Key = (adapter.uid, wish.inputs, self._supply.secrets.changes(wish.source))
         poll, revision = None, None
-        if wish.source.poll_interval and not (wish.digest or adapter.spec.suspend):
-            poll = self._poll(key, wish, current.revision if current else None)
+        # A promotion serves the canary as it was tried, before it looks any further.
+        promoting = current and known[0].input_hash != wish.inputs
+        if wish.source.poll_interval and not (wish.digest or adapter.spec.suspend or promoting):
+            # A new base is no reason to take whatever the source holds just then.
+            asked_again = adapter.reconcile_request != (adapter.status.observed_reconcile or "")
+            same = known[0] if known and known[0].source == wish.source else None
+            start = current or (None if asked_again else same)
+            poll = self._poll(key, wish, start.revision if start else None)
             if not isinstance(poll.taken, str):
                 return current or poll.taken
             revision = poll.taken
@@ -115,14 +121,13 @@ class Targets:
         self._keys.add(key := (*key, adapter.generation, revision))
         return self._fetches.ensure(key, functools.partial(self._fetch, wish, revision, poll))
 
-    def _poll(self, key: _Key, wish: _Wish, served: str | None) -> Poll:
-        async def warn(refusal: Refusal) -> None:
+    def _poll(self, key: _Key, wish: _Wish, start: str | None) -> Poll:
+        def warn(refusal: Refusal) -> None:
             message = f"new versions cannot be looked for: {refusal.message}"
-            await self._publisher.warn(wish.adapter, refusal.reason, message)
+            self._publisher.warn(wish.adapter, refusal.reason, message)
 
         if (poll := self._polls.get(key)) is None:
-            poll = self._polls[key] = Poll(wish.source.poll_seconds, served)
-        poll.served = served
+            poll = self._polls[key] = Poll(wish.source.poll_seconds, start)
         self._keys.add(key)
         look = functools.partial(self._supply.look, wish.source)
         self._polling.ensure(key, functools.partial(poll.run, look, warn, self._changes))
@@ -159,7 +164,7 @@ class Targets:
                 "status.history or status.canary has for this pool's base.",
             )
         for warning in prepared.summary.warnings:
-            await self._publisher.warn(wish.adapter, "AdapterWarning", warning)
+            self._publisher.warn(wish.adapter, "AdapterWarning", warning)
         fetched = PastVersion(
             digest=prepared.digest,
             base_fingerprint=wish.pool.base.fingerprint,

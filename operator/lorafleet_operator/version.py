@@ -124,7 +124,7 @@ def objection(
 ) -> Refusal | None:
     """What rules this spec out before anything is fetched."""
     spec, name, remedy = adapter.spec, adapter.wanted_name, "Set another spec.servedName."
-    if any(pool.base.served_name == name for pool in pools.values()):
+    if any(name in pool.base.names for pool in pools.values()):
         return Refusal(Reason.NAME_CONFLICT, f"{name} is the name of a base model. {remedy}")
     if owners[name].uid != adapter.uid:
         if owners[name].wanted_name != name:
@@ -138,7 +138,7 @@ def objection(
             "is starting, check spec.pool, the pods, and that they have its admin token.",
         )
     base = pools[spec.pool].base
-    if spec.base_model not in (None, base.name, base.served_name):
+    if spec.base_model not in (None, base.name, *base.names):
         return Refusal(
             Reason.BASE_MODEL_MISMATCH,
             f'spec.baseModel is {spec.base_model}, and pool "{spec.pool}" serves {base.name}. '

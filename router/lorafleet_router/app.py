@@ -1,18 +1,22 @@
-"""The router's routes. It forwards completions, and never a route that loads or unloads."""
+"""The router's routes. It forwards clients' requests, and never a route that loads or unloads."""
 
 import asyncio
 import socket
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client.core import GaugeMetricFamily, Metric
 
-from lorafleet_fleet import web
+from lorafleet_fleet import logs, pools, web
 from lorafleet_fleet.admin.client import AdminClient, admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_report
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.door import Door, DoorSettings
+from lorafleet_fleet.metrics import Gauges, offer_metrics
 from lorafleet_fleet.replies import model_list, while_connected
 from lorafleet_router import ask
 from lorafleet_router.directory import Directory
@@ -20,7 +24,9 @@ from lorafleet_router.overview import offer_overview
 from lorafleet_router.proxy import Proxy
 
 
-def create_app(cluster: Cluster, directory: Directory, admin: AdminClient) -> FastAPI:
+def create_app(
+    cluster: Cluster, directory: Directory, admin: AdminClient, more_metrics: Gauges | None
+) -> FastAPI:
     app, proxy, started = web.create_app("lorafleet router"), Proxy(directory, admin), time.time()
 
     @app.get("/ready")
@@ -29,25 +35,43 @@ def create_app(cluster: Cluster, directory: Directory, admin: AdminClient) -> Fa
             raise web.ApiError(503, "not_ready", "The router has yet to list the cluster.")
         return {"status": "ok"}
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
+    def cards(names: Iterable[str]) -> dict[str, Any]:
+        found = ((name, directory.table.get(name)) for name in names)
         parents = {
-            name: to.base
-            for name, to in directory.table.items()
-            if to.pods or directory.balancer.holders(to)
+            n: to.base for n, to in found if to and (to.pods or directory.balancer.holders(to))
         }
         return model_list(parents, int(started))
 
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return cards(directory.table)
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Any:
+        if not (found := cards([name])["data"]):
+            raise web.ApiError.no_model(name, directory.why_not(name))
+        return found[0]
+
     @app.post("/v1/completions")
     @app.post("/v1/chat/completions")
-    async def generate(request: Request) -> Response:
-        answer = proxy.forward(ask.read(request.scope["path"], await request.body()))
-        return await while_connected(request.receive, answer)
+    @app.post("/v1/responses")
+    @app.post("/tokenize")
+    @app.post("/detokenize")
+    async def forward(request: Request) -> Response:
+        first_base = next(iter(directory.table), "")
+        asked = ask.read(request.scope["route"].path, await request.body(), first_base)
+        logs.note(model=asked.model[:300])
+        try:
+            return await while_connected(request.receive, proxy.forward(asked))
+        except web.ApiError as error:
+            if error.status >= 500:
+                directory.ledger.unserved.inc()
+            raise
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(directory.ledger.exposition(), media_type="text/plain; version=0.0.4")
+    async def gauges() -> list[Metric]:
+        return [_pods(cluster, directory), *(await more_metrics() if more_metrics else ())]
 
+    offer_metrics(app, directory.ledger.registry, gauges)
     routes = admin_router(admin.token)
     offer_overview(routes, cluster, directory, admin)
     offer_report(routes, "/names", directory.names, directory.changes)
@@ -55,13 +79,31 @@ def create_app(cluster: Cluster, directory: Directory, admin: AdminClient) -> Fa
     return app
 
 
-async def route(cluster: Cluster, listener: socket.socket, token_file: Path | None) -> None:
+def _pods(cluster: Cluster, directory: Directory) -> Metric:
+    """A pool that objects ask for has a series even with no pod, so that an alert can see that."""
+    counts = dict.fromkeys((adapter.spec.pool for adapter in cluster.adapters.values()), 0)
+    counts |= {name: len(pool.pods) for name, pool in pools.group(directory.inventories).items()}
+    metric = GaugeMetricFamily("lorafleet_pool_pods", "Pods that take requests.", labels=["pool"])
+    for name, count in counts.items():
+        metric.add_metric([name], count)
+    return metric
+
+
+async def route(
+    cluster: Cluster,
+    listener: socket.socket,
+    token_file: Path | None,
+    door: DoorSettings,
+    more_metrics: Gauges | None = None,
+) -> None:
     """Runs until it is cancelled."""
     async with admin_client(AdminToken(token_file, listener.getsockname()[0])) as admin:
         directory = Directory(cluster, admin)
         following = asyncio.create_task(web.first_to_end(directory.run(), directory.balancer.run()))
+        app = create_app(cluster, directory, admin, more_metrics)
+        app.add_middleware(Door, door, admin.token)
         try:
-            async with web.serving(create_app(cluster, directory, admin), listener):
+            async with web.serving(app, listener):
                 try:
                     await asyncio.shield(following)  # requests that are draining still need it
                 finally:

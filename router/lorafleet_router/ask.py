@@ -12,6 +12,8 @@ _CHUNK, _CHUNKS = (
     128,
 )  # characters in a step of a prefix, and the most steps that are told apart
 
+_PROMPT_FIELDS = ("cache_salt", "instructions", "input", "messages", "prompt")
+
 
 @dataclass(frozen=True)
 class Ask:
@@ -22,15 +24,21 @@ class Ask:
     prefixes: tuple[int, ...]  # a hash of each whole step of the prompt, with all before it
 
 
-def read(path: str, body: bytes) -> Ask:
+def read(path: str, body: bytes, first_base: str) -> Ask:
     try:
         fields = json.loads(body)
         model, user = fields.get("model"), fields.get("user")
-        prompt = json.dumps(fields.get("messages") or fields.get("prompt"), ensure_ascii=False)
+        parts = [fields[name] for name in _PROMPT_FIELDS if name in fields]
+        prompt = json.dumps(parts, ensure_ascii=False)
     except (ValueError, AttributeError, RecursionError):
         raise web.not_json() from None
+    generates = path.startswith("/v1/")
+    if model is None and not generates:  # as in vLLM
+        model = first_base
     if not isinstance(model, str):
         raise web.ApiError(400, "invalid_request", "model: a model's name is required", "model")
+    if not generates:
+        return Ask(path, body, model, 100, ())
     prefixes = [0]
     for end in range(_CHUNK, min(len(prompt), _CHUNK * _CHUNKS) + 1, _CHUNK):
         prefixes.append(hash((prefixes[-1], prompt[end - _CHUNK : end])))

@@ -19,6 +19,8 @@ from lorafleet_router.balancer import Balancer
 from lorafleet_router.ledger import Ledger
 from lorafleet_router.table import Destination
 
+GONE_SECONDS = 90.0  # for a pod that is no longer ready to finish; its node may be gone too
+
 
 class Directory:
     def __init__(self, cluster: Cluster, admin: AdminClient) -> None:
@@ -27,7 +29,8 @@ class Directory:
         self.ready = False
         self._closing = False
         self._waits: dict[asyncio.Timeout, Member] = {}
-        self._bases: dict[str, str] = {}
+        self._patience: dict[str, float | None] = {}  # by URL, which a pod keeps as it leaves
+        self._bases: dict[str, list[str]] = {}
         self._cluster = cluster
         self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
         self._boot_id = uuid.uuid4().hex
@@ -47,12 +50,15 @@ class Directory:
                 self.balancer.activity.follow(pod for pod in self._pods.reports if not pod.leaving)
                 self.ready = self.ready or (cluster.listed and self._pods.has_asked_all)
                 by_name = pools.group(self._pods.reports)
-                self._bases |= {name: pool.base.served_name for name, pool in by_name.items()}
+                self._bases |= {name: pool.base.names for name, pool in by_name.items()}
                 self.table = table.build(cluster.adapters.values(), by_name, self._bases)
                 self.ledger.keep_only(self.table)
+                self._patience = {pod.url: None for pod in cluster.members.values()}
+                self._patience |= {pod.url: 0 for pod in self._pods.frozen}
                 for wait, pod in self._waits.items():
-                    if pod in self._pods.frozen and not wait.expired():
-                        wait.reschedule(0)
+                    if not wait.expired():
+                        end = self._end_of_patience(pod)
+                        wait.reschedule(end and min(end, wait.when() or end))
                 self.changes.notify()
                 await cluster.changes.wait(seen)
         finally:
@@ -66,7 +72,7 @@ class Directory:
     @contextlib.asynccontextmanager
     async def unless_frozen(self, pod: Member) -> AsyncIterator[None]:
         """An answer may take any time, so a wait ends only if the pod stops reporting too."""
-        async with asyncio.timeout(0 if pod in self._pods.frozen else None) as wait:
+        async with asyncio.timeout_at(self._end_of_patience(pod)) as wait:
             self._waits[wait] = pod
             try:
                 yield
@@ -105,7 +111,7 @@ class Directory:
                 if holders:
                     return None
                 self.balancer.spill(destination, destination.pool_pods)
-            why = self._why_not(name)
+            why = self.why_not(name)
             if self.ready and not destination:
                 if not why and not self.table:
                     raise ApiError(503, "no_pods", "No inference pod is ready yet.")
@@ -114,13 +120,17 @@ class Directory:
                 raise ApiError(503, "no_pods", f"No pod can serve `{name}` just now. {why}".strip())
             await self.changes.wait(self.changes.count, min(1, deadline - loop.time()))
 
+    def _end_of_patience(self, pod: Member) -> float | None:
+        seconds = self._patience.get(pod.url, GONE_SECONDS)
+        return None if seconds is None else asyncio.get_running_loop().time() + seconds
+
     def _canary_for(self, ask: Ask, to: Destination) -> list[Destination]:
         """It stops at its own count of errors, since the operator may be down."""
         if to.canary is None or self.ledger.canary_errors[to.canary.trial or ""] >= CANARY_ERRORS:
             return []
         return [to.canary] if ask.ticket < to.canary.percent else []
 
-    def _why_not(self, name: str) -> str:
+    def why_not(self, name: str) -> str:
         for adapter in self._cluster.adapters.values():
             ready = adapter.status.condition("Ready")
             if adapter.wanted_name == name and ready and ready.status == "False":

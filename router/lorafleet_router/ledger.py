@@ -11,13 +11,11 @@ import prometheus_client as prometheus
 
 from lorafleet_fleet.admin.overview import LastError
 from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.metrics import SECONDS, Expiry
 from lorafleet_router.table import Destination
 
 OK, REFUSED, CANCELLED = "ok", "refused", "cancelled"
 ENGINE_ERROR, FAILED, POD_LOST = "engine_error", "failed", "pod_lost"
-
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_KEPT_SECONDS = 600  # that a past version's series stay, so that their last values are scraped
 
 
 @dataclass
@@ -35,8 +33,11 @@ class Ledger:
         self.canary_errors: Counter[str] = Counter()  # by trial
         self.last_errors: dict[str, LastError] = {}  # by name
         self._changes = changes
-        self._registry = registry = prometheus.CollectorRegistry()
-        self._seen: dict[tuple[str, str], float] = {}  # when each series was last current
+        self.registry = registry = prometheus.CollectorRegistry()
+        self._expiry: Expiry[tuple[str, str]] = Expiry()
+        self.unserved = prometheus.Counter(
+            "lorafleet_requests_unserved", "Requests that no pod answered.", registry=registry
+        )
         labels = ["model", "digest"]
         self._requests = prometheus.Counter(
             "lorafleet_requests", "Tries on a pod.", [*labels, "outcome"], registry=registry
@@ -46,7 +47,7 @@ class Ledger:
                 f"lorafleet_canary_{name}_seconds",
                 f"Time to the {what} byte, for both versions of a model that has a canary.",
                 labels,
-                buckets=_SECONDS,
+                buckets=SECONDS,
                 registry=registry,
             )
             for name, what in (("first_byte", "first"), ("request", "last"))
@@ -58,7 +59,8 @@ class Ledger:
         try:
             yield entry
         finally:
-            now = self._seen[name, to.digest] = time.monotonic()
+            now = time.monotonic()
+            self._expiry.touch((name, to.digest))
             self._requests.labels(name, to.digest, entry.outcome).inc()
             if entry.outcome == OK and (to.trial or to.canary):
                 self._first_byte.labels(name, to.digest).observe(
@@ -78,15 +80,7 @@ class Ledger:
         trials = {to.canary.trial for to in table.values() if to.canary}
         self.canary_errors = Counter({t: n for t, n in self.canary_errors.items() if t in trials})
         self.last_errors = {name: e for name, e in self.last_errors.items() if name in table}
-        now = time.monotonic()
-        for (name, digest), seen in list(self._seen.items()):
-            to = table.get(name)
-            if to and digest in (to.digest, to.canary and to.canary.digest):
-                self._seen[name, digest] = now
-            elif now - seen > _KEPT_SECONDS:
-                del self._seen[name, digest]
-                for metric in (self._requests, self._first_byte, self._whole):
-                    metric.remove_by_labels({"model": name, "digest": digest})
-
-    def exposition(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        current = {(name, v.digest) for name, to in table.items() for v in (to, to.canary) if v}
+        for name, digest in self._expiry.take_expired(current):
+            for metric in (self._requests, self._first_byte, self._whole):
+                metric.remove_by_labels({"model": name, "digest": digest})

@@ -82,7 +82,7 @@ def _adapter(adapter: LoraAdapter) -> AdapterView:
         served_name=status.served_name or adapter.wanted_name,
         pool=status.pool or adapter.spec.pool,
         up_to_date=status.observed_generation == adapter.generation,
-        status=status,
+        status=status.shown(),
     )
 
 

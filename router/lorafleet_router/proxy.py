@@ -11,8 +11,10 @@ from dataclasses import replace
 import aiohttp
 from fastapi import Response
 
+from lorafleet_fleet import logs
 from lorafleet_fleet.admin.client import CONNECT_SECONDS, AdminClient
 from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.door import REQUEST_ID_HEADER
 from lorafleet_fleet.replies import DIGEST_HEADER, POD_HEADER, EventStream
 from lorafleet_fleet.web import ApiError
 from lorafleet_router import ledger
@@ -59,7 +61,8 @@ class Proxy:
     async def _try(self, ask: Ask, to: Destination, pod: Member) -> Response:
         directory, url = self._directory, pod.url + ask.path
         sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest}
-        sent |= self._admin.token.headers()
+        sent |= self._admin.token.headers() | {REQUEST_ID_HEADER: logs.request_id() or ""}
+        logs.note(digest=to.digest, pod=pod.name)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(directory.balancer.using(pod, to.digest))
             entry = stack.enter_context(directory.ledger.entry(ask.model, to, pod.name))

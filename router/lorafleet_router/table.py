@@ -27,13 +27,14 @@ class Destination:
 
 
 def build(
-    adapters: Iterable[LoraAdapter], pools: Mapping[str, Pool], bases: Mapping[str, str]
+    adapters: Iterable[LoraAdapter], pools: Mapping[str, Pool], bases: Mapping[str, list[str]]
 ) -> dict[str, Destination]:
-    """`bases` has the name that each pool served last, which outlasts a restart of its pods."""
+    """`bases` has the names that each pool served last, which outlasts a restart of its pods."""
     table: dict[str, Destination] = {}
     for name in sorted(pools, key=lambda name: (name != "default", name)):
         base = Destination(name, BASE_DIGEST, list(pools[name].pods), pools[name].pods)
-        table.setdefault(pools[name].base.served_name, base)
+        for served_name in pools[name].base.names:
+            table.setdefault(served_name, base)
     for adapter in sorted(adapters, key=lambda adapter: adapter.seniority):
         status = adapter.status
         if not (status.digest and status.served_name and status.pool):
@@ -44,8 +45,9 @@ def build(
             second = replace(second, trial=adapter.trial, percent=canary.percent)
             destination = replace(destination, canary=second)
         table.setdefault(status.served_name, destination)
-    for name, served_name in bases.items():
-        table.setdefault(served_name, Destination(name, BASE_DIGEST, []))
+    for name, served_names in bases.items():
+        for served_name in served_names:
+            table.setdefault(served_name, Destination(name, BASE_DIGEST, []))
     return table
 
 

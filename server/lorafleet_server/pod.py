@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -17,9 +17,10 @@ from lorafleet_adapters.reading.text import read_text
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet import web
+from lorafleet_fleet import logs, web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.door import Door, DoorSettings
 from lorafleet_server.api.admin_routes import admin_routes
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.holdings import Holdings
@@ -32,7 +33,7 @@ from lorafleet_server.engine.client import EngineClient, engine_process
 from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.locate import Model, locate, with_tokenizer
 from lorafleet_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -44,13 +45,17 @@ _UNUSED_DEFAULTS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p":
 class PodSettings:
     model: str
     revision: str | None
-    served_model_name: str | None
+    tokenizer: str | None
+    quantization: str | None
+    served_model_names: Sequence[str]
     chat_template: str | None
     lora_modules: Mapping[str, str]
     host: str
     port: int
     admin_token_file: Path | None
     handover_seconds: float
+    adapter_disk_bytes: int | None
+    door: DoorSettings
     engine: EngineSettings
 
 
@@ -58,7 +63,7 @@ async def run(settings: PodSettings) -> None:
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(web.bind(settings.host, settings.port))
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
-        engine = await stack.enter_async_context(engine_process(web.LOG_FORMAT))
+        engine = await stack.enter_async_context(engine_process())
         tokenizer, base = await _load_base(settings, engine)
         listening = asyncio.create_task(engine.listen())
 
@@ -67,10 +72,18 @@ async def run(settings: PodSettings) -> None:
         stack.push_async_callback(pipeline.close)
         peers = await stack.enter_async_context(admin_client(token))
         loader = EngineLoader(engine, tokenizer)
-        holdings = Holdings(loader, pipeline.store, peers, base)
+        holdings = Holdings(
+            loader,
+            pipeline.store,
+            peers,
+            base,
+            settings.adapter_disk_bytes,
+            settings.served_model_names,
+        )
         refused = await _load_modules(holdings, pipeline, settings.lora_modules)
 
         app, generator = web.create_app("lorafleet pod"), Generator(engine, loader, holdings)
+        app.add_middleware(Door, settings.door, token)
         pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
         app.include_router(openai_routes(generator, pod_name, refused))
         app.include_router(load_routes(holdings, pipeline, token))
@@ -101,10 +114,12 @@ async def _load_base(
 ) -> tuple[Tokenizer, BaseDescription]:
     template = _chat_template(settings.chat_template)
     log.info("Loading %s.", settings.model)
+    logs.adopt("transformers", "huggingface_hub")
     try:
         model = await in_own_thread(lambda: locate(settings.model, settings.revision))
+        _check_quantization(settings.quantization, model)
         tokenizer, _ = await asyncio.gather(
-            in_own_thread(lambda: Tokenizer(model.folder, template)),
+            in_own_thread(lambda: _tokenizer(settings, model, template)),
             engine.start(wire.Start(model.config, model.folder, settings.engine)),
         )
     except ModelError as error:
@@ -112,7 +127,26 @@ async def _load_base(
     for field, idle in _UNUSED_DEFAULTS.items():
         if (value := tokenizer.defaults.get(field)) not in (None, idle):
             log.warning("The model's default %s of %r is NOT applied.", field, value)
-    return tokenizer, describe(settings.model, model, tokenizer, settings.served_model_name)
+    served_name = next(iter(settings.served_model_names), None)
+    return tokenizer, describe(settings.model, model, tokenizer, served_name)
+
+
+def _check_quantization(asked: str | None, model: Model) -> None:
+    """vLLM's names may add a kernel's, as awq_marlin does."""
+    found = model.config.quantisation
+    if asked and asked.lower() != "none" and asked.split("_")[0] != (found or "").split("_")[0]:
+        raise ModelError(
+            f"--quantization is {asked}, and the checkpoint is {found or 'not quantised'}. "
+            "Nothing is quantised at load time, so name a checkpoint that is, or drop the flag."
+        )
+
+
+def _tokenizer(settings: PodSettings, model: Model, template: str | None) -> Tokenizer:
+    if settings.tokenizer in (None, settings.model):
+        return Tokenizer(model.folder, template)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = with_tokenizer(model.folder, settings.tokenizer or "", Path(scratch))
+        return Tokenizer(folder, template)
 
 
 def _chat_template(given: str | None) -> str | None:

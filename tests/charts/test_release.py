@@ -13,7 +13,7 @@ import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
 
-from lorafleet.cli import DEFAULT_MODEL
+from lorafleet.commands.options import DEFAULT_MODEL
 from support import image, models
 from support.control_plane import CHART, ROOT, TOOLS, control_plane, manifest
 from support.node import Node

@@ -63,8 +63,14 @@ EVERYTHING = {
         "caBundle": {"configMap": "roots"},
         "proxy": {"url": "http://proxy.example:3128", "noProxy": ".svc"},
     },
+    "poolDefaults": {"adapterDisk": "50Gi"},
+    "monitoring": {"dashboard": True},
     "listenAddress": "::",
-    "networkPolicy": {"enabled": True, "clients": [{"namespaceSelector": {}}]},
+    "networkPolicy": {
+        "enabled": True,
+        "clients": [{"namespaceSelector": {}}],
+        "scrapers": [{"podSelector": {}}],
+    },
     "extraObjects": [CONFIG_MAP],
 }
 
@@ -157,6 +163,24 @@ def test_the_operator_takes_the_sources_defaults_and_a_bucket_in_place_of_a_clai
     assert {"$(KUBERNETES_SERVICE_HOST)", ".svc"} < set(env["NO_PROXY"].split(","))
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert env["SSL_CERT_FILE"] == f"{mounts['ca']}/ca.crt"
+
+
+def test_the_service_monitor_finds_every_pod_and_the_rules_and_dashboard_arrive_whole():
+    switches = dict.fromkeys(["serviceMonitor", "alerts", "dashboard"], True)
+    objects = render({"monitoring": switches | {"labels": {"release": "kps"}}})
+    service, monitor, rules, dashboard = (
+        objects[kind, "ai-lorafleet-monitoring"]
+        for kind in ("Service", "ServiceMonitor", "PrometheusRule", "ConfigMap")
+    )
+    assert (
+        monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    )
+    for pod in (o["spec"]["template"] for (kind, _), o in objects.items() if kind == "Deployment"):
+        assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+        assert pod["spec"]["containers"][0]["ports"][0]["name"] == "http"
+    assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert dashboard["data"]["lorafleet.json"] == (CHART / "files/dashboard.json").read_text()
+    assert {o["metadata"]["labels"]["release"] for o in (monitor, rules)} == {"kps"}
 
 
 def test_each_process_gets_only_the_secrets_that_it_needs():

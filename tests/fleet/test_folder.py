@@ -5,7 +5,7 @@ import pytest
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.folder import FolderCluster
-from lorafleet_fleet.manifests import ManifestError, read_manifests
+from lorafleet_fleet.manifests import ManifestError, read_file
 from lorafleet_fleet.resource import Status
 from support.control_plane import manifest
 
@@ -22,7 +22,7 @@ OTHER_KIND = "apiVersion: v1\nkind: ConfigMap\n"
 
 def read(tmp_path, content):
     (tmp_path / "a.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_manifests(tmp_path / "a.yaml")
+    return read_file(tmp_path / "a.yaml").manifests
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ GOOD = [
     {"source": {"uri": "s3://bucket", "secretRef": {"name": "a.b"}, "pollInterval": "1h30m"}},
     {"source": {"uri": "oci://host:5000/a/b:v1"}, "canary": {"source": {"uri": "https://a/b.zip"}}},
     {"source": {"uri": "gs://a/b"}, "canary": {"source": {"uri": "az://a/b"}, "percent": 0}},
+    {"canary": {"source": {"uri": HUB, "revision": "v2"}}},
+    {"canary": {"source": {"uri": HUB}}, "digest": f"sha256:{'0' * 64}"},
 ]
 BAD = [
     ({"source": {"uri": "acme/sql"}}, "must be hf://"),
@@ -31,7 +33,8 @@ BAD = [
     *(({"source": {"uri": HUB, "pollInterval": t}}, "at least 1s") for t in ("0s", "5", "1d", "")),
     ({"source": {"uri": HUB, "secretRef": {"name": "../x"}}}, "name"),
     ({"canary": {"source": {"uri": "sql"}}}, "must be hf://"),
-    ({"canary": {"source": {"uri": HUB}, "percent": 101}}, "100"),
+    ({"canary": {"source": {"uri": "./a"}, "percent": 101}}, "100"),
+    ({"canary": {"source": {"uri": HUB, "pollInterval": "5m"}}}, "needs spec.digest"),
     ({"replicas": 0}, "at least 1"),
     ({"replicas": "2"}, "at least 1"),
     ({"replicas": "101%"}, "at least 1"),

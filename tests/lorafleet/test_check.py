@@ -9,6 +9,7 @@ from lorafleet import cli
 from support import models
 from support.control_plane import manifest
 from support.engines import description, digest
+from support.hub import Hub
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +95,20 @@ def test_a_training_run_with_yaml_of_its_own_is_an_adapter_and_not_manifests(ada
     (tmp_path / "axolotl.yml").write_text("lora_r: 4\n")
     shutil.copytree(adapters["plain"], tmp_path / "checkpoint-9")
     assert verdicts(tmp_path)[0]["rank"] == 4
+
+
+def test_a_manifests_canary_is_checked_and_its_secret_is_used(base, adapters, tmp_path):
+    with Hub() as hub:
+        hub.publish("acme/sql", adapters["plain"])
+        hub.private["acme/sql"] = "ours"
+        keys = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "ours"}
+        secret = {"kind": "Secret", "metadata": {"name": "hub"}, "stringData": keys}
+        source = {"uri": "hf://acme/sql", "secretRef": {"name": "hub"}}
+        adapter = manifest("sql", None, source=source, canary={"source": {"uri": "./missing"}})
+        for name, body in (("sql", adapter), ("token", secret)):
+            (tmp_path / f"{name}.yaml").write_text(json.dumps(body))
+        found = verdicts(tmp_path, "--base", base)
+    assert [(v["name"], v.get("reason")) for v in found] == [
+        ("sql", None),
+        ("sql (canary)", "SourceNotFound"),
+    ]

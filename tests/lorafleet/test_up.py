@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lorafleet.cli import DEFAULT_MODEL
+from lorafleet.commands.options import DEFAULT_MODEL
 from support import models
 from support.control_plane import ROOT
 from support.processes import LORAFLEET, Server, eventually

@@ -9,15 +9,15 @@ from lorafleet_operator.polling import Poll
 DOWN = Refusal(Reason.SOURCE_UNAVAILABLE, "it is down")
 
 
-def taken_after(poll, *looks):
+def taken_after(poll, *looks, now=0):
     for seen in looks:
-        poll.note(seen)
+        poll.note(seen, now)
     return poll.taken
 
 
 def test_a_revision_is_taken_once_two_looks_in_a_row_have_seen_it():
     poll = Poll(3600, "a")
-    assert poll.note("a") == 3600 and poll.note("b") == 30
+    assert poll.note("a", 0) == 3600 and poll.note("b", 0) == 30
     assert taken_after(poll, "c", DOWN, "c") == "a"
     assert taken_after(poll, "c") == "c"
 
@@ -29,7 +29,7 @@ def test_the_first_revision_is_taken_at_once_unless_an_upload_was_seen_under_way
     assert taken_after(poll, "a") == "a"
 
 
-def test_a_new_config_beside_the_old_weights_is_never_taken(adapters, tmp_path):
+def test_a_new_config_beside_the_old_weights_waits_for_new_ones_or_for_an_hour(adapters, tmp_path):
     def revision():
         return asyncio.run(look(trusted_source(str(folder))))
 
@@ -38,4 +38,9 @@ def test_a_new_config_beside_the_old_weights_is_never_taken(adapters, tmp_path):
     shutil.copy(adapters["rslora"] / "adapter_config.json", folder)
     assert taken_after(poll, *[revision()] * 9) == served != revision()
     shutil.copy(adapters["rslora"] / "adapter_model.safetensors", folder)
-    assert taken_after(poll, revision(), revision()) == revision()
+    assert taken_after(poll, revision(), revision()) == (served := revision())
+    shutil.copy(adapters["plain"] / "adapter_config.json", folder)
+    assert (
+        taken_after(poll, revision(), now=100) == taken_after(poll, revision(), now=3699) == served
+    )
+    assert taken_after(poll, revision(), now=3700) == revision()

@@ -150,6 +150,17 @@ def test_a_canary_splits_by_user_and_is_promoted_as_it_was_tried(fleet, adapters
     assert answers_as(fleet.client, "sql", oracles["rslora"])
 
 
+def test_a_polled_canary_is_promoted_as_it_was_tried_though_its_source_has_broken(fleet, adapters):
+    fleet.hub.publish("acme/next", adapters["rank1"])
+    source = {"uri": "hf://acme/next", "pollInterval": "1s"}
+    fleet.apply("sql", "./plain", canary={"source": source})
+    canary = fleet.status("sql")["canary"]["digest"]
+    fleet.hub.publish("acme/next", fleet.volume / "broken")
+    eventually(lambda: "Stalled" in fleet.status("sql"))
+    fleet.apply("sql", None, source=source, wait=None)
+    eventually(lambda: fleet.status("sql")["digest"] == canary)
+
+
 def test_a_canary_that_fails_on_real_prompts_is_withdrawn_and_stays_so(fleet, kubectl, base):
     def overflows_on_token_1(tensors):
         for key, value in tensors.items():

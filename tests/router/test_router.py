@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 from aiohttp import web as aioweb
 
 from lorafleet_fleet.admin import client as admin
-from lorafleet_router import proxy
+from lorafleet_router import directory, proxy
 from support.fleets import inventory
 from support.scripted import ASK, ScriptedPod, begin_stream, fine, router, run
 
@@ -52,15 +53,22 @@ async def hangs(_):
     await asyncio.sleep(60)
 
 
-@pytest.mark.parametrize("begun", [False, True])
+@pytest.mark.parametrize(
+    ("begun", "fate"), [(False, "stays"), (True, "stays"), (False, "leaves"), (True, "is gone")]
+)
 @run
-async def test_a_pod_that_freezes_does_not_keep_its_requests(tmp_path, monkeypatch, begun):
+async def test_a_pod_that_freezes_does_not_keep_its_requests(tmp_path, monkeypatch, begun, fate):
     async def freezes(request):
-        frozen.fault = hangs
+        frozen.fault, members = hangs, client.cluster.members
+        members[0] = replace(members[0], leaving=fate == "leaves")
+        if fate == "is gone":
+            del members[0]
+        client.cluster.changes.notify()
         if begun:
             await begin_stream(request, b"data: 1\n\n")
         await hangs(request)
 
+    monkeypatch.setattr(directory, "GONE_SECONDS", 0.5)
     monkeypatch.setattr(admin, "POLL_SECONDS", 0)
     monkeypatch.setattr(admin, "_REPLY_SECONDS", 1)
     frozen = ScriptedPod(freezes, "one")

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from aiohttp import web as aioweb
 from prometheus_client.parser import text_string_to_metric_families
 
 from lorafleet_fleet.admin import client as admin
+from lorafleet_fleet.resource import SourceSpec
 from lorafleet_router import proxy
 from lorafleet_router.choice import Candidate, choose
 from support.fleets import canary_status, pod
@@ -198,3 +200,15 @@ async def test_only_engine_errors_count_against_a_canary_and_three_end_it(tmp_pa
         view = (await client.get("/admin/view", params={"name": "sql"})).json()
     assert not faults and statuses == [400] * 3 + [200] * 9
     assert view["lastError"]["message"] == "pod-0: it gave NaN"
+
+
+@run
+async def test_the_overview_shows_no_password_or_signature(tmp_path):
+    source = SourceSpec(uri="https://me:SECRET@host/a.tgz?signature=SECRET")
+    canary = canary_status("two", 1).model_copy(update={"source": source})
+    async with router(tmp_path, ScriptedPod(fine, "one"), canary=canary) as client:
+        subject = client.cluster.adapters["sql"]
+        status = subject.status.model_copy(update={"source": source, "history": [canary]})
+        client.cluster.adapters["sql"] = replace(subject, status=status)
+        text = (await client.get("/admin/overview")).text
+    assert text.count("https://host/a.tgz") == 3 and "SECRET" not in text

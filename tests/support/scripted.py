@@ -11,6 +11,7 @@ from aiohttp import web as aioweb
 
 from lorafleet_fleet import web
 from lorafleet_fleet.admin.messages import Activity, Usage
+from lorafleet_fleet.door import DoorSettings
 from lorafleet_fleet.folder import FolderCluster
 from lorafleet_router.app import route
 from support.fleets import adapter, inventory, pod, serving
@@ -77,12 +78,13 @@ async def router(folder, *pods, canary=None):
             cluster.members[number] = replace(pod(number, url=scripted.url), **scripted.member)
         listener = web.bind("127.0.0.1", 0)
         listener.listen()
-        task = asyncio.create_task(route(cluster, listener, None))
+        task = asyncio.create_task(route(cluster, listener, None, DoorSettings()))
         stack.push_async_callback(asyncio.wait, [task])
         stack.callback(task.cancel)
         async with httpx.AsyncClient(base_url=web.url_of(*listener.getsockname())) as client:
             while not (await client.get("/ready")).is_success:
                 await asyncio.sleep(0.01)
+            client.cluster = cluster
             yield client
 
 

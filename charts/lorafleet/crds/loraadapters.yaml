@@ -255,6 +255,13 @@ spec:
             required:
             - source
             type: object
+            x-kubernetes-validations:
+            - message: a canary from the same place as spec.source needs spec.digest to be set
+              rule: '!has(self.canary) || has(self.digest) || self.canary.source.uri != self.source.uri
+                || (has(self.source.revision) && has(self.canary.source.revision) ? self.source.revision
+                != self.canary.source.revision : has(self.source.revision) != has(self.canary.source.revision))
+                || (has(self.source.subfolder) && has(self.canary.source.subfolder) ? self.source.subfolder
+                != self.canary.source.subfolder : has(self.source.subfolder) != has(self.canary.source.subfolder))'
           status:
             description: What is being served. After a failed update, that is still the last good version.
             properties:

@@ -65,6 +65,10 @@ containers:
       - --vllm-url=http://127.0.0.1:8001
       - --adapter-dir=/adapters
       - --handover-seconds={{ int $pod.handoverSeconds }}
+      - --log-format={{ $root.Values.logFormat }}
+      {{- with $pod.adapterDisk }}
+      - --adapter-disk-bytes={{ trimSuffix "i" . }}
+      {{- end }}
       {{- with $pod.revision }}
       - {{ print "--revision=" . | quote }}
       {{- end }}

@@ -13,6 +13,7 @@ spec:
       from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: lorafleet, app.kubernetes.io/instance: {{ quote $.Release.Name }}}
+        {{- with $.Values.networkPolicy.scrapers }}{{ toYaml . | nindent 8 }}{{ end }}
     {{- if eq $component "router" }}
     - ports: [{port: http}]
       from: {{ toJson $.Values.networkPolicy.clients }}

@@ -29,6 +29,7 @@ spec:
             {{- with $sources.defaultSecret }}
             - {{ print "--default-secret=" . | quote }}
             {{- end }}
+            - --log-format={{ .Values.logFormat }}
             - --local-root=/srv/lorafleet
             - --admin-token-secret={{ include "lorafleet.adminSecret" . }}
           env:

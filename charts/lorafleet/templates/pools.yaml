@@ -53,6 +53,10 @@ spec:
             - --admin-token-file=/etc/lorafleet/token
             - --device={{ ternary "cpu" "cuda" (not $pod.gpus) }}
             - --handover-seconds={{ int $pod.handoverSeconds }}
+            - --log-format={{ $.Values.logFormat }}
+            {{- with $pod.adapterDisk }}
+            - --adapter-disk-bytes={{ trimSuffix "i" . }}
+            {{- end }}
             - --dtype={{ $pod.dtype }}
             {{- with $pod.revision }}
             - {{ print "--revision=" . | quote }}

@@ -25,6 +25,7 @@ spec:
           args:
             - router
             - {{ print "--host=" .Values.listenAddress | quote }}
+            - --log-format={{ .Values.logFormat }}
             - --admin-token-file=/etc/lorafleet/token
           env: {{ toJson $router.env }}
           resources: {{ toJson $router.resources }}

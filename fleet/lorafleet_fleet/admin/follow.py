@@ -68,8 +68,9 @@ class Follower(Generic[R]):
                         )
                     self.reports.pop(member, None)
                     self.silent.add(member)
-                    if isinstance(failure.__cause__, TimeoutError):
-                        self.frozen.add(member)
+                    self._changes.notify()
+                if isinstance(failure.__cause__, TimeoutError) and member not in self.frozen:
+                    self.frozen.add(member)
                     self._changes.notify()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue

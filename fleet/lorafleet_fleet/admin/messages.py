@@ -19,6 +19,11 @@ class Base(BaseModel):
     served_name: str
     fingerprint: str
     description_hash: str
+    aliases: list[str] = []
+
+    @property
+    def names(self) -> list[str]:
+        return [self.served_name, *self.aliases]
 
 
 class Pin(BaseModel):

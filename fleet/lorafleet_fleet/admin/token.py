@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 
 from fastapi import Request
+from starlette.datastructures import Headers
 
 from lorafleet_adapters.reading.text import decode
 from lorafleet_fleet.web import ApiError, StartupError
@@ -34,15 +35,18 @@ class AdminToken:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self._current()[0]}"} if self._file else {}
 
+    def accepts(self, headers: Headers) -> bool:
+        token = headers.get(TOKEN_HEADER)
+        given = (f"Bearer {token}" if token else headers.get("Authorization", "")).encode()
+        return any(hmac.compare_digest(given, f"Bearer {t}".encode()) for t in self._current())
+
     async def require(self, request: Request) -> None:
         if self._file is None:
             if not self._on_loopback:
                 message = "This route is off. Start the server with --admin-token-file."
                 raise ApiError(403, "admin_disabled", message)
             return
-        token = request.headers.get(TOKEN_HEADER)
-        given = (f"Bearer {token}" if token else request.headers.get("Authorization", "")).encode()
-        if not any(hmac.compare_digest(given, f"Bearer {t}".encode()) for t in self._current()):
+        if not self.accepts(request.headers):
             message = "This route needs the admin token, as `Authorization: Bearer TOKEN`."
             raise ApiError(401, "invalid_admin_token", message)
 

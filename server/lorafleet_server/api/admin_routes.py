@@ -21,6 +21,7 @@ def admin_routes(holdings: Holdings, token: AdminToken) -> APIRouter:
     base = Base(
         name=holdings.base.name,
         served_name=holdings.base.served_name,
+        aliases=holdings.base_names[1:],
         fingerprint=holdings.base.fingerprint,
         description_hash=hashlib.sha256(described.encode()).hexdigest()[:16],
     )

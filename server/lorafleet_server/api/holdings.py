@@ -29,7 +29,7 @@ from lorafleet_fleet.web import ApiError
 log = logging.getLogger(__name__)
 
 CACHE_SECONDS = 300.0  # that a cached copy outlasts its last request
-_PINNED_SHARE, _CACHED_SHARE = 0.8, 0.15  # of the disk
+_PINNED_SHARE, _CACHED_SHARE = 0.8, 0.15  # of the disk's budget
 
 
 class Loader(Protocol):
@@ -46,11 +46,18 @@ class Loader(Protocol):
 
 class Holdings:
     def __init__(
-        self, loader: Loader, store: Store, peers: AdminClient, base: BaseDescription
+        self,
+        loader: Loader,
+        store: Store,
+        peers: AdminClient,
+        base: BaseDescription,
+        disk_bytes: int | None,
+        aliases: Sequence[str] = (),
     ) -> None:
         self.loader = loader
         self.store = store
         self.base = base
+        self.base_names = list(dict.fromkeys([base.served_name, *aliases]))
         self.changes = Changes()  # to the inventory
         self.activity = Changes()  # to the requests, the cache or the memory
         self.requests = 0
@@ -58,7 +65,8 @@ class Holdings:
         self.loaded: dict[str, str] = {}  # by name, from the load route or the command line
         self.cached: dict[str, asyncio.TimerHandle] = {}  # least recently used first
         self._peers = peers
-        self._disk_bytes = shutil.disk_usage(store.folder).free
+        free = shutil.disk_usage(store.folder).free
+        self._disk_bytes = min(disk_bytes or free // 2, free)  # a node's disk is shared
         self._sizes: dict[str, int] = {}  # of each digest that the loader has been given
         self._users: Counter[str] = Counter()
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -84,7 +92,7 @@ class Holdings:
             if digest != BASE_DIGEST and not self.offers(digest):
                 raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.")
             return None if digest == BASE_DIGEST else digest
-        if name == self.base.served_name:
+        if name in self.base_names:
             return None
         if digest := self.names().get(name):
             return digest
@@ -104,17 +112,24 @@ class Holdings:
             self.requests -= 1
             self.activity.notify()
 
-    async def load(self, name: str, location: str, pipeline: Pipeline) -> None:
-        if name == self.base.served_name or name in self.names() or name in self._names_loading:
-            message = f"the name {name!r} is in use. Unload it first, or choose another."
+    async def load(
+        self, name: str, location: str, pipeline: Pipeline, inplace: bool = False
+    ) -> None:
+        """In place, the name moves only once the new adapter has answered."""
+        taken = name in self.names() and not (inplace and name in self.loaded)
+        if taken or name in self.base_names or name in self._names_loading:
+            remedy = "Set load_inplace" if name in self.loaded and not inplace else "Choose another"
+            message = f"the name {name!r} is in use. {remedy}."
             raise Refusal(Reason.NAME_CONFLICT, message)
         self._names_loading.add(name)
         try:
             prepared = await pipeline.prepare(trusted_source(location), self.base)
             with self._using(prepared.digest):
                 await self._bring(prepared.digest, [], to_keep=True)
-                self.loaded[name] = prepared.digest
+                replaced, self.loaded[name] = self.loaded.get(name), prepared.digest
                 self._uncache(prepared.digest)
+                if replaced:
+                    self._collect(replaced)
         finally:
             self._names_loading.remove(name)
             self._delete_unused_files()

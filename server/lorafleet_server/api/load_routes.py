@@ -16,7 +16,7 @@ def load_routes(holdings: Holdings, pipeline: Pipeline, token: AdminToken) -> AP
 
     @routes.post("/load_lora_adapter")
     async def load(body: LoadRequest) -> PlainTextResponse:
-        await holdings.load(body.lora_name, body.lora_path, pipeline)
+        await holdings.load(body.lora_name, body.lora_path, pipeline, body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     @routes.post("/unload_lora_adapter")

@@ -118,7 +118,7 @@ class ChatRequest(_Generation):
 class LoadRequest(_Strict):
     lora_name: str = Field(min_length=1, max_length=253)
     lora_path: str = Field(min_length=1, max_length=4096)
-    load_inplace: Literal[False] = False
+    load_inplace: bool = False
 
     @field_validator("lora_name")
     @classmethod

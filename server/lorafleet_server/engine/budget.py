@@ -26,7 +26,7 @@ class Budget:
 
 def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
     config, kernels = decoder.config, decoder.kernels
-    spare = _spare_bytes(decoder)
+    spare = _spare_bytes(decoder, settings.gpu_memory_utilization)
     adapter_bytes = settings.adapter_memory_bytes or spare // 3
     kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
     token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * kernels.dtype.itemsize
@@ -44,10 +44,15 @@ def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
     return Budget(blocks, adapter_bytes, length, step_tokens)
 
 
-def _spare_bytes(decoder: Decoder) -> int:
+def spare_device_bytes(free: int, total: int, held: int, share: float) -> int:
+    """`held` is what the weights take. Other processes' memory is outside the share."""
+    return max(0, min(free, int(total * share) - held) - max(_PROCESS_BYTES, total // 20))
+
+
+def _spare_bytes(decoder: Decoder, device_share: float) -> int:
     if decoder.kernels.device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        return max(0, free - max(_PROCESS_BYTES, total // 10))
+        return spare_device_bytes(free, total, torch.cuda.memory_reserved(), device_share)
     left = usable_host_bytes() - decoder.weights.nbytes - _PROCESS_BYTES
     return min(_MOST_HOST_BYTES, max(64 << 20, left // 2))

@@ -109,12 +109,12 @@ class EngineClient:
 
 
 @contextlib.asynccontextmanager
-async def engine_process(log_format: str) -> AsyncIterator[EngineClient]:
+async def engine_process() -> AsyncIterator[EngineClient]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "lorafleet_server.engine.process"),
-            *(str(theirs.fileno()), log_format),
+            str(theirs.fileno()),
             pass_fds=[theirs.fileno()],
         )
     reader, writer = await asyncio.open_unix_connection(sock=ours)

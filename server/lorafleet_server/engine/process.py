@@ -13,6 +13,7 @@ import sys
 import threading
 from typing import Any
 
+from lorafleet_fleet import logs
 from lorafleet_kernels.choose import UnusableDevice
 from lorafleet_server.engine import wire
 from lorafleet_server.engine.core import Engine, load_decoder
@@ -68,5 +69,5 @@ if __name__ == "__main__":
         signal.signal(number, signal.SIG_IGN)
     # Each kernel call gives the GIL away; by default, getting it back may take 5 ms.
     sys.setswitchinterval(0.0002)
-    logging.basicConfig(level=logging.INFO, format=sys.argv[2])
+    logs.configure()
     main(socket.socket(fileno=int(sys.argv[1])))

@@ -18,6 +18,7 @@ class EngineSettings:
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
     adapter_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9  # of the device's memory, for all that the engine holds
 
 
 def usable_cores() -> int:

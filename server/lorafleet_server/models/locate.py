@@ -55,6 +55,15 @@ def locate_shapes(name: str, revision: str | None = None) -> Model:
         return Model(folder, replace(config, tied_head=tied), "")
 
 
+def with_tokenizer(model: Path, name: str, scratch: Path) -> Path:
+    """A folder with another's tokenizer beside the model's own configs."""
+    own = ("config.json", "generation_config.json")
+    theirs = [path for path in _small_files(name, None).iterdir() if path.name not in own]
+    for path in (*theirs, *(model / file for file in own)):
+        (scratch / path.name).symlink_to(path.absolute())
+    return scratch
+
+
 def _may_have_own_head(folder: Path) -> bool:
     if all(path.exists() for path in weight_files(folder)):
         return has_own_head(folder)

@@ -14,9 +14,10 @@ from lorafleet_adapters.store import Store
 from lorafleet_fleet import web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.door import Door, DoorSettings
 from lorafleet_server.api.admin_routes import admin_routes
 from lorafleet_server.api.holdings import Holdings
-from lorafleet_server.sidecar.client import Gone, Rejected, vllm_client
+from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.forward import Forwarder, engine_gone
 from lorafleet_server.sidecar.loader import VllmLoader
 from lorafleet_server.sidecar.watch import meet, watch
@@ -33,13 +34,16 @@ class SidecarSettings:
     port: int
     admin_token_file: Path | None
     handover_seconds: float
+    adapter_disk_bytes: int | None
+    door: DoorSettings
 
 
 async def run(settings: SidecarSettings) -> None:
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(web.bind(settings.host, settings.port))
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
-        vllm = await stack.enter_async_context(vllm_client(settings.vllm_url))
+        vllm = VllmClient(settings.vllm_url)
+        stack.push_async_callback(vllm.hang_up)
         folder = settings.adapter_dir / "lorafleet"  # all in it is ours to delete
         try:
             base = await meet(vllm, folder, settings.revision)
@@ -50,11 +54,12 @@ async def run(settings: SidecarSettings) -> None:
 
         store = stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-pod-"))
         peers = await stack.enter_async_context(admin_client(token))
-        holdings = Holdings(loader, Store(Path(store)), peers, base)
+        holdings = Holdings(loader, Store(Path(store)), peers, base, settings.adapter_disk_bytes)
         watching = asyncio.create_task(watch(vllm, loader, holdings, folder, settings.revision))
         stack.callback(watching.cancel)
 
         app = web.create_app("lorafleet sidecar")
+        app.add_middleware(Door, settings.door, token)
         pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
         app.include_router(Forwarder(vllm, loader, holdings).routes(pod_name))
         app.include_router(admin_routes(holdings, token))

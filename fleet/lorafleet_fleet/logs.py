@@ -1,0 +1,69 @@
+"""Logs, as text or as one JSON object to a line. A line about a request carries its id."""
+
+import json
+import logging
+import os
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+FORMAT_VARIABLE = "LORAFLEET_LOG_FORMAT"
+
+# What is known of the request that is being served. Never its prompt or its answer.
+request: ContextVar[dict[str, object] | None] = ContextVar("request", default=None)
+
+
+def note(**fields: object) -> None:
+    """Adds to the line that is written when the request ends."""
+    if (known := request.get()) is not None:
+        known.update(fields)
+
+
+def request_id() -> str | None:
+    known = request.get()
+    return str(known["request_id"]) if known else None
+
+
+def configure(kind: str | None = None) -> None:
+    """A child process gives no `kind`, and takes its parent's."""
+    os.environ[FORMAT_VARIABLE] = kind or os.environ.get(FORMAT_VARIABLE, "text")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if is_json() else _Text())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("", "_adapters", "_fleet", "_kernels", "_operator", "_router", "_server"):
+        logging.getLogger(f"lorafleet{package}").setLevel(logging.INFO)
+    if is_json():
+        logging.captureWarnings(True)
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def is_json() -> bool:
+    return os.environ.get(FORMAT_VARIABLE) == "json"
+
+
+def adopt(*libraries: str) -> None:
+    """Sends the lines of libraries that set up handlers of their own through ours."""
+    for logger in map(logging.getLogger, libraries):
+        logger.handlers.clear()
+        logger.propagate = True
+
+
+class _Text(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {}).items()
+        return super().formatMessage(record) + "".join(f" {k}={json.dumps(v)}" for k, v in fields)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "request_id": request_id(),
+            "exception": record.exc_info and self.formatException(record.exc_info),
+        } | getattr(record, "fields", {})
+        return json.dumps({key: value for key, value in line.items() if value is not None})

@@ -1,0 +1,1 @@
+"""What the subcommands share, and those that are too long for `cli.py`."""

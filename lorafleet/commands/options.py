@@ -1,0 +1,61 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import BadParameter, Option
+
+from lorafleet.commands import vllm_flags
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def count(text: str) -> Any:
+    return Option(min=1, metavar="N", help=text)
+
+
+def size(text: str) -> Any:
+    return Option(parser=vllm_flags.size, metavar="N", help=text)
+
+
+def _dtype(name: str) -> str:
+    return {"half": "float16", "float": "float32"}.get(name, name)
+
+
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="The port to listen on.")]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
+    Option(callback=_dtype, help="Of weights and cache; auto is the checkpoint's."),
+]
+Namespace = Annotated[str | None, Option(help="[default: the pod's own, or the kubeconfig's]")]
+TokenFile = Annotated[
+    Path | None, Option(help="Admin tokens, one to a line. Needed on any address but loopback.")
+]
+Handover = Annotated[
+    int,
+    Option(min=0, metavar="N", help="How long to offer pinned adapters to peers after SIGTERM."),
+]
+AdapterDisk = Annotated[int | None, size("Disk for adapters. [default: half of what is free]")]
+LogFormat = Annotated[
+    Literal["text", "json"], Option(envvar="LORAFLEET_LOG_FORMAT", help="How to write the log.")
+]
+AccessLog = Annotated[bool, Option(help="Log a line for each request.")]
+
+
+def _keys(keys: list[str] | None) -> list[str] | None:
+    if any(not key.strip() for key in keys or ()):  # an unset variable must not leave it open
+        raise BadParameter("it is empty")
+    return keys and [key.strip() for key in keys]
+
+
+ApiKeys = Annotated[
+    list[str] | None,
+    Option(
+        "--api-key",
+        metavar="KEY...",
+        envvar=["LORAFLEET_API_KEY", "VLLM_API_KEY"],
+        callback=_keys,
+        help="The routes under /v1 then need one of these.",
+    ),
+]

@@ -1,0 +1,106 @@
+"""`lorafleet serve`, which takes vLLM's flags."""
+
+import logging
+from typing import Annotated, Literal
+
+from typer import Argument, BadParameter, Context, Option
+
+from lorafleet.commands import options, vllm_flags
+from lorafleet.commands.options import count, size
+from lorafleet.commands.running import run
+
+log = logging.getLogger(__name__)
+
+EXAMPLE = (
+    f"Example: lorafleet serve {options.DEFAULT_MODEL} --lora-modules sql=examples/adapters/sql"
+)
+
+
+def serve(
+    context: Context,
+    positional: Annotated[
+        str | None, Argument(metavar="MODEL", help="A Hub id or a folder.")
+    ] = None,
+    model: Annotated[str | None, Option(help="MODEL, as an option.")] = None,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8000,
+    dtype: options.Precision = "auto",
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="auto is a GPU if there is one.")
+    ] = "auto",
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. [default: MODEL]")] = None,
+    quantization: Annotated[
+        str | None, Option(help="Refuse a checkpoint that is not stored this way, such as awq.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(metavar="NAME...", help="[default: MODEL]")
+    ] = None,
+    lora_modules: Annotated[
+        list[str] | None, Option(metavar="NAME=URI...", help="Adapters to load at the start.")
+    ] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
+    max_model_len: Annotated[
+        int | None,
+        Option(
+            parser=vllm_flags.context_length, metavar="N", help="The longest prompt and answer."
+        ),
+    ] = None,
+    max_num_seqs: Annotated[int, count("The most requests in a step.")] = 128,
+    max_num_batched_tokens: Annotated[int | None, size("The most tokens in a step.")] = None,
+    kv_cache_memory_bytes: Annotated[int | None, size("The KV cache's size.")] = None,
+    adapter_memory_bytes: Annotated[int | None, size("Memory for adapters.")] = None,
+    adapter_disk_bytes: options.AdapterDisk = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(min=0.01, max=1, metavar="SHARE", help="Of a GPU's memory, to take in all.")
+    ] = 0.9,
+    threads: Annotated[int | None, count("[default: the cores that it may use]")] = None,
+    api_keys: options.ApiKeys = None,
+    admin_token_file: options.TokenFile = None,
+    handover_seconds: options.Handover = 0,
+    log_format: options.LogFormat = "text",
+    access_log: options.AccessLog = True,
+) -> None:
+    """Run one inference pod. It takes vLLM's flags, and says which it does not need."""
+    names = {name for name in (positional, model) if name}
+    if len(names) != 1:
+        raise BadParameter("name one model, first or with --model", param_hint="MODEL")
+    modules = vllm_flags.lora_modules(lora_modules or [])
+
+    async def start() -> None:
+        for flag, why in context.meta[vllm_flags.NOTES].items():
+            log.info("%s is not needed: %s.", flag, why)
+        from lorafleet_fleet.door import DoorSettings
+        from lorafleet_server import pod
+        from lorafleet_server.engine.settings import EngineSettings
+
+        await pod.run(
+            pod.PodSettings(
+                model=names.pop(),
+                revision=revision,
+                tokenizer=tokenizer,
+                quantization=quantization,
+                served_model_names=served_model_name or [],
+                chat_template=chat_template,
+                lora_modules=modules,
+                host=host,
+                port=port,
+                admin_token_file=admin_token_file,
+                handover_seconds=handover_seconds,
+                adapter_disk_bytes=adapter_disk_bytes,
+                door=DoorSettings(api_keys=api_keys or (), access_log=access_log),
+                engine=EngineSettings(
+                    dtype=dtype,
+                    device=device,
+                    threads=threads,
+                    max_model_len=max_model_len,
+                    max_num_seqs=max_num_seqs,
+                    max_num_batched_tokens=max_num_batched_tokens,
+                    kv_cache_memory_bytes=kv_cache_memory_bytes,
+                    adapter_memory_bytes=adapter_memory_bytes,
+                    gpu_memory_utilization=gpu_memory_utilization,
+                ),
+            )
+        )
+
+    run(start, log_format)
