@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
-from lorafleet_adapters.artifact import BIAS, LOW_RANK_BIAS, MAGNITUDE, REPLACE, ROWS, Text
+from lorafleet_adapters.artifact import (
+    BIAS,
+    LOW_RANK_A,
+    LOW_RANK_BIAS,
+    MAGNITUDE,
+    REPLACE,
+    ROWS,
+    Text,
+)
 from lorafleet_adapters.base import VllmLimits
 from lorafleet_adapters.modules import EMBEDDING, HEAD, kind
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -19,6 +27,13 @@ _FEATURE_OF = {
 
 def check_parts(parts: Mapping[str, Iterable[str]]) -> None:
     """vLLM has one primitive, the low rank."""
+    if LOW_RANK_A in parts.get(EMBEDDING, ()):
+        # No trial shows it, since the answer is right for a request on its own.
+        raise _refusal(
+            "this adapter has LoRA on the embedding, which vLLM mixes up between the requests of "
+            "a batch on some architectures.",
+            _ELSEWHERE,
+        )
     for part, feature in _FEATURE_OF.items():
         for module in (module for module, own in parts.items() if part in own):
             problem = f"{module} has {feature}, and this pool's vLLM applies only LoRA matrices."

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.base import VllmLimits
-from lorafleet_adapters.modules import EMBEDDING, kind
+from lorafleet_adapters.modules import kind
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.validate import validate
 from lorafleet_server.models.config import ModelError
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 def for_vllm(base):
     described = describe_any(str(base), "base")
-    kinds = sorted({kind(module) for module in (*described.linears, EMBEDDING)})
+    kinds = sorted({kind(module) for module in described.linears})
     return dataclasses.replace(described, vllm=VllmLimits(16, kinds))
 
 
@@ -33,7 +33,7 @@ def without_saved_weights(tensors):
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        ("gpt2", ["c_attn", "c_fc", "wte"]),  # transposed, with its own name for the embedding
+        ("gpt2", ["c_attn", "c_fc", "lm_head"]),  # whose weights are transposed
         ("bloom", "all-linear"),  # whose names are like ChatGLM's, though its heads interleave
         ("phi3", "all-linear"),  # fused in transformers and in vLLM
     ],
@@ -63,6 +63,7 @@ def test_the_folder_for_vllm_computes_what_the_adapter_does(tmp_path, family, ta
         ("lora-bias", "a bias on lora_B"),
         ("saved-norms", "a whole saved weight"),
         ("head", "save_embedding_layers=False"),
+        ("embedding", "LoRA on the embedding"),
         ("tokens", "trainable tokens"),
         ("grown", "a whole saved weight"),
     ],
@@ -85,6 +86,19 @@ def test_a_feature_that_vllm_lacks_is_refused_with_a_remedy(base, tmp_path, feat
 def test_text_of_its_own_is_refused_since_vllm_ignores_it(base, adapters, tmp_path, files, words):
     with pytest.raises(Refusal, match=f"has {words} of its own"):
         validate(models.edited(adapters["plain"], tmp_path / "a", files=files), for_vllm(base))
+
+
+@pytest.mark.parametrize(
+    ("lora", "words"),
+    [
+        ({"target_modules": ["wte"]}, "LoRA on the embedding"),
+        ({"trainable_token_indices": [5]}, "embed_tokens has trainable tokens"),
+    ],
+)
+def test_an_embedding_is_known_under_another_name(tmp_path, lora, words):
+    base = models.make_base(tmp_path / "base", family="gpt2", max_position_embeddings=64)
+    with pytest.raises(Refusal, match=words):
+        validate(models.make_adapter(base, tmp_path / "a", **lora), for_vllm(base))
 
 
 def test_a_copy_of_the_bases_tokenizer_is_no_reason_to_refuse(base, adapters, tmp_path):

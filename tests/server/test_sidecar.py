@@ -100,7 +100,8 @@ def running(base, tmp_path_factory):
 def pod(running):
     yield running
     vllm = running.vllm
-    vllm.dead, vllm.checks_names, vllm.fails_at, vllm.pauses_at = False, True, None, None
+    vllm.dead = vllm.stopping = False
+    vllm.checks_names, vllm.fails_at, vllm.pauses_at = True, None, None
     running.server.wait_ready()
     for digest in running.server.pins():
         running.http.delete(f"/admin/adapters/{digest}")
@@ -142,8 +143,8 @@ def test_an_adapter_answers_as_peft_whatever_its_ranks_and_scales(pod, adapters,
     assert is_as(pod.ask(pod.pin(adapters[name])), oracles[name])
 
 
-def test_lora_on_the_embedding_and_the_head_answers_as_peft(pod, base, tmp_path):
-    saved = models.make_adapter(base, tmp_path / "a", target_modules=["embed_tokens", "lm_head"])
+def test_lora_on_the_head_that_was_saved_in_bfloat16_answers_as_peft(pod, base, tmp_path):
+    saved = models.make_adapter(base, tmp_path / "a", target_modules=["lm_head"])
     bare = models.edited(
         saved,
         tmp_path / "bare",
@@ -207,6 +208,15 @@ def test_a_dead_engine_is_no_fault_of_the_adapter_and_the_pod_is_not_ready(pod, 
     pod.vllm.dead = False
     pod.server.wait_ready()
     assert is_as(pod.ask(digest), oracles["plain"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_a_stopping_vllm_leaves_hanging_is_ended(pod, adapters, stream):
+    with paused(pod, pod.pin(adapters["plain"]), stream=stream) as hanging:
+        pod.vllm.stopping = True
+        reply = hanging.result()
+    last = events(reply.text)[-1] if stream else reply.json()
+    assert last["error"]["code"] == "engine_stopped"
 
 
 def test_after_a_restart_that_no_look_saw_nothing_answers_until_all_is_back(pod, adapters, oracles):
@@ -295,7 +305,7 @@ def test_on_an_architecture_that_ours_lacks_it_learns_what_vllm_leaves_out(tmp_p
         good = models.make_adapter(base, tmp_path / "good", target_modules=["k_proj", "fc1"])
         assert is_as(pod.ask(pod.pin(good)), models.oracle(base, good))
         assert {name.rpartition(".")[2] for name in pod.base.vllm.modules} == {
-            *("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "embed_tokens")
+            *("q_proj", "k_proj", "v_proj", "out_proj", "fc1")
         }
         with pytest.raises(Refusal, match=r"ignores LoRA on decoder\.layers\.0\.fc2"):
             pod.offer(models.make_adapter(base, tmp_path / "half"))

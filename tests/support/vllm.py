@@ -36,6 +36,7 @@ class FakeVllm:
         self.base, self.max_rank, self.ignored, self.refused = base, max_rank, ignored, refused
         self.adapters = {}  # folders by name; to clear it is to restart
         self.dead = False
+        self.stopping = False  # as after SIGTERM: unwell, with its requests left hanging
         self.checks_names = True  # False is VLLM_SKIP_MODEL_NAME_VALIDATION
         self.fails_at = None  # the token at which a request fails, and the engine lives
         self.pauses_at = None  # the token before which a request waits
@@ -58,7 +59,7 @@ class FakeVllm:
     def _app(self):
         app = FastAPI()
         app.exception_handler(Failure)(lambda _, error: JSONResponse(error.body, error.status))
-        app.get("/health")(lambda: Response(status_code=503 if self.dead else 200))
+        app.get("/health")(lambda: Response(status_code=503 if self.dead or self.stopping else 200))
         app.get("/metrics")(lambda: PlainTextResponse(METRICS))
         app.get("/v1/models")(self._list)
         app.post("/v1/load_lora_adapter")(self._load)
@@ -168,18 +169,12 @@ def _read(folder):
     config = json.loads((folder / models.CONFIG).read_text())
     tensors = load_file(folder / models.WEIGHTS)
     scale, pairs = config["lora_alpha"] / config["r"], {}
-    for key, a in tensors.items():
-        for ending in (".lora_A.weight", ".lora_embedding_A"):
-            if key.endswith(ending):
-                b = tensors[key.removesuffix(ending) + ending.replace("A", "B")]
-                path = key.removeprefix("base_model.model.").removesuffix(ending)
-                pairs[path] = (a.float(), b.float() * scale)
+    for key in (key for key in tensors if key.endswith(".lora_A.weight")):
+        path = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        a, b = tensors[key].float(), tensors[key.replace(".lora_A.", ".lora_B.")].float()
+        pairs[path] = (a, b * scale)
     return pairs
 
 
 def _adding(a, b):
-    def hook(_, inputs, output):
-        (x,) = inputs
-        return output + (x @ a.T if x.is_floating_point() else a.T[x]) @ b.T
-
-    return hook
+    return lambda _, inputs, output: output + inputs[0] @ a.T @ b.T

@@ -34,9 +34,18 @@ class Card:
 
 
 class VllmClient:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        self._session = session
+        self._session: aiohttp.ClientSession | None = None
+        self._replies: set[aiohttp.ClientResponse] = set()
+
+    async def hang_up(self) -> None:
+        """Ends every call that is under way with `Gone`. Later ones connect again."""
+        session, self._session = self._session, None
+        for reply in list(self._replies):  # closing the session would not wake their readers
+            reply.close()
+        if session:
+            await session.close()
 
     async def check_health(self) -> None:
         async with self._open("/health", None, _REPLY_SECONDS) as reply:
@@ -47,7 +56,7 @@ class VllmClient:
         """By name. The base's come first."""
         async with self.call("/v1/models", None, _REPLY_SECONDS) as reply:
             cards = (await reply.json())["data"]
-        return {card["id"]: Card(card["root"], bool(card.get("parent"))) for card in cards}
+        return {card["id"]: Card(card.get("root", ""), bool(card.get("parent"))) for card in cards}
 
     async def metrics(self) -> tuple[bytes, str]:
         """The text, and its content type."""
@@ -112,18 +121,18 @@ class VllmClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         method = "GET" if body is None else "POST"
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_REPLY_SECONDS)
+        if self._session is None:
+            # vLLM closes a connection that is idle for 5 s, which must not look like its death.
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+            self._session = aiohttp.ClientSession(connector=connector)
         try:
             async with self._session.request(
                 method, self.url + path, json=body, timeout=timeout
             ) as reply:
-                yield reply
+                self._replies.add(reply)
+                try:
+                    yield reply
+                finally:
+                    self._replies.remove(reply)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Gone(str(error) or "it does not answer in time") from error
-
-
-@contextlib.asynccontextmanager
-async def vllm_client(url: str) -> AsyncIterator[VllmClient]:
-    # vLLM closes a connection that has been idle for 5 s, which must not look like its death.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    async with aiohttp.ClientSession(connector=connector) as session:
-        yield VllmClient(session, url)

@@ -18,7 +18,6 @@ from safetensors.numpy import save
 from lorafleet_adapters import vllm
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, read_header
 from lorafleet_adapters.base import BaseDescription, Mismatch
-from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.shapes import check_shapes
 
@@ -52,10 +51,9 @@ def pairs_in(artifact: Path, base: BaseDescription) -> Pairs:
 def write(folder: Path, pairs: Pairs, paths: Mapping[str, str], least_rank: int = 1) -> None:
     rank, tensors = max([least_rank, *(len(a) for a, _ in pairs.values())]), {}
     for module, (a, b) in pairs.items():
-        key = "lora_embedding_{}" if module == EMBEDDING else "lora_{}.weight"
-        key, padding = f"base_model.model.{paths[module]}.{key}", (0, rank - len(a))
-        tensors[key.format("A")] = np.pad(a, (padding, (0, 0)))
-        tensors[key.format("B")] = np.pad(b, ((0, 0), padding))
+        key, padding = f"base_model.model.{paths[module]}", (0, rank - len(a))
+        tensors[f"{key}.lora_A.weight"] = np.pad(a, (padding, (0, 0)))
+        tensors[f"{key}.lora_B.weight"] = np.pad(b, ((0, 0), padding))
     targets = [paths[module] for module in pairs]
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     folder.mkdir(parents=True, exist_ok=True)

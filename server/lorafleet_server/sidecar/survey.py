@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from lorafleet_adapters.base import BaseDescription, VllmLimits
-from lorafleet_adapters.modules import EMBEDDING, kind
+from lorafleet_adapters.modules import kind
 from lorafleet_fleet.web import StartupError
 from lorafleet_server.sidecar import peft_folder
 from lorafleet_server.sidecar.client import Rejected, VllmClient
@@ -44,7 +44,7 @@ async def survey(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDe
         raise StartupError(f"vLLM answered {error.status}: {error}. {_NEEDS}") from error
     base = await _describe(card.root, served_name, revision)
     kinds: dict[str, list[str]] = {}
-    for module in (*base.linears, EMBEDDING):
+    for module in base.linears:
         kinds.setdefault(kind(module), []).append(module)
     applied = [name for name, found in kinds.items() if await _applies(vllm, folder, base, found)]
     if not applied:
@@ -62,10 +62,10 @@ def made_up(base: BaseDescription, modules: Sequence[str], strength: float) -> P
     """Of rank 1. With a strength of 1, each adds about as much as the module itself gives."""
     random, pairs = np.random.default_rng(0), {}
     for module in modules:
-        outputs, inputs = base.linears.get(module) or reversed(base.other_weights[module])
+        outputs, inputs = base.linears[module]
         a = random.standard_normal((1, inputs), np.float32)
         b = random.standard_normal((outputs, 1), np.float32) * strength
-        pairs[module] = (a if module == EMBEDDING else a / inputs**0.5, b)
+        pairs[module] = (a / inputs**0.5, b)
     return pairs
 
 

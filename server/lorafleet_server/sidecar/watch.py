@@ -1,6 +1,7 @@
 """Waits for vLLM, and notices when it dies, starts again or loses an adapter."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.web import StartupError
+from lorafleet_fleet.web import StartupError, first_to_end
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.loader import VllmLoader
@@ -19,11 +20,12 @@ log = logging.getLogger(__name__)
 _HEALTH_SECONDS = 0.25
 # vLLM's list may be long. A request for what it has lost does not wait for the next look.
 _CHECKS_TO_A_LOOK = 20
+_FAILURES_TO_HANG_UP = 3
 
 
 async def meet(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
     """Waits however long vLLM takes, and clears away what an earlier sidecar has left."""
-    log.info("Waiting for vLLM at %s.", vllm.url)
+    said = None
     while True:
         try:
             await vllm.check_health()
@@ -31,7 +33,10 @@ async def meet(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDesc
             for name, card in (await vllm.models()).items():
                 if card.is_adapter and Path(card.root).parent == folder:
                     await vllm.unload(name)
-        except Gone:
+        except Gone as error:
+            if str(error) != said:
+                said = str(error)
+                log.info("Waiting for vLLM at %s: %s", vllm.url, said)
             await asyncio.sleep(_HEALTH_SECONDS)
         else:
             shutil.rmtree(folder, ignore_errors=True)
@@ -42,22 +47,44 @@ async def watch(
     vllm: VllmClient, loader: VllmLoader, holdings: Holdings, folder: Path, revision: str | None
 ) -> None:
     """Raises if vLLM comes back as another, so that the pod starts afresh."""
-    for count in itertools.count():
+    await first_to_end(
+        _check_health(vllm, loader), _keep_loaded(vllm, loader, holdings, folder, revision)
+    )
+
+
+async def _check_health(vllm: VllmClient, loader: VllmLoader) -> None:
+    failures = 0
+    while True:
+        await asyncio.sleep(_HEALTH_SECONDS)
         try:
             await vllm.check_health()
-            if not loader.is_up or count % _CHECKS_TO_A_LOOK == 0:
-                if not await loader.look():
-                    if await survey(vllm, folder, revision) != holdings.base:
-                        raise StartupError("vLLM has started again with another base or limits.")
-                    await loader.begin()
-                    log.info("vLLM has started again, and gets its adapters back.")
-                loader.is_up = True
-                await _restore(loader, holdings)
-        except (Gone, Rejected) as error:
+            failures = 0
+        except Gone as error:
             if loader.is_up:
                 log.warning("vLLM is NOT ready: %s", error)
             loader.is_up = False
+            failures += 1
+            # On SIGTERM vLLM stops its engine, and then waits for ever on the requests it had.
+            if failures == _FAILURES_TO_HANG_UP:
+                await vllm.hang_up()
+
+
+async def _keep_loaded(
+    vllm: VllmClient, loader: VllmLoader, holdings: Holdings, folder: Path, revision: str | None
+) -> None:
+    for count in itertools.count():
         await asyncio.sleep(_HEALTH_SECONDS)
+        if loader.is_up and count % _CHECKS_TO_A_LOOK:
+            continue
+        with contextlib.suppress(Gone, Rejected):  # until the next turn
+            await vllm.check_health()
+            if not await loader.look():
+                if await survey(vllm, folder, revision) != holdings.base:
+                    raise StartupError("vLLM has started again with another base or limits.")
+                await loader.begin()
+                log.info("vLLM has started again, and gets its adapters back.")
+            loader.is_up = True
+            await _restore(loader, holdings)
 
 
 async def _restore(loader: VllmLoader, holdings: Holdings) -> None:
