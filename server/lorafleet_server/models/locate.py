@@ -34,7 +34,7 @@ class Model:
 
 
 def locate(name: str, revision: str | None = None) -> Model:
-    folder = _small_files(name, revision)
+    folder = small_files(name, revision)
     with _explained(name, folder):
         saved = read_object(folder / "config.json")
         text = pretrained.text_config(saved)
@@ -42,12 +42,12 @@ def locate(name: str, revision: str | None = None) -> Model:
         if folder != Path(name):  # only now, so that a refusal costs no download
             _download(name, folder.name, _WEIGHTS)  # the folder names the commit
         config = replace(config, tied_head=config.tied_head and not has_own_head(folder))
-        return Model(folder, config, _fingerprint(folder, saved))
+        return Model(folder, config, fingerprint_of(folder, saved))
 
 
 def locate_shapes(name: str, revision: str | None = None) -> Model:
     """Without the weights, so with no fingerprint, and however they are quantised."""
-    folder = _small_files(name, revision)
+    folder = small_files(name, revision)
     with _explained(name, folder):
         text = pretrained.text_config(read_object(folder / "config.json"))
         config = pretrained.model_config(text, None)
@@ -58,7 +58,7 @@ def locate_shapes(name: str, revision: str | None = None) -> Model:
 def with_tokenizer(model: Path, name: str, scratch: Path) -> Path:
     """A folder with another's tokenizer beside the model's own configs."""
     own = ("config.json", "generation_config.json")
-    theirs = [path for path in _small_files(name, None).iterdir() if path.name not in own]
+    theirs = [path for path in small_files(name, None).iterdir() if path.name not in own]
     for path in (*theirs, *(model / file for file in own)):
         (scratch / path.name).symlink_to(path.absolute())
     return scratch
@@ -86,7 +86,7 @@ def _explained(name: str, folder: Path) -> Iterator[None]:
         raise ModelError(f"{name} has a damaged file: {type(error).__name__}: {error}") from error
 
 
-def _small_files(name: str, revision: str | None) -> Path:
+def small_files(name: str, revision: str | None) -> Path:
     local = os.path.isdir(name)  # noqa: PTH112  # Path's raises for a folder that may not be read
     return Path(name) if local else _download(name, revision, _SMALL_FILES)
 
@@ -103,7 +103,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise ModelError(f"{name} is not a folder, and the Hub did not give it: {cause}") from error
 
 
-def _fingerprint(folder: Path, saved: Mapping[str, Any]) -> str:
+def fingerprint_of(folder: Path, saved: Mapping[str, Any]) -> str:
     """The config and one row of each tensor: the same from a folder as from the Hub, and quick.
 
     Only the files go into it, so that pods of different releases agree.

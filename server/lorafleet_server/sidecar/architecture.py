@@ -20,7 +20,7 @@ from lorafleet_adapters.reading.text import read_object
 from lorafleet_server.description import describe_layers
 from lorafleet_server.models.checkpoint import weight_files
 from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.locate import _fingerprint, _small_files
+from lorafleet_server.models.locate import fingerprint_of, small_files
 from lorafleet_server.text.tokenizer import Tokenizer
 
 
@@ -57,7 +57,7 @@ class _Skeleton:
 
 
 def describe_any(name: str, served_name: str, revision: str | None = None) -> BaseDescription:
-    folder = _small_files(name, revision)
+    folder = small_files(name, revision)
     layers = _Skeleton(_build(folder))
     # An artifact that was validated for our own engine must not pass for one of this pool's.
     fingerprint = f"vllm-{_identity(folder)}"
@@ -85,7 +85,7 @@ def _identity(folder: Path) -> str:
     """From the weights where vLLM's copy can be seen. A folder from the Hub names its commit."""
     saved = read_object(folder / "config.json")
     if all(path.exists() for path in weight_files(folder)):
-        return _fingerprint(folder, saved)
+        return fingerprint_of(folder, saved)
     known = json.dumps([folder.resolve().name, saved], sort_keys=True)
     return hashlib.sha256(known.encode()).hexdigest()[:16]
 
