@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import io
 import itertools
 import logging
 import tempfile
@@ -194,6 +195,7 @@ def test_a_cancelled_fetch_hangs_up_and_leaves_no_files(site, tmp_path, monkeypa
         ("misnamed.tgz", zipped(ADAPTER)),
         ("finder.zip", zipped(RUN | within("__MACOSX/run", {CONFIG: b"", "._x": b""}))),
         ("powershell.zip", zipped({path.replace("/", "\\"): data for path, data in RUN.items()})),
+        ("from-beside.zip", zipped(within("../..", RUN))),
         ("cache.tar", tar(within("a", ADAPTER | {WEIGHTS: "../b"}) | {"b": ADAPTER[WEIGHTS]})),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -209,6 +211,28 @@ def test_a_link_with_no_suffix_and_a_subfolder_in_an_archive_are_found(site):
     site.intercept = lambda request: request.path == "/download" and answer
     for subfolder in ("checkpoint-1", "run/checkpoint-1/"):
         assert download(f"{site.url}/download?id=3", subfolder=subfolder)[0][WEIGHTS] == b"early"
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        RUN | {"._run": b"attributes", ".DS_Store": b"view", "__MACOSX/run/._x": b""},
+        within("/opt/ml", RUN),
+    ],
+    ids=["macos", "absolute"],
+)
+def test_a_subfolder_need_not_name_the_folders_that_wrap_all(site, members):
+    site.files["/sql.tar"] = tar(members)
+    uri = f"{site.url}/sql.tar"
+    assert download(uri, subfolder="checkpoint-1")[0][WEIGHTS] == b"early"
+    assert refusal(uri, subfolder="best").startswith(f"SourceNotFound: best in {uri} has no files")
+
+
+def test_only_the_needed_files_of_a_zip_must_be_readable(site):
+    with zipfile.ZipFile(data := io.BytesIO(zipped(ADAPTER)), "a") as archive:
+        archive.writestr("optimizer.pt", b"state", zipfile.ZIP_LZMA)
+    site.files["/sql.zip"] = data.getvalue()
+    assert download(f"{site.url}/sql.zip")[0] == ADAPTER
 
 
 def test_no_member_or_link_leaves_the_scratch_folder(site, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import gzip
 import io
 import lzma
 import posixpath
+import re
 import stat
 import tarfile
 import zipfile
@@ -23,6 +24,8 @@ MAX_INDEX_BYTES = 32 << 20  # names and headers, which the readers keep in memor
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
 _CHUNK_BYTES = 1 << 20
 _LINKS_IN_A_ROW = 8
+_WRAPPING_FOLDERS = 16
+_FROM_MACOS = re.compile(r"(^|/)(__MACOSX/|\._[^/]*$|\.DS_Store$)")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -39,14 +42,24 @@ def is_archive(name: str) -> bool:
 def unpack(subfolder: str | None, scratch: Scratch, where: str) -> None:
     """Replaces the archive in the scratch folder with the adapter's files."""
     with listed(scratch, where) as members:
-        scratch.take(within(members, subfolder), where)
+        take(members, subfolder, scratch, where)
+
+
+def take(
+    members: Mapping[str, Member], subfolder: str | None, scratch: Scratch, where: str
+) -> None:
+    scratch.take(within(members, subfolder), f"{subfolder} in {where}" if subfolder else where)
 
 
 def within(members: Mapping[str, Member], subfolder: str | None) -> dict[str, Member]:
-    """An archive often wraps all in one folder, which a subfolder need not name."""
-    tops = {path.partition("/")[0] for path in members}
-    found = under(members, subfolder)
-    return found if found or len(tops) != 1 else under(under(members, tops.pop()), subfolder)
+    """Archives often wrap all in folders, like `opt/ml/model`, that a subfolder need not name."""
+    members = {path: member for path, member in members.items() if not _FROM_MACOS.search(path)}
+    for _ in range(_WRAPPING_FOLDERS):
+        tops = {path.partition("/")[0] for path in members}
+        if (found := under(members, subfolder)) or len(tops) != 1:
+            break
+        members = under(members, tops.pop())
+    return found
 
 
 @contextlib.contextmanager
@@ -142,13 +155,13 @@ def _zip(reader: _Bounded, where: str) -> dict[str, Member]:
     for entry in archive.infolist():
         written = entry.filename.replace("\\", "/")  # Windows PowerShell's separator
         name = _normal(written)
-        if written.endswith("/") or name.startswith("__MACOSX/"):
+        if written.endswith("/"):
             continue
-        # The library inflates the other methods without a bound.
+        # The library inflates the other methods without a bound. Windows Explorer picks Deflate64
+        # for a large file alone, such as an optimizer's state, so only a needed one is refused.
         if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
-            what = f"{where} is encrypted, or compressed otherwise than with Deflate"
-            raise unsupported(what, "Pack it with `zip -r` or `tar czf`.")
-        if stat.S_ISLNK(entry.external_attr >> 16):
+            members[name] = Member(entry.file_size, functools.partial(_unreadable, name, where))
+        elif stat.S_ISLNK(entry.external_attr >> 16):
             with archive.open(entry) as link:
                 links[name] = _beside(name, link.read(4096).decode(errors="replace"))
         else:
@@ -163,7 +176,14 @@ def _with_links(members: dict[str, Member], links: dict[str, str], where: str) -
         for _ in range(_LINKS_IN_A_ROW):
             target = links.get(target, target)
         members[name] = members.get(target) or Member(0, functools.partial(_dangling, name, where))
-    return {name: member for name, member in members.items() if not name.startswith("../")}
+    inside = {name: member for name, member in members.items() if not name.startswith("../")}
+    # `zip -r sql.zip ../sql` keeps the dots in every name.
+    return inside or {re.sub(r"^(\.\./)+", "", name): member for name, member in members.items()}
+
+
+def _unreadable(name: str, where: str) -> Iterable[bytes]:
+    what = f"{name} in {where} is encrypted, or compressed otherwise than with Deflate"
+    raise unsupported(what, "Pack it with `zip -r` or `tar czf`.")
 
 
 def _dangling(name: str, where: str) -> Iterable[bytes]:

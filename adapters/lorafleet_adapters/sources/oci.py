@@ -50,7 +50,7 @@ def fetch(source: Source, scratch: Scratch) -> str:
             files.check_size(files.ARCHIVE, sum(layer.size for layer in packed), registry.where)
             for layer in packed:
                 members = _overlaid(members, stack.enter_context(_listed(layer, registry, scratch)))
-        scratch.take(archives.within(members, source.subfolder), registry.where)
+        archives.take(members, source.subfolder, scratch, registry.where)
     return digest
 
 
