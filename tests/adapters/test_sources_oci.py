@@ -129,3 +129,8 @@ def test_a_login_goes_only_to_the_registry_that_it_is_for(site):
 @pytest.mark.parametrize("rest", ["", "/Upper:v1", "/a/../b", "/sql@sha256:short", "/sql:v1?x"])
 def test_a_malformed_reference_says_the_form(site, rest):
     assert "not of the form" in refusal(f"oci://{site.host}{rest}")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.256", "[:::1]", "127.0.0.1:500000"])
+def test_a_mistyped_address_says_the_form(host):
+    assert "not of the form" in refusal(f"oci://{host}/sql")

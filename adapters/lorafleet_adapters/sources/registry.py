@@ -43,7 +43,7 @@ class Registry:
     def __init__(self, source: Source, scratch: Scratch) -> None:
         self.where = shown(source.uri)
         parts = _REFERENCE.fullmatch(source.uri)
-        if parts is None:
+        if parts is None or not _is_host(parts["host"]):
             form = "oci://registry/repository:tag or @sha256:..., with the repository in lower case"
             raise Refusal(Reason.SOURCE_NOT_FOUND, f"{self.where} is not of the form {form}.")
         host, name = _DOCKER_HUB.get(parts["host"], parts["host"]), parts["repository"]
@@ -133,6 +133,13 @@ class Registry:
             if len(body) > _MAX_DOCUMENT_BYTES:
                 raise invalid(f"{self.where} gives no manifest of a usual size. Check the URI.")
         return bytes(body)
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return (httpx.URL(f"https://{text}").port or 0) < 1 << 16
+    except (httpx.InvalidURL, UnicodeError):
+        return False
 
 
 def _parsed(body: bytes | str) -> dict[str, Any]:
