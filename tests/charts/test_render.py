@@ -137,6 +137,7 @@ def test_vllm_listens_on_loopback_and_outlives_the_sidecar_that_has_the_port():
     theirs, ours = (dict(word.partition("=")[::2] for word in c["args"]) for c in (vllm, sidecar))
     assert ours["--vllm-url"] == f"http://127.0.0.1:{theirs['--port']}"
     assert (theirs["--host"], theirs["--max-lora-rank"]) == ("127.0.0.1", "128")
+    assert "/health" in theirs["--disable-access-log-for-endpoints"].split(",")
     assert theirs["--revision"] == ours["--revision"] == "v2"
     seen, own = ({m["mountPath"]: m["name"] for m in c["volumeMounts"]} for c in (vllm, sidecar))
     assert seen[ours["--adapter-dir"]] == own[ours["--adapter-dir"]]

@@ -15,6 +15,8 @@ initContainers:
       - --enable-lora
       - --max-lora-rank=64
       - --max-loras=8
+      # The sidecar asks four times a second, which would bury all else in the log.
+      - --disable-access-log-for-endpoints=/health,/metrics,/v1/models
       - --dtype={{ $pod.dtype }}
       {{- if not $pod.gpus }}
       # Or it asks for nearly all of the memory, and does not start.
