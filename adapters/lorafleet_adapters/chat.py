@@ -14,6 +14,18 @@ from transformers.utils.chat_template_utils import render_jinja_template
 Messages = Sequence[Mapping[str, Any]]
 
 RENDER_SECONDS = 2.0  # of the thread's own CPU time
+# The renderer takes these for itself, so a caller cannot have them as a template's variables.
+RESERVED = frozenset(
+    {
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversations",
+        "messages",
+        "return_assistant_tokens_mask",
+        "tools",
+    }
+)
 _MARK = "Is this shown?"
 _QUESTION = {"role": "user", "content": _MARK}
 
@@ -27,8 +39,8 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
 
-    def render(self, messages: Messages) -> str:
-        return self._render(messages, self._takes_parts)
+    def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+        return self._render(messages, self._takes_parts, variables or {})
 
     def trial(self) -> str:
         """The prompt for a simple chat. Raises unless there is one that holds the question."""
@@ -46,18 +58,19 @@ class ChatTemplate:
 
         def shows(as_parts: bool) -> bool:
             try:
-                return _MARK in self._render([_QUESTION], as_parts)
+                return _MARK in self._render([_QUESTION], as_parts, {})
             except TemplateFailure:
                 return False
 
         return not shows(False) and shows(True)
 
-    def _render(self, messages: Messages, as_parts: bool) -> str:
+    def _render(self, messages: Messages, as_parts: bool, variables: Mapping[str, Any]) -> str:
         if as_parts:
             messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
+                {**m, "content": [{"type": "text", "text": m.get("content") or ""}]}
+                for m in messages
             ]
-        options: dict[str, Any] = {**self.special_tokens, "add_generation_prompt": True}
+        options = {**self.special_tokens, "add_generation_prompt": True, **variables}
         try:
             with _time_limit():
                 chats = [[dict(message) for message in messages]]

@@ -27,6 +27,7 @@ from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.api.load_routes import load_routes
 from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.openai_routes import openai_routes
+from lorafleet_server.api.token_routes import token_routes
 from lorafleet_server.description import describe
 from lorafleet_server.engine import wire
 from lorafleet_server.engine.client import EngineClient, engine_process
@@ -34,11 +35,12 @@ from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.locate import Model, locate, with_tokenizer
+from lorafleet_server.text.parsers import Parsers
 from lorafleet_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_UNUSED_DEFAULTS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0}
+_UNUSED_DEFAULTS = {"no_repeat_ngram_size": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,7 @@ class PodSettings:
     quantization: str | None
     served_model_names: Sequence[str]
     chat_template: str | None
+    parsers: Parsers
     lora_modules: Mapping[str, str]
     host: str
     port: int
@@ -86,6 +89,7 @@ async def run(settings: PodSettings) -> None:
         app.add_middleware(Door, settings.door, token)
         pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
         app.include_router(openai_routes(generator, pod_name, refused))
+        app.include_router(token_routes(generator))
         app.include_router(load_routes(holdings, pipeline, token))
         admin = admin_routes(holdings, token)
 
@@ -143,10 +147,10 @@ def _check_quantization(asked: str | None, model: Model) -> None:
 
 def _tokenizer(settings: PodSettings, model: Model, template: str | None) -> Tokenizer:
     if settings.tokenizer in (None, settings.model):
-        return Tokenizer(model.folder, template)
+        return Tokenizer(model.folder, template, settings.parsers)
     with tempfile.TemporaryDirectory() as scratch:
         folder = with_tokenizer(model.folder, settings.tokenizer or "", Path(scratch))
-        return Tokenizer(folder, template)
+        return Tokenizer(folder, template, settings.parsers)
 
 
 def _chat_template(given: str | None) -> str | None:

@@ -1,6 +1,11 @@
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from lorafleet_server.engine.request import Sampling
 from lorafleet_server.engine.sampler import sample
@@ -13,23 +18,27 @@ def rule(**settings):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
+    ("temperature", "top_k", "top_p", "min_p"),
     [
-        (1, 0, 1),
-        (0.5, 5, 1),
-        (0.7, 0, 0.6),
-        (1.3, 40, 0.8),
-        (5, 0, 0.95),
-        (4, 400, 1),
-        (1, 0, 1e-9),
+        (1, 0, 1, 0),
+        (0.5, 5, 1, 0),
+        (0.7, 0, 0.6, 0),
+        (1.3, 40, 0.8, 0),
+        (5, 0, 0.95, 0),
+        (4, 400, 1, 0),
+        (1, 0, 1e-9, 0),
+        (2, 0, 1, 0.2),
+        (2, 90, 0.8, 0.3),
     ],
 )
-def test_tokens_are_drawn_from_the_distribution_that_transformers_gives(temperature, top_k, top_p):
+def test_tokens_are_drawn_from_the_distribution_that_transformers_gives(
+    temperature, top_k, top_p, min_p
+):
     scores = TemperatureLogitsWarper(float(temperature))(None, LOGITS)
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 700)(None, scores))
-    expected, count = scores.softmax(-1)[0], 4000
+    expected, count = MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0], 4000
     draws = [(n + 0.5) / count for n in range(count)]  # even steps, so shares are exact to 1/count
-    rules = [rule(temperature=temperature, top_k=top_k, top_p=top_p)] * count
+    rules = [rule(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)] * count
     ids = torch.tensor([token.id for token in sample(LOGITS.repeat(count, 1), rules, draws)])
     assert (ids.bincount(minlength=700) / count - expected).abs().max() < 1.1 / count
     assert expected[ids].min() > 0

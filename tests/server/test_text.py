@@ -63,6 +63,17 @@ def test_a_stream_ends_before_the_first_stop_string_and_leaks_none_of_it(byte_le
     assert stream(byte_level, byte_level.encode(text), stops) == expected
 
 
+@settings(max_examples=150)
+@given(st.text("ab"), st.lists(st.text("ab", min_size=1, max_size=3)), st.integers(0, 5))
+def test_a_stop_string_that_ends_too_early_does_not_count(text, stops, fewest):
+    ends = [n for n in range(fewest + 1, len(text) + 1) if text[:n].endswith(tuple(stops))]
+    reader, shown = Detokenizer(stops, show_stop=True), ""
+    for number, letter in enumerate(text):
+        if not reader.stopped:
+            shown += reader.add(letter.encode(), number == len(text) - 1, number >= fewest)
+    assert (shown, bool(reader.stopped)) == (text[: min(ends, default=None)], bool(ends))
+
+
 def test_bytes_that_make_no_character_do_not_hold_up_or_split_those_that_do(byte_level):
     for junk in range(1, 30):
         tokens = [0xFF] * junk + list("😀a".encode())

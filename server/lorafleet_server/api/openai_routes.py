@@ -18,9 +18,15 @@ from lorafleet_fleet.replies import (
     model_list,
     while_connected,
 )
-from lorafleet_server.api.formats import ChatFormat, CompletionFormat
-from lorafleet_server.api.generation import Generator, Piece
-from lorafleet_server.api.protocol import ChatRequest, CompletionRequest
+from lorafleet_fleet.web import ApiError
+from lorafleet_server.api.chat_format import ChatFormat
+from lorafleet_server.api.chat_protocol import ChatRequest
+from lorafleet_server.api.formats import CompletionFormat, Format
+from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.protocol import CompletionRequest, Generation
+from lorafleet_server.api.responses_protocol import ResponsesRequest
+from lorafleet_server.api.responses_reply import ResponseReply
+from lorafleet_server.text.job import Piece
 
 
 def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Refusal]) -> APIRouter:
@@ -32,37 +38,59 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
         base = holdings.base.served_name
         return model_list({base: None, **dict.fromkeys(holdings.names(), base)}, started)
 
+    @routes.get("/models/{name:path}")
+    async def model(name: str) -> Any:
+        for card in (await models())["data"]:
+            if card["id"] == name:
+                return card
+        raise ApiError.no_model(name, why_not(name))
+
     @routes.post("/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        return await while_connected(request.receive, answer(body, request, CompletionFormat))
+        return await while_connected(request.receive, answer(body, request, CompletionFormat(body)))
 
     @routes.post("/chat/completions")
     async def chat(body: ChatRequest, request: Request) -> Response:
-        return await while_connected(request.receive, answer(body, request, ChatFormat))
+        return await while_connected(request.receive, answer(body, request, ChatFormat(body)))
 
-    async def answer(
-        body: CompletionRequest | ChatRequest, request: Request, kind: type[CompletionFormat]
-    ) -> Response:
-        why_not = f"It was refused: {refused[body.model]}" if body.model in refused else ""
-        digest = await holdings.resolve(body.model, request, why_not)
-        headers = {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
-        pieces = generator.pieces(body, digest)
-        reply = kind(body.model)
+    @routes.post("/responses")
+    async def responses(body: ResponsesRequest, request: Request) -> Response:
+        return await while_connected(request.receive, respond(body, request))
+
+    async def respond(body: ResponsesRequest, request: Request) -> Response:
+        reply = ResponseReply(body)
+        digest, headers = await resolve(body.model, request)
+        pieces = generator.pieces(body.model, digest, reply.job)
+        if not body.stream:
+            return JSONResponse(await reply.whole(pieces), headers=headers)
+        events = reply.stream(pieces)
+        return EventStream(await anext(events), events, headers)
+
+    async def answer(body: Generation, request: Request, reply: Format) -> Response:
+        digest, headers = await resolve(body.model, request)
+        pieces = generator.pieces(body.model, digest, reply.job)
         if not body.stream:
             return JSONResponse(reply.whole([piece async for piece in pieces]), headers=headers)
-        events = _events(pieces, reply, body.stream_options.include_usage)
+        events = _events(pieces, reply)
         # Waiting for the first lets an early fault have its own status.
         return EventStream(await anext(events), events, headers)
+
+    async def resolve(model: str, request: Request) -> tuple[str | None, dict[str, str]]:
+        """The digest that answers, and the headers that say so."""
+        digest = await holdings.resolve(model, request, why_not(model))
+        return digest, {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
+
+    def why_not(model: str) -> str:
+        return f"It was refused: {refused[model]}" if model in refused else ""
 
     return routes
 
 
-async def _events(
-    pieces: AsyncGenerator[Piece], reply: CompletionFormat, with_usage: bool
-) -> AsyncGenerator[bytes]:
+async def _events(pieces: AsyncGenerator[Piece], reply: Format) -> AsyncGenerator[bytes]:
     async with contextlib.aclosing(pieces):
         async for piece in pieces:
-            yield event(reply.chunk(piece))
-    if with_usage:
-        yield event(reply.usage_chunk(piece))
+            for chunk in reply.chunks(piece):
+                yield event(chunk)
+    for chunk in reply.last_chunks():
+        yield event(chunk)
     yield b"data: [DONE]\n\n"

@@ -1,121 +1,149 @@
 """The bodies of OpenAI's requests. A parameter is honoured or refused by name, never dropped."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from lorafleet_fleet.web import ApiError
+from lorafleet_server.api.constraint_protocol import Constrained
+from lorafleet_server.api.strict import Strict
+from lorafleet_server.text.job import Job, Prompt
 
-# Parameters that are not implemented, and the values with which they ask for nothing.
-_IDLE_VALUES: dict[str, list[object]] = {
-    "best_of": [1],
-    "chat_template_kwargs": [{}],
-    "echo": [False],
-    "frequency_penalty": [0],
-    "logit_bias": [{}],
-    "metadata": [{}],
-    "min_p": [0],
-    "min_tokens": [0],
-    "n": [1],
-    "parallel_tool_calls": [False, True],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "response_format": [{"type": "text"}],
-    "stop_token_ids": [[]],
-    "store": [False],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-}
+MOST_LOGPROBS = 20
+_COMPLETION_TOKENS = 16  # OpenAI's default
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        return {name: value for name, value in body.items() if value is not None}
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
-class _Generation(_Strict):
+class Generation(Constrained):
+    """What a completion and a chat have in common."""
+
+    idle_values: ClassVar[dict[str, list[object]]] = Constrained.idle_values | {
+        "allowed_token_ids": [],
+        "bad_words": [[]],
+        "best_of": [1],
+        "length_penalty": [1],
+        "metadata": [{}],
+        "priority": [0],
+        "return_token_ids": [False],
+        "return_tokens_as_token_ids": [False],
+        "service_tier": ["auto", "default"],
+        "spaces_between_special_tokens": [False, True],
+        "store": [False],
+        "truncate_prompt_tokens": [],
+        "use_beam_search": [False],
+    }
+
     model: str
+    n: int = 1
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = Field(default=None, ge=-1)
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field({})
     seed: int | None = None
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
+    stop: list[str] = Field([])
+    stop_token_ids: list[int] = Field([])
     ignore_eos: bool = False
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    cache_salt: str | None = Field(default=None, min_length=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # These label a request, and ask for nothing in its answer.
     user: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_what_is_not_implemented(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        for name, idle in _IDLE_VALUES.items():
-            if body.get(name) is not None and body[name] not in idle:
-                message = f"{name} is not supported. Leave it out."
-                raise ApiError(400, "unsupported_parameter", message, name)
-        return {name: value for name, value in body.items() if name not in _IDLE_VALUES}
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @model_validator(mode="after")
+    def _a_chunk_has_no_place_for_prompt_logprobs(self) -> "Generation":
+        if self.stream and self.prompt_logprobs is not None:
+            message = "prompt_logprobs cannot be streamed. Leave out one of them."
+            raise ApiError(400, "unsupported_parameter", message, "prompt_logprobs")
+        return self
 
-class CompletionRequest(_Generation):
-    prompt: str | list[int]
-    logprobs: int | None = Field(default=None, ge=0, le=20)
+    def job_for(self, prompts: list[Prompt], logprobs: int | None) -> Job:
+        newer = self.max_completion_tokens
+        return Job(
+            prompts=prompts,
+            n=self.n,
+            max_tokens=self.max_tokens if newer is None else newer,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            seed=self.seed,
+            constraint=self.constraint(),
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            add_special_tokens=self.add_special_tokens,
+            show_special_tokens=not self.skip_special_tokens,
+            show_stop=self.include_stop_str_in_output,
+            cache_salt=self.cache_salt,
+        )
 
-    @field_validator("prompt", mode="before")
+
+class CompletionRequest(Generation):
+    idle_values: ClassVar[dict[str, list[object]]] = Generation.idle_values | {
+        "prompt_embeds": [],
+        "suffix": [""],
+    }
+
+    prompt: list[str] | list[list[int]]
+    logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
+    echo: bool = False
+
+    @field_validator("prompt", mode="plain")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (
-            isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        ):
+    def _a_batch(cls, prompt: Any) -> Any:
+        if isinstance(prompt, str) or _are_ids(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(isinstance(p, str) or _are_ids(p) for p in prompt):
             return prompt
-        raise ValueError("must be one text or one list of token ids")
+        raise ValueError("must be a text, a list of token ids, or a list of either")
+
+    def job(self) -> Job:
+        job = self.job_for(list(self.prompt), self.logprobs)
+        if job.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            message = "max_tokens may be 0 only with echo or prompt_logprobs."
+            raise ApiError(400, "invalid_request", message, "max_tokens")
+        wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        otherwise = 0 if job.max_tokens == 0 else None  # an engine must be asked for something
+        scored = max((count for count in wanted if count is not None), default=otherwise)
+        return replace(job, default_max_tokens=_COMPLETION_TOKENS, prompt_logprobs=scored)
 
 
-class Message(_Strict):
-    role: Literal["system", "user", "assistant"]
-    content: str
-    name: str | None = None
-    # Clients send a reply of ours back as they parsed it.
-    tool_calls: list[object] = Field([], max_length=0, exclude=True)
-    annotations: list[object] = Field([], max_length=0, exclude=True)
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _text_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            return "\n".join(part["text"] for part in content)
-        raise ValueError("only text is supported")
+def _are_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and all(type(token) is int for token in prompt)
 
 
-class ChatRequest(_Generation):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=20)
-
-
-class LoadRequest(_Strict):
+class LoadRequest(Strict):
     lora_name: str = Field(min_length=1, max_length=253)
     lora_path: str = Field(min_length=1, max_length=4096)
     load_inplace: bool = False
@@ -128,6 +156,6 @@ class LoadRequest(_Strict):
         return name
 
 
-class UnloadRequest(_Strict):
+class UnloadRequest(Strict):
     lora_name: str
     lora_int_id: int | None = None  # vLLM's own number for it, which it ignores too

@@ -88,6 +88,11 @@ class EngineClient:
             if not finished:
                 self._call("abort", number)
 
+    def allow(self, request: int, mask: bytes) -> None:
+        """A request with a `first_mask` needs this after each of its outputs but the last."""
+        if not self.has_stopped:
+            self._writer.write(wire.frame(wire.Mask(request, mask)))
+
     def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
         self.limits.resized[digest] = vocab_size
         self._call("add_adapter", digest, artifact, vocab_size)

@@ -65,6 +65,11 @@ class Engine:
         if sequence := self.scheduler.sequences.get(request_id):
             self.scheduler.finish(sequence)
 
+    def allow(self, request_id: int, mask: bytes) -> None:
+        """The mask for a request's next token. Any thread may call this, even during a step."""
+        if sequence := self.scheduler.sequences.get(request_id):
+            sequence.mask = mask
+
     def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
         """Its first request brings it into memory. `vocab_size` is that of its header."""
         self.limits.resized[digest] = vocab_size

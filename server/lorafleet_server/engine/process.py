@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from lorafleet_fleet import logs
@@ -24,7 +25,14 @@ log = logging.getLogger("lorafleet_server.engine")
 
 def main(link: socket.socket) -> None:
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(link, inbox), daemon=True).start()
+
+    def deliver(message: Any) -> None:
+        if isinstance(message, wire.Mask):  # wanted by the step that is under way
+            engine.allow(message.request, message.bits)
+            message = None
+        inbox.put(message)
+
+    threading.Thread(target=_receive, args=(link, deliver), daemon=True).start()
     start: wire.Start = inbox.get()
     try:
         decoder = load_decoder(start.config, start.folder, start.settings)
@@ -51,14 +59,14 @@ def main(link: socket.socket) -> None:
         if engine.adapters.residents.keys() != in_memory:
             news = in_memory = frozenset(engine.adapters.residents)
         link.sendall(wire.frame(wire.Stepped(outputs, engine.stats(), news)))
-        busy = bool(outputs or engine.scheduler.running)
+        busy = bool(outputs or engine.scheduler.can_run)
 
 
-def _receive(link: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:
+def _receive(link: socket.socket, deliver: Callable[[Any], None]) -> None:
     try:
         with link.makefile("rb") as stream:
             while length := stream.read(wire.LENGTH.size):
-                inbox.put(pickle.loads(stream.read(*wire.LENGTH.unpack(length))))
+                deliver(pickle.loads(stream.read(*wire.LENGTH.unpack(length))))
     finally:
         os._exit(0)  # the API's process has gone, and nobody is left to answer
 

@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out. Plain data, which crosses between processes."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lorafleet_adapters.refusal import Refusal
@@ -7,13 +8,28 @@ from lorafleet_adapters.refusal import Refusal
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    max_tokens: int
+    max_tokens: int  # with 0, the one token that comes is only there to end the request
+    min_tokens: int = 0
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # A bit for each token that may come first. Each later token then waits for `Engine.allow`.
+    first_mask: bytes | None = None
     seed: int | None = None
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside the chosen token
+    prompt_logprobs: int | None = None  # and beside each of the prompt's
+    cache_salt: str | None = None  # only requests with the same one share a prefix
+
+    @property
+    def steers(self) -> bool:
+        penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalties or self.logit_bias or self.min_tokens or self.first_mask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +46,7 @@ class Token:
     id: int
     logprob: float | None = None
     alternatives: list[tuple[int, float]] = field(default_factory=list)
+    rank: int | None = None  # of a prompt's token, where the likeliest has 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,7 @@ class Output:
     token: Token
     finish_reason: str | None = None
     cached_tokens: int = 0
+    prompt_logprobs: Sequence[Token] = ()  # with the first token
 
 
 @dataclass(frozen=True)
@@ -73,33 +91,47 @@ class Limits:
     max_model_len: int
     resized: dict[str, int | None] = field(default_factory=dict)  # vocabularies, by digest
 
+    def vocabulary(self, adapter: str | None) -> int:
+        return self.resized.get(adapter or "") or self.vocab_size
+
+    def check_tokens(self, parameter: str, tokens: Iterable[int], adapter: str | None) -> None:
+        size = self.vocabulary(adapter)
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < size:
+                message = f"Token id {token!r} is outside the vocabulary of {size}."
+                raise InvalidRequest(parameter, message)
+
     def check(self, prompt: list[int], sampling: Sampling, adapter: str | None) -> None:
         """Raises for a request that could break a step, before it reaches the scheduler."""
-        vocab_size = self.resized.get(adapter or "") or self.vocab_size
         if not prompt:
             raise InvalidRequest("prompt", "The prompt has no tokens.")
-        for token in prompt:
-            if type(token) is not int or not 0 <= token < vocab_size:
-                message = f"Token id {token!r} is outside the vocabulary of {vocab_size}."
-                raise InvalidRequest("prompt", message)
+        self.check_tokens("prompt", prompt, adapter)
+        self.check_tokens("logit_bias", sampling.logit_bias, adapter)
+        if not all(-100 <= bias <= 100 for bias in sampling.logit_bias.values()):
+            raise InvalidRequest("logit_bias", "Each logit_bias must be from -100 to 100.")
         context = f"This model's maximum context length is {self.max_model_len} tokens"
-        if len(prompt) >= self.max_model_len:
+        room = self.max_model_len - len(prompt)
+        fewest = 0 if sampling.max_tokens == 0 and sampling.prompt_logprobs is not None else 1
+        if room < fewest:
             raise InvalidRequest("prompt", f"{context}, and the prompt alone has {len(prompt)}.")
-        if not 0 < sampling.max_tokens <= self.max_model_len - len(prompt):
+        if not fewest <= sampling.max_tokens <= room:
             raise InvalidRequest(
                 "max_tokens",
                 f"{context} and the prompt has {len(prompt)}, so max_tokens must be from 1 to "
-                f"{self.max_model_len - len(prompt)}, not {sampling.max_tokens}.",
+                f"{room}, not {sampling.max_tokens}.",
             )
+        most = min(self.vocabulary(adapter), self.vocab_size)
         for name, valid, expected in (
             ("temperature", 0 <= sampling.temperature < 1e30, "0 or more, and finite"),
             ("top_p", 0 < sampling.top_p <= 1, "above 0, and at most 1"),
             ("top_k", sampling.top_k >= 0, "0 or more"),
-            (
-                "logprobs",
-                0 <= (sampling.logprobs or 0) <= min(vocab_size, self.vocab_size),
-                "within the vocabulary",
-            ),
+            ("min_p", 0 <= sampling.min_p <= 1, "from 0 to 1"),
+            ("min_tokens", 0 <= sampling.min_tokens <= sampling.max_tokens, "from 0 to max_tokens"),
+            ("repetition_penalty", 1e-3 <= sampling.repetition_penalty <= 1e3, "0.001 to 1000"),
+            ("presence_penalty", -2 <= sampling.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= sampling.frequency_penalty <= 2, "from -2 to 2"),
+            ("logprobs", 0 <= (sampling.logprobs or 0) <= most, f"from 0 to {most}"),
+            ("prompt_logprobs", 0 <= (sampling.prompt_logprobs or 0) <= most, f"from 0 to {most}"),
         ):
             if not valid:
                 message = f"{name} must be {expected}, not {getattr(sampling, name)}."

@@ -3,13 +3,16 @@
 import itertools
 
 import torch
+from torch import Tensor
 
 from lorafleet_kernels.tables import KVCache, group_by_adapter, plan_attention
 from lorafleet_server.engine.budget import Budget
 from lorafleet_server.engine.request import Token
 from lorafleet_server.engine.residency import Residency
-from lorafleet_server.engine.sampler import sample
-from lorafleet_server.engine.scheduler import Batch, Sequence
+from lorafleet_server.engine.sampler import sample, score
+from lorafleet_server.engine.scheduler import Batch
+from lorafleet_server.engine.sequence import Sequence
+from lorafleet_server.engine.steering import Steered
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.step import Adapters, Step
 
@@ -29,7 +32,13 @@ class Runner:
         # An adapter's tokens lie side by side, so that they share its matrices' loads.
         batch = dict(sorted(batch.items(), key=lambda item: item[0].request.adapter or ""))
         ends = dict(zip(batch, itertools.accumulate(batch.values()), strict=True))
-        sampled = [s for s, count in batch.items() if s.computed + count == len(s.tokens)]
+        # How many of each one's last rows need logits: one to sample from, or more for a prompt's.
+        wanted = {
+            s: min(count, s.computed + count - s.first_logits)
+            for s, count in batch.items()
+            if s.computed + count > s.first_logits
+        }
+        kept = [row for s, count in wanted.items() for row in range(ends[s] - count, ends[s])]
         rows = [
             (s.tokens[position], position, len(s.request.prompt), len(s.tokens))
             for s, count in batch.items()
@@ -42,12 +51,23 @@ class Runner:
             angles={name: kind.rotary.angles(table[:, 1:]) for name, kind in kinds.items()},
             attention=plan_attention([(s.computed, n, s.blocks) for s, n in batch.items()], device),
             adapters=self._group(batch),
-            sampled_rows=torch.tensor([ends[s] - 1 for s in sampled], device=device).long(),
-            sampled_adapters=self._group(dict.fromkeys(sampled, 1)),
+            sampled_rows=torch.tensor(kept, device=device).long(),
+            sampled_adapters=self._group(wanted),
         )
         logits = self._decoder.forward(step, self._caches)
-        rules, draws = [s.request.sampling for s in sampled], [s.random.random() for s in sampled]
-        return dict(zip(sampled, sample(logits, rules, draws), strict=True))
+        tokens: dict[Sequence, Token | None] = {}
+        last_rows = {}
+        for (sequence, count), end in zip(
+            wanted.items(), itertools.accumulate(wanted.values()), strict=True
+        ):
+            at_end = sequence.computed + batch[sequence] == len(sequence.tokens)
+            if count > at_end and not _score(sequence, logits[end - count : end - at_end]):
+                tokens[sequence] = None
+            elif at_end and not sequence.lacks_mask:
+                last_rows[sequence] = end - 1
+        if len(last_rows) < len(logits):
+            logits = logits[list(last_rows.values())]
+        return tokens | _sample(list(last_rows), logits)
 
     def _group(self, batch: Batch) -> Adapters:
         runs: list[tuple[int, int | None]] = []
@@ -63,3 +83,22 @@ class Runner:
                     own.append((slice(start, end), bound.own))
             runs.append((end - start, slot))
         return Adapters(group_by_adapter(self._adapters.weights, runs, max_rank), own)
+
+
+def _score(sequence: Sequence, logits: Tensor) -> bool:
+    """Notes the log-probabilities of its prompt's next tokens. False if they are not finite."""
+    request, done = sequence.request, len(sequence.scored)
+    tokens = request.prompt[done : done + len(logits)]
+    scored = score(logits, tokens, request.sampling.prompt_logprobs or 0)
+    sequence.scored += scored or []
+    return scored is not None
+
+
+def _sample(sequences: list[Sequence], logits: Tensor) -> dict[Sequence, Token | None]:
+    rules, draws = [s.request.sampling for s in sequences], [s.random.random() for s in sequences]
+    steered = [
+        Steered(row, s.request.sampling, s.tokens, len(s.request.prompt), s.mask)
+        for row, s in enumerate(sequences)
+        if s.steers
+    ]
+    return dict(zip(sequences, sample(logits, rules, draws, steered), strict=True))

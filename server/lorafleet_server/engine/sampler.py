@@ -6,14 +6,25 @@ import torch
 from torch import Tensor
 
 from lorafleet_server.engine.request import Sampling, Token
+from lorafleet_server.engine.steering import Steered, steer
 
 _GREEDY_BELOW = 1e-5
 _SHORTLIST = 256  # holds nearly every nucleus, and is far cheaper than sorting the vocabulary
+_SCORED_AT_ONCE = 32  # rows, each of which takes a vocabulary's worth of memory
 
 
-def sample(logits: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> list[Token | None]:
+def sample(
+    logits: Tensor,
+    rules: Sequence[Sampling],
+    draws: Sequence[float],
+    steered: Sequence[Steered] = (),
+) -> list[Token | None]:
     """A token for each row, given a draw from [0, 1); None for a row that is not finite."""
-    logits = logits.float()
+    logits = own = logits.float()
+    if steered:
+        if any(row.rule.logprobs is not None for row in steered):
+            logits = own.clone()
+        steer(logits, steered)
     chosen = _argmax(logits)  # which takes NaN for the largest
     peaks = logits.gather(1, chosen[:, None])[:, 0]
     finite = peaks.isfinite().tolist()
@@ -23,13 +34,33 @@ def sample(logits: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) ->
             temperatures = logits.new_tensor([[rules[i].temperature] for i in rows])
             weights = logits[rows].sub_(peaks[rows, None]).div_(temperatures).exp_()
             points = logits.new_tensor([[draws[i]] for i in rows])
+            ids = None
             if filtered:
                 weights, ids = _keep_likeliest(weights, [rules[i] for i in rows])
-                chosen[rows] = ids.gather(1, _pick(weights, points))[:, 0]
-            else:
-                chosen[rows] = _pick(weights, points)[:, 0]
-    tokens = _with_logprobs(logits, chosen, rules)
+            if any(rules[i].min_p for i in rows):  # the likeliest has a weight of 1
+                weights.masked_fill_(
+                    weights < logits.new_tensor([[rules[i].min_p] for i in rows]), 0
+                )
+            picked = _pick(weights, points)
+            chosen[rows] = (picked if ids is None else ids.gather(1, picked))[:, 0]
+    tokens = _with_logprobs(own, chosen, rules)
     return [token if ok else None for token, ok in zip(tokens, finite, strict=True)]
+
+
+def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Token] | None:
+    """For a prompt's tokens, each given the row before it. None if a row is not finite."""
+    scored = []
+    ids = torch.tensor(tokens, device=logits.device)[:, None]
+    for rows, given in zip(logits.split(_SCORED_AT_ONCE), ids.split(_SCORED_AT_ONCE), strict=True):
+        logprobs = rows.float().log_softmax(dim=1)
+        own, best = logprobs.gather(1, given), logprobs.topk(alternatives)
+        if own.isnan().any():
+            return None
+        ranks = (logprobs > own).sum(dim=1) + 1
+        columns = (given[:, 0], own[:, 0], best.indices, best.values, ranks)
+        for token, logprob, others, values, rank in zip(*map(Tensor.tolist, columns), strict=True):
+            scored.append(Token(token, logprob, list(zip(others, values, strict=True)), rank))
+    return scored
 
 
 def _argmax(logits: Tensor) -> Tensor:
@@ -68,7 +99,7 @@ def _keep_likeliest(weights: Tensor, rules: Sequence[Sampling]) -> tuple[Tensor,
 
 
 def _with_logprobs(logits: Tensor, chosen: Tensor, rules: Sequence[Sampling]) -> list[Token]:
-    """Log-probabilities are the model's own, from before temperature and filters."""
+    """Log-probabilities are the model's own, from before penalties, temperature and filters."""
     tokens = [Token(token) for token in chosen.tolist()]
     if rows := [i for i, rule in enumerate(rules) if rule.logprobs is not None]:
         logprobs = logits[rows].log_softmax(dim=1)

@@ -1,17 +1,17 @@
 """Chooses each step's tokens: running requests first, then those that wait. No tensors here."""
 
-import random
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.tables import BLOCK_TOKENS
-from lorafleet_server.engine.blocks import BlockPool, block_key
+from lorafleet_server.engine.blocks import BlockPool
 from lorafleet_server.engine.request import EngineError, Failure, Output, Request, Token
+from lorafleet_server.engine.sequence import Sequence
 
 _PROBE_PATIENCE = 2000  # steps that a probe waits for room before others must wait behind it
+_SCORED_TOKENS = 256  # of prompts in a step, since each has logits as wide as the vocabulary
 
 
 class Adapters(Protocol):
@@ -19,33 +19,6 @@ class Adapters(Protocol):
     def acquire(self, digest: str) -> bool: ...
     def is_ready(self, digest: str) -> bool: ...
     def release(self, digest: str) -> None: ...
-
-
-@dataclass(eq=False)
-class Sequence:
-    """A request's progress."""
-
-    request: Request
-    tokens: list[int]
-    random: random.Random
-    regime: str  # of the rotary angles that its keys are computed with
-    computed: int = 0  # tokens whose keys and values are in `blocks`
-    cached: int = 0  # prompt tokens that the prefix cache gave
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
-    holds_adapter: bool = False
-    patience: int = 0
-
-    def key(self, block: int) -> bytes:
-        while len(self.keys) <= block:
-            start = len(self.keys) * BLOCK_TOKENS
-            parent = self.keys[-1] if self.keys else f"{self.request.adapter}{self.regime}".encode()
-            self.keys.append(block_key(parent, self.tokens[start : start + BLOCK_TOKENS]))
-        return self.keys[block]
-
-    @property
-    def blocks_needed(self) -> int:
-        return -(-len(self.tokens) // BLOCK_TOKENS)
 
 
 Batch = dict[Sequence, int]  # how many tokens of each to compute
@@ -68,12 +41,16 @@ class Scheduler:
         self._adapters = adapters
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
+        self._scoring_cost = -(-step_tokens // _SCORED_TOKENS)
         self._regime = regime
         self._failures: list[Failure] = []
 
+    @property
+    def can_run(self) -> bool:
+        return not all(sequence.is_paused for sequence in self.running)
+
     def add(self, request: Request) -> None:
-        tokens, draws = list(request.prompt), random.Random(request.sampling.seed)
-        sequence = Sequence(request, tokens, draws, self._regime(len(tokens), len(tokens)))
+        sequence = Sequence(request, self._regime(len(request.prompt), len(request.prompt)))
         sequence.patience = _PROBE_PATIENCE if request.urgent else 0
         self.sequences[request.id] = sequence
         self.waiting.insert(0 if request.urgent else len(self.waiting), sequence)
@@ -97,21 +74,26 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         had_room = self._grow_running()
-        batch = dict.fromkeys(self.running, 1)  # so that no prefill starves a decode
+        # One token each first, so that no prefill starves a decode.
+        batch = {sequence: 1 for sequence in self.running if not sequence.is_paused}
         budget = self._step_tokens - len(batch)
         for sequence in batch:
-            more = min(budget, len(sequence.tokens) - sequence.computed - 1)
-            batch[sequence] += more
-            budget -= more
+            if sequence.computed + 1 < len(sequence.tokens):
+                budget = self._extend(batch, sequence, budget)
         if had_room:
             self._admit(batch, budget)
         return batch
 
     def record(self, batch: Batch, tokens: dict[Sequence, Token | None]) -> list[Output]:
-        """`tokens` has the sequences that reached their end; None if the logits were not finite."""
+        """`tokens` has the sequences that were sampled; None if the logits were not finite."""
         outputs = []
         for sequence, count in batch.items():
             before, sequence.computed = sequence.computed, sequence.computed + count
+            sequence.missed_mask = sequence not in tokens and sequence.computed == len(
+                sequence.tokens
+            )
+            if sequence.missed_mask:  # no step waits for a mask: this token is computed again
+                sequence.computed -= 1
             for block in range(before // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
                 self.blocks.remember(sequence.blocks[block], sequence.key(block))
             if sequence not in tokens:
@@ -120,8 +102,10 @@ class Scheduler:
                 self.fail([sequence], EngineError("the model's logits are NaN or infinite"))
                 continue
             sequence.tokens.append(token.id)
-            reason = _finish_reason(sequence)
-            outputs.append(Output(sequence.request.id, token, reason, sequence.cached))
+            reason, scored = sequence.finish_reason, tuple(sequence.scored)
+            outputs.append(Output(sequence.request.id, token, reason, sequence.cached, scored))
+            sequence.scored.clear()
+            sequence.mask = None
             regime = self._regime(len(sequence.request.prompt), len(sequence.tokens))
             if reason:
                 self.finish(sequence)
@@ -130,6 +114,13 @@ class Scheduler:
                 self.running.remove(sequence)
                 self._preempt(sequence)
         return outputs
+
+    def _extend(self, batch: Batch, sequence: Sequence, budget: int) -> int:
+        """Gives it as much more of its prompt as the budget allows, and returns what is left."""
+        cost, has = self._scoring_cost if sequence.scored else 1, batch.get(sequence, 0)
+        more = min(-(-budget // cost), len(sequence.tokens) - sequence.computed - has)
+        batch[sequence] = has + more
+        return max(0, budget - more * cost)
 
     def _grow_running(self) -> bool:
         """Gives each its next block, at the cost of the youngest. False if any was pre-empted."""
@@ -169,12 +160,10 @@ class Scheduler:
                     continue
             if not self._start(sequence):
                 return
-            batch[sequence] = min(budget, len(sequence.tokens) - sequence.computed)
-            budget -= batch[sequence]
+            budget = self._extend(batch, sequence, budget)
 
     def _start(self, sequence: Sequence) -> bool:
-        # The last token is always computed, for its logits.
-        shared = self.blocks.find(map(sequence.key, range(sequence.blocks_needed - 1)))
+        shared = self.blocks.find(map(sequence.key, range(sequence.first_logits // BLOCK_TOKENS)))
         new = sequence.blocks_needed - len(shared)
         if not self.blocks.can_allocate(new, shared):
             return False
@@ -185,11 +174,3 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
-
-
-def _finish_reason(sequence: Sequence) -> str | None:
-    sampling = sequence.request.sampling
-    if sequence.tokens[-1] in sampling.stop_tokens:
-        return "stop"
-    generated = len(sequence.tokens) - len(sequence.request.prompt)
-    return "length" if generated >= sampling.max_tokens else None

@@ -32,6 +32,12 @@ class Stepped:
     in_memory: frozenset[str] | None  # the adapters' digests, if they have changed
 
 
+@dataclass(frozen=True)
+class Mask:
+    request: int
+    bits: bytes  # one for each token that may come next
+
+
 def frame(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(data)) + data

@@ -4,17 +4,22 @@ import copy
 import functools
 import json
 import math
+import re
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lorafleet_adapters.artifact import Text
-from lorafleet_adapters.chat import ChatTemplate, Messages, TemplateFailure
+from lorafleet_adapters.chat import RESERVED, ChatTemplate, Messages, TemplateFailure
 from lorafleet_adapters.reading.text import read_object, read_text
 from lorafleet_adapters.refusal import Refusal, invalid
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.config import ModelError
 from lorafleet_server.text import chatglm
+from lorafleet_server.text.job import Chat, Prompt
+from lorafleet_server.text.parsers import Parsers
+from lorafleet_server.text.tool_prompt import with_tools
 from lorafleet_server.text.vocabulary import FastVocabulary, Vocabulary, load_pretrained
 
 # Each is a whole copy of the tokenizer. Adapters that add the same tokens share one.
@@ -23,7 +28,10 @@ _SLICE_CHARACTERS = 1 << 16
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None, parsers: Parsers | None = None
+    ) -> None:
+        self.parsers = parsers or Parsers()
         self.vocabulary: Vocabulary
         self.own_template: str | None
         self.special_tokens: dict[str, str]
@@ -73,25 +81,73 @@ class Tokenizer:
                 raise InvalidRequest("prompt", f"{message}, and the prompt has far more.")
         return self.vocabulary.encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: Messages, context: float = math.inf) -> list[int]:
-        for message in messages:
+    def encode_prompt(
+        self, prompt: Prompt, add_special_tokens: bool | None = None, context: float = math.inf
+    ) -> list[int]:
+        """A template writes its own special tokens, so by default only a text is given them."""
+        if isinstance(prompt, list):
+            return prompt
+        if isinstance(prompt, str):
+            return self.encode(prompt, add_special_tokens is not False, context)
+        if prompt.add_generation_prompt and prompt.continue_final_message:
+            problem = "continue_final_message needs add_generation_prompt to be false."
+            raise InvalidRequest("continue_final_message", problem)
+        if not self.template:
+            return self._without_template(prompt)
+        return self.encode(self.render(prompt), bool(add_special_tokens), context)
+
+    def render(self, prompt: Chat) -> str:
+        assert self.template
+        prompt = with_tools(prompt, self.template, self.parsers.tool_call_parser)
+        if taken := sorted(RESERVED & prompt.template_kwargs.keys()):
+            problem = f"chat_template_kwargs cannot set {taken[0]}."
+            raise InvalidRequest("chat_template_kwargs", problem)
+        knows_developer = re.search("[\"']developer[\"']", self.template.source)
+        try:
+            text = self.template.render(
+                prompt.messages if knows_developer else _without_developer(prompt.messages),
+                {
+                    **prompt.template_kwargs,
+                    "tools": list(prompt.tools) or None,
+                    "add_generation_prompt": prompt.add_generation_prompt,
+                    "continue_final_message": prompt.continue_final_message,
+                },
+            )
+        except TemplateFailure as error:
+            raise InvalidRequest("messages", f"The chat template refused them: {error}") from error
+        return _valid(text, "messages")
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        return self.encode_prompt(Chat(messages=messages))
+
+    def shown_bytes(self, token: int, first: bool, with_special: bool = False) -> bytes:
+        hidden = token in self.vocabulary.hidden and not with_special
+        return b"" if hidden else self.vocabulary.token_bytes(token, first)
+
+    def decode(self, tokens: Sequence[int], with_special: bool = False) -> str:
+        data = bytearray()
+        for token in tokens:
+            data += self.shown_bytes(token, not data, with_special)
+        return data.decode(errors="replace")
+
+    def _without_template(self, chat: Chat) -> list[int]:
+        chat = with_tools(chat, None, self.parsers.tool_call_parser)
+        for message in chat.messages:
             _valid(message["content"], "messages")
-        if self.template:
-            try:
-                return self.encode(self.template.render(messages), False, context)
-            except TemplateFailure as error:
-                problem = f"The chat template refused them: {error}"
-                raise InvalidRequest("messages", problem) from error
-        if ids := self.vocabulary.encode_chat(messages):
+        for name, asked in (
+            ("chat_template_kwargs", chat.template_kwargs),
+            ("add_generation_prompt", not chat.add_generation_prompt),
+        ):
+            if asked:
+                problem = f"{name} needs a chat template. Start the server with --chat-template."
+                raise InvalidRequest(name, problem)
+        if ids := self.vocabulary.encode_chat(_without_developer(chat.messages)):
             return ids
         raise InvalidRequest(
             "messages",
             "This base model has no chat template. Start the server with --chat-template, "
             "or use /v1/completions.",
         )
-
-    def shown_bytes(self, token: int, first: bool) -> bytes:
-        return b"" if token in self.vocabulary.hidden else self.vocabulary.token_bytes(token, first)
 
     def _fast(self, folder: Path) -> tuple[str | None, list[Any]]:
         full = load_pretrained(folder)
@@ -132,6 +188,10 @@ class Tokenizer:
                     f"base's tokenizer gives it {found}. Serve it on the base it was trained on."
                 )
         return vocabulary
+
+
+def _without_developer(messages: Messages) -> Messages:
+    return [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
 def _valid(text: str, parameter: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ AddedTokens = Sequence[dict[str, Any]]
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 
 
-class Vocabulary(Protocol):
+class Vocabulary(Hashable, Protocol):
     size: int
     added_tokens: dict[str, int]
     hidden: set[int]  # special tokens, which a reply does not show

@@ -1,0 +1,70 @@
+"""Answers a request for a Response, whole or as a stream, with the pieces of a chat."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Iterable, Iterator
+
+from lorafleet_fleet.replies import event
+from lorafleet_fleet.web import ApiError
+from lorafleet_server.api.formats import Json, Usage
+from lorafleet_server.api.responses_format import ResponseFormat
+from lorafleet_server.api.responses_protocol import ResponsesRequest, in_our_words
+from lorafleet_server.text.job import Job, Piece
+from lorafleet_server.text.reply import ReplyReader
+from lorafleet_server.text.tokenizer import Tokenizer
+
+
+class ResponseReply:
+    def __init__(self, body: ResponsesRequest) -> None:
+        self._chat = body.as_chat()
+        self._format = ResponseFormat(body.echoed(self._chat))
+        self._usage = Usage()
+
+    def job(self, tokenizer: Tokenizer) -> Job:
+        job, self._shape = self._chat.turn(tokenizer)
+        self._reader = ReplyReader(self._shape)
+        return job
+
+    async def whole(self, pieces: AsyncGenerator[Piece]) -> Json:
+        try:
+            async for piece in pieces:
+                list(self._events(piece))
+        except ApiError as error:
+            raise in_our_words(error) from None
+        return self._format.response
+
+    async def stream(self, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[bytes]:
+        """It ends as a chat's does, in the last event's own write: a client may leave on that."""
+        try:
+            async with contextlib.aclosing(pieces):
+                async for piece in pieces:
+                    ending = b"data: [DONE]\n\n" if piece.finish_reason else b""
+                    if data := _written(self._events(piece)) + ending:
+                        yield data
+        except ApiError as error:
+            if not self._usage.prompt_tokens:  # nothing is sent yet, so it can have its status
+                raise in_our_words(error) from None
+            failed = self._format.fail(str(error))
+            yield _written([failed]) + event(error.body)
+
+    def _events(self, piece: Piece) -> Iterator[Json]:
+        if not self._usage.prompt_tokens:
+            yield from self._format.begin()
+        self._usage.add(piece)
+        for part in self._reader.add(piece.text, piece.finish_reason is not None):
+            yield from self._format.add(part, self._shape.form.new_id)
+        if piece.finish_reason:
+            yield from self._format.end(piece.finish_reason == "length", self._counts())
+
+    def _counts(self) -> Json:
+        usage = self._usage
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reader.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+
+
+def _written(events: Iterable[Json]) -> bytes:
+    return b"".join(f"event: {one['type']}\n".encode() + event(one) for one in events)

@@ -1,0 +1,26 @@
+"""The base of every body: a field that is unknown, or that cannot be honoured, is refused."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from lorafleet_fleet.web import ApiError
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    # Parameters that are not implemented, and the values with which they ask for nothing.
+    idle_values: ClassVar[dict[str, list[object]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_for_nothing(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        given = {name: value for name, value in body.items() if value is not None}
+        for name, idle in cls.idle_values.items():
+            if name in given and given.pop(name) not in idle:
+                message = f"{name} is not supported. Leave it out."
+                raise ApiError(400, "unsupported_parameter", message, name)
+        return given

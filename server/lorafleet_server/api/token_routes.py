@@ -1,0 +1,80 @@
+"""vLLM's `/tokenize` and `/detokenize`, with an adapter's own tokens and template."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+
+from lorafleet_server.api.chat_protocol import Conversation
+from lorafleet_server.api.formats import Json, spelling
+from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.strict import Strict
+from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.text.tokenizer import Tokenizer
+
+_MOST_TOKENS = 1 << 20  # a text may be longer than the context, since callers measure it to cut it
+
+
+class _Tokenize(Strict):
+    model: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(_Tokenize):
+    prompt: str
+
+
+class TokenizeChat(_Tokenize, Conversation):
+    pass
+
+
+class Detokenize(Strict):
+    model: str | None = None
+    tokens: list[int]
+
+
+def token_routes(generator: Generator) -> APIRouter:
+    routes, holdings, limits = APIRouter(), generator.holdings, generator.engine.limits
+
+    @routes.post("/tokenize")
+    async def tokenize(fields: Annotated[dict[str, Any], Body()], request: Request) -> Json:
+        body = _text_or_chat(fields)
+
+        def encode(tokenizer: Tokenizer) -> Json:
+            prompt = body.prompt if isinstance(body, TokenizeText) else body.chat()
+            tokens = tokenizer.encode_prompt(prompt, body.add_special_tokens, _MOST_TOKENS)
+            texts = (spelling(tokenizer.vocabulary.token_bytes(token)) for token in tokens)
+            return {
+                "count": len(tokens),
+                "max_model_len": limits.max_model_len,
+                "tokens": tokens,
+                "token_strs": list(texts) if body.return_token_strs else None,
+            }
+
+        digest = await holdings.resolve(body.model or holdings.base.served_name, request)
+        with generator.answering(digest):
+            return await asyncio.to_thread(encode, await generator.loader.tokenizer(digest))
+
+    @routes.post("/detokenize")
+    async def detokenize(body: Detokenize, request: Request) -> Json:
+        digest = await holdings.resolve(body.model or holdings.base.served_name, request)
+        with generator.answering(digest):
+            tokenizer = await generator.loader.tokenizer(digest)
+            size = max(tokenizer.vocabulary.size, limits.vocabulary(digest))
+            if len(body.tokens) > _MOST_TOKENS or not all(0 <= t < size for t in body.tokens):
+                message = f"tokens must be at most {_MOST_TOKENS} ids from 0 to {size - 1}."
+                raise InvalidRequest("tokens", message)
+            return {"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens, True)}
+
+    return routes
+
+
+def _text_or_chat(fields: dict[str, Any]) -> TokenizeText | TokenizeChat:
+    """Chosen here, since a union's complaint would name its members and not the field."""
+    try:
+        return (TokenizeChat if "messages" in fields else TokenizeText).model_validate(fields)
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from error

@@ -1,0 +1,69 @@
+"""Changes to the logits before a token is chosen, in transformers' order, for all rows at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from lorafleet_server.engine.request import Sampling
+
+Edit = tuple[int, ArrayLike, ArrayLike]  # a row, token ids, and a value for each or one for all
+
+
+@dataclass(frozen=True)
+class Steered:
+    """A row whose request asks for a change."""
+
+    row: int
+    rule: Sampling
+    tokens: Sequence[int]  # the prompt, and then the answer so far
+    prompt_tokens: int
+    mask: bytes | None = None  # a bit for each token that is allowed
+
+
+def steer(logits: Tensor, rows: Sequence[Steered]) -> None:
+    biases: list[Edit] = []
+    repeats: list[Edit] = []
+    costs: list[Edit] = []
+    for steered in rows:
+        row, rule, answer = steered.row, steered.rule, steered.tokens[steered.prompt_tokens :]
+        if rule.logit_bias:
+            biases.append((row, list(rule.logit_bias), list(rule.logit_bias.values())))
+        if rule.repetition_penalty != 1:
+            repeats.append((row, steered.tokens, rule.repetition_penalty))
+        if rule.presence_penalty or rule.frequency_penalty:  # as OpenAI's, of the answer alone
+            ids, counts = np.unique(answer, return_counts=True)
+            costs.append((row, ids, rule.presence_penalty + rule.frequency_penalty * counts))
+        if len(answer) < rule.min_tokens:
+            costs.append((row, [t for t in rule.stop_tokens if 0 <= t < logits.shape[1]], np.inf))
+    if biases:
+        places, values = _gather(biases, logits)
+        logits[places] += values
+    if repeats:
+        places, values = _gather(repeats, logits)
+        before = logits[places]
+        logits[places] = torch.where(before < 0, before * values, before / values)
+    if costs:
+        places, values = _gather(costs, logits)
+        logits.index_put_(places, -values, accumulate=True)
+    if masks := {steered.row: steered.mask for steered in rows if steered.mask is not None}:
+        allowed = np.stack([_unpack(mask, logits.shape[1]) for mask in masks.values()])
+        masked = list(masks)
+        keep = torch.from_numpy(allowed).to(logits.device)
+        logits[masked] = torch.where(keep, logits[masked], -torch.inf)
+
+
+def _gather(edits: Sequence[Edit], logits: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    ids = [np.asarray(edit[1], np.int64) for edit in edits]
+    rows = np.repeat([edit[0] for edit in edits], [len(some) for some in ids])
+    values = [np.full(len(i), edit[2], np.float32) for i, edit in zip(ids, edits, strict=True)]
+    places = torch.from_numpy(np.stack([rows, np.concatenate(ids)])).to(logits.device)
+    return (places[0], places[1]), torch.from_numpy(np.concatenate(values)).to(logits.device)
+
+
+def _unpack(mask: bytes, width: int) -> NDArray[np.bool_]:
+    """Another row's adapter may have widened the logits; the bits that are missing are zeros."""
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=width, bitorder="little").view(bool)

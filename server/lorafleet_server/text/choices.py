@@ -1,0 +1,133 @@
+"""Choices on their way through an engine, and their tokens back to text."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from lorafleet_server.engine.client import EngineClient
+from lorafleet_server.engine.request import Output, Sampling, Token
+from lorafleet_server.text.detokenizer import Detokenizer
+from lorafleet_server.text.guide import Guide
+from lorafleet_server.text.job import Job, Piece
+from lorafleet_server.text.tokenizer import Tokenizer
+
+# Threads of their own, so that no mask waits behind a long prompt or a schema being compiled.
+_mask_threads = ThreadPoolExecutor(thread_name_prefix="mask")
+
+
+class Choice:
+    """One answer to one prompt, and how far it has come."""
+
+    def __init__(
+        self,
+        job: Job,
+        index: int,
+        tokenizer: Tokenizer,
+        adapter: str | None,
+        prompt: list[int],
+        is_chat: bool,
+        sampling: Sampling,
+        guide: Guide | None,
+    ) -> None:
+        self.index = index
+        self.is_first = index % job.n == 0  # of its prompt's choices
+        self.prompt = prompt
+        self.prompt_logprobs: Sequence[Token] = ()
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self.finish_reason: str | None = None
+        self._job = job
+        self._tokenizer = tokenizer
+        self._adapter = adapter
+        self._sampling = sampling
+        self._guide = guide
+        # A chat's reply loses the space that its first token has; ChatGLM's, an empty line for a
+        # tool's name. A constrained one must keep every byte.
+        self._trims = is_chat and not guide
+        self._reader = Detokenizer(job.stop, self._trims and tokenizer.is_chatglm, job.show_stop)
+
+    async def run(self, engine: EngineClient, deliver: Callable[[Piece], None]) -> None:
+        guide, self._guide = self._guide, None  # so that its memory goes when this choice ends
+        outputs = engine.generate(self.prompt, self._sampling, self._adapter)
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                reason = output.finish_reason
+                if guide and reason != "stop":
+                    mask = await asyncio.get_running_loop().run_in_executor(
+                        _mask_threads, guide.mask_after, output.token.id
+                    )
+                    if mask is None:
+                        reason = "stop"
+                    elif not reason:
+                        engine.allow(output.request, mask)
+                deliver(self._read(output, reason))
+                if self.finish_reason:
+                    return
+
+    def _read(self, output: Output, reason: str | None) -> Piece:
+        job, first = self._job, not self.generated_tokens
+        token = output.token if self._sampling.max_tokens else None
+        ended_by = output.token.id if token and output.finish_reason == "stop" else None
+        data = b""
+        if token and (ended_by is None or job.show_stop):
+            trimmed = first and self._trims
+            shown = job.show_special_tokens or token.id in job.shown_tokens
+            data = self._tokenizer.shown_bytes(token.id, trimmed, shown)
+        may_stop = self.generated_tokens >= job.min_tokens
+        text = self._reader.add(data, reason is not None, may_stop)
+        self.generated_tokens += token is not None
+        self.cached_tokens = output.cached_tokens
+        self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
+        self.finish_reason = "length" if not token else "stop" if self._reader.stopped else reason
+        own_token = ended_by if ended_by is not None and ended_by in job.stop_token_ids else None
+        return Piece(
+            index=self.index,
+            prompt_index=self.index // job.n,
+            text=text,
+            token=token,
+            finish_reason=self.finish_reason,
+            stop_reason=self._reader.stopped or own_token,
+            prompt=self.prompt,
+            prompt_logprobs=self.prompt_logprobs if first else (),
+            cached_tokens=self.cached_tokens,
+            token_bytes=self._tokenizer.vocabulary.token_bytes,
+        )
+
+
+async def generate(engine: EngineClient, choices: Sequence[Choice]) -> AsyncGenerator[Piece]:
+    """The pieces of all, as they come. If one fails, or this is closed, all are cancelled.
+
+    Each runs in a task, so a slow reader holds up no mask and lets no choice run past its stop.
+    """
+    arrivals: asyncio.Queue[Piece | asyncio.Task[None]] = asyncio.Queue()
+    tasks: list[asyncio.Task[None]] = []
+    # A prompt's later choices wait for the first one's first token, and so find the prompt cached.
+    waiting: dict[int, list[Choice]] = {}
+
+    def start(choice: Choice) -> None:
+        tasks.append(asyncio.create_task(choice.run(engine, arrivals.put_nowait)))
+        tasks[-1].add_done_callback(arrivals.put_nowait)
+
+    try:
+        for choice in choices:
+            if choice.is_first:
+                siblings = waiting[choice.index] = []
+                start(choice)
+            else:
+                siblings.append(choice)
+        unfinished = len(choices)
+        while unfinished:
+            if isinstance(arrival := await arrivals.get(), asyncio.Task):
+                arrival.result()
+                unfinished -= 1
+                continue
+            for sibling in waiting.pop(arrival.index, ()):
+                sibling.prompt_logprobs = arrival.prompt_logprobs
+                start(sibling)
+            yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()
+        # Their aborts must be sent before the caller lets the adapter go.
+        await asyncio.gather(*tasks, return_exceptions=True)

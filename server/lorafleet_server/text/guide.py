@@ -1,0 +1,143 @@
+"""Holds an answer to a constraint: llguidance says which tokens may come next.
+
+It runs beside the tokenizer and not in the engine, which is sent a bit mask for each token. A mask
+is made while the engine runs that token's forward pass, and a slow one delays only its own answer.
+"""
+
+import functools
+import json
+import threading
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+
+from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.text import grammar_trial
+from lorafleet_server.text.job import Constraint
+from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.vocabulary import Vocabulary
+
+_SPECIAL = b"\xff"  # llguidance's mark on a token that no text may match
+_LIMITS = LLParserLimits(verbose_errors=False)
+_LONGEST_GRAMMAR = 1 << 20
+# Room for a model's own way of indenting, and none for blank space without end.
+_WHITESPACE = r"[ \n\r\t]{1,32}"
+_building = threading.Lock()  # so that requests that wait for one vocabulary share it
+
+
+class Guide:
+    """Its methods take from microseconds to seconds, mostly without the GIL."""
+
+    def __init__(self, matcher: LLMatcher, parameter: str) -> None:
+        self._matcher = matcher
+        self._parameter = parameter
+        self._shared = False
+
+    @classmethod
+    def compile(cls, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int) -> "Guide":
+        """`vocab_size` is the model's, which need not be its tokenizer's."""
+        try:
+            grammar = _grammar(constraint)
+            if len(grammar.encode()) > _LONGEST_GRAMMAR:
+                raise ValueError(f"it has more than {_LONGEST_GRAMMAR:,} bytes")
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _refusal(constraint.parameter, str(error)) from error
+        with _building:
+            tokens = _tokens(tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
+        if (matcher := _matcher(grammar, tokens)) is None:
+            cause = "it is nested too deeply, or takes too long to compile. Simplify it."
+            raise _refusal(constraint.parameter, cause)
+        return cls(matcher.deep_copy(), constraint.parameter)
+
+    def copy(self) -> "Guide":
+        """Of one that has read no token. It takes memory only once its own answer begins."""
+        other = Guide(self._matcher, self._parameter)
+        other._shared = True
+        return other
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next."""
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise _refusal(self._parameter, self._matcher.get_error())
+        return mask
+
+    def mask_after(self, token: int) -> bytes | None:
+        """None once the answer is complete, and nothing more could follow."""
+        if self._shared:
+            self._matcher, self._shared = self._matcher.deep_copy(), False
+        self._matcher.consume_token(token)
+        mask = self.mask()
+        return None if self._matcher.is_stopped() else mask
+
+
+def _grammar(constraint: Constraint) -> str:
+    if constraint.kind == "json_schema":
+        return LLMatcher.grammar_from_json_schema(
+            constraint.value, {"whitespace_pattern": _WHITESPACE}
+        )
+    if constraint.kind == "choice":
+        if not constraint.value:
+            raise ValueError("there is nothing to choose from")
+        texts = (json.dumps(text, ensure_ascii=False) for text in constraint.value)
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
+    return grammar_from("regex" if constraint.kind == "regex" else "grammar", constraint.value)
+
+
+@functools.lru_cache(32)
+def _matcher(grammar: str, tokens: LLTokenizer) -> LLMatcher | None:
+    """To be copied, since a client tends to send the same schema every time."""
+    if not grammar_trial.survives(grammar):
+        return None
+    return LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
+
+
+def _refusal(parameter: str, cause: str) -> InvalidRequest:
+    return InvalidRequest(parameter, f"{parameter} cannot be enforced: {cause.strip()}")
+
+
+@functools.lru_cache(8)
+def _tokens(vocabulary: Vocabulary, stop_tokens: frozenset[int], vocab_size: int) -> LLTokenizer:
+    size = min(vocabulary.size, vocab_size)
+    # It needs an end token. A model with none is given one that it has no logit for.
+    ends = sorted(token for token in stop_tokens if 0 <= token < vocab_size) or [vocab_size]
+    spelling = _Spelling(vocabulary, size, ends)
+    return LLTokenizer(TokenizerWrapper(spelling), eos_token=ends)
+
+
+class _Spelling:
+    """A vocabulary as llguidance reads one, with the very bytes that an answer is made of."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, ends: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self.eos_token_id = ends[0]
+        self.tokens = [vocabulary.token_bytes(token) for token in range(size)]
+        self.tokens += [b""] * (ends[-1] + 1 - size)
+        for token in {*vocabulary.hidden, *ends}:
+            if token < len(self.tokens):
+                self.tokens[token] = _SPECIAL + self.tokens[token]
+        self._ids = {data: token for token, data in enumerate(self.tokens)}
+        self._longest = max(map(len, self.tokens))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Text that a grammar forces, in the tokens that the model is used to if they are exact."""
+        # After a line break, SentencePiece puts no space of its own before the text.
+        for before in ("", "\n"):
+            ids = self._vocabulary.encode(before + data.decode(), add_special_tokens=False)
+            parts = [self.tokens[i] if i < len(self.tokens) else _SPECIAL for i in ids]
+            for skipped in range(3):
+                if b"".join(parts[skipped:]) == data:
+                    return ids[skipped:]
+        return self._longest_first(data)
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        ids, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + self._longest), start, -1)
+            if (end := next((e for e in ends if data[start:e] in self._ids), None)) is None:
+                break
+            ids.append(self._ids[data[start:end]])
+            start = end
+        return ids

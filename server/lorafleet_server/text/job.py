@@ -1,0 +1,78 @@
+"""What a caller asks for, and the pieces that it gets back. Plain data, which knows no HTTP."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lorafleet_adapters.chat import Messages
+from lorafleet_server.engine.request import Token
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """What a chat template is given. A message's `content` is text."""
+
+    messages: Messages
+    tools: Sequence[Mapping[str, Any]] = ()
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """The form that a whole answer must have."""
+
+    kind: Literal["json_schema", "regex", "choice", "lark"]
+    value: Any  # a schema as a dict or as JSON, a pattern, a list of texts, or a grammar
+    parameter: str  # that a refusal names
+
+
+Prompt = str | list[int] | Chat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """`n` choices for each prompt. A sampling setting of None is the model's own default."""
+
+    prompts: Sequence[Prompt]
+    n: int = 1
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # if the context has that room; else the model's, or all
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    constraint: Constraint | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+    add_special_tokens: bool | None = None  # by default to a text, and not to a chat
+    show_special_tokens: bool = False
+    shown_tokens: frozenset[int] = frozenset()  # special tokens that are shown all the same
+    show_stop: bool = False  # the stop string or token, in the text
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """One token of one choice, and the text that it set free."""
+
+    index: int  # of the choice: `n` for the first prompt, then `n` for the next
+    prompt_index: int
+    text: str
+    token: Token | None  # None only in the one piece of a choice with `max_tokens` of 0
+    finish_reason: str | None  # "stop" or "length", in a choice's last piece
+    stop_reason: str | int | None  # the caller's stop string or token, if one ended it
+    prompt: list[int]
+    prompt_logprobs: Sequence[Token]  # in a choice's first piece; the first token has no logprob
+    cached_tokens: int
+    token_bytes: Callable[[int], bytes]  # of the vocabulary that the tokens are from

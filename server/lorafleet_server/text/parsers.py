@@ -1,0 +1,15 @@
+"""The settings that say how replies are read. The command can import this without delay."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+ToolParser = Literal["hermes", "llama3_json", "mistral"]
+ReasoningParser = Literal["deepseek_r1", "qwen3"]  # both read `<think>`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parsers:
+    """By vLLM's names. None leaves it to the chat template in use."""
+
+    tool_call_parser: ToolParser | None = None
+    reasoning_parser: ReasoningParser | None = None

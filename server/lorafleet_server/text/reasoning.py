@@ -1,0 +1,33 @@
+"""The thoughts with which a reasoning model begins its reply."""
+
+from typing import Literal
+
+from lorafleet_server.text.cursor import Cursor, Waiting
+
+OPEN, CLOSE = "<think>", "</think>"
+
+# Whether a reply begins with thoughts: it cannot, it may open them, or the prompt has.
+Thinking = Literal["no", "maybe", "begun"]
+
+
+def thinking_after(prompt_end: str) -> Thinking:
+    """For a model that reasons. A template turns that off by closing the thoughts itself."""
+    end = prompt_end.rstrip()
+    return "begun" if end.endswith(OPEN) else "no" if end.endswith(CLOSE) else "maybe"
+
+
+def read_reasoning(cursor: Cursor, thinking: Thinking) -> Waiting[bool]:
+    """Moves to the start of the answer, and says whether there were thoughts before it."""
+    if thinking == "no":
+        return False
+    start = cursor.at
+    yield from cursor.skip_any()
+    # Some models write the tag again, though the prompt has it.
+    if not (yield from cursor.skip(OPEN)):
+        cursor.at = start
+        if thinking == "maybe":
+            return False
+    while (character := (yield from cursor.peek())) and not (yield from cursor.skip(CLOSE)):
+        cursor.give("reasoning", character)
+        cursor.at += 1
+    return True

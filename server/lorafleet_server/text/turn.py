@@ -1,0 +1,49 @@
+"""Plans the assistant's turn in a chat: what its reply may hold, and the grammar that binds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lorafleet_server.text.job import Chat, Constraint, Job
+from lorafleet_server.text.reasoning import CLOSE, OPEN, Thinking, thinking_after
+from lorafleet_server.text.reply import ReplyShape
+from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tool_formats import HERMES, format_of
+from lorafleet_server.text.tool_grammar import Tool, reply_grammar
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    tools: Sequence[Tool] = ()  # those that may be called; the prompt may show more
+    required: bool = False
+    parallel: bool = True
+
+
+def plan_turn(job: Job, chat: Chat, use: ToolUse, tokenizer: Tokenizer) -> tuple[Job, ReplyShape]:
+    """`chat` is the job's one prompt."""
+    template = tokenizer.template.source if tokenizer.template else ""
+    shape = ReplyShape(
+        thinking=_thinking(chat, template, tokenizer),
+        form=format_of(template, tokenizer.parsers.tool_call_parser) or HERMES,
+        callable=frozenset(tool.name for tool in use.tools),
+        must_call=use.required,
+    )
+    added, hidden = tokenizer.vocabulary.added_tokens, tokenizer.vocabulary.hidden
+    tokens = {mark: added[mark] for mark in shape.marks if added.get(mark) in hidden}
+    constraint = job.constraint
+    # With nothing to enforce, the model writes freely, exactly as it would under PEFT.
+    limited = use.required or not use.parallel or len(use.tools) < len(chat.tools)
+    binds_calls = use.tools and (limited or constraint or any(t.strict for t in use.tools))
+    if binds_calls or (constraint and shape.thinking != "no"):
+        grammar = reply_grammar(shape, use.tools, use.parallel, constraint, tokens)
+        at_fault = constraint.parameter if constraint and not use.required else "tools"
+        constraint = Constraint("lark", grammar, at_fault)
+    return replace(job, constraint=constraint, shown_tokens=frozenset(tokens.values())), shape
+
+
+def _thinking(chat: Chat, template: str, tokenizer: Tokenizer) -> Thinking:
+    if not (tokenizer.parsers.reasoning_parser or OPEN in template or CLOSE in template):
+        return "no"
+    if chat.continue_final_message:
+        written = chat.messages[-1]["content"]
+        return "begun" if written.lstrip().startswith(OPEN) and CLOSE not in written else "no"
+    return thinking_after(tokenizer.render(chat)) if template else "maybe"

@@ -1,0 +1,116 @@
+"""Constraints, walked at random with no model."""
+
+import json
+import random
+import re
+
+import pytest
+from transformers import LlamaTokenizer
+
+from lorafleet_adapters.artifact import Text
+from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.text import grammar_trial
+from lorafleet_server.text.guide import Guide
+from lorafleet_server.text.job import Constraint
+from lorafleet_server.text.tokenizer import Tokenizer
+from support import chatglm, models
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentence-piece", "chatglm"])
+def tokenizer(request, base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    if request.param == "sentence-piece":
+        pieces = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *"▁ab", "▁a"]
+        vocab = {piece: number for number, piece in enumerate(pieces)}
+        LlamaTokenizer(vocab=vocab, merges=[("▁", "a")]).save_pretrained(folder)
+        (folder / "config.json").write_text('{"model_type": "llama"}')
+        return Tokenizer(folder, None)
+    return Tokenizer(base if request.param == "byte-level" else chatglm.make_base(folder)[1], None)
+
+
+def guide_for(tokenizer, kind, value, vocab_size=None):
+    size = vocab_size or tokenizer.vocabulary.size
+    return Guide.compile(Constraint(kind, value, "the_field"), tokenizer, size)
+
+
+def allowed(mask):
+    return [token for token in range(len(mask) * 8) if mask[token // 8] >> token % 8 & 1]
+
+
+def walk(tokenizer, guide, seed):
+    draws, guide, data = random.Random(seed), guide.copy(), b""
+    mask = guide.mask()
+    while mask and (token := draws.choice(allowed(mask))) not in tokenizer.stop_tokens:
+        data += tokenizer.vocabulary.token_bytes(token)
+        mask = guide.mask_after(token)
+    return data.decode()
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "pattern"),
+    [
+        ("regex", r"a b[0-9]{1,3}/é?", None),
+        ("regex", r" a<s></s>[^a]{0,4}", None),
+        ("choice", ["a", "ab a", ' "😀\\\n', ""], r'a|ab a| "😀\\\n|'),
+        ("lark", 'start: "a" ("b" | " a")~2', r"a(b| a){2}"),
+        ("lark", 'root ::= "a" [0-9]', r"a[0-9]"),
+    ],
+)
+def test_any_walk_through_the_masks_gives_a_text_that_matches(tokenizer, kind, value, pattern):
+    guide = guide_for(tokenizer, kind, value)
+    texts = {walk(tokenizer, guide, seed) for seed in range(20)}
+    assert len(texts) > 2 and all(re.fullmatch(pattern or value, text) for text in texts)
+
+
+def test_any_walk_through_a_schema_ends_in_json_that_follows_it(tokenizer):
+    fields = {"a": {"enum": ["a b", "é"]}, "n": {"type": "integer", "minimum": 3, "maximum": 40}}
+    schema = {"properties": fields, "required": ["a", "n"], "additionalProperties": False}
+    guide = guide_for(tokenizer, "json_schema", schema | {"type": "object"})
+    for seed in range(10):
+        found = json.loads(walk(tokenizer, guide, seed))
+        assert list(found) == ["a", "n"] and found["a"] in ("a b", "é") and 3 <= found["n"] <= 40
+
+
+def test_an_adapters_tokens_are_text_or_ends_as_it_says_and_padding_is_never_allowed(base):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [
+        {"id": models.VOCAB + place, "content": text, "special": text != "pirate", **flags}
+        for place, text in enumerate(["pirate", "<end>", "<turn>"])
+    ]
+    tokenizer = Tokenizer(base, None).for_adapter(Text(added_tokens=added, stop_tokens=["<end>"]))
+    pirate, end = models.VOCAB, models.VOCAB + 1
+    anything = allowed(guide_for(tokenizer, "regex", ".*", 300).mask())
+    assert [token for token in anything if token > 255] == [models.EOS, pirate, end]
+    assert allowed(guide_for(tokenizer, "choice", ["pirates"]).mask()) == [pirate]
+    no_row_for_it = guide_for(tokenizer, "choice", ["pirates"], models.VOCAB)
+    assert allowed(no_row_for_it.mask()) == [ord("p")]
+
+
+def chain_of_references(length):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "cause"),
+    [
+        ("json_schema", {"type": "strnig"}, "strnig"),
+        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"type": "string", "minLength": 2, "maxLength": 1}, "Unsatisfiable"),
+        ("json_schema", "{", "EOF"),
+        ("json_schema", chain_of_references(20_000), "too deeply"),
+        ("regex", "(", "unclosed group"),
+        ("regex", "\ud800", "surrogates"),
+        ("regex", "a?" * 50_000, "too long"),
+        ("regex", "a" * (1 << 20), "bytes"),
+        ("choice", [], "nothing to choose"),
+        ("lark", "start: missing", "missing"),
+    ],
+    ids=lambda value: str(value)[:20].encode(errors="replace").decode(),
+)
+def test_a_constraint_that_cannot_be_enforced_is_refused_with_its_cause(
+    base, monkeypatch, kind, value, cause
+):
+    monkeypatch.setattr(grammar_trial, "SECONDS", 0.5)
+    with pytest.raises(InvalidRequest, match=f"(?s)the_field cannot be enforced.*{cause}"):
+        guide_for(Tokenizer(base, None), kind, value).mask()
