@@ -1,0 +1,1 @@
+"""The Python API. Only what `lorafleet` itself exports is public."""

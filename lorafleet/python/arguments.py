@@ -1,0 +1,90 @@
+"""A caller's arguments as a job. Their types are checked here, in the caller's own thread."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
+
+from lorafleet_server.text.job import Chat, Constraint, Job
+
+Prompt = str | list[int] | list[dict[str, Any]]  # a text, token ids, or a chat's messages
+Adapters = str | Sequence[str | None] | None
+
+
+class Options(TypedDict, total=False):
+    """How to generate. What is left out, or None, is the model's own default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: dict[int, float] | None
+    seed: int | None
+    stop: Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: bool | None
+    json_schema: dict[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
+def checked(types: Mapping[str, Any], **arguments: Any) -> None:
+    """Raises a `TypeError` for an argument that is not of its type in `types`, or has none."""
+    for name, value in arguments.items():
+        if name not in types:
+            raise TypeError(f"There is no argument {name!r}.")
+        try:
+            _validator(types[name]).validate_python(value)
+        except ValidationError:
+            wanted = types[name].__name__ if type(types[name]) is type else str(types[name])
+            wanted = wanted.replace("collections.abc.", "").replace("typing.", "")
+            raise TypeError(f"{name} must be {wanted}, not {value!r:.80}.") from None
+
+
+@functools.cache
+def _validator(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config=ConfigDict(strict=True))
+
+
+def job_of(
+    prompts: Sequence[Prompt], adapter: Adapters, options: Options
+) -> tuple[Job, Sequence[str | None]]:
+    """Also gives each prompt's adapter. Both are copies, which the caller cannot change."""
+    if not isinstance(prompts, list | tuple):
+        raise TypeError(f"prompts must be a list, even of one, not {prompts!r:.80}.")
+    for prompt in prompts:
+        checked({"each prompt": Prompt}, **{"each prompt": prompt})
+    checked({"adapter": Adapters, **Options.__annotations__}, adapter=adapter, **options)
+    names = [adapter] * len(prompts) if isinstance(adapter, str | None) else list(adapter)
+    if len(names) != len(prompts):
+        raise ValueError(f"adapter has {len(names)} names for {len(prompts)} prompts.")
+    given: dict[str, Any] = copy.deepcopy({k: v for k, v in options.items() if v is not None})
+    kinds = [kind for kind in ("json_schema", "regex", "choice") if kind in given]
+    if len(kinds) > 1:
+        raise ValueError(f"An answer can have one constraint, not {' and '.join(kinds)}.")
+    for kind in ("json_schema", "regex", "choice"):
+        if kind in given:
+            given["constraint"] = Constraint(kind, given.pop(kind), kind)
+    given["logprobs"] = 0 if given.get("logprobs") else None
+    variables = given.pop("chat_template_kwargs", {})
+    return Job(prompts=[_prompt(prompt, variables) for prompt in prompts], **given), names
+
+
+def _prompt(prompt: Any, variables: Mapping[str, Any]) -> str | list[int] | Chat:
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        if variables:
+            raise ValueError("chat_template_kwargs is only for prompts that are messages.")
+        return prompt if isinstance(prompt, str) else list(prompt)
+    for message in prompt:
+        if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+            raise TypeError(f"A message needs a role and a content as text, not {message!r:.80}.")
+    return Chat(messages=copy.deepcopy(prompt), template_kwargs=variables)

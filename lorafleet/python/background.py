@@ -1,0 +1,86 @@
+"""An event loop in a thread of its own, which serves callers in any thread or loop alike."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from lorafleet_server.engine.request import EngineError
+
+Held = TypeVar("Held")
+T = TypeVar("T")
+
+_CLOSED = "this Engine is closed"
+
+
+class Background(Generic[Held]):
+    """Holds what `opening` gives until `close`. It raises what entering that raised."""
+
+    def __init__(self, opening: contextlib.AbstractAsyncContextManager[Held]) -> None:
+        self._closed = False
+        self._lock = threading.Lock()  # so that no call begins once the loop is ending
+        self._calls: set[asyncio.Task[object]] = set()
+        self._held: Future[Held] = Future()
+        self._loop = asyncio.new_event_loop()
+        self._main = self._loop.create_task(self._hold(opening))
+        self._thread = threading.Thread(target=self._run, name="lorafleet", daemon=True)
+        self._thread.start()
+        try:
+            self._held.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, call: Callable[[Held], Awaitable[T]]) -> Future[T]:
+        """Cancelling the future cancels the call."""
+        with self._lock:
+            if self._closed:
+                raise EngineError(_CLOSED)
+            return asyncio.run_coroutine_threadsafe(self._call(call), self._loop)
+
+    def wait(self, call: Callable[[Held], Awaitable[T]]) -> T:
+        future = self.submit(call)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # for a Ctrl-C
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._main.cancel)
+        if threading.current_thread() is not self._thread:  # garbage is collected in any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        with contextlib.closing(self._loop), contextlib.suppress(asyncio.CancelledError):
+            self._loop.run_until_complete(self._main)
+
+    async def _hold(self, opening: contextlib.AbstractAsyncContextManager[Held]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                self._held.set_result(await stack.enter_async_context(opening))
+            except Exception as error:
+                self._held.set_exception(error)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                for call in self._calls:
+                    call.cancel()
+                await asyncio.gather(*self._calls, return_exceptions=True)
+
+    async def _call(self, call: Callable[[Held], Awaitable[T]]) -> T:
+        task = asyncio.current_task()
+        assert task
+        self._calls.add(task)
+        try:
+            return await call(self._held.result())
+        except asyncio.CancelledError:
+            if self._closed:
+                raise EngineError(_CLOSED) from None
+            raise
+        finally:
+            self._calls.remove(task)

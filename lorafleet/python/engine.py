@@ -1,0 +1,149 @@
+"""`lorafleet.Engine`: one base model and many adapters, with no server."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from concurrent.futures import Future
+from typing import Literal, Self, Unpack
+
+from lorafleet.python.answer import Answer, answer_of, whole_answers
+from lorafleet.python.arguments import Adapters, Options, Prompt, checked, job_of
+from lorafleet.python.background import Background
+from lorafleet_server.embedded import embedded
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.text.job import Piece
+
+Start = Callable[[Callable[[Piece], None]], Future[None]]  # given where each piece is to go
+
+
+class Engine:
+    """A base model, from the Hub or a folder, in a process of its own.
+
+    Any number of threads and tasks may call it at once, and their prompts share its batches. A
+    wrong argument raises `TypeError` or `ValueError` in its caller, and disturbs nobody else.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+        device: Literal["auto", "cpu", "cuda"] = "auto",
+        chat_template: str | None = None,
+        max_model_len: int | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        adapter_memory_bytes: int | None = None,
+    ) -> None:
+        sizes = {
+            "max_model_len": max_model_len,
+            "kv_cache_memory_bytes": kv_cache_memory_bytes,
+            "adapter_memory_bytes": adapter_memory_bytes,
+        }
+        types = Engine.__init__.__annotations__
+        checked(types, revision=revision, dtype=dtype, device=device, chat_template=chat_template)
+        checked(types, **sizes)
+        for name, size in sizes.items():
+            if size is not None and size < 1:
+                raise ValueError(f"{name} must be 1 or more, not {size}.")
+        settings = EngineSettings(
+            dtype=dtype,
+            device=device,
+            max_model_len=max_model_len,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            adapter_memory_bytes=adapter_memory_bytes,
+        )
+        self._background = Background(embedded(os.fspath(model), revision, chat_template, settings))
+        weakref.finalize(self, self._background.close)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that `adapter=` takes."""
+        return self._background.wait(lambda pod: pod.names())
+
+    def add_adapter(self, *, name: str, source: str | os.PathLike[str]) -> None:
+        """From a folder, a Hub id or a URI. It has generated a token, or `Refusal` says why not."""
+        checked({"name": str}, name=name)
+        location = os.fspath(source)
+        self._background.wait(lambda pod: pod.add(name, location))
+
+    def remove_adapter(self, *, name: str) -> None:
+        """Answers that are under way finish."""
+        checked({"name": str}, name=name)
+        self._background.wait(lambda pod: pod.remove(name))
+
+    def generate(
+        self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
+    ) -> list[Answer]:
+        """An answer to each prompt, in order. `adapter` is one name for all, or one for each."""
+        return whole_answers(list(_pieces(self._starter(prompts, adapter, options))))
+
+    async def generate_async(
+        self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
+    ) -> list[Answer]:
+        """As `generate`. Cancelling it cancels the answers."""
+        pieces: list[Piece] = []
+        await asyncio.wrap_future(self._starter(prompts, adapter, options)(pieces.append))
+        return whole_answers(pieces)
+
+    def stream(
+        self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
+    ) -> Generator[Answer]:
+        """The parts of all the answers, a token at a time. Closing it cancels what is left."""
+        return _parts(self._starter(prompts, adapter, options))
+
+    def stream_async(
+        self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Answer]:
+        """As `stream`, for `async for`."""
+        return _parts_async(self._starter(prompts, adapter, options))
+
+    def close(self) -> None:
+        """Frees the model. Calls that are under way raise `EngineError`."""
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _starter(self, prompts: Sequence[Prompt], adapter: Adapters, options: Options) -> Start:
+        job, names = job_of(prompts, adapter, options)
+        return lambda deliver: self._background.submit(lambda pod: pod.answer(job, names, deliver))
+
+
+def _pieces(start: Start) -> Generator[Piece]:
+    arrivals: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+    future = start(arrivals.put)
+    try:
+        future.add_done_callback(lambda _: arrivals.put(None))
+        yield from iter(arrivals.get, None)
+        future.result()
+    finally:
+        future.cancel()
+
+
+def _parts(start: Start) -> Generator[Answer]:
+    with contextlib.closing(_pieces(start)) as pieces:
+        for piece in pieces:
+            yield answer_of([piece])
+
+
+async def _parts_async(start: Start) -> AsyncGenerator[Answer]:
+    loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Piece | None]()
+
+    def deliver(piece: Piece | None) -> None:
+        loop.call_soon_threadsafe(arrivals.put_nowait, piece)
+
+    future = start(deliver)
+    try:
+        future.add_done_callback(lambda _: deliver(None))
+        while piece := await arrivals.get():
+            yield answer_of([piece])
+        future.result()
+    finally:
+        future.cancel()

@@ -1,0 +1,211 @@
+"""`from lorafleet import Engine`."""
+
+import asyncio
+import contextlib
+import json
+import runpy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from lorafleet import Engine, EngineError, Refusal
+from lorafleet_server.api.generation import Generator
+from lorafleet_server.text.job import Job
+from support import models
+from support.control_plane import ROOT
+from support.engines import SMALL, prompt
+from support.processes import eventually
+
+pytestmark = pytest.mark.slow
+
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": True}
+LONG = GREEDY | {"max_tokens": 4000}
+PROMPTS, NAMES = [prompt(seed, 20) for seed in range(3)], ["plain", None, "head"]
+EXAMPLES = ROOT / "examples" / "python"
+
+
+@pytest.fixture(scope="module")
+def engine(base, adapters):
+    with Engine(base, **SMALL) as engine:
+        for name in ("plain", "head"):
+            engine.add_adapter(name=name, source=adapters[name])
+        yield engine
+
+
+def is_pefts(answer, given, oracle):
+    return models.distance(oracle, given, answer.token_ids, answer.logprobs) < 1e-4
+
+
+def stats(engine):
+    return engine._background.wait(lambda pod: asyncio.sleep(0, pod._loader.engine.stats))
+
+
+def test_each_prompt_is_answered_by_its_own_adapter_as_peft_would(engine, oracles):
+    answers = engine.generate(PROMPTS, adapter=NAMES, **GREEDY)
+    assert [(answer.index, answer.finish_reason) for answer in answers] == [
+        (n, "length") for n in range(3)
+    ]
+    assert all(map(is_pefts, answers, PROMPTS, [oracles[name] for name in NAMES]))
+    assert engine.generate([]) == []
+
+
+def test_streams_threads_and_tasks_all_get_the_same_answers(engine):
+    options = GREEDY | {"adapter": NAMES}
+    whole = [(a.text, a.token_ids) for a in engine.generate(PROMPTS, **options)]
+
+    def joined(parts):
+        by_prompt = [[part for part in parts if part.index == index] for index in range(3)]
+        return [
+            ("".join(p.text for p in own), [token for p in own for token in p.token_ids])
+            for own in by_prompt
+        ]
+
+    async def streamed():
+        return [part async for part in engine.stream_async(PROMPTS, **options)]
+
+    async def both():
+        return await asyncio.gather(engine.generate_async(PROMPTS, **options), streamed())
+
+    with ThreadPoolExecutor(2) as pool:
+        in_threads = pool.map(lambda _: list(engine.stream(PROMPTS, **options)), range(2))
+        assert [joined(parts) for parts in [*asyncio.run(both()), *in_threads]] == [whole] * 4
+
+
+def test_texts_chats_and_constraints_can_be_mixed(engine):
+    prompts = ["Once", [{"role": "user", "content": "Hello"}]]
+    answers = engine.generate(prompts, adapter="plain", choice=["yes", "no"])
+    assert all(answer.text in ("yes", "no") and answer.logprobs is None for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "error", "words"),
+    [
+        ("a text", {}, TypeError, "must be a list"),
+        ([1, 2], {}, TypeError, "each prompt"),
+        ([[{"role": "user"}]], {}, TypeError, "content"),
+        (["a"], {"adapter": 1}, TypeError, "adapter"),
+        (["a"], {"max_token": 1}, TypeError, "max_token"),
+        (["a"], {"max_tokens": 1.5}, TypeError, r"max_tokens must be int \| None"),
+        (["a"], {"stop": "end"}, TypeError, "stop"),
+        (["a"], {"adapter": "typo"}, ValueError, "typo"),
+        (["a"], {"adapter": NAMES}, ValueError, "3 names for 1"),
+        (["a"], {"temperature": float("nan")}, ValueError, "temperature"),
+        (["a"], {"max_tokens": 0}, ValueError, "max_tokens"),
+        (["a"], {"regex": "("}, ValueError, "regex"),
+        (["a"], {"json_schema": {"const": object()}}, ValueError, "json_schema"),
+        (["a"], {"regex": "a", "choice": ["a"]}, ValueError, "one constraint"),
+        (["a", [999]], {}, ValueError, "outside the vocabulary"),
+    ],
+)
+def test_a_wrong_argument_raises_in_the_caller_and_the_engine_goes_on(
+    engine, oracles, prompts, options, error, words
+):
+    with pytest.raises(error, match=words):
+        engine.generate(prompts, **options)
+    assert is_pefts(*engine.generate([[1]], **GREEDY), [1], oracles[None])
+
+
+def test_an_adapter_in_the_wrong_position_is_a_type_error(engine):
+    with pytest.raises(TypeError, match="positional"):
+        engine.generate(["a"], "plain")
+
+
+def test_a_refused_adapter_is_never_listed(engine, adapters, tmp_path):
+    def huge(tensors):
+        return {key: value * 1e30 for key, value in tensors.items()}
+
+    overflowing = models.edited(adapters["plain"], tmp_path / "a", tensors=huge)
+    for source, reason in ((tmp_path / "nowhere", "SourceNotFound"), (overflowing, "LoadFailed")):
+        with pytest.raises(Refusal, match=reason):
+            engine.add_adapter(name="bad", source=source)
+    with pytest.raises(ValueError, match="in use"):
+        engine.add_adapter(name="plain", source=adapters["head"])
+    assert engine.adapters == ["plain", "head"]
+
+
+def test_a_removed_adapter_finishes_its_answers_and_then_frees_its_memory(engine, adapters):
+    before = stats(engine).adapters_in_memory
+    for name in ("leaving", "twin"):
+        engine.add_adapter(name=name, source=adapters["rank1"])
+    engine.remove_adapter(name="twin")
+    parts = engine.stream([[1]], adapter="leaving", **GREEDY | {"max_tokens": 500})
+    next(parts)
+    engine.remove_adapter(name="leaving")
+    with pytest.raises(ValueError, match="no adapter 'leaving'"):
+        engine.generate([[1]], adapter="leaving")
+    assert len(list(parts)) == 499
+    eventually(lambda: stats(engine).adapters_in_memory == before)
+
+
+def test_closing_a_stream_or_cancelling_a_task_ends_its_answers(engine):
+    async def leave():
+        task = asyncio.create_task(engine.generate_async([[1]] * 40, **LONG))
+        parts = engine.stream_async([[2]] * 40, **LONG)
+        await anext(parts)
+        await parts.aclose()
+        task.cancel()
+
+    parts = engine.stream([[3]] * 40, **LONG)
+    next(parts)
+    asyncio.run(leave())
+    parts.close()
+    engine.generate([[1]], **GREEDY | {"max_tokens": 100})  # far fewer steps than they need
+    assert stats(engine).kv_blocks_used == 0
+
+
+def test_a_pod_is_told_how_far_each_choice_came_though_its_client_left(engine):
+    told = []
+
+    async def leave(pod):
+        holdings = SimpleNamespace(answering=contextlib.nullcontext)
+        generator = Generator(pod._loader.engine, pod._loader, holdings, lambda *a: told.append(a))
+        job = Job(prompts=[prompt(9, 20)], n=2, max_tokens=4000, ignore_eos=True)
+        async with contextlib.aclosing(generator.pieces("name", None, lambda _: job)) as pieces:
+            while (await anext(pieces)).index == 0:
+                pass
+
+    engine._background.wait(leave)
+    ((model, choices),) = told
+    assert model == "name" and all(0 < choice.generated_tokens < 4000 for choice in choices)
+    seen = [(c.is_first, len(c.prompt), c.cached_tokens, c.finish_reason) for c in choices]
+    assert seen == [(True, 20, 0, None), (False, 20, 16, None)]
+
+
+def test_a_base_that_cannot_be_loaded_says_why_and_leaves_no_process(tmp_path):
+    before = psutil.Process().children()
+    with pytest.raises(EngineError, match=r"config\.json"):
+        Engine(tmp_path)
+    with pytest.raises(TypeError, match=r"dtype.*bfloat16"):
+        Engine(tmp_path, dtype="int3")
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_closing_an_engine_fails_its_calls_instead_of_leaving_them_waiting(base):
+    with Engine(base, **SMALL) as engine:
+        parts = engine.stream([[1]] * 40, **LONG)
+        next(parts)
+    for call in (lambda: list(parts), lambda: engine.generate(["a"])):
+        with pytest.raises(EngineError, match="closed"):
+            call()
+
+
+def test_importing_the_package_imports_no_engine():
+    code = "import sys, lorafleet; print({'torch', 'pydantic'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_the_examples_run(example, base, adapters, tmp_path, capsys):
+    for folder in ("adapters", "python"):
+        (tmp_path / folder).mkdir()
+    for name, tiny in (("sql", "plain"), ("pirate", "head")):
+        models.edited(adapters[tiny], tmp_path / "adapters" / name)
+    copy = tmp_path / "python" / example.name
+    copy.write_text(example.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(base)))
+    runpy.run_path(copy)
+    printed = capsys.readouterr().out
+    assert "city" in json.loads(printed) if "json" in example.stem else "\nbase: " in printed
