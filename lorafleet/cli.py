@@ -74,6 +74,7 @@ def sidecar(
     admin_token_file: TokenFile = None,
     handover_seconds: Handover = 0,
     adapter_disk_bytes: AdapterDisk = None,
+    api_keys: ApiKeys = None,
     log_format: LogFormat = "text",
     access_log: AccessLog = True,
 ) -> None:
@@ -92,7 +93,7 @@ def sidecar(
         admin_token_file=admin_token_file,
         handover_seconds=handover_seconds,
         adapter_disk_bytes=adapter_disk_bytes,
-        door=DoorSettings(access_log=access_log),
+        door=DoorSettings(api_keys=api_keys or (), access_log=access_log),
     )
     run(lambda: sidecar.run(settings), log_format)
 

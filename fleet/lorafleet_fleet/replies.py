@@ -9,6 +9,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from lorafleet_fleet import logs
+from lorafleet_fleet.admin.messages import Base
 from lorafleet_fleet.web import ApiError
 
 T = TypeVar("T")
@@ -76,10 +77,18 @@ class EventStream(Response):
             await self._events.aclose()
 
 
-def model_list(parents: Mapping[str, str | None], created: int) -> dict[str, Any]:
-    """`parents` gives each adapter's base, and None for a base."""
+def model_list(bases: Mapping[str, Base], created: int) -> dict[str, Any]:
+    """`bases` has the base that is behind each name. The last three fields are vLLM's."""
     cards = [
-        {"id": name, "object": "model", "created": created, "owned_by": "lorafleet", "parent": base}
-        for name, base in parents.items()
+        {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "lorafleet",
+            "root": base.name if name in base.names else name,
+            "parent": None if name in base.names else base.served_name,
+            "max_model_len": base.max_model_len,
+        }
+        for name, base in bases.items()
     ]
     return {"object": "list", "data": cards}

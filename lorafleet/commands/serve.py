@@ -8,9 +8,11 @@ from typer import Argument, BadParameter, Context, Option
 from lorafleet.commands import options, vllm_flags
 from lorafleet.commands.options import count, size
 from lorafleet.commands.running import run
+from lorafleet_server.text.parsers import Parsers, ReasoningParser, ToolParser
 
 log = logging.getLogger(__name__)
 
+_BY_TEMPLATE = "[default: what the chat template shows]"
 EXAMPLE = (
     f"Example: lorafleet serve {options.DEFAULT_MODEL} --lora-modules sql=examples/adapters/sql"
 )
@@ -40,6 +42,8 @@ def serve(
         list[str] | None, Option(metavar="NAME=URI...", help="Adapters to load at the start.")
     ] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
+    tool_call_parser: Annotated[ToolParser | None, Option(help=_BY_TEMPLATE)] = None,
+    reasoning_parser: Annotated[ReasoningParser | None, Option(help=_BY_TEMPLATE)] = None,
     max_model_len: Annotated[
         int | None,
         Option(
@@ -82,6 +86,9 @@ def serve(
                 quantization=quantization,
                 served_model_names=served_model_name or [],
                 chat_template=chat_template,
+                parsers=Parsers(
+                    tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
+                ),
                 lora_modules=modules,
                 host=host,
                 port=port,

@@ -37,10 +37,8 @@ def create_app(
 
     def cards(names: Iterable[str]) -> dict[str, Any]:
         found = ((name, directory.table.get(name)) for name in names)
-        parents = {
-            n: to.base for n, to in found if to and (to.pods or directory.balancer.holders(to))
-        }
-        return model_list(parents, int(started))
+        served = ((n, to) for n, to in found if to and (to.pods or directory.balancer.holders(to)))
+        return model_list({name: to.base for name, to in served if to.base}, int(started))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -11,6 +11,7 @@ from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Split
 from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.replies import BASE_DIGEST
 from lorafleet_fleet.resource import CANARY_ERRORS
 from lorafleet_fleet.web import ApiError
 from lorafleet_router import table
@@ -80,7 +81,11 @@ class Directory:
                 del self._waits[wait]
 
     def names(self) -> Names:
-        routes = {name: to.route for name, to in self.table.items() if to.pods and to.base}
+        routes = {
+            name: to.route
+            for name, to in self.table.items()
+            if to.pods and to.digest != BASE_DIGEST
+        }
         canaries = {
             name: Split(
                 route=canary.route,

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from lorafleet_fleet.admin.messages import Route
+from lorafleet_fleet.admin.messages import Base, Route
 from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.replies import BASE_DIGEST
@@ -16,7 +16,7 @@ class Destination:
     digest: str
     pods: list[Member]  # those that have it pinned
     pool_pods: Collection[Member] = ()  # those that could take it
-    base: str | None = None  # the served name of an adapter's base
+    base: Base | None = None
     canary: "Destination | None" = None
     trial: str | None = None  # of a canary, as is its percent
     percent: int = 0
@@ -32,7 +32,9 @@ def build(
     """`bases` has the names that each pool served last, which outlasts a restart of its pods."""
     table: dict[str, Destination] = {}
     for name in sorted(pools, key=lambda name: (name != "default", name)):
-        base = Destination(name, BASE_DIGEST, list(pools[name].pods), pools[name].pods)
+        base = Destination(
+            name, BASE_DIGEST, list(pools[name].pods), pools[name].pods, pools[name].base
+        )
         for served_name in pools[name].base.names:
             table.setdefault(served_name, base)
     for adapter in sorted(adapters, key=lambda adapter: adapter.seniority):
@@ -56,4 +58,4 @@ def _destination(
 ) -> Destination:
     if (pool := pools.get(name)) is None or pool.base.fingerprint != fingerprint:
         return Destination(name, digest, [])
-    return Destination(name, digest, pool.holders(digest), pool.pods, pool.base.served_name)
+    return Destination(name, digest, pool.holders(digest), pool.pods, pool.base)

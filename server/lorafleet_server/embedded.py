@@ -109,7 +109,7 @@ async def embedded(
     name: str, revision: str | None, chat_template: str | None, settings: EngineSettings
 ) -> AsyncIterator[Embedded]:
     async with contextlib.AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(engine_process("%(message)s"))
+        engine = await stack.enter_async_context(engine_process())
         try:
             model = await in_own_thread(lambda: locate(name, revision))
             tokenizer, _ = await asyncio.gather(

@@ -21,11 +21,13 @@ from lorafleet_fleet import logs, web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.door import Door, DoorSettings
+from lorafleet_fleet.metrics import offer_metrics
 from lorafleet_server.api.admin_routes import admin_routes
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.api.load_routes import load_routes
 from lorafleet_server.api.loader import EngineLoader
+from lorafleet_server.api.metrics import PodMetrics
 from lorafleet_server.api.openai_routes import openai_routes
 from lorafleet_server.api.token_routes import token_routes
 from lorafleet_server.description import describe
@@ -82,10 +84,16 @@ async def run(settings: PodSettings) -> None:
             base,
             settings.adapter_disk_bytes,
             settings.served_model_names,
+            engine.limits.max_model_len,
         )
         refused = await _load_modules(holdings, pipeline, settings.lora_modules)
 
-        app, generator = web.create_app("lorafleet pod"), Generator(engine, loader, holdings)
+        metrics = PodMetrics(engine, holdings, settings.engine.max_num_seqs)
+        app, generator = (
+            web.create_app("lorafleet pod"),
+            Generator(engine, loader, holdings, metrics),
+        )
+        offer_metrics(app, metrics.registry, metrics.gauges)
         app.add_middleware(Door, settings.door, token)
         pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
         app.include_router(openai_routes(generator, pod_name, refused))

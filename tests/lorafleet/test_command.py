@@ -3,9 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from lorafleet import cli
 from support.control_plane import ROOT
 
 
@@ -16,10 +14,10 @@ def test_help_the_router_and_the_operator_import_no_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
-@pytest.mark.parametrize(("words", "problem"), [(["a"], "NAME=URI"), (["a=x", "a=y"], "repeats")])
-def test_lora_modules_must_be_distinct_pairs(words, problem):
-    result = CliRunner().invoke(cli.app, ["serve", "model", "--lora-modules", *words])
-    assert result.exit_code == 2 and problem in result.output
+def test_help_imports_nothing_heavy():
+    heavy = "{'fastapi', 'pydantic', 'aiohttp', 'numpy', 'kubernetes', 'huggingface_hub'}"
+    code = f"import sys, lorafleet.cli; print(*{heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -15,8 +16,8 @@ from transformers import AutoTokenizer
 
 from lorafleet.commands.options import DEFAULT_MODEL
 from support import models
-from support.control_plane import ROOT
-from support.processes import LORAFLEET, Server, eventually
+from support.control_plane import CHART, ROOT, TOOLS, manifest
+from support.processes import LORAFLEET, Process, Server, eventually, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,45 @@ def test_the_printed_request_can_be_pasted(up):
     command = re.search(r"^curl .*\n.*", up.log.read_text(), re.MULTILINE)[0]
     reply = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
     assert reply["choices"][0]["message"]["content"].startswith("SELECT")
+
+
+def test_prometheus_scrapes_it_takes_the_rules_and_answers_every_query(up, tmp_path):
+    def query(expression):
+        for variable, value in (("$__rate_interval", "1m"), ("$namespace", ".*")):
+            expression = expression.replace(variable, value)
+        reply = httpx.get(f"http://{address}/api/v1/query", params={"query": expression})
+        return [
+            s for s in reply.raise_for_status().json()["data"]["result"] if s["value"][1] != "NaN"
+        ]
+
+    address, files = f"127.0.0.1:{free_port()}", CHART / "files"
+    job = {"job_name": "up", "static_configs": [{"targets": [f"{up.host}:{up.port}"]}]}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "scrape_configs": [job],
+    }
+    (tmp_path / "config").write_text(
+        json.dumps(config | {"rule_files": [str(files / "alerts.yaml")]})
+    )
+    command = [TOOLS / "prometheus", "--config.file=config", f"--web.listen-address={address}"]
+    canary = {"source": {"uri": "./adapters/pirate"}, "percent": 50}
+    (up.examples / "split.yaml").write_text(
+        json.dumps(manifest("split", "./adapters/sql", canary=canary))
+    )
+    with Process(command, tmp_path / "prometheus.log", cwd=tmp_path) as prometheus:
+        eventually(lambda: "split: Ready" in up.log.read_text())
+        prometheus.wait_until(lambda: "ready to receive" in prometheus.log.read_text())
+        panels = json.loads((files / "dashboard.json").read_text())["panels"]
+        for target in (target for panel in panels for target in panel["targets"]):
+            eventually(lambda t=target: query(t["expr"]) or (ask(up, "split", "Hi") and None), 30)
+        (group,) = httpx.get(f"http://{address}/api/v1/rules").json()["data"]["groups"]
+        assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
+        for name in set(
+            re.findall(r"\b(?:lorafleet_|vllm:)\w+", (files / "alerts.yaml").read_text())
+        ):
+            assert query(name), name
+    (up.examples / "split.yaml").unlink()
+    eventually(lambda: "split" not in up.models())
 
 
 def test_status_finds_it_and_a_watch_follows_it(up):

@@ -131,6 +131,32 @@ async def test_requests_spread_and_a_client_that_leaves_reaches_the_pod(tmp_path
 
 
 @run
+async def test_a_request_keeps_its_id_to_the_pod_and_its_key_stays_with_the_router(tmp_path):
+    async def echoes(request):
+        return aioweb.json_response({k.lower(): v for k, v in request.headers.items()})
+
+    async with router(tmp_path, ScriptedPod(echoes, "one"), api_keys=["key"]) as client:
+        assert (await client.post("/v1/completions", json=ASK)).status_code == 401
+        for given in ("mine", "two words", "x" * 200):
+            headers = {"Authorization": "bearer key", "X-Request-Id": given}
+            reply = await client.post("/v1/responses", json=ASK, headers=headers)
+            assert reply.json()["x-request-id"] == reply.headers["X-Request-Id"]
+            assert (reply.headers["X-Request-Id"] == given) == (given == "mine")
+            assert "authorization" not in reply.json()
+
+
+@run
+async def test_tokenizing_goes_to_the_named_model_or_else_the_base(tmp_path):
+    scripted = ScriptedPod(fine, "one")
+    async with router(tmp_path, scripted) as client:
+        await client.post("/tokenize", json=ASK)
+        await client.post("/detokenize", json={"tokens": [1]})
+        assert (await client.get("/v1/models/sql")).json()["parent"] == "base"
+        assert (await client.get("/v1/models/acme/none")).status_code == 404
+    assert scripted.asked == ["one", "base"]
+
+
+@run
 async def test_nothing_but_a_known_model_is_forwarded(tmp_path):
     scripted = ScriptedPod(fine, "one")
     async with router(tmp_path, scripted) as client:

@@ -58,7 +58,7 @@ def tool(name, strict=None, **types):
 
 
 class Actor:
-    """The engine, the loader and the holdings. A model's name is a template's, and then
+    """The engine, loader, holdings and metrics. A model's name is a template's, and then
     `+special` or `+added` if the marks are to be tokens. A token that a mask forbids is a 500."""
 
     limits, has_stopped = Limits(models.VOCAB + len(MARKS), 4096), False
@@ -78,6 +78,9 @@ class Actor:
 
     def answering(self, _):
         return contextlib.nullcontext()
+
+    def request(self, *_):
+        return contextlib.nullcontext(lambda piece: None)
 
     async def tokenizer(self, name):
         return self._extended(name, self.base_tokenizer.parsers)
@@ -111,7 +114,7 @@ class Actor:
 @contextlib.contextmanager
 def acting(base):
     actor, app = Actor(base), web.create_app("actor")
-    app.include_router(openai_routes(Generator(actor, actor, actor), "pod", {}))
+    app.include_router(openai_routes(Generator(actor, actor, actor, actor), "pod", {}))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
     with web.bind("127.0.0.1", 0) as listener:
         listener.listen()

@@ -64,7 +64,7 @@ class ScriptedPod:
 
 
 @contextlib.asynccontextmanager
-async def router(folder, *pods, canary=None):
+async def router(folder, *pods, canary=None, api_keys=()):
     cluster = FolderCluster(folder)
     cluster.scan()
     cluster.adapters["sql"] = adapter(status=serving("sql", "one", canary))
@@ -78,7 +78,7 @@ async def router(folder, *pods, canary=None):
             cluster.members[number] = replace(pod(number, url=scripted.url), **scripted.member)
         listener = web.bind("127.0.0.1", 0)
         listener.listen()
-        task = asyncio.create_task(route(cluster, listener, None, DoorSettings()))
+        task = asyncio.create_task(route(cluster, listener, None, DoorSettings(api_keys=api_keys)))
         stack.push_async_callback(asyncio.wait, [task])
         stack.callback(task.cancel)
         async with httpx.AsyncClient(base_url=web.url_of(*listener.getsockname())) as client:

@@ -1,6 +1,14 @@
 """What pods, routers and the operator tell each other. Unknown fields pass, for upgrades."""
 
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Self
+
 from pydantic import BaseModel
+
+from lorafleet_adapters.base import BaseDescription
 
 
 class Report(BaseModel):
@@ -20,6 +28,20 @@ class Base(BaseModel):
     fingerprint: str
     description_hash: str
     aliases: list[str] = []
+    max_model_len: int | None = None
+
+    @classmethod
+    def of(cls, base: BaseDescription, aliases: Sequence[str], max_model_len: int | None) -> Self:
+        # The served name plays no part in validation, so a new one fetches nothing again.
+        described = json.dumps(dataclasses.asdict(base) | {"served_name": ""}, sort_keys=True)
+        return cls(
+            name=base.name,
+            served_name=base.served_name,
+            fingerprint=base.fingerprint,
+            description_hash=hashlib.sha256(described.encode()).hexdigest()[:16],
+            aliases=[name for name in aliases if name != base.served_name],
+            max_model_len=max_model_len,
+        )
 
     @property
     def names(self) -> list[str]:

@@ -1,14 +1,11 @@
 """The routes by which the operator and the routers see and change what a pod holds."""
 
-import dataclasses
-import hashlib
-import json
 import uuid
 
 from fastapi import APIRouter
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_fleet.admin.messages import Activity, Base, Inventory, Pin, PinRequest
+from lorafleet_fleet.admin.messages import Activity, Inventory, Pin, PinRequest
 from lorafleet_fleet.admin.routes import Digest, admin_router, offer_artifacts, offer_report
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_server.api.holdings import Holdings
@@ -16,21 +13,12 @@ from lorafleet_server.api.holdings import Holdings
 
 def admin_routes(holdings: Holdings, token: AdminToken) -> APIRouter:
     admin, boot_id = admin_router(token), uuid.uuid4().hex
-    # The served name plays no part in validation, so a new one fetches nothing again.
-    described = json.dumps(dataclasses.asdict(holdings.base) | {"served_name": ""}, sort_keys=True)
-    base = Base(
-        name=holdings.base.name,
-        served_name=holdings.base.served_name,
-        aliases=holdings.base_names[1:],
-        fingerprint=holdings.base.fingerprint,
-        description_hash=hashlib.sha256(described.encode()).hexdigest()[:16],
-    )
 
     def inventory() -> Inventory:
         return Inventory(
             boot_id=boot_id,
             version=holdings.changes.count,
-            base=base,
+            base=holdings.summary,
             pins={digest: Pin(names=names) for digest, names in holdings.pins.items()},
             free_bytes=holdings.free_bytes,
         )

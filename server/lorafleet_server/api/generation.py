@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.api.loader import EngineLoader
+from lorafleet_server.api.metrics import PodMetrics
 from lorafleet_server.engine.client import EngineClient
 from lorafleet_server.engine.request import EngineError, InvalidRequest
-from lorafleet_server.text.choices import Choice, generate
+from lorafleet_server.text.choices import generate
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.preparation import prepare
 from lorafleet_server.text.tokenizer import Tokenizer
@@ -22,9 +23,7 @@ class Generator:
     engine: EngineClient
     loader: EngineLoader
     holdings: Holdings
-    # Told the model's name and the choices of each request that reached the engine, however it
-    # ended. A choice that was cancelled or failed has no finish reason.
-    on_finished: Callable[[str, Sequence[Choice]], None] = lambda model, choices: None
+    metrics: PodMetrics
 
     async def pieces(
         self, model: str, digest: str | None, plan: Callable[[Tokenizer], Job]
@@ -34,12 +33,11 @@ class Generator:
             tokenizer = await self.loader.tokenizer(digest)
             job = await asyncio.to_thread(plan, tokenizer)  # it may run the chat template
             choices = await prepare(job, tokenizer, digest, self.engine.limits)
-            try:
+            with self.metrics.request(model, choices) as note:
                 async with contextlib.aclosing(generate(self.engine, choices)) as pieces:
                     async for piece in pieces:
+                        note(piece)
                         yield piece
-            finally:
-                self.on_finished(model, choices)
 
     @contextlib.contextmanager
     def answering(self, digest: str | None) -> Iterator[None]:

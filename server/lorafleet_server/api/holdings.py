@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import shutil
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,8 +21,9 @@ from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.store import Store
+from lorafleet_fleet import logs
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.messages import PinRequest, Usage
+from lorafleet_fleet.admin.messages import Base, PinRequest, Usage
 from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.replies import BASE_DIGEST, DIGEST_HEADER
 from lorafleet_fleet.web import ApiError
@@ -53,11 +55,14 @@ class Holdings:
         base: BaseDescription,
         disk_bytes: int | None,
         aliases: Sequence[str] = (),
+        max_model_len: int | None = None,
     ) -> None:
         self.loader = loader
         self.store = store
         self.base = base
-        self.base_names = list(dict.fromkeys([base.served_name, *aliases]))
+        self.summary = Base.of(base, aliases, max_model_len)
+        self.loads: Counter[str] = Counter(ok=0)  # by outcome
+        self.load_seconds = 0.0
         self.changes = Changes()  # to the inventory
         self.activity = Changes()  # to the requests, the cache or the memory
         self.requests = 0
@@ -81,18 +86,22 @@ class Holdings:
     def names(self) -> dict[str, str]:
         return {name: digest for digest, names in self.pins.items() for name in names} | self.loaded
 
+    def models(self) -> dict[str, Base]:
+        return dict.fromkeys([*self.summary.names, *self.names()], self.summary)
+
     def offers(self, digest: str) -> bool:
         return digest in self.pins or digest in self.cached or digest in self.loaded.values()
 
     async def resolve(self, name: str, request: Request, why_not: str = "") -> str | None:
         """The digest that a request is for, or None for the base."""
+        logs.note(model=name[:300])
         # The router has resolved the name already; this pod's own names may lag.
         if digest := request.headers.get(DIGEST_HEADER):
             await self._peers.token.require(request)
             if digest != BASE_DIGEST and not self.offers(digest):
                 raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.")
             return None if digest == BASE_DIGEST else digest
-        if name in self.base_names:
+        if name in self.summary.names:
             return None
         if digest := self.names().get(name):
             return digest
@@ -101,6 +110,7 @@ class Holdings:
     @contextlib.contextmanager
     def answering(self, digest: str | None) -> Iterator[None]:
         """Counts a request, and keeps its adapter. Enter it with no await after `resolve`."""
+        logs.note(digest=digest or BASE_DIGEST)
         self.requests += 1
         self.activity.notify()
         try:
@@ -117,7 +127,7 @@ class Holdings:
     ) -> None:
         """In place, the name moves only once the new adapter has answered."""
         taken = name in self.names() and not (inplace and name in self.loaded)
-        if taken or name in self.base_names or name in self._names_loading:
+        if taken or name in self.summary.names or name in self._names_loading:
             remedy = "Set load_inplace" if name in self.loaded and not inplace else "Choose another"
             message = f"the name {name!r} is in use. {remedy}."
             raise Refusal(Reason.NAME_CONFLICT, message)
@@ -193,7 +203,17 @@ class Holdings:
                 raise Refusal(Reason.INSUFFICIENT_CAPACITY, message)
             if not self.offers(digest):
                 self._sizes[digest] = size
-                await self.loader.add(digest, path)
+                await self._add(digest, path)
+
+    async def _add(self, digest: str, path: Path) -> None:
+        begun = time.monotonic()
+        try:
+            await self.loader.add(digest, path)
+        except Refusal as refusal:
+            self.loads[refusal.reason] += 1
+            raise
+        self.loads["ok"] += 1
+        self.load_seconds += time.monotonic() - begun
 
     def _keep_cached(self, digest: str) -> None:
         if timer := self.cached.pop(digest, None):

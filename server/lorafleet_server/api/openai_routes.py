@@ -35,8 +35,7 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
 
     @routes.get("/models")
     async def models() -> dict[str, Any]:
-        base = holdings.base.served_name
-        return model_list({base: None, **dict.fromkeys(holdings.names(), base)}, started)
+        return model_list(holdings.models(), started)
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Any:

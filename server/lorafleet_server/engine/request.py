@@ -56,6 +56,7 @@ class Output:
     finish_reason: str | None = None
     cached_tokens: int = 0
     prompt_logprobs: Sequence[Token] = ()  # with the first token
+    queue_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ class Stats:
     kernels: str
     running: int
     waiting: int
+    preemptions: int
+    kv_blocks: int
     kv_blocks_used: int
+    cold_starts: int
+    evictions: int
     adapters_in_memory: int
     adapter_bytes_used: int
     adapter_bytes: int

@@ -33,6 +33,7 @@ class Residency:
     ) -> None:
         modules = len(decoder.weights.module_numbers)
         device, dtype = decoder.kernels.device, decoder.kernels.dtype
+        self.cold_starts = self.evictions = 0
         self._decoder = decoder
         self._on_progress = on_progress
         self._arena = Arena(budget_bytes // dtype.itemsize)
@@ -120,6 +121,7 @@ class Residency:
         if (offsets := self._make_room(sizes)) is None:
             return None
         del self._layouts[digest]
+        self.cold_starts += 1
         by_piece = dict(zip(layout.sizes, offsets, strict=True))
         bound = self._filler.submit(
             bind.fill, self.weights.arena, by_piece, self._paths[digest], layout, self._decoder
@@ -144,6 +146,7 @@ class Residency:
             if (oldest := next(idle, None)) is None:
                 return None
             self._evict(oldest)
+            self.evictions += 1
         return offsets
 
     def _evict(self, digest: str) -> None:

@@ -1,5 +1,6 @@
 """Chooses each step's tokens: running requests first, then those that wait. No tensors here."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -103,7 +104,16 @@ class Scheduler:
                 continue
             sequence.tokens.append(token.id)
             reason, scored = sequence.finish_reason, tuple(sequence.scored)
-            outputs.append(Output(sequence.request.id, token, reason, sequence.cached, scored))
+            outputs.append(
+                Output(
+                    sequence.request.id,
+                    token,
+                    reason,
+                    sequence.cached,
+                    scored,
+                    sequence.queue_seconds,
+                )
+            )
             sequence.scored.clear()
             sequence.mask = None
             regime = self._regime(len(sequence.request.prompt), len(sequence.tokens))
@@ -169,6 +179,7 @@ class Scheduler:
             return False
         sequence.blocks = self.blocks.allocate(new, shared)
         sequence.computed = len(shared) * BLOCK_TOKENS
+        sequence.queue_seconds = sequence.queue_seconds or time.monotonic() - sequence.arrived
         if len(sequence.tokens) == len(sequence.request.prompt):
             sequence.cached = sequence.computed
         self.waiting.remove(sequence)

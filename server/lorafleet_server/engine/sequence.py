@@ -1,6 +1,7 @@
 """A request's progress through the engine. No tensors here."""
 
 import random
+import time
 from array import array
 
 from lorafleet_kernels.tables import BLOCK_TOKENS
@@ -16,6 +17,8 @@ class Sequence:
         self.regime = regime  # of the rotary angles that its keys are computed with
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache gave
+        self.arrived = time.monotonic()
+        self.queue_seconds = 0.0  # until it was first scheduled
         self.blocks: list[int] = []
         self.keys: list[bytes] = []
         self.holds_adapter = False

@@ -61,8 +61,7 @@ class Forwarder:
 
         @routes.get("/v1/models")
         async def models() -> dict[str, Any]:
-            base = self._holdings.base.served_name
-            return model_list({base: None, **dict.fromkeys(self._holdings.names(), base)}, started)
+            return model_list(self._holdings.models(), started)
 
         @routes.post("/v1/completions")
         @routes.post("/v1/chat/completions")

@@ -36,6 +36,8 @@ class Choice:
         self.prompt_logprobs: Sequence[Token] = ()
         self.cached_tokens = 0
         self.generated_tokens = 0
+        self.max_tokens = sampling.max_tokens
+        self.queue_seconds = 0.0
         self.finish_reason: str | None = None
         self._job = job
         self._tokenizer = tokenizer
@@ -77,7 +79,7 @@ class Choice:
         may_stop = self.generated_tokens >= job.min_tokens
         text = self._reader.add(data, reason is not None, may_stop)
         self.generated_tokens += token is not None
-        self.cached_tokens = output.cached_tokens
+        self.cached_tokens, self.queue_seconds = output.cached_tokens, output.queue_seconds
         self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
         self.finish_reason = "length" if not token else "stop" if self._reader.stopped else reason
         own_token = ended_by if ended_by is not None and ended_by in job.stop_token_ids else None

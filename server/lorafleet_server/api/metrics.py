@@ -1,0 +1,216 @@
+"""A pod's metrics: vLLM's, under its names and with its buckets, and tokens by adapter."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from lorafleet_fleet import logs
+from lorafleet_fleet.metrics import Expiry
+from lorafleet_kernels.tables import BLOCK_TOKENS
+from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.engine.client import EngineClient
+from lorafleet_server.text.choices import Choice
+from lorafleet_server.text.job import Piece
+
+# fmt: off
+_PHASE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60,
+          120, 240, 480, 960, 1920, 7680)
+_FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10,
+          20, 40, 80, 160, 640, 2560)
+_GAP = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10,
+        20, 40, 80)
+# fmt: on
+_KINDS = ("prompt", "cached", "generated")
+
+
+class PodMetrics:
+    def __init__(self, engine: EngineClient, holdings: Holdings, max_sequences: int) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+        self._engine = engine
+        self._holdings = holdings
+        self._max_sequences = max_sequences
+        self._labels = labels = {"model_name": holdings.base.served_name, "engine": "0"}
+        self._under_way: list[tuple[str, Sequence[Choice]]] = []
+        self._expiry: Expiry[str] = Expiry()
+        longest = engine.limits.max_model_len
+        lengths = [n for power in range(8) for m in (1, 2, 5) if (n := m * 10**power) <= longest]
+        histograms = {
+            "time_to_first_token_seconds": _FIRST,
+            "inter_token_latency_seconds": _GAP,
+            "request_time_per_output_token_seconds": _GAP,
+            "e2e_request_latency_seconds": _PHASE,
+            **{
+                f"request_{p}_time_seconds": _PHASE
+                for p in ("queue", "prefill", "decode", "inference")
+            },
+            **{
+                f"request_{k}_tokens": lengths
+                for k in ("prompt", "generation", "max_num_generation", "params_max")
+            },
+            "request_params_n": (1, 2, 5, 10, 20),
+        }
+        self._observe = {
+            name: prometheus.Histogram(
+                f"vllm:{name}", "As in vLLM.", labels, buckets=buckets, registry=registry
+            )
+            .labels(**labels)
+            .observe
+            for name, buckets in histograms.items()
+        }
+        self._count = {
+            name: prometheus.Counter(f"vllm:{name}", "As in vLLM.", labels, registry=registry)
+            .labels(**labels)
+            .inc
+            for name in (
+                "prompt_tokens",
+                "generation_tokens",
+                "prefix_cache_queries",
+                "prefix_cache_hits",
+            )
+        }
+        ends = prometheus.Counter(
+            "vllm:request_success", "As in vLLM.", [*labels, "finished_reason"], registry=registry
+        )
+        self._ends = {
+            r: ends.labels(**labels, finished_reason=r)
+            for r in ("stop", "length", "abort", "error")
+        }
+        self._tokens = prometheus.Counter(
+            "lorafleet_tokens", "What replies give as usage.", ["model", "kind"], registry=registry
+        )
+
+    @contextlib.contextmanager
+    def request(self, model: str, choices: Sequence[Choice]) -> Iterator[Callable[[Piece], None]]:
+        """Gives what to call with each piece. The request is counted however it ends."""
+        begun = time.monotonic()
+        firsts: dict[int, float] = {}
+        lasts: dict[int, float] = {}
+        by_index = {choice.index: choice for choice in choices}
+
+        def note(piece: Piece) -> None:
+            now, choice = time.monotonic(), by_index[piece.index]
+            if piece.index in firsts:
+                self._observe["inter_token_latency_seconds"](now - lasts[piece.index])
+            else:
+                firsts[piece.index] = now
+                self._began(choice, now - begun)
+            lasts[piece.index] = now
+            self._count["generation_tokens"](piece.token is not None)
+            if piece.finish_reason:
+                self._ended(choice, firsts[piece.index] - begun, now - begun)
+
+        self._under_way.append(entry := (model, choices))
+        failed = False
+        try:
+            yield note
+        except Exception:
+            failed = True
+            raise
+        finally:
+            self._under_way.remove(entry)
+            for choice in choices:
+                self._ends[choice.finish_reason or ("error" if failed else "abort")].inc()
+            if not failed:
+                self._bill(model, choices)
+
+    async def gauges(self) -> list[Metric]:
+        stats, labels = self._engine.stats, self._labels
+        names = self._holdings.models()
+        for name in names:  # from zero, or a rate would miss the first request
+            self._expiry.touch(name)
+            for kind in _KINDS:
+                self._tokens.labels(name, kind)
+        for name in self._expiry.take_expired(names):
+            self._tokens.remove_by_labels({"model": name})
+        cache = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(stats.kv_blocks)}
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        loads = counter("lorafleet_loads", "Adapters bound and probed.", labels=["outcome"])
+        for outcome, count in self._holdings.loads.items():
+            loads.add_metric([outcome], count)
+        return [
+            loads,
+            counter("lorafleet_load_seconds", "Of those that worked.", self._holdings.load_seconds),
+            _labelled(gauge, "vllm:num_requests_running", stats.running, labels),
+            _labelled(gauge, "vllm:num_requests_waiting", stats.waiting, labels),
+            _labelled(
+                gauge, "vllm:kv_cache_usage_perc", stats.kv_blocks_used / stats.kv_blocks, labels
+            ),
+            _labelled(gauge, "vllm:cache_config_info", 1, cache | {"engine": "0"}),
+            _labelled(gauge, "vllm:lora_requests_info", time.time(), self._adapters_in_use()),
+            _labelled(counter, "vllm:num_preemptions", stats.preemptions, labels),
+            counter("lorafleet_cold_starts", "Adapters read into memory.", stats.cold_starts),
+            counter("lorafleet_evictions", "Adapters pushed out of memory.", stats.evictions),
+            gauge("lorafleet_adapters_in_memory", "Adapters.", stats.adapters_in_memory),
+            gauge("lorafleet_adapter_memory_used_bytes", "By adapters.", stats.adapter_bytes_used),
+            gauge(
+                "lorafleet_adapter_memory_bytes", "The budget for adapters.", stats.adapter_bytes
+            ),
+        ]
+
+    def _began(self, choice: Choice, seconds: float) -> None:
+        self._observe["time_to_first_token_seconds"](seconds)
+        if choice.is_first:
+            self._count["prompt_tokens"](len(choice.prompt))
+            self._count["prefix_cache_queries"](len(choice.prompt))
+            self._count["prefix_cache_hits"](choice.cached_tokens)
+
+    def _ended(self, choice: Choice, to_first: float, to_last: float) -> None:
+        queued = min(choice.queue_seconds, to_first)
+        for name, value in {
+            "e2e_request_latency_seconds": to_last,
+            "request_queue_time_seconds": queued,
+            "request_prefill_time_seconds": to_first - queued,
+            "request_decode_time_seconds": to_last - to_first,
+            "request_inference_time_seconds": to_last - queued,
+            "request_time_per_output_token_seconds": (to_last - to_first)
+            / max(1, choice.generated_tokens - 1),
+            "request_prompt_tokens": len(choice.prompt),
+            "request_generation_tokens": choice.generated_tokens,
+            "request_params_max_tokens": choice.max_tokens,
+        }.items():
+            self._observe[name](value)
+
+    def _bill(self, model: str, choices: Sequence[Choice]) -> None:
+        prompts = [c for c in choices if c.is_first and (c.generated_tokens or c.finish_reason)]
+        generated = [choice.generated_tokens for choice in choices]
+        counts = (
+            sum(len(c.prompt) for c in prompts),
+            sum(c.cached_tokens for c in prompts),
+            sum(generated),
+        )
+        self._observe["request_max_num_generation_tokens"](max(generated))
+        self._observe["request_params_n"](len(choices) / sum(c.is_first for c in choices))
+        if not model.startswith("sha256:"):  # which is how the operator asks its checks
+            self._expiry.touch(model)
+            logs.note(**{f"{kind}_tokens": n for kind, n in zip(_KINDS, counts, strict=True)})
+            for kind, count in zip(_KINDS, counts, strict=True):
+                self._tokens.labels(model, kind).inc(count)
+
+    def _adapters_in_use(self) -> dict[str, str]:
+        def names(begun: bool) -> str:
+            found = {
+                model
+                for model, choices in self._under_way
+                if any(choice.generated_tokens for choice in choices) == begun
+            }
+            return ",".join(sorted(found.difference(self._holdings.summary.names)))
+
+        return {
+            "max_lora": str(self._max_sequences),
+            "running_lora_adapters": names(True),
+            "waiting_lora_adapters": names(False),
+        }
+
+
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    value: float,
+    labels: dict[str, str],
+) -> Metric:
+    metric = kind(name, "As in vLLM.", labels=list(labels))
+    metric.add_metric(list(labels.values()), value)
+    return metric

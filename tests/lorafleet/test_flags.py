@@ -1,0 +1,194 @@
+"""The command lines that vLLM's users type."""
+
+import json
+import shutil
+import subprocess
+
+import openai
+import pytest
+from typer.testing import CliRunner
+
+from lorafleet import cli
+from lorafleet_server import pod as pod_module
+from lorafleet_server.engine.budget import spare_device_bytes
+from support import models
+from support.models import answers_as
+from support.processes import LORAFLEET, Server, eventually, traffic
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """What a command line asks of the pod, or else what it prints."""
+    found = []
+
+    async def run(settings):
+        found.append(settings)
+
+    def parse(line, *more):
+        result = CliRunner().invoke(cli.app, ["serve", *line.split(), *more])
+        return found.pop() if result.exit_code == 0 else result.output
+
+    monkeypatch.setattr(pod_module, "run", run)
+    monkeypatch.setattr("lorafleet_fleet.logs.configure", lambda _: None)
+    return parse
+
+
+@pytest.mark.parametrize("dash", "-_")
+def test_flags_take_dashes_or_underscores_and_vllms_values(settings, dash):
+    flags = {
+        "max-model-len": "8K",
+        "max-num-seqs": "7",
+        "max-num-batched-tokens": "1.5k",
+        "gpu-memory-utilization": "0.5",
+        "served-model-name": "a_b c-d",
+        "api-key": "k_1 k_2",
+        "lora-modules": "x_y=org/a_b/ z=./b=c",
+        "max-lora-rank": "64",
+    }
+    line = " ".join(f"--{flag.replace('-', dash)} {value}" for flag, value in flags.items())
+    found = settings(f"--model org/a_b --enable{dash}lora {line} --dtype=half -q awq -tp 1")
+    engine = found.engine
+    assert (engine.max_model_len, engine.max_num_seqs, engine.max_num_batched_tokens) == (
+        8192,
+        7,
+        1500,
+    )
+    assert (engine.dtype, engine.gpu_memory_utilization, found.quantization) == (
+        "float16",
+        0.5,
+        "awq",
+    )
+    assert (found.model, found.served_model_names) == ("org/a_b", ["a_b", "c-d"])
+    assert found.lora_modules == {"x_y": "org/a_b/", "z": "./b=c"}
+    assert found.door.api_keys == ["k_1", "k_2"]
+
+
+def test_the_model_may_follow_its_adapters_and_auto_is_the_default_length(settings):
+    found = settings("--lora-modules a=x b=y org/m --max-model-len -1")
+    assert (found.model, list(found.lora_modules)) == ("org/m", ["a", "b"])
+    assert found.engine.max_model_len is None
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "name one model"),
+        ("a --model b", "name one model"),
+        ("m --lora-modules a", "NAME=URI"),
+        ("m --lora-modules a=x a=y", "repeats"),
+        ('m --lora-modules {"name":"a"}', "`name`, `path`"),
+        ('m --lora-modules {"name":"a","path":"b","pth":1}', "`name`, `path`"),
+        ("m --tensor-parallel-size 2", "only 1"),
+        ("m --kv-cache-dtype=fp8", "only auto"),
+        ("m --max-loras --enforce-eager", "needs a value"),
+        ("m --max-model-len 1.5", "above 0"),
+        ("m --max-model-len 0k", "above 0"),
+        ("m --api-key=", "empty"),
+        ("m --speculative-config {}", "No such option"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_named(settings, line, words):
+    assert words in settings(line)
+
+
+def test_a_gpus_share_includes_the_weights_and_never_exceeds_what_is_free():
+    gib = 1 << 30
+    assert spare_device_bytes(63 * gib, 80 * gib, 16 * gib, 0.5) == 20 * gib
+    assert spare_device_bytes(10 * gib, 80 * gib, 16 * gib, 0.9) == 6 * gib
+
+
+def test_every_commands_help_has_an_example():
+    for command in cli.app.registered_commands:
+        name = command.callback.__name__
+        assert f"Example: lorafleet {name} " in CliRunner().invoke(cli.app, [name, "--help"]).output
+
+
+@pytest.fixture(scope="module")
+def pod(base, adapters, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flags")
+    weights = shutil.copytree(base, folder / "weights", ignore=shutil.ignore_patterns("tokenizer*"))
+    as_json = json.dumps(
+        {"name": "two", "path": str(adapters["rank65"]), "base_model_name": "base"}
+    )
+    command = [
+        *("serve", "--model", weights, "--tokenizer", base, "--served_model_name", "base", "alias"),
+        *("--enable-lora", "--max-loras", 1, "--max_lora_rank=16", "--max-cpu-loras", 2),
+        *(
+            "--lora-modules",
+            f"one={adapters['plain']}",
+            as_json,
+            "--enforce-eager",
+            "--enable_lora",
+        ),
+        *("--trust-remote-code", "--api-key", "unused", "--log-format", "json"),
+    ]
+    with Server(command, folder / "pod.log", token="unused") as server:
+        yield server.wait_ready()
+
+
+def logged(pod):
+    return [json.loads(line) for line in pod.log.read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_a_vllm_command_line_serves_and_says_once_what_it_does_not_need(pod, oracles):
+    assert pod.models() == {"base", "alias", "one", "two"}
+    for name, oracle in (("alias", None), ("one", "plain"), ("two", "rank65")):
+        assert answers_as(pod.client, name, oracles[oracle])
+    assert [
+        line["message"].split()[0] for line in logged(pod) if "not needed" in line["message"]
+    ] == [
+        *("--enable-lora", "--max-loras", "--max-lora-rank", "--max-cpu-loras"),
+        *("--enforce-eager", "--trust-remote-code"),
+    ]
+
+
+@pytest.mark.slow
+def test_the_api_key_guards_v1_and_not_the_probes(pod):
+    with pytest.raises(openai.AuthenticationError, match="needs an API key"):
+        pod.client.with_options(api_key="wrong").models.list()
+    for path, status in (("/v1/models", 401), ("/health", 200), ("/metrics", 200)):
+        assert pod.http.get(path, headers={"Authorization": b"\xff"}).status_code == status
+
+
+@pytest.mark.slow
+def test_a_requests_log_line_has_its_id_and_tokens_and_not_its_prompt(pod):
+    body = {"model": "one", "prompt": "my secret", "max_tokens": 3, "ignore_eos": True}
+    reply = pod.http.post("/v1/completions", json=body, headers={"X-Request-Id": 'a"1'})
+    (line,) = eventually(lambda: [x for x in logged(pod) if x.get("request_id") == 'a"1'])
+    assert reply.headers["X-Request-Id"] == 'a"1' and "my secret" not in pod.log.read_text()
+    assert (line["status"], line["model"], line["generated_tokens"]) == (200, "one", 3)
+    assert line["prompt_tokens"] == reply.json()["usage"]["prompt_tokens"]
+    assert line["digest"] == reply.headers["X-Lorafleet-Digest"]
+
+
+@pytest.mark.slow
+def test_load_inplace_swaps_under_traffic_and_a_bad_one_changes_nothing(
+    pod, adapters, oracles, tmp_path
+):
+    def load(folder, name="swap", **more):
+        body = {"lora_name": name, "lora_path": str(folder), **more}
+        return pod.http.post("/v1/load_lora_adapter", json=body).status_code
+
+    def answer():
+        body = {"model": "swap", "prompt": [1, 2], "max_tokens": 20, "temperature": 0}
+        reply = pod.http.post("/v1/completions", json=body).raise_for_status()
+        return reply.headers["X-Lorafleet-Digest"], reply.json()["choices"][0]["text"]
+
+    broken = models.edited(adapters["plain"], tmp_path / "broken", config={"r": 5})
+    assert load(adapters["rank1"], load_inplace=True) == 200
+    held = pod.engine()["adapters_in_memory"]
+    with traffic(answer) as answers:
+        assert [load(adapters["regex"]), load(adapters["regex"], load_inplace=True)] == [400, 200]
+        assert [load(where, load_inplace=True) for where in (broken, tmp_path / "no")] == [400, 404]
+        assert load(adapters["regex"], "alias", load_inplace=True) == 400
+        assert answers_as(pod.client, "swap", oracles["regex"])
+    assert len(set(answers)) == len(dict(answers)) == 2  # each digest gave one text
+    eventually(lambda: pod.engine()["adapters_in_memory"] == held)
+
+
+@pytest.mark.slow
+def test_quantization_must_be_the_checkpoints(base):
+    command = [*LORAFLEET, "serve", base, "--port=0", "--quantization", "awq_marlin"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "the checkpoint is not quantised" in done.stderr
