@@ -313,7 +313,7 @@ def test_a_pod_whose_engine_dies_says_so_and_exits(base, tmp_path):
         body = ENDLESS | {"model": "base", "stream": True}
         with doomed.http.stream("POST", "/v1/completions", json=body) as reply:
             engine.kill()
-            assert b"engine_error" in reply.read()
+            assert b"engine_stopped" in reply.read()
         assert doomed.popen.wait(30) == 1
 
 

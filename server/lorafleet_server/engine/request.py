@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lorafleet_adapters.refusal import Refusal
 
@@ -41,16 +42,15 @@ class Request:
     urgent: bool = False  # a probe, which must not wait behind a queue
 
 
-@dataclass(frozen=True)
-class Token:
+# Tuples, since a step makes and pickles one of each for every request.
+class Token(NamedTuple):
     id: int
     logprob: float | None = None
-    alternatives: list[tuple[int, float]] = field(default_factory=list)
+    alternatives: Sequence[tuple[int, float]] = ()
     rank: int | None = None  # of a prompt's token, where the likeliest has 1
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     request: int
     token: Token
     finish_reason: str | None = None

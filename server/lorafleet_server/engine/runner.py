@@ -34,9 +34,9 @@ class Runner:
         ends = dict(zip(batch, itertools.accumulate(batch.values()), strict=True))
         # How many of each one's last rows need logits: one to sample from, or more for a prompt's.
         wanted = {
-            s: min(count, s.computed + count - s.first_logits)
+            s: count if count < due else due
             for s, count in batch.items()
-            if s.computed + count > s.first_logits
+            if (due := s.computed + count - s.first_logits) > 0
         }
         kept = [row for s, count in wanted.items() for row in range(ends[s] - count, ends[s])]
         rows = [
