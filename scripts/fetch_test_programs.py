@@ -12,6 +12,7 @@ PACKAGES = [
     "kubernetes-client 1.34.*",
     "kubernetes-helm 4.*",
     "seaweedfs 4.*",
+    "ccache",
     "crane",
     "oras",
     "prometheus",

@@ -134,7 +134,8 @@ def url_of(host: str, port: int) -> str:
 
 def bind(host: str, port: int) -> socket.socket:
     """Takes the port now, to fail early. Connections are refused until `serving` begins."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # or asyncio leaves Nagle on
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))

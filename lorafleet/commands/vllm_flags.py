@@ -120,7 +120,11 @@ def _from_json(entry: str) -> tuple[str, str]:
         fields = json.loads(entry)
         name, path = fields.pop("name"), fields.pop("path")
         fields.pop("base_model_name", None)  # vLLM only shows it, and the tensors are checked
-        if not fields and isinstance(name, str) and isinstance(path, str):
+        if (
+            fields in ({}, {"is_3d_lora_weight": False})
+            and isinstance(name, str)
+            and isinstance(path, str)
+        ):
             return name, path
     except (ValueError, KeyError):
         pass

@@ -68,6 +68,14 @@ def job_of(
     if len(names) != len(prompts):
         raise ValueError(f"adapter has {len(names)} names for {len(prompts)} prompts.")
     given: dict[str, Any] = copy.deepcopy({k: v for k, v in options.items() if v is not None})
+    # The engine's process could not unpickle the caller's own subclass of int, such as an enum.
+    given |= {
+        name: _plain(value) for name, value in given.items() if isinstance(value, int | float)
+    }
+    if "logit_bias" in given:
+        given["logit_bias"] = {
+            int(token): float(bias) for token, bias in given["logit_bias"].items()
+        }
     kinds = [kind for kind in ("json_schema", "regex", "choice") if kind in given]
     if len(kinds) > 1:
         raise ValueError(f"An answer can have one constraint, not {' and '.join(kinds)}.")
@@ -79,6 +87,16 @@ def job_of(
     return Job(prompts=[_prompt(prompt, variables) for prompt in prompts], **given), names
 
 
+def _plain(number: float) -> float:
+    return (
+        number
+        if isinstance(number, bool)
+        else int(number)
+        if isinstance(number, int)
+        else float(number)
+    )
+
+
 def _prompt(prompt: Any, variables: Mapping[str, Any]) -> str | list[int] | Chat:
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         if variables:
@@ -87,4 +105,6 @@ def _prompt(prompt: Any, variables: Mapping[str, Any]) -> str | list[int] | Chat
     for message in prompt:
         if not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise TypeError(f"A message needs a role and a content as text, not {message!r:.80}.")
+        if message["role"] == "tool" or message.get("tool_calls"):
+            raise ValueError("Tool calls and their results are only in the HTTP API.")
     return Chat(messages=copy.deepcopy(prompt), template_kwargs=variables)

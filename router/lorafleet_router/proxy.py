@@ -82,6 +82,8 @@ class Proxy:
             if streamed:
                 events = _relay(reply, pod, directory, entry, stack.pop_all())
                 return EventStream(await anext(events), events, headers)
+            if reply.status >= 400:
+                logs.note(error=_error_of(body).get("code"))
             if reply.status >= 500:
                 entry.outcome, entry.message = _error_in(body)
             else:
@@ -135,9 +137,13 @@ def _cause(error: Exception) -> str:
 
 def _error_in(data: bytes) -> tuple[str, str]:
     """The outcome and the message of a pod's error."""
+    error = _error_of(data)
+    outcome = ledger.ENGINE_ERROR if error.get("code") == "engine_error" else ledger.FAILED
+    return outcome, str(error.get("message") or repr(data[:200]))
+
+
+def _error_of(data: bytes) -> dict[str, object]:
     try:
-        error = json.loads(data)["error"]
-        outcome = ledger.ENGINE_ERROR if error["code"] == "engine_error" else ledger.FAILED
-        return outcome, str(error["message"])
+        return dict(json.loads(data)["error"])
     except (ValueError, KeyError, TypeError):
-        return ledger.FAILED, repr(data[:200])
+        return {}

@@ -11,7 +11,7 @@ import venv
 import pytest
 
 from support.control_plane import manifest
-from support.image import copy_files, source_files
+from support.image import CACHING_COMPILER, copy_files, source_files
 from support.models import answers_as
 from support.processes import Server
 
@@ -58,13 +58,13 @@ def install_and_ask(base, adapters, oracles, tmp_path):
 
 
 def test_a_wheel_built_from_the_sdist_runs_on_the_native_kernels(repository, install_and_ask):
-    run(sys.executable, "-m", "build", cwd=repository)
+    run(sys.executable, "-m", "build", cwd=repository, env=os.environ | CACHING_COMPILER)
     (wheel,) = repository.glob("dist/*-abi3-*.whl")
     assert "Using the native-" in install_and_ask(wheel)
 
 
 def test_a_git_url_runs_on_the_native_kernels(repository, install_and_ask):
-    assert "Using the native-" in install_and_ask(f"git+file://{repository}")
+    assert "Using the native-" in install_and_ask(f"git+file://{repository}", **CACHING_COMPILER)
 
 
 def test_without_a_compiler_it_installs_and_says_that_it_is_slow(repository, install_and_ask):

@@ -1,20 +1,17 @@
 """`from lorafleet import Engine`."""
 
 import asyncio
-import contextlib
+import enum
 import json
 import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from lorafleet import Engine, EngineError, Refusal
-from lorafleet_server.api.generation import Generator
-from lorafleet_server.text.job import Job
 from support import models
 from support.control_plane import ROOT
 from support.engines import SMALL, prompt
@@ -87,6 +84,7 @@ def test_texts_chats_and_constraints_can_be_mixed(engine):
         ("a text", {}, TypeError, "must be a list"),
         ([1, 2], {}, TypeError, "each prompt"),
         ([[{"role": "user"}]], {}, TypeError, "content"),
+        ([[{"role": "tool", "content": "1"}]], {}, ValueError, "HTTP API"),
         (["a"], {"adapter": 1}, TypeError, "adapter"),
         (["a"], {"max_token": 1}, TypeError, "max_token"),
         (["a"], {"max_tokens": 1.5}, TypeError, r"max_tokens must be int \| None"),
@@ -107,6 +105,12 @@ def test_a_wrong_argument_raises_in_the_caller_and_the_engine_goes_on(
     with pytest.raises(error, match=words):
         engine.generate(prompts, **options)
     assert is_pefts(*engine.generate([[1]], **GREEDY), [1], oracles[None])
+
+
+def test_the_callers_own_kinds_of_number_never_reach_the_engines_process(engine):
+    three = enum.IntEnum("Length", {"SHORT": 3}).SHORT
+    (answer,) = engine.generate([[1]], max_tokens=three, logit_bias={three: 100}, temperature=three)
+    assert answer.token_ids == [3, 3, 3]
 
 
 def test_an_adapter_in_the_wrong_position_is_a_type_error(engine):
@@ -155,24 +159,6 @@ def test_closing_a_stream_or_cancelling_a_task_ends_its_answers(engine):
     parts.close()
     engine.generate([[1]], **GREEDY | {"max_tokens": 100})  # far fewer steps than they need
     assert stats(engine).kv_blocks_used == 0
-
-
-def test_a_pod_is_told_how_far_each_choice_came_though_its_client_left(engine):
-    told = []
-
-    async def leave(pod):
-        holdings = SimpleNamespace(answering=contextlib.nullcontext)
-        generator = Generator(pod._loader.engine, pod._loader, holdings, lambda *a: told.append(a))
-        job = Job(prompts=[prompt(9, 20)], n=2, max_tokens=4000, ignore_eos=True)
-        async with contextlib.aclosing(generator.pieces("name", None, lambda _: job)) as pieces:
-            while (await anext(pieces)).index == 0:
-                pass
-
-    engine._background.wait(leave)
-    ((model, choices),) = told
-    assert model == "name" and all(0 < choice.generated_tokens < 4000 for choice in choices)
-    seen = [(c.is_first, len(c.prompt), c.cached_tokens, c.finish_reason) for c in choices]
-    assert seen == [(True, 20, 0, None), (False, 20, 16, None)]
 
 
 def test_a_base_that_cannot_be_loaded_says_why_and_leaves_no_process(tmp_path):

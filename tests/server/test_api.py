@@ -290,6 +290,9 @@ def test_a_client_that_leaves_cancels_every_choice(pod, lenient, extra):
     ("change", "parameter"),
     [
         ({"n": 129}, "n"),
+        ({"cache_salt": "a" * 1025}, "cache_salt"),
+        ({"prompt": "a" * 1000, "n": 128, "prompt_logprobs": 20}, "prompt_logprobs"),
+        ({"min_tokens": 2, "stop_token_ids": list(range(models.VOCAB))}, "stop_token_ids"),
         ({"prompt": ["a"] * 1025, "n": 2}, "prompt"),
         ({"prompt": ["fine", [999]]}, "prompt"),
         ({"prompt": []}, "prompt"),

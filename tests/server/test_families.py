@@ -15,6 +15,7 @@ from lorafleet_server.models import families
 from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.locate import locate, locate_shapes
+from lorafleet_server.text.job import Chat
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import chatglm, models
 from support.engines import Driver, driver_on, prompt
@@ -203,7 +204,7 @@ def test_chatglm3s_prompts_are_built_as_it_was_trained(glms):
         chatglm.PIECES + n for n in (1, 3, 5, 6, 7, 8)
     )
     messages = [{"role": "system", "content": "people"}, {"role": "user", "content": "<|user|> é"}]
-    assert tokenizer.encode_chat(messages) == [
+    assert tokenizer.encode_prompt(Chat(messages=messages)) == [
         *(gmask, sop, system, *pieces("\n"), *pieces("people")),
         *(user, *pieces("\n"), *pieces("<|user|> é"), assistant),
     ]
@@ -220,7 +221,7 @@ def test_chatglm2_and_the_first_glm_4_are_not_taken_for_chatglm3(glms, tmp_path)
     settings = {"tokenizer_class": "ChatGLMTokenizer", "name_or_path": "THUDM/chatglm2-6b"}
     (other / "tokenizer_config.json").write_text(json.dumps(settings))
     with pytest.raises(InvalidRequest, match="--chat-template"):
-        Tokenizer(other, None).encode_chat([{"role": "user", "content": "hi"}])
+        Tokenizer(other, None).encode_prompt(Chat(messages=[{"role": "user", "content": "hi"}]))
     models.set_config(other, padded_vocab_size=151552)
     with pytest.raises(ModelError, match="-hf release"):
         locate(str(other))

@@ -105,6 +105,8 @@ def chain_of_references(length):
         ("regex", "a" * (1 << 20), "bytes"),
         ("choice", [], "nothing to choose"),
         ("lark", "start: missing", "missing"),
+        ("lark", "\n" * 100_000 + 'root ::= "a"', "too long to compile"),
+        ("lark", "root ::= (", "Expected"),
     ],
     ids=lambda value: str(value)[:20].encode(errors="replace").decode(),
 )

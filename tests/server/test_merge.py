@@ -10,6 +10,7 @@ from lorafleet_adapters import artifact
 from lorafleet_adapters.validate import validate
 from lorafleet_server import merge
 from lorafleet_server.models.locate import locate
+from lorafleet_server.text.job import Chat
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import chatglm, models, quantisers
 from support.engines import Driver, description, prompt
@@ -71,7 +72,9 @@ def test_chatglm3_becomes_a_glm_model_that_keeps_its_tokenizer(tmp_path):
     assert distance(output, oracle) < EXACT
     assert Driver(output).ask(prompt(0, 9)).distance(oracle) < EXACT
     hello = [{"role": "user", "content": "hello"}]
-    assert Tokenizer(output, None).encode_chat(hello) == Tokenizer(own, None).encode_chat(hello)
+    assert Tokenizer(output, None).encode_prompt(Chat(messages=hello)) == Tokenizer(
+        own, None
+    ).encode_prompt(Chat(messages=hello))
 
 
 def test_a_renamed_token_stays_renamed_and_all_files_are_as_readable(base, adapters, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from lorafleet_server.text.job import Chat
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import chatglm, models
 from support.hub import Hub
@@ -120,7 +121,7 @@ def test_chatglm3_chats_with_an_adapter_and_no_template(tmp_path):
     glm, own = chatglm.make_base(tmp_path)
     plain, fused = chatglm.make_adapter(glm, tmp_path)
     tokenizer = Tokenizer(own, None)
-    prompt = torch.tensor([tokenizer.encode_chat(HELLO)])
+    prompt = torch.tensor([tokenizer.encode_prompt(Chat(messages=HELLO))])
     tokens = models.oracle(glm, plain).generate(prompt, max_new_tokens=9)[0, -9:].tolist()
     expected = b"".join(tokenizer.shown_bytes(token, False) for token in tokens)
     with serve(own, tmp_path, "--dtype", "float32", "--lora-modules", f"a={fused}") as pod:

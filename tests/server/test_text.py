@@ -1,3 +1,6 @@
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,8 +10,11 @@ from lorafleet_adapters import chat
 from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.validate import validate
-from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.engine.request import InvalidRequest, Limits, Output, Token
+from lorafleet_server.text.choices import generate
 from lorafleet_server.text.detokenizer import Detokenizer
+from lorafleet_server.text.job import Chat, Job
+from lorafleet_server.text.preparation import prepare
 from lorafleet_server.text.tokenizer import Tokenizer
 from support import models
 from support.engines import description
@@ -83,13 +89,17 @@ def test_bytes_that_make_no_character_do_not_hold_up_or_split_those_that_do(byte
 def test_a_base_with_no_chat_template_names_the_flag(tmp_path):
     base, messages = models.make_base(tmp_path, template=None), [{"role": "user", "content": "hi"}]
     with pytest.raises(InvalidRequest, match="--chat-template"):
-        Tokenizer(base, None).encode_chat(messages)
-    assert Tokenizer(base, "{{ messages[0].content }}!").encode_chat(messages) == list(b"hi!")
+        Tokenizer(base, None).encode_prompt(Chat(messages=messages))
+    assert Tokenizer(base, "{{ messages[0].content }}!").encode_prompt(
+        Chat(messages=messages)
+    ) == list(b"hi!")
 
 
 def test_a_template_that_reads_only_parts_is_given_parts(base):
     template = "{% for p in messages[0].content if p.type == 'text' %}{{ p.text }}{% endfor %}"
-    assert Tokenizer(base, template).encode_chat([{"role": "user", "content": "hi"}]) == list(b"hi")
+    assert Tokenizer(base, template).encode_prompt(
+        Chat(messages=[{"role": "user", "content": "hi"}])
+    ) == list(b"hi")
 
 
 @pytest.fixture(scope="module")
@@ -102,10 +112,15 @@ def chatty(base, byte_level, tmp_path_factory):
 def test_an_adapters_tokens_and_template_encode_as_its_own_tokenizer_does(chatty, byte_level, text):
     ours, theirs = chatty
     messages = [{"role": "user", "content": text}]
-    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages)["input_ids"]
+    assert (
+        ours.encode_prompt(Chat(messages=messages))
+        == theirs.apply_chat_template(messages)["input_ids"]
+    )
     assert stream(ours, ours.encode(text)) == theirs.decode(ours.encode(text), True)
     assert ours.stop_tokens == {models.EOS, theirs.eos_token_id}
-    assert max(byte_level.encode_chat(messages)) < models.VOCAB  # the base is as it was
+    assert (
+        max(byte_level.encode_prompt(Chat(messages=messages))) < models.VOCAB
+    )  # the base is as it was
 
 
 def added(number, content, **flags):
@@ -148,10 +163,27 @@ def test_a_template_that_never_ends_is_stopped(base, monkeypatch):
     monkeypatch.setattr(chat, "RENDER_SECONDS", 0.05)
     loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(InvalidRequest, match="ran for more than"):
-        Tokenizer(base, loops).encode_chat([{"role": "user", "content": "hi"}])
+        Tokenizer(base, loops).encode_prompt(Chat(messages=[{"role": "user", "content": "hi"}]))
 
 
 def test_a_processors_template_is_the_bases_if_it_has_no_other(tmp_path):
     base = models.make_base(tmp_path, template=None)
     (base / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
-    assert Tokenizer(base, None).encode_chat([{"role": "user", "content": "hi"}]) == list(b"hi!")
+    assert Tokenizer(base, None).encode_prompt(
+        Chat(messages=[{"role": "user", "content": "hi"}])
+    ) == list(b"hi!")
+
+
+@pytest.mark.parametrize(("goes_on", "text"), [(False, "a"), (True, " a")])
+def test_only_a_new_turn_loses_the_space_of_its_first_token(sentence_piece, goes_on, text):
+    async def answer():
+        async def outputs(*_):
+            yield Output(0, Token(tokenizer.encode("a", False)[0]), "length")
+
+        choices = await prepare(Job(prompts=[chat]), tokenizer, None, Limits(10**5, 99))
+        return [piece.text async for piece in generate(SimpleNamespace(generate=outputs), choices)]
+
+    tokenizer = sentence_piece.for_adapter(Text(chat_template="{{ messages[0].content }}"))
+    messages = [{"role": "assistant", "content": "It is"}]
+    chat = Chat(messages=messages, continue_final_message=goes_on, add_generation_prompt=False)
+    assert asyncio.run(answer()) == [text]

@@ -10,9 +10,16 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.control_plane import ROOT
+from support.control_plane import ROOT, TOOLS
 
 VENV = "/opt/lorafleet"
+# Three tests build the same kernels, at a minute each. The cache goes by what the compiler reads.
+CACHING_COMPILER = {
+    "CC": f"{TOOLS / 'ccache'} cc",
+    "CXX": f"{TOOLS / 'ccache'} c++",
+    "CCACHE_DIR": str(TOOLS.parent / "compiled"),
+    "CCACHE_NOHASHDIR": "1",
+}
 # How this machine reaches the Hub, which a cluster's network would give.
 _NETWORK = re.compile(r"HF_ENDPOINT|HF_HUB_\w+|\w+_PROXY|SSL_CERT_\w+|\w+_CA_BUNDLE", re.IGNORECASE)
 
@@ -63,7 +70,11 @@ def build(folder):
     for instruction, rest in [*stages["build-cpu"], *stages["runtime"]]:
         words = rest.replace(VENV, str(venv))
         if instruction == "RUN":
-            options = {"cwd": work, "env": os.environ | {"PATH": path}, "capture_output": True}
+            options = {
+                "cwd": work,
+                "env": os.environ | CACHING_COMPILER | {"PATH": path},
+                "capture_output": True,
+            }
             done = subprocess.run(["sh", "-c", words], text=True, **options)
             assert done.returncode == 0, done.stdout + done.stderr
         elif instruction == "COPY":

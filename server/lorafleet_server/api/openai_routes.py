@@ -1,6 +1,8 @@
 """The routes that clients use."""
 
+import asyncio
 import contextlib
+import json
 import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
@@ -21,7 +23,7 @@ from lorafleet_fleet.replies import (
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.chat_format import ChatFormat
 from lorafleet_server.api.chat_protocol import ChatRequest
-from lorafleet_server.api.formats import CompletionFormat, Format
+from lorafleet_server.api.formats import CompletionFormat, Format, Json
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.protocol import CompletionRequest, Generation
 from lorafleet_server.api.responses_protocol import ResponsesRequest
@@ -69,7 +71,9 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
         digest, headers = await resolve(body.model, request)
         pieces = generator.pieces(body.model, digest, reply.job)
         if not body.stream:
-            return JSONResponse(reply.whole([piece async for piece in pieces]), headers=headers)
+            whole = [piece async for piece in pieces]
+            data = await asyncio.to_thread(lambda: _encoded(reply.whole(whole)))
+            return Response(data, headers=headers, media_type="application/json")
         events = _events(pieces, reply)
         # Waiting for the first lets an early fault have its own status.
         return EventStream(await anext(events), events, headers)
@@ -83,6 +87,13 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
         return f"It was refused: {refused[model]}" if model in refused else ""
 
     return routes
+
+
+def _encoded(reply: Json) -> bytes:
+    """A choice at a time, since one call holds the GIL, and log-probabilities can take seconds."""
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+    choices = ",".join([encode(choice) for choice in reply.pop("choices")])
+    return f'{encode(reply)[:-1]},"choices":[{choices}]}}'.encode()
 
 
 async def _events(pieces: AsyncGenerator[Piece], reply: Format) -> AsyncGenerator[bytes]:

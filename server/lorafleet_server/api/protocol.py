@@ -60,7 +60,7 @@ class Generation(Constrained):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    cache_salt: str | None = Field(default=None, min_length=1)
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These label a request, and ask for nothing in its answer.
@@ -144,6 +144,8 @@ def _are_ids(prompt: Any) -> bool:
 
 
 class LoadRequest(Strict):
+    idle_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
+
     lora_name: str = Field(min_length=1, max_length=253)
     lora_path: str = Field(min_length=1, max_length=4096)
     load_inplace: bool = False

@@ -111,7 +111,7 @@ class Scheduler:
                     reason,
                     sequence.cached,
                     scored,
-                    sequence.queue_seconds,
+                    sequence.queue_seconds or 0,
                 )
             )
             sequence.scored.clear()
@@ -179,8 +179,8 @@ class Scheduler:
             return False
         sequence.blocks = self.blocks.allocate(new, shared)
         sequence.computed = len(shared) * BLOCK_TOKENS
-        sequence.queue_seconds = sequence.queue_seconds or time.monotonic() - sequence.arrived
-        if len(sequence.tokens) == len(sequence.request.prompt):
+        if sequence.queue_seconds is None:  # after a pre-emption, the cache has its own work
+            sequence.queue_seconds = time.monotonic() - sequence.arrived
             sequence.cached = sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)

@@ -13,12 +13,13 @@ class Sequence:
     def __init__(self, request: Request, regime: str) -> None:
         self.request = request
         self.tokens = array("q", request.prompt)  # which numpy reads without a loop
-        self.random = random.Random(request.sampling.seed)
+        seed = request.sampling.seed
+        self.random = random.Random(str(seed) if seed and seed < 0 else seed)  # it drops a sign
         self.regime = regime  # of the rotary angles that its keys are computed with
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache gave
         self.arrived = time.monotonic()
-        self.queue_seconds = 0.0  # until it was first scheduled
+        self.queue_seconds: float | None = None  # until it was first scheduled
         self.blocks: list[int] = []
         self.keys: list[bytes] = []
         self.holds_adapter = False

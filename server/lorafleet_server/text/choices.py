@@ -26,7 +26,7 @@ class Choice:
         tokenizer: Tokenizer,
         adapter: str | None,
         prompt: list[int],
-        is_chat: bool,
+        begins_a_turn: bool,
         sampling: Sampling,
         guide: Guide | None,
     ) -> None:
@@ -46,7 +46,7 @@ class Choice:
         self._guide = guide
         # A chat's reply loses the space that its first token has; ChatGLM's, an empty line for a
         # tool's name. A constrained one must keep every byte.
-        self._trims = is_chat and not guide
+        self._trims = begins_a_turn and not guide
         self._reader = Detokenizer(job.stop, self._trims and tokenizer.is_chatglm, job.show_stop)
 
     async def run(self, engine: EngineClient, deliver: Callable[[Piece], None]) -> None:

@@ -9,7 +9,7 @@ import json
 import threading
 from collections.abc import Sequence
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text import grammar_trial
@@ -19,7 +19,6 @@ from lorafleet_server.text.vocabulary import Vocabulary
 
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text may match
 _LIMITS = LLParserLimits(verbose_errors=False)
-_LONGEST_GRAMMAR = 1 << 20
 # Room for a model's own way of indenting, and none for blank space without end.
 _WHITESPACE = r"[ \n\r\t]{1,32}"
 _building = threading.Lock()  # so that requests that wait for one vocabulary share it
@@ -38,15 +37,14 @@ class Guide:
         """`vocab_size` is the model's, which need not be its tokenizer's."""
         try:
             grammar = _grammar(constraint)
-            if len(grammar.encode()) > _LONGEST_GRAMMAR:
-                raise ValueError(f"it has more than {_LONGEST_GRAMMAR:,} bytes")
+            if len(grammar.encode()) > grammar_trial.LONGEST:
+                raise ValueError(grammar_trial.TOO_LONG)
         except (ValueError, TypeError, RecursionError) as error:
             raise _refusal(constraint.parameter, str(error)) from error
         with _building:
             tokens = _tokens(tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
         if (matcher := _matcher(grammar, tokens)) is None:
-            cause = "it is nested too deeply, or takes too long to compile. Simplify it."
-            raise _refusal(constraint.parameter, cause)
+            raise _refusal(constraint.parameter, grammar_trial.TOO_HARD)
         return cls(matcher.deep_copy(), constraint.parameter)
 
     def copy(self) -> "Guide":
@@ -81,7 +79,9 @@ def _grammar(constraint: Constraint) -> str:
             raise ValueError("there is nothing to choose from")
         texts = (json.dumps(text, ensure_ascii=False) for text in constraint.value)
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
-    return grammar_from("regex" if constraint.kind == "regex" else "grammar", constraint.value)
+    if constraint.kind == "regex":
+        return LLMatcher.grammar_from_regex(constraint.value)
+    return LLMatcher.grammar_from_lark(grammar_trial.as_lark(constraint.value))
 
 
 @functools.lru_cache(32)

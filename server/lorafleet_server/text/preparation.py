@@ -12,6 +12,7 @@ from lorafleet_server.text.job import Chat, Job
 from lorafleet_server.text.tokenizer import Tokenizer
 
 MOST_PER_PROMPT, MOST_CHOICES = 128, 2048
+_MOST_SCORES = 1 << 21  # log-probabilities of prompts in one reply, at some 70 bytes each
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOKEN_IDS = 64, 256, 1024
 # What the model's generation config may set, and the value if it does not.
 _DEFAULTS = {
@@ -44,18 +45,25 @@ def _choices(
     guide = job.constraint and Guide.compile(job.constraint, tokenizer, limits.vocabulary(adapter))
     mask = guide.mask() if guide else None
     choices: list[Choice] = []
+    scores = 0
     for given in job.prompts:
         prompt = tokenizer.encode_prompt(given, job.add_special_tokens, limits.max_model_len)
         sampling = _sampling(job, tokenizer, limits.max_model_len - len(prompt), mask)
         limits.check(prompt, sampling, adapter)
+        if job.min_tokens and len(sampling.stop_tokens) >= limits.vocabulary(adapter):
+            raise InvalidRequest("stop_token_ids", "stop_token_ids leaves min_tokens no token.")
+        if job.prompt_logprobs is not None:
+            scores += len(prompt) * job.n * (job.prompt_logprobs + 1)
+            if scores > _MOST_SCORES:
+                message = f"A reply may hold {_MOST_SCORES:,} log-probabilities of prompts"
+                raise InvalidRequest("prompt_logprobs", f"{message}. Send fewer at a time.")
+        begins_a_turn = isinstance(given, Chat) and not given.continue_final_message
         for number in range(job.n):
             index = first_index + len(choices)
             own = _for_sibling(sampling, number) if number else sampling
             its_guide = guide.copy() if guide else None
             choices.append(
-                Choice(
-                    job, index, tokenizer, adapter, prompt, isinstance(given, Chat), own, its_guide
-                )
+                Choice(job, index, tokenizer, adapter, prompt, begins_a_turn, own, its_guide)
             )
     return choices
 

@@ -117,9 +117,6 @@ class Tokenizer:
             raise InvalidRequest("messages", f"The chat template refused them: {error}") from error
         return _valid(text, "messages")
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self.encode_prompt(Chat(messages=messages))
-
     def shown_bytes(self, token: int, first: bool, with_special: bool = False) -> bytes:
         hidden = token in self.vocabulary.hidden and not with_special
         return b"" if hidden else self.vocabulary.token_bytes(token, first)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.text.grammar_trial import as_lark
 from lorafleet_server.text.job import Constraint
 from lorafleet_server.text.reasoning import CLOSE, OPEN
 from lorafleet_server.text.reply import ReplyShape
@@ -125,10 +125,10 @@ def _inline(constraint: Constraint) -> str:
         if constraint.kind == "regex":
             return f"/{regex_to_lark(value)}/"
         if constraint.kind == "lark":
-            return f"%lark {{\n{any_to_lark(value)}\n}}"
+            return f"%lark {{\n{as_lark(value)}\n}}"
         if constraint.kind == "json_schema":
             return _json(json.loads(value) if isinstance(value, str) else value)
-    except Exception as error:  # the reader of GBNF raises plain exceptions
+    except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequest(name, f"{name} cannot be enforced: {error}") from error
     if not value:
         raise InvalidRequest(name, f"{name} has nothing to choose from.")
