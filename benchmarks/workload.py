@@ -1,16 +1,19 @@
 """The workload that every engine is given."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS, RANK, ALPHA = 32, 16, 32
 REQUESTS, CONCURRENCY = 64, 32
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
+ALL_SEVEN = ("q", "k", "v", "o", "gate", "up", "down")
 NAMES = [f"adapter{number}" for number in range(ADAPTERS)]
 
 
@@ -21,10 +24,10 @@ class Call:
     output_tokens: int = OUTPUT_TOKENS
 
 
-def calls(models, count, seed, output_tokens=OUTPUT_TOKENS):
+def calls(models, count, seed, output_tokens=OUTPUT_TOKENS, prompt_tokens=PROMPT_TOKENS):
     """Each has a prompt of its own, so that no prefix cache helps."""
     draw = random.Random(seed)
-    prompts = [draw.choices(range(100, 49000), k=PROMPT_TOKENS) for _ in range(count)]
+    prompts = [draw.choices(range(100, 49000), k=prompt_tokens) for _ in range(count)]
     return [Call(models[i % len(models)], p, output_tokens) for i, p in enumerate(prompts)]
 
 
@@ -41,3 +44,32 @@ def make_adapters(folder):
             parameter.data.copy_((torch.randn_like(parameter) * 0.02).bfloat16())
     model.save_pretrained(folder)
     return model.eval()
+
+
+def write_adapter(folder, config, rank, modules, seed):
+    """Random matrices in PEFT's format, with no need to build the model."""
+    queries, keys = (
+        n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    hidden, inner = config.hidden_size, config.intermediate_size
+    shapes = {
+        "self_attn": {
+            "q": (queries, hidden),
+            "k": (keys, hidden),
+            "v": (keys, hidden),
+            "o": (hidden, queries),
+        },
+        "mlp": {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)},
+    }
+    draws, tensors = torch.Generator().manual_seed(seed), {}
+    for layer, part in itertools.product(range(config.num_hidden_layers), shapes):
+        for name in (name for name in shapes[part] if name in modules):
+            outputs, inputs = shapes[part][name]
+            key = f"base_model.model.model.layers.{layer}.{part}.{name}_proj.lora_"
+            for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                tensors[f"{key}{side}.weight"] = (
+                    torch.randn(shape, generator=draws) * 0.02
+                ).bfloat16()
+    targets = [f"{name}_proj" for name in modules]
+    LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=targets).save_pretrained(folder)
+    save_file(tensors, folder / "adapter_model.safetensors")
