@@ -58,6 +58,7 @@ def serve(
     gpu_memory_utilization: Annotated[
         float, Option(min=0.01, max=1, metavar="SHARE", help="Of a GPU's memory, to take in all.")
     ] = 0.9,
+    enforce_eager: Annotated[bool, Option(help="Run every step without a CUDA graph.")] = False,
     threads: Annotated[int | None, count("[default: the cores that it may use]")] = None,
     api_keys: options.ApiKeys = None,
     admin_token_file: options.TokenFile = None,
@@ -106,6 +107,7 @@ def serve(
                     kv_cache_memory_bytes=kv_cache_memory_bytes,
                     adapter_memory_bytes=adapter_memory_bytes,
                     gpu_memory_utilization=gpu_memory_utilization,
+                    enforce_eager=enforce_eager,
                 ),
             )
         )

@@ -19,7 +19,6 @@ _SWITCHES = {
     "--enable-auto-tool-choice": _ALWAYS,
     "--enable-prompt-tokens-details": _ALWAYS,
     "--enable-request-id-headers": _ALWAYS,
-    "--enforce-eager": "steps always run eagerly",
     "--trust-remote-code": "a model's own code is never run",
     "--fully-sharded-loras": "a pod uses one device",
     "--disable-custom-all-reduce": "a pod uses one device",

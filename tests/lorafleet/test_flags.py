@@ -63,6 +63,11 @@ def test_flags_take_dashes_or_underscores_and_vllms_values(settings, dash):
     assert found.door.api_keys == ["k_1", "k_2"]
 
 
+def test_steps_are_eager_only_when_that_is_asked(settings):
+    assert settings("m --enforce_eager").engine.enforce_eager
+    assert not settings("m").engine.enforce_eager
+
+
 def test_the_model_may_follow_its_adapters_and_auto_is_the_default_length(settings):
     found = settings("--lora-modules a=x b=y org/m --max-model-len -1")
     assert (found.model, list(found.lora_modules)) == ("org/m", ["a", "b"])
@@ -139,7 +144,7 @@ def test_a_vllm_command_line_serves_and_says_once_what_it_does_not_need(pod, ora
         line["message"].split()[0] for line in logged(pod) if "not needed" in line["message"]
     ] == [
         *("--enable-lora", "--max-loras", "--max-lora-rank", "--max-cpu-loras"),
-        *("--enforce-eager", "--trust-remote-code"),
+        "--trust-remote-code",
     ]
 
 

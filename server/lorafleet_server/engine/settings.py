@@ -19,6 +19,7 @@ class EngineSettings:
     kv_cache_memory_bytes: int | None = None
     adapter_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9  # of the device's memory, for all that the engine holds
+    enforce_eager: bool = False  # no step is replayed from a CUDA graph
 
 
 def usable_cores() -> int:
