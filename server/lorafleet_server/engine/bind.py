@@ -15,7 +15,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.tables import NO_AFFINE
 from lorafleet_kernels.weights import Linear
 from lorafleet_server.engine.layout import Layout, Piece, change_of, own_gain
-from lorafleet_server.models.change import Change, read_parts
+from lorafleet_server.models.change import Change
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.step import OwnEmbedding, OwnRows, OwnWeights
 
@@ -36,7 +36,7 @@ def fill(arena: Tensor, offsets: Offsets, path: Path, layout: Layout, decoder: D
     binder, header = _Binder(arena, offsets, layout, decoder), layout.header
     with safe_open(path, "pt") as file:
         for module in dict.fromkeys(module for module, _ in offsets):
-            binder.bind(module, read_parts(file, header, module))
+            binder.bind(module, layout.parts(file, module))
     places, scales = [], []
     for module in decoder.weights.module_numbers:
         a, b, affine = (offsets.get((module, piece)) for piece in (Piece.A, Piece.B, Piece.AFFINE))

@@ -54,5 +54,6 @@ def _spare_bytes(decoder: Decoder, device_share: float) -> int:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return spare_device_bytes(free, total, torch.cuda.memory_reserved(), device_share)
-    left = usable_host_bytes() - decoder.weights.nbytes - _PROCESS_BYTES
+    ranks = decoder.shard.size if decoder.shard else 1  # which share the host
+    left = usable_host_bytes() // ranks - decoder.weights.nbytes - _PROCESS_BYTES
     return min(_MOST_HOST_BYTES, max(64 << 20, left // 2))

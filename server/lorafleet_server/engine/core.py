@@ -9,12 +9,22 @@ import torch
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.choose import choose_device, choose_dtype, choose_kernels
 from lorafleet_kernels.cpu.backend import CpuKernels
+from lorafleet_kernels.reference import Kernels
 from lorafleet_server.engine import budget
 from lorafleet_server.engine.blocks import BlockPool
-from lorafleet_server.engine.request import EngineError, Failure, Limits, Output, Request, Stats
+from lorafleet_server.engine.request import (
+    EngineError,
+    Failure,
+    Limits,
+    Output,
+    Request,
+    Stats,
+    Token,
+)
 from lorafleet_server.engine.residency import Residency
 from lorafleet_server.engine.runner import Runner
-from lorafleet_server.engine.scheduler import Scheduler
+from lorafleet_server.engine.scheduler import Batch, Scheduler
+from lorafleet_server.engine.sequence import Sequence
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
 from lorafleet_server.models.config import ModelConfig
 from lorafleet_server.models.decoder import Decoder
@@ -22,13 +32,18 @@ from lorafleet_server.models.decoder import Decoder
 log = logging.getLogger(__name__)
 
 
-def load_decoder(config: ModelConfig, folder: Path, settings: EngineSettings) -> Decoder:
+def load_decoder(
+    config: ModelConfig,
+    folder: Path,
+    settings: EngineSettings,
+    build: Callable[[ModelConfig, Path, Kernels], Decoder] = Decoder,
+) -> Decoder:
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
     kernels = choose_kernels(device, dtype, threads, config.heads, config.kv_heads, config.head_dim)
-    decoder = Decoder(config, folder, kernels)
+    decoder = build(config, folder, kernels)
     if isinstance(kernels, CpuKernels):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the kernels' cores
     return decoder
@@ -42,12 +57,15 @@ class Engine:
         decoder: Decoder,
         settings: EngineSettings,
         on_loaded: Callable[[], None] = lambda: None,
+        *,
+        sizes: budget.Budget | None = None,
+        residency: Callable[[Decoder, int, int, Callable[[], None]], Residency] = Residency,
     ) -> None:
         self.decoder = decoder
-        self.budget = sizes = budget.plan(decoder, settings)
+        self.budget = sizes = sizes or budget.plan(decoder, settings)
         self.limits = Limits(decoder.config.vocab_size, sizes.max_model_len)
         slots = settings.max_num_seqs + 1  # one is for a probe
-        self.adapters = Residency(decoder, sizes.adapter_bytes, slots, on_loaded)
+        self.adapters = residency(decoder, sizes.adapter_bytes, slots, on_loaded)
         self.scheduler = Scheduler(
             BlockPool(sizes.kv_blocks),
             self.adapters,
@@ -84,7 +102,7 @@ class Engine:
     def step(self) -> list[Output | Failure]:
         batch = self.scheduler.next_batch()
         try:
-            tokens = self.runner.run(batch) if batch else {}
+            tokens = self._run(batch) if batch else {}
         except torch.OutOfMemoryError as error:  # any other fault ends the pod, to be restarted
             log.exception("A step of %d requests ran out of memory", len(batch))
             self.scheduler.fail(batch, EngineError(str(error)))
@@ -105,3 +123,6 @@ class Engine:
             adapter_bytes_used=self.adapters.used_bytes,
             adapter_bytes=self.budget.adapter_bytes,
         )
+
+    def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
+        return self.runner.run(batch)

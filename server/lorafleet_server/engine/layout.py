@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -14,8 +15,9 @@ from lorafleet_adapters.base import Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 from lorafleet_adapters.shapes import check_shapes
-from lorafleet_server.models.change import Base, Change, adapted_shape, read_parts
+from lorafleet_server.models.change import SQUARES, Base, Change, adapted_shape, read_parts
 from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.shard import Shard
 
 _AFFINE_PARTS = {artifact.MAGNITUDE, artifact.BIAS, artifact.LOW_RANK_BIAS}
 
@@ -33,8 +35,17 @@ class Piece(Enum):
 @dataclass
 class Layout:
     header: Header
+    shard: Shard | None = None
     own_rows: dict[str, Tensor] = field(default_factory=dict)
     sizes: dict[tuple[str, Piece], int] = field(default_factory=dict)  # in the arena's elements
+    # For DoRA on a module whose inputs are cut: this rank's `Change.squares`, and later their sum.
+    squares: dict[str, Tensor] = field(default_factory=dict)
+
+    def parts(self, file: Any, module: str) -> dict[str, Tensor]:
+        parts = read_parts(file, self.header, module)
+        if module in self.squares:
+            parts[SQUARES] = self.squares[module]
+        return parts if self.shard is None else self.shard.cut_adapter(module, parts)
 
     def rank(self, module: str) -> int:
         return self.header.shapes[module][LOW_RANK_A][0] if (module, Piece.A) in self.sizes else 0
@@ -54,19 +65,22 @@ def own_gain(parts: dict[str, Tensor], decoder: Decoder) -> Tensor:
 @torch.inference_mode()
 def read_layout(path: Path, decoder: Decoder) -> Layout:
     """Saved weights are compared with the base's here, and only what differs takes room."""
-    layout = Layout(artifact.read_header(path))
+    layout = Layout(artifact.read_header(path), decoder.shard)
     header, weights, kernels = layout.header, decoder.weights, decoder.kernels
     _check(header, decoder)
     with safe_open(path, "pt") as file:
         for module, shapes in header.shapes.items():
             if module in weights.gains:
-                gain = own_gain(read_parts(file, header, module), decoder)
+                gain = own_gain(layout.parts(file, module), decoder)
                 sizes = {} if gain.equal(weights.gains[module]) else {Piece.GAIN: gain.nbytes}
             else:
                 if REPLACE in shapes or ROWS in shapes:
-                    change = change_of(module, read_parts(file, header, module), header, decoder)
+                    change = change_of(module, layout.parts(file, module), header, decoder)
                     if len(ids := change.own_rows(kernels.dtype)):
                         layout.own_rows[module] = ids
+                if artifact.MAGNITUDE in shapes and layout.shard and layout.shard.inputs(module):
+                    change = change_of(module, layout.parts(file, module), header, decoder)
+                    layout.squares[module] = change.squares().cpu()
                 sizes = _bytes_of(module, layout, decoder)
             for piece, size in sizes.items():
                 layout.sizes[module, piece] = -(-size // kernels.dtype.itemsize)
@@ -96,7 +110,8 @@ def _bytes_of(module: str, layout: Layout, decoder: Decoder) -> dict[Piece, int]
 
 def _check(header: Header, decoder: Decoder) -> None:
     """Checks each shape again, since the kernels trust the tables that come from here."""
-    shapes = decoder.weights.shapes
+    whole = decoder.shard and decoder.shard.whole
+    shapes = whole.linears() | whole.other_weights() if whole else decoder.weights.shapes
     for module, parts in header.shapes.items():
         if unknown := set(parts) - artifact.PARTS:
             raise unsupported(f"{module} has the primitive {min(unknown)}", "Upgrade the pods.")

@@ -18,6 +18,7 @@ from lorafleet_fleet import logs
 from lorafleet_kernels.choose import UnusableDevice
 from lorafleet_server.engine import wire
 from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.ranks.launch import launch
 from lorafleet_server.models.config import ModelError
 
 log = logging.getLogger("lorafleet_server.engine")
@@ -35,15 +36,14 @@ def main(link: socket.socket) -> None:
     threading.Thread(target=_receive, args=(link, deliver), daemon=True).start()
     start: wire.Start = inbox.get()
     try:
-        decoder = load_decoder(start.config, start.folder, start.settings)
-        engine = Engine(decoder, start.settings, on_loaded=lambda: inbox.put(None))
+        engine = _load(start, on_loaded=lambda: inbox.put(None))
     except (ModelError, UnusableDevice, RuntimeError) as error:  # torch's, when memory is short
         link.sendall(wire.frame(ModelError(str(error))))
         return
     log.info(
         "Running in %s on %s, with a context of %d tokens and %d MiB for adapters.",
-        str(decoder.kernels.dtype).removeprefix("torch."),
-        decoder.kernels.device,
+        str(engine.decoder.kernels.dtype).removeprefix("torch."),
+        engine.decoder.kernels.device,
         engine.budget.max_model_len,
         engine.budget.adapter_bytes >> 20,
     )
@@ -60,6 +60,13 @@ def main(link: socket.socket) -> None:
             news = in_memory = frozenset(engine.adapters.residents)
         link.sendall(wire.frame(wire.Stepped(outputs, engine.stats(), news)))
         busy = bool(outputs or engine.scheduler.can_run)
+
+
+def _load(start: wire.Start, on_loaded: Callable[[], None]) -> Engine:
+    config, folder, settings = start.config, start.folder, start.settings
+    if settings.tensor_parallel_size > 1:
+        return launch(config, folder, settings, on_loaded)
+    return Engine(load_decoder(config, folder, settings), settings, on_loaded)
 
 
 def _receive(link: socket.socket, deliver: Callable[[Any], None]) -> None:

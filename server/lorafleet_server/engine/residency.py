@@ -109,11 +109,17 @@ class Residency:
             if resident.bound.done() and resident.bound.exception():
                 self._evict(digest)
 
-    def _measure(self, digest: str, path: Path) -> Layout:
+    def _verify(self, digest: str, path: Path) -> None:
         if not is_intact(path, digest):  # it may have lain on disk for months
             message = f"this pod's copy of {digest} is damaged or gone."
             raise Refusal(Reason.DIGEST_MISMATCH, message, retry=True)
+
+    def _measure(self, digest: str, path: Path) -> Layout:
+        self._verify(digest, path)
         return read_layout(path, self._decoder)
+
+    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> bind.Bound:
+        return bind.fill(self.weights.arena, offsets, path, layout, self._decoder)
 
     def _admit(self, digest: str) -> Resident | None:
         layout = self._layouts[digest].result()
@@ -123,9 +129,7 @@ class Residency:
         del self._layouts[digest]
         self.cold_starts += 1
         by_piece = dict(zip(layout.sizes, offsets, strict=True))
-        bound = self._filler.submit(
-            bind.fill, self.weights.arena, by_piece, self._paths[digest], layout, self._decoder
-        )
+        bound = self._filler.submit(self._fill, digest, by_piece, self._paths[digest], layout)
         bound.add_done_callback(lambda _: self._on_progress())
         self.residents[digest] = Resident(sizes, offsets, bound)
         return self.residents[digest]

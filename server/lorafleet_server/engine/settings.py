@@ -20,6 +20,8 @@ class EngineSettings:
     adapter_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9  # of the device's memory, for all that the engine holds
     enforce_eager: bool = False  # no step is replayed from a CUDA graph
+    tensor_parallel_size: int = 1  # the sizes in bytes and the share above are each rank's
+    distributed_timeout_seconds: int = 120
 
 
 def usable_cores() -> int:

@@ -25,6 +25,7 @@ from lorafleet_adapters.artifact import (
 )
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 
+SQUARES = "squares"  # a part that stands in for `Change.squares`, which a shard knows only in part
 _BLOCK_ELEMENTS = 1 << 22
 
 
@@ -86,12 +87,15 @@ class Change:
         """DoRA's: for each output, the magnitude over the length of its adapted weights."""
         if MAGNITUDE not in self._parts:
             return None
+        squares = self._wide(self._parts[SQUARES]) if SQUARES in self._parts else self.squares()
+        return self._wide(self._parts[MAGNITUDE]) / squares.sqrt()
+
+    def squares(self) -> Tensor:
+        """For each output, the sum of its adapted weights' squares."""
         blocks = (self._with_low_rank(rows).square() for rows in self.blocks())
         if self._is_embedding:  # whose outputs are its columns
-            squares = torch.stack([block.sum(0) for block in blocks]).sum(0)
-        else:
-            squares = torch.cat([block.sum(1) for block in blocks])
-        return self._wide(self._parts[MAGNITUDE]) / squares.sqrt()
+            return torch.stack([block.sum(0) for block in blocks]).sum(0)
+        return torch.cat([block.sum(1) for block in blocks])
 
     def bias(self) -> Tensor:
         """All that is added after the gain."""

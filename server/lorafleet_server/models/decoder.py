@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from lorafleet_kernels.reference import Kernels
 from lorafleet_kernels.tables import KVCache
+from lorafleet_server.models.checkpoint import Checkpoint
 from lorafleet_server.models.config import ATTENTION_NORM, FINAL_NORM, HEAD_NORMS, ModelConfig
+from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.step import Adapters, Step
 from lorafleet_server.models.weights import BaseWeights, Product
 
@@ -17,10 +19,12 @@ _HEADROOM = 2.0**-6
 
 
 class Decoder:
+    shard: Shard | None = None  # on one rank of several, where `config` is that shard's
+
     def __init__(self, config: ModelConfig, folder: Path, kernels: Kernels) -> None:
         self.config = config
         self.kernels = kernels
-        self.weights = BaseWeights(config, folder, kernels)
+        self.weights = BaseWeights(config, self._open(folder), kernels)
         # An MLP that would overflow fp16 runs its last product on inputs made smaller by this.
         cramped = config.family.outgrows_float16 and kernels.activation_dtype == torch.float16
         self.down_factor = _HEADROOM if cramped else 1.0
@@ -47,6 +51,9 @@ class Decoder:
             x = self._add_norm(residual, delta, name + config.family.mlp_norm, adapters)
             delta = self._norm_output(self._mlp(x, layer, adapters), name, 1, adapters)
         return self._logits(self._add_norm(residual, delta, FINAL_NORM, adapters), adapters)
+
+    def _open(self, folder: Path) -> Checkpoint:
+        return Checkpoint(folder, self.config)
 
     def _embed(self, ids: Tensor, adapters: Adapters) -> Tensor:
         x = self.kernels.rows(self.weights.embedding, ids.clamp(max=self.config.vocab_size - 1))

@@ -1,7 +1,6 @@
 """A base model's weights, packed for the kernels."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -33,12 +32,11 @@ class Seat:
 
 
 class BaseWeights:
-    def __init__(self, config: ModelConfig, folder: Path, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self.shapes = config.linears() | config.other_weights()
         self.module_numbers = {name: number for number, name in enumerate(config.linears())}
         self.seats: dict[str, Seat] = {}
         self._kernels = kernels
-        checkpoint = Checkpoint(folder, config)
         self.gains = {
             name: checkpoint.plain(name).to(kernels.device).float() + config.family.gain_offset
             for name in config.norms()

@@ -1,0 +1,62 @@
+"""What every rank does to start: it loads its shard, and joins the others for all-reduces."""
+
+import functools
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from lorafleet_server.engine.core import load_decoder
+from lorafleet_server.engine.ranks.watch import STARTING_SECONDS
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.shard import Shard
+from lorafleet_server.models.sharded import ShardedDecoder
+
+
+@dataclass(frozen=True)
+class Member:
+    shard: Shard
+    folder: Path
+    settings: EngineSettings  # with the device and the dtype that the leader chose
+    meeting: Path  # a folder that only this user can open
+
+    def load(self) -> Decoder:
+        build = functools.partial(
+            ShardedDecoder, shard=self.shard, all_reduce=distributed.all_reduce
+        )
+        return load_decoder(self.shard.config, self.folder, self.settings, build)
+
+    def join(self) -> None:
+        """Neither library asks a peer who it is, so neither may be reached from the network."""
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        os.environ.pop("NCCL_COMM_ID", None)
+        os.environ.update(
+            GLOO_SOCKET_IFNAME=loopback,
+            NCCL_SOCKET_IFNAME=f"={loopback}",
+            NCCL_NET="Socket",  # GPUs of one machine still talk directly, or in shared memory
+            NCCL_RAS_ENABLE="0",  # its port is fixed, and nothing here reads it
+        )
+        on_gpus, size = self.settings.device == "cuda", self.shard.size
+        distributed.init_process_group(
+            "nccl" if on_gpus else "gloo",
+            store=distributed.FileStore(str(self.meeting / "store"), size),
+            rank=self.shard.rank,
+            world_size=size,
+            # For the start. After that the watch comes first, and says what happened.
+            timeout=timedelta(seconds=self.settings.distributed_timeout_seconds + STARTING_SECONDS),
+            device_id=torch.device("cuda", 0) if on_gpus else None,
+        )
+
+
+def visible_devices(listed: str | None, count: int, rank: int) -> str:
+    """CUDA_VISIBLE_DEVICES with the rank's own GPU first, which makes it every thread's default.
+
+    The others stay in the list, so that NCCL can reach them directly.
+    """
+    devices = listed.split(",")[:count] if listed else [str(number) for number in range(count)]
+    return ",".join(devices[rank:] + devices[:rank])

@@ -1,0 +1,54 @@
+"""Rank 0's engine, which is the usual one, but that every rank runs each of its batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from lorafleet_server.engine import budget
+from lorafleet_server.engine.core import Engine
+from lorafleet_server.engine.ranks.group import Member
+from lorafleet_server.engine.ranks.lanes import Lane, Lanes
+from lorafleet_server.engine.ranks.loads import LeaderResidency
+from lorafleet_server.engine.ranks.mirror import BatchWriter
+from lorafleet_server.engine.request import Token
+from lorafleet_server.engine.scheduler import Batch
+from lorafleet_server.engine.sequence import Sequence
+
+
+class Leader(Engine):
+    """`guard` surrounds each step. Ranks that fail within one can never be in step again."""
+
+    def __init__(
+        self,
+        member: Member,
+        lanes: Lanes[Lane],
+        guard: Callable[[], AbstractContextManager[object]],
+        on_loaded: Callable[[], None],
+    ) -> None:
+        self._lane = lane = lanes.steps
+        self._guard = guard
+        self._batches = BatchWriter()
+        # All load before any joins, so that one rank's refusal leaves no other waiting for it.
+        decoder = lane.together(member.load, "load")[0]
+        lane.call("plan")
+        member.join()
+        sizes = _least([budget.plan(decoder, member.settings), *lane.results()])
+        lane.call("build", sizes)
+        residency = functools.partial(LeaderResidency, lanes=lanes)
+        super().__init__(decoder, member.settings, on_loaded, sizes=sizes, residency=residency)
+        lane.results()
+
+    def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
+        digests = filter(None, (sequence.request.adapter for sequence in batch))
+        slots = {digest: self.adapters.residents[digest].slot for digest in digests}
+        with self._guard():
+            self._lane.call("step", self._batches.write(batch), slots)
+            tokens = super()._run(batch)
+            self._lane.results()  # after which no rank reads pages that the next step may give away
+        return tokens
+
+
+def _least(budgets: list[budget.Budget]) -> budget.Budget:
+    """Block numbers and offsets are the leader's, so they must exist on every rank."""
+    return budget.Budget(*map(min, *map(dataclasses.astuple, budgets)))

@@ -1,0 +1,69 @@
+"""Notices a rank that has died or frozen, while the main thread may be stuck in an all-reduce.
+
+The leader and each follower exchange beats, busy or idle. Time is counted in beats, so a pause
+of the whole pod does not look like the silence of one rank.
+"""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+STARTING_SECONDS = 120  # more time for a first beat, which comes after torch is imported
+_BEAT_SECONDS = 0.25
+
+
+class Fault(NamedTuple):
+    what: str
+    has_exited: bool = False
+
+
+class Watch:
+    def __init__(self, links: Mapping[int, socket.socket], seconds: float) -> None:
+        """`links` are by the rank at their other end."""
+        self._links = links
+        self._seconds = seconds
+        self._now = 0.0
+        self._heard = dict.fromkeys(links, float(STARTING_SECONDS))
+        self._step_began: float | None = None
+        for link in links.values():
+            link.setblocking(False)
+
+    def start(self, lost: Callable[[Fault], None]) -> None:
+        def run() -> None:
+            while not (fault := self.beat()):
+                time.sleep(_BEAT_SECONDS)
+            lost(fault)
+
+        threading.Thread(target=run, name="watch", daemon=True).start()
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """A rank whose device hangs goes on beating, and shows only as a step that never ends."""
+        self._step_began = self._now
+        try:
+            yield
+        finally:
+            self._step_began = None
+
+    def beat(self) -> Fault | None:
+        self._now += _BEAT_SECONDS
+        limit = f"{self._seconds:g} s (--distributed-timeout-seconds)"
+        for rank, link in self._links.items():
+            try:
+                with contextlib.suppress(BlockingIOError):
+                    link.send(b".")
+                with contextlib.suppress(BlockingIOError):
+                    if not link.recv(4096):
+                        raise ConnectionResetError
+                    self._heard[rank] = self._now
+            except ConnectionError:
+                return Fault(f"rank {rank} has exited", has_exited=True)
+            if self._now - self._heard[rank] > self._seconds:
+                return Fault(f"rank {rank} has been silent for {limit}")
+        began = self._step_began
+        if began is not None and self._now - began > self._seconds:
+            return Fault(f"a step has not ended in {limit}")
+        return None

@@ -1,0 +1,133 @@
+"""One rank's part of a model: some of each layer's heads, and some of its MLP's channels.
+
+q, k, v, gate and up are cut by outputs. o and down are cut by inputs, so the ranks' results are
+summed, and only the first rank adds a bias. Norms, the embedding and the head are whole on each.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, LOW_RANK_BIAS, REPLACE
+from lorafleet_kernels.weights import GROUP_STEP, FourBit
+from lorafleet_server.models.checkpoint import Weights
+from lorafleet_server.models.config import ModelConfig, ModelError
+
+_WIDEST_STEP = 128  # channels; it is the usual 4-bit group, and a whole number of any GPU's tiles
+
+
+@dataclass(frozen=True)
+class Shard:
+    whole: ModelConfig
+    rank: int
+    size: int
+
+    def __post_init__(self) -> None:
+        if not _divides(self.whole, self.size):
+            sizes = [str(n) for n in range(1, self.whole.heads + 1) if _divides(self.whole, n)]
+            raise ModelError(
+                f"its {self.whole.heads} heads and {self.whole.kv_heads} KV heads cannot be shared "
+                f"among {self.size} ranks. --tensor-parallel-size may be {', '.join(sizes)}."
+            )
+
+    @property
+    def config(self) -> ModelConfig:
+        """Of the narrower model that this rank runs."""
+        heads, kv_heads, channels = self._heads, self._kv_heads, self._channels
+        return replace(
+            self.whole, heads=len(heads), kv_heads=len(kv_heads), intermediate_size=len(channels)
+        )
+
+    def outputs(self, module: str) -> slice | None:
+        """This rank's, if the module is cut by outputs."""
+        match module.rpartition(".")[2]:
+            case "q_proj":
+                return _span(self._heads, self.whole.head_dim)
+            case "k_proj" | "v_proj":
+                return _span(self._kv_heads, self.whole.head_dim)
+            case "gate_proj" | "up_proj":
+                return _span(self._channels)
+        return None
+
+    def inputs(self, module: str) -> slice | None:
+        """This rank's, if the module is cut by inputs."""
+        match module.rpartition(".")[2]:
+            case "o_proj":
+                return _span(self._heads, self.whole.head_dim)
+            case "down_proj":
+                return _span(self._channels)
+        return None
+
+    def cut_base(self, module: str, weight: Tensor | FourBit, bias: Tensor | None) -> Weights:
+        if rows := self.outputs(module):
+            weight = weight.outputs(rows) if isinstance(weight, FourBit) else weight[rows]
+            return weight, None if bias is None else bias[rows]
+        if columns := self.inputs(module):
+            if isinstance(weight, FourBit):
+                weight = _four_bit_inputs(module, weight, columns)
+            else:
+                weight = weight[:, columns]
+            return weight, None if self.rank else bias
+        return weight, bias
+
+    def cut_adapter(self, module: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """B goes with the outputs and A with the inputs, so a low rank needs no sum of its own."""
+        if rows := self.outputs(module):
+            return {name: t if name == LOW_RANK_A else t[rows] for name, t in parts.items()}
+        if columns := self.inputs(module):
+            return {
+                name: tensor[:, columns] if name in (LOW_RANK_A, REPLACE) else tensor
+                for name, tensor in parts.items()
+                if not (self.rank and name in (BIAS, LOW_RANK_BIAS))
+            }
+        return parts
+
+    @property
+    def _heads(self) -> range:
+        count = self.whole.heads // self.size
+        return range(self.rank * count, (self.rank + 1) * count)
+
+    @property
+    def _kv_heads(self) -> range:
+        """Where there are fewer than ranks, several ranks hold the same one."""
+        first = self.rank * self.whole.kv_heads // self.size
+        return range(first, first + max(1, self.whole.kv_heads // self.size))
+
+    @property
+    def _channels(self) -> range:
+        """In whole steps, so the ranks' counts may differ by one step."""
+        total, step = self.whole.intermediate_size, _WIDEST_STEP
+        while step > 1 and total < step * self.size:
+            step //= 2
+        steps = -(-total // step)
+        start, stop = (rank * steps // self.size * step for rank in (self.rank, self.rank + 1))
+        return range(start, min(stop, total))
+
+
+def _divides(config: ModelConfig, size: int) -> bool:
+    return not config.heads % size and not (config.kv_heads % size and size % config.kv_heads)
+
+
+def _span(units: range, width: int = 1) -> slice:
+    return slice(units.start * width, units.stop * width)
+
+
+def _four_bit_inputs(module: str, weight: FourBit, columns: slice) -> FourBit:
+    """A cut within a group makes the groups smaller, with their scales and zeros repeated."""
+    start, stop = columns.start, columns.stop
+    size = math.gcd(weight.group_size, start)
+    if weight.order is not None:
+        raise ModelError(
+            f"{module} was quantised in activation order (desc_act), so its inputs cannot be "
+            "shared among ranks. Use a checkpoint without that, or --tensor-parallel-size 1."
+        )
+    if size % GROUP_STEP:
+        raise ModelError(
+            f"{module} would be cut at input {start}, and 4-bit weights can be cut only at a "
+            f"multiple of {GROUP_STEP}. Use a smaller --tensor-parallel-size."
+        )
+    groups = torch.arange(start, stop, size) // weight.group_size
+    words = weight.words[start // 8 : -(-stop // 8)]
+    return FourBit(words, weight.scales[groups], weight.zeros[groups], size, stop - start)
