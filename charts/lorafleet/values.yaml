@@ -19,7 +19,8 @@ poolDefaults:
   revision: ""
   servedModelName: ""
   replicas: 1
-  # 1 takes the CUDA image, asks for an nvidia.com/gpu and tolerates that taint.
+  # Above 0, a pod takes the CUDA image, asks for this many nvidia.com/gpu and tolerates that taint.
+  # Above 1, the model is spread over them with --tensor-parallel-size.
   gpus: 0
   # A whole reference, in place of the chart's image.
   image: ""

@@ -59,6 +59,10 @@ def serve(
         float, Option(min=0.01, max=1, metavar="SHARE", help="Of a GPU's memory, to take in all.")
     ] = 0.9,
     enforce_eager: Annotated[bool, Option(help="Run every step without a CUDA graph.")] = False,
+    tensor_parallel_size: Annotated[int, count("The GPUs to spread the model over. Or -tp.")] = 1,
+    distributed_timeout_seconds: Annotated[
+        int, count("With several ranks, how long one may be silent, or a step may take.")
+    ] = 120,
     threads: Annotated[int | None, count("[default: the cores that it may use]")] = None,
     api_keys: options.ApiKeys = None,
     admin_token_file: options.TokenFile = None,
@@ -108,6 +112,8 @@ def serve(
                     adapter_memory_bytes=adapter_memory_bytes,
                     gpu_memory_utilization=gpu_memory_utilization,
                     enforce_eager=enforce_eager,
+                    tensor_parallel_size=tensor_parallel_size,
+                    distributed_timeout_seconds=distributed_timeout_seconds,
                 ),
             )
         )

@@ -20,8 +20,8 @@ _SWITCHES = {
     "--enable-prompt-tokens-details": _ALWAYS,
     "--enable-request-id-headers": _ALWAYS,
     "--trust-remote-code": "a model's own code is never run",
-    "--fully-sharded-loras": "a pod uses one device",
-    "--disable-custom-all-reduce": "a pod uses one device",
+    "--fully-sharded-loras": "adapters are cut as their layers are, with no extra all-reduce",
+    "--disable-custom-all-reduce": "the all-reduce is always torch's",
     "--disable-log-requests": "prompts are never logged",
     "--disable-log-stats": "statistics are only in /metrics",
 }
@@ -38,7 +38,6 @@ _VALUED = {
 }
 # Flags that are not needed with this value, and cannot be honoured with another.
 _ONLY = {
-    "--tensor-parallel-size": "1",
     "--pipeline-parallel-size": "1",
     "--data-parallel-size": "1",
     "--kv-cache-dtype": "auto",

@@ -37,11 +37,13 @@ class Engine:
         max_model_len: int | None = None,
         kv_cache_memory_bytes: int | None = None,
         adapter_memory_bytes: int | None = None,
+        tensor_parallel_size: int = 1,
     ) -> None:
         sizes = {
             "max_model_len": max_model_len,
             "kv_cache_memory_bytes": kv_cache_memory_bytes,
             "adapter_memory_bytes": adapter_memory_bytes,
+            "tensor_parallel_size": tensor_parallel_size,
         }
         types = Engine.__init__.__annotations__
         checked(types, revision=revision, dtype=dtype, device=device, chat_template=chat_template)
@@ -55,6 +57,7 @@ class Engine:
             max_model_len=max_model_len,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             adapter_memory_bytes=adapter_memory_bytes,
+            tensor_parallel_size=tensor_parallel_size,
         )
         self._background = Background(embedded(os.fspath(model), revision, chat_template, settings))
         weakref.finalize(self, self._background.close)

@@ -42,8 +42,14 @@ EVERYTHING = {
             "engine": "vllm",
             "revision": "v2",
             "args": ["--max-lora-rank=128", "--host=0.0.0.0"],
-            "nodeGroups": {"gpu": {"gpus": 1}, "cpu": {}, "old": {"image": "acme/vllm:1"}},
+            "nodeGroups": {
+                "gpu": {"gpus": 1},
+                "cpu": {},
+                "old": {"image": "acme/vllm:1"},
+                "two": {"gpus": 2},
+            },
         },
+        "wide": {"model": "a/b", "gpus": 4, "nodeGroups": {"four": {}, "one": {"gpus": 1}}},
         "123": {
             "model": "a/b",
             "args": ["--max-model-len", "99"],
@@ -144,6 +150,27 @@ def test_vllm_listens_on_loopback_and_outlives_the_sidecar_that_has_the_port():
     assert "admin" not in seen.values()
 
 
+def test_several_gpus_spread_the_model_and_get_shared_memory_with_either_engine():
+    objects, found = render(EVERYTHING), {}
+    for name in ("wide--four", "wide--one", "theirs--two", "theirs--gpu"):
+        pod = objects["Deployment", f"ai-lorafleet-{name}"]["spec"]["template"]["spec"]
+        engine = pod.get("initContainers", pod["containers"])[0]
+        flags = dict(word.partition("=")[::2] for word in engine["args"])
+        mounts = {mount["mountPath"]: mount["name"] for mount in engine["volumeMounts"]}
+        volumes = {volume["name"]: volume.get("emptyDir") for volume in pod["volumes"]}
+        found[name] = (
+            engine["resources"]["limits"]["nvidia.com/gpu"],
+            flags.get("--tensor-parallel-size"),
+            volumes.get(mounts.get("/dev/shm")) == {"medium": "Memory"},
+        )
+    assert found == {
+        "wide--four": (4, "4", True),
+        "wide--one": (1, None, False),
+        "theirs--two": (2, "2", True),
+        "theirs--gpu": (1, None, True),
+    }
+
+
 def test_a_volume_of_adapters_is_read_only_at_its_source():
     volumes = render(EVERYTHING)["Deployment", "ai-lorafleet-operator"]["spec"]["template"]["spec"][
         "volumes"
@@ -210,6 +237,7 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
         ({"pools": {"default": {"replica": 2}}}, "replica"),
         ({"pools": {"big": {"replicas": 2}}}, "model"),
         ({"pools": {"Big_One": {"model": "a/b"}}}, "Big_One"),
+        ({"pools": {"default": {"gpus": -1}}}, "gpus"),
         ({"pools": {"default": {"dtype": "half"}}}, "float16"),
         ({"pools": {"default": {"engine": "vLLM"}}}, "vllm"),
         ({"pools": {"default": {"nodeGroups": {"t4": {"engine": "vllm"}}}}}, "t4/engine"),

@@ -68,6 +68,12 @@ def test_steps_are_eager_only_when_that_is_asked(settings):
     assert not settings("m").engine.enforce_eager
 
 
+@pytest.mark.parametrize("flag", ["-tp 4", "-tp=4", "--tensor_parallel_size 4"])
+def test_the_number_of_ranks_has_vllms_spellings(settings, flag):
+    engine = settings(f"m {flag} --distributed-timeout-seconds 9").engine
+    assert (engine.tensor_parallel_size, engine.distributed_timeout_seconds) == (4, 9)
+
+
 def test_the_model_may_follow_its_adapters_and_auto_is_the_default_length(settings):
     found = settings("--lora-modules a=x b=y org/m --max-model-len -1")
     assert (found.model, list(found.lora_modules)) == ("org/m", ["a", "b"])
@@ -83,7 +89,8 @@ def test_the_model_may_follow_its_adapters_and_auto_is_the_default_length(settin
         ("m --lora-modules a=x a=y", "repeats"),
         ('m --lora-modules {"name":"a"}', "`name`, `path`"),
         ('m --lora-modules {"name":"a","path":"b","pth":1}', "`name`, `path`"),
-        ("m --tensor-parallel-size 2", "only 1"),
+        ("m --pipeline-parallel-size 2", "only 1"),
+        ("m -tp 0", "--tensor-parallel-size"),
         ("m --kv-cache-dtype=fp8", "only auto"),
         ("m --max-loras --enforce-eager", "needs a value"),
         ("m --max-model-len 1.5", "above 0"),
@@ -98,8 +105,8 @@ def test_a_flag_that_cannot_be_honoured_is_named(settings, line, words):
 
 def test_a_gpus_share_includes_the_weights_and_never_exceeds_what_is_free():
     gib = 1 << 30
-    assert spare_device_bytes(63 * gib, 80 * gib, 16 * gib, 0.5) == 20 * gib
-    assert spare_device_bytes(10 * gib, 80 * gib, 16 * gib, 0.9) == 6 * gib
+    assert spare_device_bytes(63 * gib, 80 * gib, 16 * gib, 3 * gib, 0.5) == 20 * gib
+    assert spare_device_bytes(10 * gib, 80 * gib, 16 * gib, 3 * gib, 0.9) == 6 * gib
 
 
 def test_every_commands_help_has_an_example():

@@ -83,12 +83,15 @@ class Driver:
     def __init__(self, base, decoder=None, **settings):
         model, settings = locate(str(base)), EngineSettings(**SMALL | settings)
         threads, self._loaded = torch.get_num_threads(), threading.Event()
-        decoder = decoder or load_decoder(model.config, model.folder, settings)
+        self.engine = self._start(model, decoder, settings)
         torch.set_num_threads(threads)
-        self.engine = Engine(decoder, settings, self._loaded.set)
         self.description = description(base)
         self.digests = {None: None}
         self._answers, self._ids = {}, itertools.count()
+
+    def _start(self, model, decoder, settings):
+        decoder = decoder or load_decoder(model.config, model.folder, settings)
+        return Engine(decoder, settings, self._loaded.set)
 
     def add(self, folder):
         """Returns its folder's name, which stands for its digest in `submit`."""

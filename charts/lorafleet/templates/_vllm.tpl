@@ -18,6 +18,9 @@ initContainers:
       # The sidecar asks four times a second, which would bury all else in the log.
       - --disable-access-log-for-endpoints=/health,/metrics,/v1/models
       - --dtype={{ $pod.dtype }}
+      {{- if gt (int $pod.gpus) 1 }}
+      - --tensor-parallel-size={{ int $pod.gpus }}
+      {{- end }}
       {{- if not $pod.gpus }}
       # Or it asks for nearly all of the memory, and does not start.
       - --kv-cache-memory-bytes=2147483648

@@ -7,6 +7,7 @@
 {{- range $key, $value := . }}{{ $_ := set $pod $key $value }}{{ end }}
 {{- end }}
 {{- $vllm := eq $pod.engine "vllm" }}
+{{- $sharded := gt (int $pod.gpus) 1 }}
 {{- if $pod.gpus }}
 {{- $_ := set $pod "resources" (mergeOverwrite (deepCopy $pod.resources) (dict "limits" (dict "nvidia.com/gpu" $pod.gpus))) }}
 {{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
@@ -52,6 +53,9 @@ spec:
             - {{ print "--host=" $.Values.listenAddress | quote }}
             - --admin-token-file=/etc/lorafleet/token
             - --device={{ ternary "cpu" "cuda" (not $pod.gpus) }}
+            {{- if $sharded }}
+            - --tensor-parallel-size={{ int $pod.gpus }}
+            {{- end }}
             - --handover-seconds={{ int $pod.handoverSeconds }}
             - --log-format={{ $.Values.logFormat }}
             {{- with $pod.adapterDisk }}
@@ -80,6 +84,9 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: models, mountPath: /models}
             - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+            {{- if $sharded }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
       {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
@@ -88,7 +95,9 @@ spec:
         {{- if $vllm }}
         - {name: adapters, emptyDir: {}}
         - {name: vllm-tmp, emptyDir: {}}
-        # Its processes talk through shared memory, and a container's own 64 MiB is too little.
+        {{- end }}
+        {{- if or $vllm $sharded }}
+        # NCCL and vLLM talk through shared memory, and a container's own 64 MiB is too little.
         - {name: shm, emptyDir: {medium: Memory}}
         {{- end }}
 {{- with $pod.autoscaling }}

@@ -1,0 +1,73 @@
+"""A leader and its followers as threads of the test's process. Only the all-reduce is not real."""
+
+import contextlib
+import multiprocessing
+import threading
+from dataclasses import dataclass, replace
+
+import torch
+
+from lorafleet_kernels.cpu.backend import CpuKernels, variants
+from lorafleet_server.engine.ranks.follower import Follower
+from lorafleet_server.engine.ranks.group import Member
+from lorafleet_server.engine.ranks.lanes import Lane, Lanes, serve
+from lorafleet_server.engine.ranks.leader import Leader
+from lorafleet_server.models.shard import Shard
+from lorafleet_server.models.sharded import ShardedDecoder
+from support.engines import Driver
+
+
+class Sums:
+    def __init__(self, size):
+        self.barrier, self._parts = threading.Barrier(size, timeout=30), [None] * size
+        self.count = 0
+
+    def all_reduce(self, rank, tensor):
+        self._parts[rank] = tensor
+        self.barrier.wait()
+        total = torch.stack(self._parts).sum(0)
+        self.barrier.wait()
+        tensor.copy_(total)
+        self.count += not rank
+
+
+@dataclass(frozen=True)
+class _Thread(Member):
+    def load(self):
+        kernels = CpuKernels(variants()[0], getattr(torch, self.settings.dtype), threads=1)
+        shard, sums = self.shard, self.meeting
+        return ShardedDecoder(
+            shard.config, self.folder, kernels, shard, lambda y: sums.all_reduce(shard.rank, y)
+        )
+
+    def join(self):
+        pass
+
+
+class Ranks(Driver):
+    """`last_rank` has settings that the last one has otherwise. Its threads end with its engine."""
+
+    def __init__(self, base, size, last_rank=None, **settings):
+        self.sums, self.followers = Sums(size), []
+        self._last_rank = last_rank or {}
+        super().__init__(base, tensor_parallel_size=size, **settings)
+
+    def _start(self, model, _, settings):
+        size, sums, ours = settings.tensor_parallel_size, self.sums, []
+        each = [settings] * (size - 1) + [replace(settings, **self._last_rank)]
+        own, *others = (
+            _Thread(Shard(model.config, rank, size), model.folder, each[rank], sums)
+            for rank in range(size)
+        )
+
+        def fail(error):
+            sums.barrier.abort()
+            raise error
+
+        for member in others:
+            near, far = zip(*(multiprocessing.Pipe() for _ in range(3)), strict=True)
+            ours.append(near)
+            self.followers.append(Follower(member, Lanes(*far), fail))
+            threading.Thread(target=serve, args=(far[0], self.followers[-1]), daemon=True).start()
+        lanes = Lanes(*map(Lane, zip(*ours, strict=True)))
+        return Leader(own, lanes, contextlib.nullcontext, self._loaded.set)
