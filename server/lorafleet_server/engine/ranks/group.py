@@ -42,9 +42,10 @@ class Member:
             NCCL_RAS_ENABLE="0",  # its port is fixed, and nothing here reads it
         )
         on_gpus, size = self.settings.device == "cuda", self.shard.size
+        store = distributed.FileStore(str(self.meeting / "store"), size)  # type: ignore[attr-defined]
         distributed.init_process_group(
             "nccl" if on_gpus else "gloo",
-            store=distributed.FileStore(str(self.meeting / "store"), size),
+            store=store,
             rank=self.shard.rank,
             world_size=size,
             # For the start. After that the watch comes first, and says what happened.
