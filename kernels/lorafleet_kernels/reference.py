@@ -1,5 +1,6 @@
 """The kernels' interface, and its plain torch version. Tuned backends override what they tune."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,12 +11,21 @@ from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     NO_AFFINE,
     AttentionBatch,
+    Entries,
     KVCache,
     LoraBatch,
+    LoraWeights,
     Projection,
+    Runs,
     Scoring,
+    Spans,
+    group_by_adapter,
+    plan_attention,
 )
 from lorafleet_kernels.weights import FourBit, Linear
+
+# Records what a function launches, and returns a function that launches the same again.
+Capture = Callable[[Callable[[], object]], Callable[[], None]]
 
 
 class Kernels:
@@ -25,12 +35,23 @@ class Kernels:
     """
 
     name = "reference"
+    capture: Capture | None = None  # only kernels that never read a tensor on the host have it
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of weights, adapters and the KV cache
         # CPUs compute in fp32: it is more exact, and their half-precision products are slow.
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+
+    def group(
+        self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
+    ) -> LoraBatch | None:
+        """The tables for `add_lora`, or None if no token has an adapter."""
+        return group_by_adapter(weights, runs, max_rank)
+
+    def plan(self, sequences: Spans) -> AttentionBatch:
+        """The tables for `rotate_and_store` and `attention`."""
+        return plan_attention(sequences, self.device)
 
     def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> Linear:
         """Prepares a weight of [out, in]."""

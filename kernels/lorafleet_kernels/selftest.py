@@ -9,6 +9,7 @@ from torch import Tensor
 from lorafleet_kernels.reference import Kernels
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
+    MATRIX_ALIGNMENT,
     NO_AFFINE,
     KVCache,
     LoraWeights,
@@ -25,6 +26,17 @@ _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
 
 class KernelMismatch(Exception):
     pass
+
+
+def compare(what: str, ours: Tensor, plain: Tensor, dtype: torch.dtype) -> None:
+    error = (ours.float() - plain.float()).abs().max().item()
+    allowed = _TOLERANCE[dtype] * plain.abs().max().item()
+    if not error <= allowed:
+        raise KernelMismatch(f"{what} by {error:.3g} (allowed: {allowed:.3g})")
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % MATRIX_ALIGNMENT
 
 
 class SelfTest:
@@ -44,6 +56,10 @@ class SelfTest:
         spans = [(0, 19), (37, 1), (14, 5)]
         self.attention(heads, kv_heads, head_dim, spans, Scoring(head_dim**-0.5))
         self.attention(heads, kv_heads, head_dim, spans, Scoring(0.2, cap=3.0, window=9))
+        if self.kernels.device.type == "cuda":  # which has other kernels for these sizes
+            self.four_bit(70, out_features=67, in_features=72, group_size=32)
+            self.lora(1040, (272, 48), [(16, 70), (8, 8)], [(1, 0), (2, None), (3, 1)])
+            self.attention(heads, kv_heads, head_dim, [(700, 1), (9, 70)], Scoring(head_dim**-0.5))
 
     def linear(self, tokens: int, out_features: int, in_features: int, bias: bool) -> None:
         x, weight = self._random(tokens, in_features), self._random(out_features, in_features)
@@ -78,23 +94,27 @@ class SelfTest:
         scales, end = torch.zeros(places.shape[:2]), 0
         for slot, (part, width) in itertools.product(range(len(ranks)), enumerate(widths)):
             rank = ranks[slot][part]
-            places[slot, 1 + part] = torch.tensor([end, end + rank * in_features, rank, NO_AFFINE])
+            b_at = _aligned(end + rank * in_features)
+            places[slot, 1 + part] = torch.tensor([end, b_at, rank, NO_AFFINE])
             scales[slot, 1 + part] = (1 + slot / 8 + part / 4) / (in_features * rank + 1) ** 0.5
-            end += rank * (in_features + width)
-        matrices = self._random(end + 2 - end % 2).to(self.kernels.dtype)
+            end = _aligned(b_at + rank * width)
+        matrices = self._random(end + 2).to(self.kernels.dtype)
         affines = self._random(2 * max(widths) + len(ranks)).float()
         for slot in range(len(ranks)):
             places[slot, 1 + slot % 2 :: 2, 3] = matrices.nbytes // 4 + slot
         arena = torch.cat([matrices, affines.view(matrices.dtype)])
         weights = LoraWeights(arena, places.to(device), scales.to(device))
-        batch = group_by_adapter(weights, runs, max(1, *map(max, ranks)))
-        if batch is None:
+        max_rank = max(1, *map(max, ranks))
+        if (plain_batch := group_by_adapter(weights, runs, max_rank)) is None:
             return
+        entries = {slot: (places[slot], scales[slot]) for slot in range(len(ranks))}
+        batch = self.kernels.group(weights, runs, max_rank, entries)
+        assert batch is not None
         tokens = sum(count for count, _ in runs)
         x, ours = self._random(tokens, in_features), self._random(tokens, sum(widths))
         plain = ours.clone()
         self.kernels.add_lora(ours, x, Projection(1, widths), batch)
-        self.reference.add_lora(plain, x, Projection(1, widths), batch)
+        self.reference.add_lora(plain, x, Projection(1, widths), plain_batch)
         self._compare("add_lora", ours, plain)
 
     def pointwise(self, tokens: int, width: int) -> None:
@@ -145,9 +165,10 @@ class SelfTest:
             self._compare("stored keys", ours.keys.nan_to_num(), plain.keys.nan_to_num())
             self._compare("stored values", ours.values.nan_to_num(), plain.values.nan_to_num())
 
-        batch = plan_attention([(*s, t) for s, t in zip(spans, tables, strict=True)], device)
+        new = [(*span, table) for span, table in zip(spans, tables, strict=True)]
+        batch = plan_attention(new, device)
         q = self._random(len(batch.cache_slots), heads, head_dim)
-        mixed = self.kernels.attention(q, ours, batch, rule)
+        mixed = self.kernels.attention(q, ours, self.kernels.plan(new), rule)
         self._compare("attention", mixed, self.reference.attention(q, ours, batch, rule))
 
     def _product(
@@ -164,9 +185,4 @@ class SelfTest:
         return values.to(self.kernels.device, self.kernels.activation_dtype)
 
     def _compare(self, operation: str, ours: Tensor, plain: Tensor) -> None:
-        error = (ours.float() - plain.float()).abs().max().item()
-        allowed = _TOLERANCE[plain.dtype] * plain.abs().max().item()
-        if not error <= allowed:
-            raise KernelMismatch(
-                f"{operation} differs from the reference by {error:.3g} (allowed: {allowed:.3g})"
-            )
+        compare(f"{operation} differs from the reference", ours, plain, plain.dtype)

@@ -1,16 +1,25 @@
 """The tables that tell the kernels about a step. Every backend reads the same ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from lorafleet_kernels.transfer import upload
 
 # Both are compiled into the native kernels too (cpu/src/tables.h).
 CHUNK_TOKENS = 16
 BLOCK_TOKENS = 16
 NO_AFFINE = -1
 NO_WINDOW = 1 << 30
+NO_SLOT = -1  # in the cache, of a row that only pads a captured step
+MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
+
+Runs = Sequence[tuple[int, int | None]]  # consecutive tokens: how many, and their adapter's slot
+Spans = Sequence[tuple[int, int, Sequence[int]]]  # first new position, new tokens, block ids
+Entries = Mapping[int, tuple[Tensor, Tensor]]  # by slot: its places and scales, on the host
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Projection:
 class LoraWeights:
     """Where each adapter's matrices lie: A as [rank, in], and B transposed, as [rank, out].
 
+    Their offsets are multiples of `MATRIX_ALIGNMENT`.
     An affine is a gain and then a shift for each output, in fp32 whatever the arena's dtype.
     """
 
@@ -42,13 +52,23 @@ class LoraWeights:
         return self.arena.view(torch.float32)
 
 
+class LongRun(NamedTuple):
+    """Tokens of one adapter, with its rows of the tables on the host."""
+
+    tokens: slice
+    places: Tensor
+    scales: Tensor
+
+
 @dataclass(frozen=True)
 class LoraBatch:
-    """A step's tokens grouped by adapter. A token in no chunk has no adapter."""
+    """A step's tokens grouped by adapter. A token in no chunk and no long run has no adapter."""
 
     weights: LoraWeights
     chunks: Tensor  # int32 [chunks, 3]: first token, tokens, slot
-    max_rank: int
+    max_rank: int  # no adapter's is higher
+    chunk_tokens: int = CHUNK_TOKENS  # no chunk is longer
+    long_runs: Sequence[LongRun] = ()
 
 
 @dataclass(frozen=True)
@@ -80,44 +100,49 @@ class AttentionBatch:
     chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, sequence
     block_tables: Tensor  # int32 [sequences, blocks]
     cache_slots: Tensor  # int32 [tokens]: block * BLOCK_TOKENS + place in the block
+    chunk_tokens: int = CHUNK_TOKENS  # no chunk is longer
+    # On the host, a row like a chunk's for each whole sequence with several new tokens.
+    prompts: Sequence[tuple[int, int, int, int]] = ()
 
 
-def group_by_adapter(
-    weights: LoraWeights, runs: Iterable[tuple[int, int | None]], max_rank: int
-) -> LoraBatch | None:
-    """Chunks for consecutive runs of (tokens, slot), or None if no token has an adapter."""
+def group_by_adapter(weights: LoraWeights, runs: Runs, max_rank: int) -> LoraBatch | None:
+    """None if no token has an adapter."""
+    if not (chunks := adapter_chunks(runs, CHUNK_TOKENS)):
+        return None
+    return LoraBatch(weights, upload(chunks, weights.arena.device, torch.int32), max_rank)
+
+
+def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
     chunks: list[list[int]] = []
     token, previous = 0, None
     for count, slot in runs:
         end = token + count
         while slot is not None and token < end:
-            if slot != previous or chunks[-1][1] == CHUNK_TOKENS:
+            if slot != previous or chunks[-1][1] == most:
                 chunks.append([token, 0, slot])
-            taken = min(end - token, CHUNK_TOKENS - chunks[-1][1])
+            taken = min(end - token, most - chunks[-1][1])
             chunks[-1][1] += taken
             token, previous = token + taken, slot
         token, previous = end, slot
-    if not chunks:
-        return None
-    return LoraBatch(weights, _int32(chunks, weights.arena.device), max_rank)
+    return chunks
 
 
 def plan_attention(
-    sequences: Sequence[tuple[int, int, Sequence[int]]], device: torch.device
+    sequences: Spans, device: torch.device, most: int = CHUNK_TOKENS
 ) -> AttentionBatch:
-    """Tables for sequences given as (first new position, new tokens, block ids)."""
     chunks: list[list[int]] = []
     slots: list[int] = []
     for index, (start, count, blocks) in enumerate(sequences):
-        for done in range(0, count, CHUNK_TOKENS):
-            tokens = min(CHUNK_TOKENS, count - done)
+        for done in range(0, count, most):
+            tokens = min(most, count - done)
             chunks.append([len(slots) + done, tokens, start + done, index])
         new = range(start, start + count)
         slots += (blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in new)
     longest = max(len(blocks) for _, _, blocks in sequences)
     tables = [[*blocks, *[0] * (longest - len(blocks))] for _, _, blocks in sequences]
-    return AttentionBatch(*(_int32(table, device) for table in (chunks, tables, slots)))
-
-
-def _int32(values: Sequence[object], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=device)
+    return AttentionBatch(
+        upload(chunks, device, torch.int32),
+        upload(tables, device, torch.int32),
+        upload(slots, device, torch.int32),
+        most,
+    )

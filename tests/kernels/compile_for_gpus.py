@@ -11,25 +11,23 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lorafleet_kernels.gpu import attention, four_bit, lora
+from lorafleet_kernels.gpu import attention, four_bit, lora, pointwise
+from lorafleet_kernels.gpu.backend import PROMPT_CHUNK
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 FIXED = {
-    "low": "*fp32",
-    "scales": "*fp32",
-    "floats": "*fp32",
-    "scale": "fp32",
-    "cap": "fp32",
-    "words": "*i32",
+    **dict.fromkeys(("low", "scales", "floats", "sums", "weights_of", "gain", "angles"), "*fp32"),
+    **dict.fromkeys(("scale", "cap", "eps", "factor"), "fp32"),
+    **dict.fromkeys(("words", "chunks", "tables", "slots"), "*i32"),
     "zeros": "*u8",
     "places": "*i64",
-    "chunks": "*i32",
-    "tables": "*i32",
 }
-TENSORS = ("x", "y", "arena", "out", "q", "keys", "values")
+TENSORS = ("x", "y", "arena", "out", "q", "keys", "values", "delta", "gate_up", "qkv", "dense")
 
 
-def build(kernel, dtype, constants, capability, aligned):
+def build(kernel, dtype, tile, capability, aligned):
+    options = {name: value for name, value in tile.items() if name.startswith("num_")}
+    constants = {name: value for name, value in tile.items() if name not in options}
     types = (
         FIXED | dict.fromkeys(TENSORS, f"*{TYPES[dtype]}") | dict.fromkeys(constants, "constexpr")
     )
@@ -41,26 +39,38 @@ def build(kernel, dtype, constants, capability, aligned):
         if kind[0] == "*" or (aligned and kind == "i32" and name not in kernel.do_not_specialize)
     }
     source = ASTSource(kernel, signature, constants, hints)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     assert compiled.asm["cubin"] and "atomic" not in compiled.asm["ttir"]
-    return compiled.metadata.shared
+    return compiled
+
+
+def builds(dtype, tensor_cores):
+    for tokens in (16, PROMPT_CHUNK)[: 1 + tensor_cores]:
+        yield from zip((lora.shrink, lora.expand), lora.tiles(tokens, 4096, dtype), strict=True)
+    for single, size in ((True, 64), (True, 128), (True, 256), (False, 128), (False, 256)):
+        yield attention.paged_attention, attention.tile(single, size, dtype, tensor_cores)
+    for sizes in ((1, 16), (1, 128), (99, 128)):
+        yield four_bit.four_bit_product, four_bit.tile(*sizes)
+
+
+def builds_without_products():
+    yield attention.merge, attention.merge_tile(128)
+    yield four_bit.widen, four_bit.WIDEN_TILE
+    for flag in (False, True):
+        yield pointwise.rms_norm, pointwise.tile(4096 if flag else 128) | {"ADD": flag}
+        yield pointwise.gated, pointwise.tile(1024) | {"GELU": flag}
+        yield pointwise.rotary, pointwise.tile(128) | {"INTERLEAVED": flag, "BLOCK": 16}
 
 
 def main(capability):
-    shared = {}
-    for dtype in list(TYPES)[: 3 if capability >= 80 else 2]:
-        builds = {
-            "shrink": (lora.shrink, lora.SHRINK_TILE),
-            "expand": (lora.expand, lora.EXPAND_TILE),
-        }
-        for size in (64, 128, 256):
-            builds[f"attention{size}"] = attention.paged_attention, attention.tile(size, dtype)
-        for sizes in ((1, 16), (1, 128), (99, 128)):
-            builds[f"four-bit{sizes}"] = four_bit.four_bit_product, four_bit.tile(*sizes)
-        for name, (kernel, constants) in builds.items():
-            shared[f"{name} {dtype}"] = max(
-                build(kernel, dtype, constants, capability, aligned) for aligned in (True, False)
-            )
+    dtypes, shared = list(TYPES)[: 3 if capability >= 80 else 2], {}
+    jobs = [(*job, dtypes[-1], True) for job in builds_without_products()]
+    for dtype in dtypes:
+        jobs += [(*job, dtype, True) for job in builds(dtype, capability >= 80)]
+    jobs += [(*job, dtypes[-1], False) for job in builds(dtypes[-1], capability >= 80)]
+    for kernel, tile, dtype, aligned in jobs:
+        compiled = build(kernel, dtype, tile, capability, aligned)
+        shared[f"{kernel.__name__} {tile} {dtype} {aligned}"] = compiled.metadata.shared
     print(json.dumps(shared))
 
 

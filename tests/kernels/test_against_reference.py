@@ -42,6 +42,11 @@ def native(request):
     return SelfTest(build(request.param))
 
 
+@pytest.fixture(params=TRITON)
+def triton(request):
+    return SelfTest(build(request.param))
+
+
 def test_start_up_self_test_passes(check):
     check.run(heads=9, kv_heads=3, head_dim=64)
 
@@ -76,6 +81,28 @@ def test_attention_mixes_prefill_and_decode(check, heads, kv_heads, head_dim):
 @pytest.mark.parametrize(("cap", "window"), [(0, 1), (0, 16), (50, 70), (0.5, NO_WINDOW)])
 def test_attention_with_a_sliding_window_or_capped_scores(check, cap, window):
     check.attention(2, 1, 128, SPANS, Scoring(0.3, cap, window))
+
+
+@pytest.mark.parametrize("window", [NO_WINDOW, 250])
+def test_a_long_context_is_split_between_programs_beside_short_ones(triton, window):
+    spans = [(127, 1), (128, 1), (530, 1), (3, 65)]
+    triton.attention(2, 1, 16, spans, Scoring(0.4, window=window))
+
+
+def test_gpus_whose_tensor_cores_triton_cannot_use_give_prompts_to_torch(triton, monkeypatch):
+    from lorafleet_kernels.gpu import attention, four_bit, prefill
+
+    triton.kernels.tensor_cores = False
+    monkeypatch.setattr(prefill, "QUERIES", 16)
+    monkeypatch.setattr(four_bit, "linear", None)
+    triton.four_bit(70, out_features=67, in_features=72, group_size=32)
+    for runs in ([(1, 0), (2, None), (19, 1), (70, 0), (1, 1)], [(17, 0)]):
+        triton.lora(72, (40, 19, 19), [(1, 0, 3), (40, 8, 0)], runs)
+    triton.attention(4, 2, 16, SPANS[-2:], Scoring(0.3, cap=2.0))
+    real = attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *a, **k: k["single"] and real(*a, **k))
+    for window in (NO_WINDOW, 20):
+        triton.attention(4, 2, 16, SPANS[1:], Scoring(0.3, window=window))
 
 
 @settings(max_examples=10)

@@ -7,10 +7,20 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from lorafleet_server.engine import device_sampler, sampler
 from lorafleet_server.engine.request import Sampling
-from lorafleet_server.engine.sampler import sample
 
 LOGITS = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
+
+
+def on_device(logits, rules, draws):
+    logits = logits.cuda() if torch.cuda.is_available() else logits
+    return device_sampler.sample_on_device(logits, logits, rules, draws)
+
+
+@pytest.fixture(params=[sampler.sample, on_device])
+def sample(request):
+    return request.param
 
 
 def rule(**settings):
@@ -32,7 +42,7 @@ def rule(**settings):
     ],
 )
 def test_tokens_are_drawn_from_the_distribution_that_transformers_gives(
-    temperature, top_k, top_p, min_p
+    sample, temperature, top_k, top_p, min_p
 ):
     scores = TemperatureLogitsWarper(float(temperature))(None, LOGITS)
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 700)(None, scores))
@@ -44,7 +54,7 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_gives(
     assert expected[ids].min() > 0
 
 
-def test_each_row_follows_its_own_rule_and_a_nan_row_gives_nothing():
+def test_each_row_follows_its_own_rule_and_a_nan_row_gives_nothing(sample):
     logits = LOGITS.repeat(5, 1)
     logits[3, 9] = torch.nan
     rules = [rule(), rule(temperature=9, top_k=2), rule(temperature=1e-30), rule(temperature=1)]
@@ -53,10 +63,22 @@ def test_each_row_follows_its_own_rule_and_a_nan_row_gives_nothing():
     assert [token and token.id for token in tokens] == [best, second, best, None, 699]
 
 
-def test_logprobs_are_the_models_own_whatever_the_temperature():
+def test_logprobs_are_the_models_own_whatever_the_temperature(sample):
     rules = [rule(temperature=3, top_k=9, logprobs=2), rule(), rule(logprobs=0)]
     drawn, silent, bare = sample(LOGITS.repeat(3, 1), rules, [0.9] * 3)
     expected = LOGITS[0].log_softmax(-1)
     assert drawn.logprob == pytest.approx(expected[drawn.id].item())
     assert [token for token, _ in drawn.alternatives] == expected.topk(2).indices.tolist()
     assert (silent.logprob, bare.alternatives) == (None, [])
+
+
+def test_the_gpus_sampler_reads_the_device_once(monkeypatch):
+    """A tensor on the meta device has no values, so any other read would raise."""
+    reads = []
+    monkeypatch.setattr(
+        device_sampler, "upload", lambda v, d, t=None: torch.tensor(v, dtype=t).to(d)
+    )
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or [[0, 0]] * len(t))
+    rules = [rule(), rule(temperature=1, logprobs=2), rule(temperature=1, top_p=0.5, min_p=0.1)]
+    sampler.sample(LOGITS.repeat(3, 1).to("meta"), rules, [0.5] * 3)
+    assert len(reads) == 1

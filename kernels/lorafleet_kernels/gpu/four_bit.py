@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lorafleet_kernels.weights import GROUP_STEP, FourBit
 
+WIDEN_TILE = {"COLUMNS": 128, "DEPTH": 16}
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def four_bit_product(
@@ -43,6 +45,23 @@ def four_bit_product(
     tl.store(out, total.to(y.dtype.element_ty), live[:, None] & inside[None, :])
 
 
+@triton.jit
+def widen(
+    dense, words, scales, zeros, out_features, in_features, group_size,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """dense[input, output], for a product that torch makes."""
+    k = tl.program_id(0).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (k < in_features) & (columns < out_features)
+    packed = tl.load(words + k // 8 * out_features + columns, inside, 0)
+    group = k // group_size * out_features + columns
+    zero = tl.load(zeros + group, inside, 0).to(tl.int32)
+    levels = ((packed >> (k % 8 * 4).to(tl.int32)) & 15) - zero
+    values = levels.to(tl.float32) * tl.load(scales + group, inside, 0.0)
+    tl.store(dense + k * out_features + columns, values.to(dense.dtype.element_ty), inside)
+
+
 def tile(tokens: int, group_size: int) -> dict[str, int]:
     depth = GROUP_STEP if group_size % 32 else 32
     return {"ROWS": 16 if tokens <= 16 else 64, "COLUMNS": 64, "DEPTH": depth}
@@ -57,3 +76,14 @@ def linear(x: Tensor, weight: FourBit) -> Tensor:
         len(x), out_features, weight.in_features, weight.group_size, **sizes,
     )  # fmt: skip
     return y
+
+
+def linear_in_torch(x: Tensor, weight: FourBit) -> Tensor:
+    outputs, inputs = weight.shape
+    dense = x.new_empty(inputs, outputs)
+    grid = (triton.cdiv(inputs, WIDEN_TILE["DEPTH"]), triton.cdiv(outputs, WIDEN_TILE["COLUMNS"]))
+    widen[grid](
+        dense, weight.words, weight.scales, weight.zeros, outputs, inputs, weight.group_size,
+        **WIDEN_TILE,
+    )  # fmt: skip
+    return weight.ordered(x) @ dense

@@ -13,6 +13,7 @@ from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B
 from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.tables import NO_AFFINE
+from lorafleet_kernels.transfer import beside_steps, staged
 from lorafleet_kernels.weights import Linear
 from lorafleet_server.engine.layout import Layout, Piece, change_of, own_gain
 from lorafleet_server.models.change import Change
@@ -34,7 +35,7 @@ class Bound:
 def fill(arena: Tensor, offsets: Offsets, path: Path, layout: Layout, decoder: Decoder) -> Bound:
     """Runs off the engine's loop, on pages that no step reads yet."""
     binder, header = _Binder(arena, offsets, layout, decoder), layout.header
-    with safe_open(path, "pt") as file:
+    with beside_steps(arena.device), safe_open(path, "pt") as file:
         for module in dict.fromkeys(module for module, _ in offsets):
             binder.bind(module, layout.parts(file, module))
     places, scales = [], []
@@ -125,8 +126,11 @@ class _Binder:
     ) -> Tensor:
         start = self._offsets[module, piece]
         room = self._arena[start : start + self._layout.sizes[module, piece]]
-        place = room.view(dtype or tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
-        if place.dtype == torch.float16 and not place.isfinite().all():
+        place = room.view(dtype or tensor.dtype)[: tensor.numel()].view(tensor.shape)
+        tensor = staged(tensor, place.device, place.dtype)
+        place.copy_(tensor, non_blocking=True)
+        held = tensor if tensor.dtype == place.dtype else place  # the host's needs no waiting for
+        if place.dtype == torch.float16 and not held.isfinite().all():
             message = f"{module} has values too large for float16. Use another --dtype."
             raise Refusal(Reason.LOAD_FAILED, message)
         return place

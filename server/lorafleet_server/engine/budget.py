@@ -1,11 +1,16 @@
 """Shares the memory that the weights leave between the KV cache and the adapters."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from lorafleet_kernels.tables import BLOCK_TOKENS
+from lorafleet_kernels.tables import BLOCK_TOKENS, LoraWeights
+from lorafleet_server.engine.rehearsal import Rehearsal
+from lorafleet_server.engine.replay import MOST_RANK, batch_sizes
+from lorafleet_server.engine.scheduler import SCORED_TOKENS
 from lorafleet_server.engine.settings import EngineSettings, usable_host_bytes
 from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.decoder import Decoder
@@ -13,6 +18,7 @@ from lorafleet_server.models.decoder import Decoder
 log = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 1 << 30  # Python, torch and a step's activations
+_UNSEEN_BYTES = 1 << 30  # on a GPU: the driver's context, code and graphs, and an adapter's load
 _MOST_HOST_BYTES = 6 << 30  # a host is shared, so unasked a pod takes no more than this
 
 
@@ -26,34 +32,73 @@ class Budget:
 
 def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
     config, kernels = decoder.config, decoder.kernels
-    spare = _spare_bytes(decoder, settings.gpu_memory_utilization)
-    adapter_bytes = settings.adapter_memory_bytes or spare // 3
-    kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
+    step_tokens = settings.max_num_batched_tokens or (512 if kernels.device.type == "cpu" else 2048)
     token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * kernels.dtype.itemsize
-    blocks = kv_bytes // (token_bytes * BLOCK_TOKENS)
-    room = f"the KV cache has room for {blocks * BLOCK_TOKENS} tokens"
     length = settings.max_model_len or config.default_context
     if length > (longest := config.longest_context):
         raise ModelError(f"--max-model-len is {length}, above the model's {longest}.")
+    if kernels.device.type == "cpu":
+        spare = _spare_host_bytes(decoder)
+    else:
+        context = min(length, torch.cuda.mem_get_info()[0] // token_bytes + 1)
+        working = working_bytes(decoder, settings, step_tokens, context, _peak_bytes)
+        log.info("A step takes at most %d MiB of the GPU's memory.", working >> 20)
+        torch.cuda.empty_cache()
+        held, share = torch.cuda.memory_reserved(), settings.gpu_memory_utilization
+        spare = spare_device_bytes(*torch.cuda.mem_get_info(), held, working, share)
+    adapter_bytes = settings.adapter_memory_bytes or spare // 3
+    kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
+    blocks = kv_bytes // (token_bytes * BLOCK_TOKENS)
+    room = f"the KV cache has room for {blocks * BLOCK_TOKENS} tokens"
     if length > blocks * BLOCK_TOKENS:
         if settings.max_model_len or blocks < 1:
             raise ModelError(f"{room}, not for {length}. Raise --kv-cache-memory-bytes.")
         log.warning("CONTEXT CUT from %d: %s. Raise --kv-cache-memory-bytes.", length, room)
         length = blocks * BLOCK_TOKENS
-    step_tokens = settings.max_num_batched_tokens or (512 if kernels.device.type == "cpu" else 2048)
     return Budget(blocks, adapter_bytes, length, step_tokens)
 
 
-def spare_device_bytes(free: int, total: int, held: int, share: float) -> int:
+def spare_device_bytes(free: int, total: int, held: int, working: int, share: float) -> int:
     """`held` is what the weights take. Other processes' memory is outside the share."""
-    return max(0, min(free, int(total * share) - held) - max(_PROCESS_BYTES, total // 20))
+    return max(0, min(free, int(total * share) - held) - working - _UNSEEN_BYTES)
 
 
-def _spare_bytes(decoder: Decoder, device_share: float) -> int:
-    if decoder.kernels.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        return spare_device_bytes(free, total, torch.cuda.memory_reserved(), device_share)
+@torch.inference_mode()
+def working_bytes(
+    decoder: Decoder,
+    settings: EngineSettings,
+    step_tokens: int,
+    context: int,
+    peak: Callable[[Callable[[], None]], int],
+) -> int:
+    """What steps need beside the weights, the cache and the arena, found by running the largest."""
+    kernels, modules = decoder.kernels, len(decoder.weights.module_numbers)
+    weights = LoraWeights(
+        torch.empty(1 << 20, dtype=kernels.dtype, device=kernels.device),
+        torch.zeros(1, modules, 4, dtype=torch.int64, device=kernels.device),
+        torch.zeros(1, modules, device=kernels.device),
+    )
+    rehearsal, sampled = Rehearsal(decoder, weights), settings.max_num_seqs + 1
+    if kernels.capture is None:  # the reference, which would take minutes over a long context
+        context = min(context, step_tokens)
+    largest = (step_tokens, sampled, SCORED_TOKENS, context)
+    working = peak(functools.partial(rehearsal.largest_step, *largest))
+    if kernels.capture and not settings.enforce_eager and not decoder.shard:
+        rows = batch_sizes(settings.max_num_seqs)[-1]
+        # Graphs keep a pool of their own, and logits that are no larger than it.
+        working += 2 * peak(functools.partial(rehearsal.decode, rows, MOST_RANK))
+    return working
+
+
+def _peak_bytes(run: Callable[[], None]) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    run()
+    return torch.cuda.max_memory_reserved() - before
+
+
+def _spare_host_bytes(decoder: Decoder) -> int:
     ranks = decoder.shard.size if decoder.shard else 1  # which share the host
     left = usable_host_bytes() // ranks - decoder.weights.nbytes - _PROCESS_BYTES
     return min(_MOST_HOST_BYTES, max(64 << 20, left // 2))

@@ -73,7 +73,7 @@ class Engine:
             sizes.step_tokens,
             decoder.config.rotary_regime,
         )
-        self.runner = Runner(decoder, self.adapters, sizes)
+        self.runner = Runner(decoder, self.adapters, sizes, settings)
 
     def submit(self, request: Request) -> None:
         self.limits.check(request.prompt, request.sampling, request.adapter)

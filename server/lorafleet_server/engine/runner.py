@@ -1,24 +1,33 @@
 """Turns a batch into tensors and tables, runs the model once, and samples."""
 
 import itertools
+import logging
 
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.tables import KVCache, group_by_adapter, plan_attention
+from lorafleet_kernels.tables import KVCache
+from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.budget import Budget
+from lorafleet_server.engine.rehearsal import Rehearsal
+from lorafleet_server.engine.replay import Replays
 from lorafleet_server.engine.request import Token
 from lorafleet_server.engine.residency import Residency
 from lorafleet_server.engine.sampler import sample, score
 from lorafleet_server.engine.scheduler import Batch
 from lorafleet_server.engine.sequence import Sequence
+from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.engine.steering import Steered
+from lorafleet_server.engine.work import Grouping, Work, eager_step
 from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.step import Adapters, Step
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, adapters: Residency, budget: Budget) -> None:
+    def __init__(
+        self, decoder: Decoder, adapters: Residency, budget: Budget, settings: EngineSettings
+    ) -> None:
         config, kernels = decoder.config, decoder.kernels
         self._decoder = decoder
         self._adapters = adapters
@@ -26,6 +35,7 @@ class Runner:
         self._caches = [
             KVCache.empty(*shape, kernels.dtype, kernels.device) for _ in range(config.layers)
         ]
+        self.replays = self._prepare(budget, settings)
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> dict[Sequence, Token | None]:
@@ -44,17 +54,8 @@ class Runner:
             for s, count in batch.items()
             for position in range(s.computed, s.computed + count)
         ]
-        device, kinds = self._decoder.kernels.device, self._decoder.config.attention
-        table = torch.tensor(rows, device=device)
-        step = Step(
-            token_ids=table[:, 0].contiguous(),
-            angles={name: kind.rotary.angles(table[:, 1:]) for name, kind in kinds.items()},
-            attention=plan_attention([(s.computed, n, s.blocks) for s, n in batch.items()], device),
-            adapters=self._group(batch),
-            sampled_rows=torch.tensor(kept, device=device).long(),
-            sampled_adapters=self._group(wanted),
-        )
-        logits = self._decoder.forward(step, self._caches)
+        spans = [(s.computed, count, s.blocks) for s, count in batch.items()]
+        logits = self._forward(Work(rows, spans, self._group(batch), kept, self._group(wanted)))
         tokens: dict[Sequence, Token | None] = {}
         last_rows = {}
         for (sequence, count), end in zip(
@@ -66,12 +67,46 @@ class Runner:
             elif at_end and not sequence.lacks_mask:
                 last_rows[sequence] = end - 1
         if len(last_rows) < len(logits):
-            logits = logits[list(last_rows.values())]
+            logits = logits[upload(list(last_rows.values()), logits.device, torch.int64)]
         return tokens | _sample(list(last_rows), logits)
 
-    def _group(self, batch: Batch) -> Adapters:
+    @torch.inference_mode()
+    def _prepare(self, budget: Budget, settings: EngineSettings) -> Replays | None:
+        """Compiles all that a request could need, then captures graphs and checks them."""
+        decoder, weights = self._decoder, self._adapters.weights
+        capture = decoder.kernels.capture
+        # A rank whose GPU fell back to the reference must still join the others' rehearsal.
+        if capture is None and decoder.kernels.device.type == "cpu":
+            return None
+        rehearsal = Rehearsal(decoder, weights)
+        rehearsal.compile()
+        if capture is None or settings.enforce_eager or decoder.shard:
+            return None
+        rows = min(settings.max_num_seqs, budget.kv_blocks)
+        try:
+            replays = Replays(decoder, weights, self._caches, capture, rows, budget.max_model_len)
+            rehearsal.check(replays, self._caches)
+        except Exception as error:  # drivers raise anything
+            log.warning(
+                "SLOW PATH: decoding without CUDA graphs. Answers are right, but slower. %s: %s",
+                type(error).__name__,
+                error,
+            )
+            return None
+        log.info(
+            "Using CUDA graphs for up to %d rows, which passed their self-test.", replays.sizes[-1]
+        )
+        return replays
+
+    def _forward(self, work: Work) -> Tensor:
+        if self.replays and self.replays.covers(work):
+            return self.replays.run(work)
+        step = eager_step(work, self._decoder, self._adapters.weights)
+        return self._decoder.forward(step, self._caches)
+
+    def _group(self, batch: Batch) -> Grouping:
         runs: list[tuple[int, int | None]] = []
-        own, max_rank, end = [], 0, 0
+        own, entries, max_rank, end = [], {}, 0, 0
         for digest, sequences in itertools.groupby(batch, key=lambda s: s.request.adapter):
             start, end = end, end + sum(batch[sequence] for sequence in sequences)
             slot = None
@@ -79,10 +114,11 @@ class Runner:
                 resident = self._adapters.residents[digest]
                 slot, bound = resident.slot, resident.bound.result()
                 max_rank = max(max_rank, bound.max_rank)
+                entries[slot] = bound.places, bound.scales
                 if bound.own:
                     own.append((slice(start, end), bound.own))
             runs.append((end - start, slot))
-        return Adapters(group_by_adapter(self._adapters.weights, runs, max_rank), own)
+        return Grouping(runs, max_rank, entries, own)
 
 
 def _score(sequence: Sequence, logits: Tensor) -> bool:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.transfer import upload
+from lorafleet_server.engine.device_sampler import GREEDY_BELOW, is_filtered, sample_on_device
 from lorafleet_server.engine.request import Sampling, Token
 from lorafleet_server.engine.steering import Steered, steer
 
-_GREEDY_BELOW = 1e-5
 _SHORTLIST = 256  # holds nearly every nucleus, and is far cheaper than sorting the vocabulary
 _SCORED_AT_ONCE = 32  # rows, each of which takes a vocabulary's worth of memory
 
@@ -25,12 +26,15 @@ def sample(
         if any(row.rule.logprobs is not None for row in steered):
             logits = own.clone()
         steer(logits, steered)
-    chosen = _argmax(logits)  # which takes NaN for the largest
+    if not logits.is_cpu:
+        return sample_on_device(logits, own, rules, draws)
+    # numpy's is vectorised, and torch's is not. Both take NaN for the largest.
+    chosen = torch.from_numpy(logits.numpy().argmax(axis=1))
     peaks = logits.gather(1, chosen[:, None])[:, 0]
     finite = peaks.isfinite().tolist()
-    random_rows = [i for i, r in enumerate(rules) if r.temperature >= _GREEDY_BELOW and finite[i]]
+    random_rows = [i for i, r in enumerate(rules) if r.temperature >= GREEDY_BELOW and finite[i]]
     for filtered in (False, True):
-        if rows := [i for i in random_rows if _is_filtered(rules[i]) == filtered]:
+        if rows := [i for i in random_rows if is_filtered(rules[i]) == filtered]:
             temperatures = logits.new_tensor([[rules[i].temperature] for i in rows])
             weights = logits[rows].sub_(peaks[rows, None]).div_(temperatures).exp_()
             points = logits.new_tensor([[draws[i]] for i in rows])
@@ -50,7 +54,7 @@ def sample(
 def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Token] | None:
     """For a prompt's tokens, each given the row before it. None if a row is not finite."""
     scored = []
-    ids = torch.tensor(tokens, device=logits.device)[:, None]
+    ids = upload(tokens, logits.device)[:, None]
     for rows, given in zip(logits.split(_SCORED_AT_ONCE), ids.split(_SCORED_AT_ONCE), strict=True):
         logprobs = rows.float().log_softmax(dim=1)
         own, best = logprobs.gather(1, given), logprobs.topk(alternatives)
@@ -61,16 +65,6 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Toke
         for token, logprob, others, values, rank in zip(*map(Tensor.tolist, columns), strict=True):
             scored.append(Token(token, logprob, list(zip(others, values, strict=True)), rank))
     return scored
-
-
-def _argmax(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # numpy's is vectorised, and torch's is not
-        return torch.from_numpy(logits.numpy().argmax(axis=1))
-    return logits.argmax(dim=1)
-
-
-def _is_filtered(rule: Sampling) -> bool:
-    return rule.top_k > 0 or rule.top_p < 1
 
 
 def _pick(weights: Tensor, points: Tensor) -> Tensor:
@@ -84,14 +78,14 @@ def _keep_likeliest(weights: Tensor, rules: Sequence[Sampling]) -> tuple[Tensor,
     """Top-k and then top-p, as transformers does. Returns sorted weights, and their token ids."""
     vocabulary = weights.shape[1]
     counts = [min(rule.top_k or vocabulary, vocabulary) for rule in rules]
-    top_k = torch.tensor(counts, device=weights.device)[:, None]
+    top_k = torch.tensor(counts)[:, None]
     top_p = weights.new_tensor([[rule.top_p] for rule in rules])
     shortlist = min(vocabulary, max([_SHORTLIST, *(k for k in counts if k < vocabulary)]))
     whole = weights.sum(dim=1, keepdim=True)
     best, ids = weights.topk(shortlist)
     if ((top_k > shortlist) & (best.sum(dim=1, keepdim=True) < top_p * whole)).any():
         best, ids = weights.sort(dim=1, descending=True, stable=True)
-    best.masked_fill_(torch.arange(best.shape[1], device=best.device) >= top_k, 0)
+    best.masked_fill_(torch.arange(best.shape[1]) >= top_k, 0)
     running = best.cumsum(dim=1)
     mass = torch.where(top_k < vocabulary, running[:, -1:], whole)
     best[:, 1:].masked_fill_(running[:, :-1] >= top_p * mass, 0)

@@ -12,7 +12,7 @@ from lorafleet_server.engine.request import EngineError, Failure, Output, Reques
 from lorafleet_server.engine.sequence import Sequence
 
 _PROBE_PATIENCE = 2000  # steps that a probe waits for room before others must wait behind it
-_SCORED_TOKENS = 256  # of prompts in a step, since each has logits as wide as the vocabulary
+SCORED_TOKENS = 256  # of prompts in a step, since each has logits as wide as the vocabulary
 
 
 class Adapters(Protocol):
@@ -42,7 +42,7 @@ class Scheduler:
         self._adapters = adapters
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
-        self._scoring_cost = -(-step_tokens // _SCORED_TOKENS)
+        self._scoring_cost = -(-step_tokens // SCORED_TOKENS)
         self._regime = regime
         self._failures: list[Failure] = []
 

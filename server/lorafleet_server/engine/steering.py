@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.request import Sampling
 
 Edit = tuple[int, ArrayLike, ArrayLike]  # a row, token ids, and a value for each or one for all
@@ -51,17 +52,16 @@ def steer(logits: Tensor, rows: Sequence[Steered]) -> None:
         logits.index_put_(places, -values, accumulate=True)
     if masks := {steered.row: steered.mask for steered in rows if steered.mask is not None}:
         allowed = np.stack([_unpack(mask, logits.shape[1]) for mask in masks.values()])
-        masked = list(masks)
-        keep = torch.from_numpy(allowed).to(logits.device)
-        logits[masked] = torch.where(keep, logits[masked], -torch.inf)
+        masked, keep = upload(list(masks), logits.device), upload(allowed, logits.device)
+        logits[masked] = logits[masked].masked_fill_(~keep, -torch.inf)
 
 
 def _gather(edits: Sequence[Edit], logits: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
     ids = [np.asarray(edit[1], np.int64) for edit in edits]
     rows = np.repeat([edit[0] for edit in edits], [len(some) for some in ids])
     values = [np.full(len(i), edit[2], np.float32) for i, edit in zip(ids, edits, strict=True)]
-    places = torch.from_numpy(np.stack([rows, np.concatenate(ids)])).to(logits.device)
-    return (places[0], places[1]), torch.from_numpy(np.concatenate(values)).to(logits.device)
+    places = upload(np.stack([rows, np.concatenate(ids)]), logits.device)
+    return (places[0], places[1]), upload(np.concatenate(values), logits.device)
 
 
 def _unpack(mask: bytes, width: int) -> NDArray[np.bool_]:

@@ -1,0 +1,42 @@
+"""Copies to a GPU that the host does not wait for. On a CPU they are plain copies, or none."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def staged(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """In memory that `device` can copy from by itself. torch reuses it only after that copy."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor
+    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, pin_memory=True).copy_(tensor)
+
+
+def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Lists or an array. `torch.tensor(values, device=...)` would wait for all queued work."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device.type == "cpu" else staged(tensor, device).to(device, non_blocking=True)
+
+
+@contextlib.contextmanager
+def beside_steps(device: torch.device) -> Iterator[None]:
+    """This thread's work goes to a stream of its own, and is complete on the way out."""
+    if device.type == "cpu":
+        yield
+        return
+    stream = _side_stream(device)
+    # A step that samples nothing is not waited for, and may still read what is to be overwritten.
+    stream.wait_stream(torch.cuda.default_stream(device))
+    with torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
