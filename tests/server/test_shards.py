@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from lorafleet_adapters.refusal import Refusal
+from lorafleet_server.engine import budget
 from lorafleet_server.engine.ranks.group import visible_devices
 from lorafleet_server.models.config import ModelError
+from lorafleet_server.models.step import Adapters
 from support import models
 from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
@@ -166,6 +168,17 @@ def test_an_adapter_that_one_rank_refuses_fails_alone(base, adapters, oracles, r
     assert isinstance(error, Refusal) and "too large for float16" in error.message
     answer = driver.ask(prompt(0, 9), driver.add(adapters["plain"]))
     assert answer.distance(oracles["plain"]) < TOLERANCE["float16"]
+
+
+def test_a_rank_may_rehearse_alone_while_it_starts(base, oracles, monkeypatch):
+    def rehearse_and_plan(decoder, settings, plan=budget.plan):
+        if decoder.shard.rank:
+            x = torch.zeros(3, decoder.config.hidden_size)
+            decoder._mlp(x, decoder.weights.layers[0], Adapters(None, []))
+        return plan(decoder, settings)
+
+    monkeypatch.setattr(budget, "plan", rehearse_and_plan)
+    assert Ranks(base, 2).ask(prompt(0, 9)).distance(oracles[None]) < EXACT
 
 
 def test_only_the_leader_needs_a_mask_or_a_random_stream(base, oracles):

@@ -33,19 +33,21 @@ class Sums:
 
 @dataclass(frozen=True)
 class _Thread(Member):
+    sums: Sums
+
     def load(self):
         kernels = CpuKernels(variants()[0], getattr(torch, self.settings.dtype), threads=1)
-        shard, sums = self.shard, self.meeting
-        return ShardedDecoder(
-            shard.config, self.folder, kernels, shard, lambda y: sums.all_reduce(shard.rank, y)
-        )
+        return ShardedDecoder(self.shard.config, self.folder, kernels, self.shard)
+
+    def all_reduce(self, tensor):
+        self.sums.all_reduce(self.shard.rank, tensor)
 
     def join(self):
         pass
 
 
 class Ranks(Driver):
-    """`last_rank` has settings that the last one has otherwise. Its threads end with its engine."""
+    """`last_rank` has the settings in which that rank differs from the others."""
 
     def __init__(self, base, size, last_rank=None, **settings):
         self.sums, self.followers = Sums(size), []
@@ -56,7 +58,7 @@ class Ranks(Driver):
         size, sums, ours = settings.tensor_parallel_size, self.sums, []
         each = [settings] * (size - 1) + [replace(settings, **self._last_rank)]
         own, *others = (
-            _Thread(Shard(model.config, rank, size), model.folder, each[rank], sums)
+            _Thread(Shard(model.config, rank, size), model.folder, each[rank], None, sums)
             for rank in range(size)
         )
 

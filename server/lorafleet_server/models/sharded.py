@@ -15,23 +15,18 @@ from lorafleet_server.models.weights import Product
 
 
 class ShardedDecoder(Decoder):
-    """`all_reduce` makes a tensor into the sum of every rank's, in place."""
-
     shard: Shard
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        folder: Path,
-        kernels: Kernels,
-        shard: Shard,
-        all_reduce: Callable[[Tensor], object],
-    ) -> None:
+    def __init__(self, config: ModelConfig, folder: Path, kernels: Kernels, shard: Shard) -> None:
         self.shard = shard
         super().__init__(config, folder, kernels)
-        self._all_reduce = all_reduce
+        self._all_reduce: Callable[[Tensor], None] = lambda _: None
         numbers = self.weights.module_numbers
         self._summed = {number for module, number in numbers.items() if shard.inputs(module)}
+
+    def connect(self, all_reduce: Callable[[Tensor], None]) -> None:
+        """Until this, it runs alone: the made-up steps of a start differ from rank to rank."""
+        self._all_reduce = all_reduce
 
     def _open(self, folder: Path) -> Checkpoint:
         return _ShardedCheckpoint(folder, self.shard)

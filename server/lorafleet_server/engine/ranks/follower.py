@@ -39,14 +39,17 @@ class Follower:
     def load(self) -> None:
         self._decoder = self._member.load()
 
-    def plan(self) -> budget.Budget:
+    def join(self) -> None:
         self._member.join()
+
+    def plan(self) -> budget.Budget:
         return budget.plan(self._decoder, self._member.settings)
 
     def build(self, sizes: budget.Budget) -> None:
         settings = self._member.settings
         engine = Engine(self._decoder, settings, sizes=sizes, residency=FollowerResidency)
         assert isinstance(engine.adapters, FollowerResidency)
+        self._decoder.connect(self._member.all_reduce)
         self._runner, self._adapters = engine.runner, engine.adapters
         for link in (self._links.measures, self._links.fills):
             threading.Thread(target=serve, args=(link, self._adapters), daemon=True).start()

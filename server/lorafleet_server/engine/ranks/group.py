@@ -8,12 +8,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from lorafleet_server.engine.core import load_decoder
 from lorafleet_server.engine.ranks.watch import STARTING_SECONDS
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.sharded import ShardedDecoder
 
@@ -25,11 +25,14 @@ class Member:
     settings: EngineSettings  # with the device and the dtype that the leader chose
     meeting: Path  # a folder that only this user can open
 
-    def load(self) -> Decoder:
-        build = functools.partial(
-            ShardedDecoder, shard=self.shard, all_reduce=distributed.all_reduce
-        )
-        return load_decoder(self.shard.config, self.folder, self.settings, build)
+    def load(self) -> ShardedDecoder:
+        build = functools.partial(ShardedDecoder, shard=self.shard)
+        decoder = load_decoder(self.shard.config, self.folder, self.settings, build)
+        assert isinstance(decoder, ShardedDecoder)
+        return decoder
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        distributed.all_reduce(tensor)
 
     def join(self) -> None:
         """Neither library asks a peer who it is, so neither may be reached from the network."""
@@ -52,6 +55,11 @@ class Member:
             timeout=timedelta(seconds=self.settings.distributed_timeout_seconds + STARTING_SECONDS),
             device_id=torch.device("cuda", 0) if on_gpus else None,
         )
+        # NCCL takes its memory at the first sum, which must come before the budget is made.
+        ones = torch.ones(1 << 20, device=self.settings.device)
+        self.all_reduce(ones)
+        if not ones.eq(size).all():
+            raise ModelError("the ranks' all-reduce gives wrong sums. Try NCCL_P2P_DISABLE=1.")
 
 
 def visible_devices(listed: str | None, count: int, rank: int) -> str:

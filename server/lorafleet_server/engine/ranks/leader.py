@@ -31,13 +31,15 @@ class Leader(Engine):
         self._batches = BatchWriter()
         # All load before any joins, so that one rank's refusal leaves no other waiting for it.
         decoder = lane.together(member.load, "load")[0]
-        lane.call("plan")
+        lane.call("join")
         member.join()
-        sizes = _least([budget.plan(decoder, member.settings), *lane.results()])
+        lane.results()
+        sizes = _least(lane.together(lambda: budget.plan(decoder, member.settings), "plan"))
         lane.call("build", sizes)
         residency = functools.partial(LeaderResidency, lanes=lanes)
         super().__init__(decoder, member.settings, on_loaded, sizes=sizes, residency=residency)
         lane.results()
+        decoder.connect(member.all_reduce)
 
     def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
         digests = filter(None, (sequence.request.adapter for sequence in batch))
