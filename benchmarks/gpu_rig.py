@@ -1,0 +1,167 @@
+"""For gpu.py: a random Llama with random adapters, in PEFT and in our engine alike."""
+
+import functools
+import itertools
+import random
+import time
+from dataclasses import dataclass
+
+import peft
+import torch
+import transformers
+
+from lorafleet_adapters import artifact, modules
+from lorafleet_adapters.store import digest_of
+from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.request import Failure, Request, Sampling
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.pretrained import model_config
+
+_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+_SCALE = 2
+
+
+def prompts(seed, lengths, vocabulary):
+    generator = random.Random(seed)
+    return [generator.choices(range(vocabulary), k=length) for length in lengths]
+
+
+@dataclass
+class Run:
+    tokens: list  # for each request
+    steps: list  # in seconds
+    seconds: float
+
+
+class HeldWeights:
+    """Stands in for a checkpoint, so that 16 GB need not go through a disk."""
+
+    def __init__(self, model):
+        self._weights = {modules.canonical(key): t for key, t in model.state_dict().items()}
+
+    def plain(self, module):
+        return self._weights[f"{module}.weight"]
+
+    def linear(self, module):
+        return self.plain(module), None
+
+    def finish(self):
+        self._weights.clear()
+
+
+class HeldDecoder(Decoder):
+    def __init__(self, weights, *given):
+        self._held = weights
+        super().__init__(*given)
+
+    def _open(self, folder):
+        return self._held
+
+
+class Rig:
+    def __init__(self, shape, ranks, device, dtype, folder):
+        self.names = [f"adapter{number}" for number in range(len(ranks))]
+        self._device, self._dtype, self._folder = device, dtype, folder
+        self._ids = itertools.count()
+        fields = dict(zip(_FIELDS, shape, strict=True))
+        llama = transformers.LlamaConfig(
+            **fields, max_position_embeddings=8192, initializer_range=fields["hidden_size"] ** -0.5
+        )
+        self.config = model_config(llama, None)
+        torch.manual_seed(0)
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(llama, dtype=dtype)
+            self._weights = HeldWeights(model)
+            targets = sorted(
+                {name.rpartition(".")[2] for name in self.config.linears()} - {"lm_head"}
+            )
+            for name, rank in zip(self.names, ranks, strict=True):
+                lora = peft.LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets)
+                if isinstance(model, peft.PeftModel):
+                    model.add_adapter(name, lora)
+                else:
+                    model = peft.get_peft_model(model, lora, name)
+        self.model = model.eval().requires_grad_(False)
+        self._paths = {name: self._write(name) for name in self.names}
+        self._digests = {name: digest_of(path) for name, path in self._paths.items()}
+
+    def start(self, **settings):
+        dtype = str(self._dtype).removeprefix("torch.")
+        settings = EngineSettings(device=self._device.type, dtype=dtype, **settings)
+        build = functools.partial(HeldDecoder, self._weights)
+        self.engine = Engine(load_decoder(self.config, self._folder, settings, build), settings)
+        for name, path in self._paths.items():
+            self.engine.add_adapter(self._digests[name], path, None)
+
+    def submit(self, prompts, adapters, tokens, **rule):
+        sampling, ids = Sampling(max_tokens=tokens, **rule), []
+        for prompt, name in zip(prompts, adapters, strict=True):
+            ids.append(next(self._ids))
+            digest = self._digests.get(name)
+            self.engine.submit(
+                Request(id=ids[-1], prompt=prompt, sampling=sampling, adapter=digest)
+            )
+        return ids
+
+    def generate(self, prompts, adapters, tokens, **rule):
+        start, steps = time.perf_counter(), []
+        answers = {number: [] for number in self.submit(prompts, adapters, tokens, **rule)}
+        while self.engine.scheduler.sequences:
+            before = time.perf_counter()
+            if not (outputs := self.engine.step()) and not self.engine.scheduler.running:
+                time.sleep(0.005)  # for an adapter's load
+                continue
+            steps.append(time.perf_counter() - before)
+            for output in outputs:
+                if isinstance(output, Failure):
+                    raise output.error
+                answers[output.request].append(output.token)
+        return Run(list(answers.values()), steps, time.perf_counter() - start)
+
+    @torch.inference_mode()
+    def peft_seconds(self, prompts, tokens):
+        ids, start = torch.tensor(prompts, device=self._device), time.perf_counter()
+        self.model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            adapter_names=self.names,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            do_sample=False,
+            pad_token_id=0,
+        ).tolist()
+        return time.perf_counter() - start
+
+    @torch.inference_mode()
+    def peft_logprobs(self, adapter, prompt, tokens):
+        """For each of the answer's places, of the whole vocabulary."""
+        ids = torch.tensor([prompt + tokens[:-1]], device=self._device)
+        names = [adapter or "__base__"]
+        logits = self.model(input_ids=ids, adapter_names=names, logits_to_keep=len(tokens)).logits
+        return logits[0].float().log_softmax(-1).cpu()
+
+    def _write(self, name):
+        parts = {}
+        for key, layer in self.model.get_base_model().named_modules():
+            if not isinstance(layer, peft.tuners.lora.LoraLayer):
+                continue
+            held = parts[modules.canonical(f"{key}.weight").removesuffix(".weight")] = {}
+            for part, linear, size in (
+                (artifact.LOW_RANK_A, layer.lora_A[name], 1.0),
+                (artifact.LOW_RANK_B, layer.lora_B[name], 0.2),
+            ):
+                # numpy has no bfloat16, so these are values that both half types hold.
+                values = torch.randn_like(linear.weight) * size * linear.in_features**-0.5
+                values = values.bfloat16().half()
+                linear.weight.data, held[part] = values.to(self._dtype), values.cpu().numpy()
+        path = self._folder / f"{name}.safetensors"
+        artifact.write(artifact.Contents(parts, dict.fromkeys(parts, _SCALE)), path)
+        return path
