@@ -139,6 +139,13 @@ def test_ranks_stay_in_step_through_evictions_pre_emptions_aborts_and_the_least_
     eventually(lambda: theirs.keys() == driver.engine.adapters.residents.keys(), seconds=10)
 
 
+def test_an_adapter_comes_back_to_a_slot_that_another_has_used(base, adapters, oracles):
+    driver = Ranks(base, 2)
+    first, second = driver.add(adapters["plain"]), driver.add(adapters["rslora"])
+    for seed, name in enumerate([first, second, first]):
+        assert driver.ask(prompt(seed, 9), name).distance(oracles[name]) < EXACT
+
+
 def test_a_load_that_is_slow_on_one_rank_holds_up_only_its_own_requests(base, adapters, oracles):
     driver, go = Ranks(base, 2), threading.Event()
     theirs = driver.followers[0]._adapters
