@@ -100,6 +100,7 @@ class AttentionBatch:
     chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, sequence
     block_tables: Tensor  # int32 [sequences, blocks]
     cache_slots: Tensor  # int32 [tokens]: block * BLOCK_TOKENS + place in the block
+    context: int  # tokens; no sequence is longer
     chunk_tokens: int = CHUNK_TOKENS  # no chunk is longer
     # On the host, a row like a chunk's for each whole sequence with several new tokens.
     prompts: Sequence[tuple[int, int, int, int]] = ()
@@ -144,5 +145,6 @@ def plan_attention(
         upload(chunks, device, torch.int32),
         upload(tables, device, torch.int32),
         upload(slots, device, torch.int32),
+        longest * BLOCK_TOKENS,
         most,
     )

@@ -3,6 +3,7 @@
 It is a program of its own because Triton either interprets or compiles, for a whole process.
 """
 
+import itertools
 import json
 import sys
 
@@ -44,13 +45,24 @@ def build(kernel, dtype, tile, capability, aligned):
     return compiled
 
 
-def builds(dtype, tensor_cores):
-    for tokens in (16, PROMPT_CHUNK)[: 1 + tensor_cores]:
-        yield from zip((lora.shrink, lora.expand), lora.tiles(tokens, 4096, dtype), strict=True)
-    for single, size in ((True, 64), (True, 128), (True, 256), (False, 128), (False, 256)):
+def decode_builds(dtype, tensor_cores):
+    yield from zip((lora.shrink, lora.expand), lora.tiles(16, 4096, dtype), strict=True)
+    yield attention.paged_attention, attention.tile(True, 128, dtype, tensor_cores)
+    yield four_bit.four_bit_product, four_bit.tile(1, 16)
+
+
+def prefill_builds(dtype, tensor_cores):
+    if tensor_cores:
+        tiles = lora.tiles(PROMPT_CHUNK, 4096, dtype)
+        yield from zip((lora.shrink, lora.expand), tiles, strict=True)
+    yield attention.paged_attention, attention.tile(False, 256, dtype, tensor_cores)
+    yield four_bit.four_bit_product, four_bit.tile(99, 128)
+
+
+def other_sizes(dtype, tensor_cores):
+    for single, size in ((True, 64), (True, 256), (False, 128)):
         yield attention.paged_attention, attention.tile(single, size, dtype, tensor_cores)
-    for sizes in ((1, 16), (1, 128), (99, 128)):
-        yield four_bit.four_bit_product, four_bit.tile(*sizes)
+    yield four_bit.four_bit_product, four_bit.tile(1, 128)
 
 
 def builds_without_products():
@@ -64,10 +76,12 @@ def builds_without_products():
 
 def main(capability):
     dtypes, shared = list(TYPES)[: 3 if capability >= 80 else 2], {}
-    jobs = [(*job, dtypes[-1], True) for job in builds_without_products()]
-    for dtype in dtypes:
-        jobs += [(*job, dtype, True) for job in builds(dtype, capability >= 80)]
-    jobs += [(*job, dtypes[-1], False) for job in builds(dtypes[-1], capability >= 80)]
+    usual, tensor_cores = dtypes[-1], capability >= 80
+    jobs = [(*job, usual, True) for job in builds_without_products()]
+    jobs += [(*job, usual, True) for job in other_sizes(usual, tensor_cores)]
+    jobs += [(*job, usual, False) for job in decode_builds(usual, tensor_cores)]
+    for dtype, builds in itertools.product(dtypes, (decode_builds, prefill_builds)):
+        jobs += [(*job, dtype, True) for job in builds(dtype, tensor_cores)]
     for kernel, tile, dtype, aligned in jobs:
         compiled = build(kernel, dtype, tile, capability, aligned)
         shared[f"{kernel.__name__} {tile} {dtype} {aligned}"] = compiled.metadata.shared

@@ -83,10 +83,15 @@ def test_attention_with_a_sliding_window_or_capped_scores(check, cap, window):
     check.attention(2, 1, 128, SPANS, Scoring(0.3, cap, window))
 
 
-@pytest.mark.parametrize("window", [NO_WINDOW, 250])
-def test_a_long_context_is_split_between_programs_beside_short_ones(triton, window):
-    spans = [(127, 1), (128, 1), (530, 1), (3, 65)]
+@pytest.mark.parametrize("window", [NO_WINDOW, 200])
+def test_a_long_context_is_split_between_programs_beside_short_ones(triton, monkeypatch, window):
+    monkeypatch.setattr("lorafleet_kernels.gpu.attention._MOST_SPLITS", 2)
+    spans = [(127, 1), (128, 1), (270, 1), (3, 65)]
     triton.attention(2, 1, 16, spans, Scoring(0.4, window=window))
+
+
+def test_norms_and_the_gate_span_several_programs(triton):
+    triton.pointwise(tokens=3, width=1100)
 
 
 def test_gpus_whose_tensor_cores_triton_cannot_use_give_prompts_to_torch(triton, monkeypatch):

@@ -76,7 +76,8 @@ def served(base, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpretedFunction, "run", spy)
-        driver = seen.driver = Driver(base, decoder_of(base), max_num_seqs=4)
+        patch.setattr("lorafleet_kernels.gpu.lora._RANK_PROGRAMS", 1)  # idle ones cost seconds here
+        driver = seen.driver = Driver(base, decoder_of(base), max_num_seqs=4, max_model_len=64)
         seen.at_start, seen.variants = seen.variants, set()
         patch.setattr(replay.Replays, "run", count)
         for name, lora in KINDS.items():

@@ -32,19 +32,22 @@ def paged_attention(
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """With SINGLE it takes the chunks of one token, and else the longer ones."""
-    chunk, kv_head = chunks + tl.program_id(0) * 4, tl.program_id(1)
-    group, count, position = heads // kv_heads, tl.load(chunk + 1), tl.load(chunk + 2)
+    chunk = chunks + tl.program_id(0) * 4
+    count = tl.load(chunk + 1)
+    if (count != 1) if SINGLE else (count < 2):
+        return
+    group, position, kv_head = heads // kv_heads, tl.load(chunk + 2), tl.program_id(1)
     if SINGLE:
         split, first_row = tl.program_id(2) % splits, tl.program_id(2) // splits * ROWS
         begin, share = _share(position, window, splits, BLOCK, STEP)
         begin += split * share
         end = tl.minimum(begin + share, position + 1)
-        idle = (count != 1) | (begin >= end)
+        idle = begin >= end
     else:
         first_row = tl.program_id(2) * ROWS
-        begin, _ = _share(position + first_row // group, window, 1, BLOCK, STEP)
+        begin = tl.maximum(position + first_row // group + 1 - window, 0) // BLOCK * BLOCK
         end = position + tl.minimum((first_row + ROWS - 1) // group + 1, count)
-        idle = (count < 2) | (first_row >= count * group)
+        idle = first_row >= count * group
     if idle:
         return
     rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)
@@ -159,12 +162,16 @@ def attend(
     _, heads, head_dim = q.shape
     chunks, kv_heads = len(batch.chunks), cache.keys.shape[1]
     sizes = tile(single, head_dim, q.dtype, tensor_cores)
-    # The interpreter runs programs one after another, so more of them only cost it time.
-    wanted = _PROGRAMS // (chunks * kv_heads) if q.is_cuda else 0
-    splits = min(_MOST_SPLITS, max(_FEWEST_SPLITS, wanted)) if single else 1
+    splits, tokens = 1, 1
+    if single:
+        worthwhile = triton.cdiv(batch.context, _SHARE_STEP)
+        wanted = max(_FEWEST_SPLITS, _PROGRAMS // (chunks * kv_heads))
+        splits = min(_MOST_SPLITS, wanted, worthwhile)
+    else:
+        tokens = min(batch.chunk_tokens, max(count for _, count, _, _ in batch.prompts))
     parts = chunks * splits * heads if single else 1
     sums, weights = (q.new_empty(parts, width, dtype=torch.float32) for width in (head_dim, 2))
-    rows = (1 if single else batch.chunk_tokens) * heads // kv_heads
+    rows = tokens * heads // kv_heads
     paged_attention[chunks, kv_heads, triton.cdiv(rows, sizes["ROWS"]) * splits](
         out, sums, weights, q, cache.keys, cache.values, batch.chunks, batch.block_tables,
         batch.block_tables.shape[1], heads, kv_heads, head_dim,

@@ -119,6 +119,8 @@ def rotate_and_store(
     _, kv_heads, _, head_dim = cache.values.shape
     q = qkv.new_empty(len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
     sizes = tile(head_dim)
+    if qkv.is_cpu:  # the interpreter's time goes by programs, whatever their size
+        sizes["ROWS"] *= 16
     rotary[(triton.cdiv(qkv.numel() // head_dim, sizes["ROWS"]),)](
         q, cache.keys, cache.values, qkv, angles, slots,
         len(q), q.shape[1], kv_heads, head_dim, angles.shape[1] // 2,

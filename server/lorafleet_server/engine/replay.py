@@ -56,6 +56,7 @@ class Replays:
         self._decoder = decoder
         self._weights = weights
         self._caches = caches
+        self._context = context
         top, device = self.sizes[-1], decoder.kernels.device
         # Each table starts at a multiple of 16 bytes, or Triton would compile for it again.
         self._starts = [0, *itertools.accumulate((top + -top % 4) * width for width in _WIDTHS)]
@@ -112,7 +113,7 @@ class Replays:
         step = Step(
             token_ids=rows[:, 0].long(),
             angles=angles(rows, self._decoder),
-            attention=AttentionBatch(attention, tables, slots[:, 0]),
+            attention=AttentionBatch(attention, tables, slots[:, 0], self._context),
             adapters=adapters,
             sampled_rows=torch.arange(size, device=rows.device),
             sampled_adapters=adapters,
