@@ -7,11 +7,8 @@ which one copy fills. Rows beyond the batch have no chunk and no cache slot, so 
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_kernels.reference import Capture
@@ -33,7 +30,6 @@ from lorafleet_server.models.step import Adapters, Step
 MOST_ROWS = 512  # beyond it, launches are a small part of a step
 MOST_RANK = 1024  # which sizes a graph's scratch memory; a higher one runs eagerly
 _WIDTHS = (4, 4, 3, 1)  # of rows, attention's chunks, adapters' chunks and cache slots
-_Buffer = TypeVar("_Buffer", Tensor, NDArray[np.int32])
 
 
 def batch_sizes(most: int) -> list[int]:
@@ -59,7 +55,8 @@ class Replays:
         self._context = context
         top, device = self.sizes[-1], decoder.kernels.device
         # Each table starts at a multiple of 16 bytes, or Triton would compile for it again.
-        self._starts = [0, *itertools.accumulate((top + -top % 4) * width for width in _WIDTHS)]
+        room = top + -top % 4
+        self._starts = [0, *itertools.accumulate(room * width for width in _WIDTHS)]
         length = self._starts[-1] + top * -(-context // BLOCK_TOKENS)
         self._buffer = torch.zeros(length, dtype=torch.int32, device=device)
         self._tables(self._buffer, top)[3].fill_(NO_SLOT)  # a capture's trial run is all padding
@@ -80,8 +77,8 @@ class Replays:
         count = len(work.rows)
         size = next(size for size in self.sizes if size >= count)
         ends = list(itertools.accumulate(len(blocks) for _, _, blocks in work.spans))
-        host = np.zeros(self._starts[-1] + ends[-1], np.int32)
-        rows, attention, adapters, slots, tables = self._tables(host, size)
+        host = torch.zeros(self._starts[-1] + ends[-1], dtype=torch.int32)
+        rows, attention, adapters, slots, tables = map(Tensor.numpy, self._tables(host, size))
         rows[:count], slots[count:] = work.rows, NO_SLOT
         attention[:count] = [
             (row, 1, position, end - len(blocks))
@@ -94,18 +91,17 @@ class Replays:
         tables[:, 0] = list(itertools.chain.from_iterable(blocks for _, _, blocks in work.spans))
         if chunks := adapter_chunks(work.grouping.runs, CHUNK_TOKENS):
             adapters[: len(chunks)] = chunks
-        filled = staged(torch.from_numpy(host), self._buffer.device)
+        filled = staged(host, self._buffer.device)
         self._buffer[: len(host)].copy_(filled, non_blocking=True)
         self._graphs[size, bool(chunks)]()
         return self._logits[:count]
 
-    def _tables(self, buffer: _Buffer, size: int) -> list[_Buffer]:
+    def _tables(self, buffer: Tensor, size: int) -> list[Tensor]:
         """Block tables come last and end to end, as one column: a chunk names its first row."""
-        fixed: list[_Buffer] = [
-            buffer[start : start + size * width].reshape(size, width)
-            for start, width in zip(self._starts[:-1], _WIDTHS, strict=True)
-        ]
-        return [*fixed, buffer[self._starts[-1] :].reshape(-1, 1)]
+        starts = self._starts
+        ends = [start + size * width for start, width in zip(starts[:-1], _WIDTHS, strict=True)]
+        spans = zip(starts, [*ends, len(buffer)], [*_WIDTHS, 1], strict=True)
+        return [buffer[start:end].view(-1, width) for start, end, width in spans]
 
     def _forward(self, size: int, adapted: bool) -> None:
         rows, attention, chunks, slots, tables = self._tables(self._buffer, size)
