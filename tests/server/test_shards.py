@@ -16,7 +16,7 @@ from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
 from support.processes import eventually
 from support.quantisers import SHAPES, by_hand
-from support.ranks import Ranks
+from support.ranks import Ranks, stop_followers
 
 EXACT = TOLERANCE["float32"]
 BIASED = {"attention_bias": True, "mlp_bias": True}
@@ -27,6 +27,12 @@ ON_CUT_LAYERS = {
     "saved-summed": {"modules_to_save": SUMMED, "target_modules": ["v_proj"]},
 }
 AWQ = {"quant_method": "awq", "group_size": 32}
+
+
+@pytest.fixture(autouse=True)
+def followers():
+    yield
+    stop_followers()
 
 
 def oracles_of(base, adapter):

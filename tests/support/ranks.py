@@ -17,6 +17,18 @@ from lorafleet_server.models.sharded import ShardedDecoder
 from support.engines import Driver
 
 
+_running = []  # each follower's lanes and thread
+
+
+def stop_followers():
+    """A thread that is freeing tensors when the interpreter exits aborts the process."""
+    while _running:
+        links, thread = _running.pop()
+        for link in links:
+            link.close()
+        thread.join(30)
+
+
 class Sums:
     def __init__(self, size):
         self.barrier, self._parts = threading.Barrier(size, timeout=30), [None] * size
@@ -70,6 +82,8 @@ class Ranks(Driver):
             near, far = zip(*(multiprocessing.Pipe() for _ in range(3)), strict=True)
             ours.append(near)
             self.followers.append(Follower(member, Lanes(*far), fail))
-            threading.Thread(target=serve, args=(far[0], self.followers[-1]), daemon=True).start()
+            thread = threading.Thread(target=serve, args=(far[0], self.followers[-1]), daemon=True)
+            thread.start()
+            _running.append((near, thread))
         lanes = Lanes(*map(Lane, zip(*ours, strict=True)))
         return Leader(own, lanes, contextlib.nullcontext, self._loaded.set)
