@@ -16,7 +16,6 @@ from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.sharded import ShardedDecoder
 from support.engines import Driver
 
-
 _running = []  # each follower's lanes and thread
 
 
