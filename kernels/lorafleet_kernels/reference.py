@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     NO_AFFINE,
@@ -66,6 +67,14 @@ class Kernels:
         bias = None if bias is None else bias.to(self.device, self.activation_dtype)
         return Linear(weight, bias, out_features, in_features)
 
+    def keep(self, layer: Linear) -> Linear:
+        """A packed layer, moved to where it is best held for as long as the model is."""
+        return layer
+
+    def stack(self, stack: Stack) -> RunStack | None:
+        """None if the layers have to be run one operation at a time."""
+        return None
+
     def packed_bytes(self, out_features: int, in_features: int) -> int:
         """The most that `pack` makes of an unquantised weight."""
         return out_features * in_features * self.dtype.itemsize
@@ -84,6 +93,14 @@ class Kernels:
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         weight = layer.weight.dense() if isinstance(layer.weight, FourBit) else layer.weight
         return functional.linear(x, weight.to(x.dtype), layer.bias)
+
+    def project(
+        self, x: Tensor, layer: Linear, projection: Projection, batch: LoraBatch | None
+    ) -> Tensor:
+        y = self.linear(x, layer)
+        if batch is not None:
+            self.add_lora(y, x, projection, batch)
+        return y
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
         """Makes `y` into `gain * (y + scale * B(A x)) + shift`, by each token's own adapter."""

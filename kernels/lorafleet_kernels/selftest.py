@@ -48,7 +48,8 @@ class SelfTest:
 
     def run(self, heads: int, kv_heads: int, head_dim: int) -> None:
         """Every operation, on awkward sizes and on the model's own heads."""
-        self.linear(tokens=17, out_features=67, in_features=50, bias=True)
+        for tokens in (1, 3, 17):
+            self.linear(tokens, out_features=67, in_features=50, bias=True)
         for tokens in (3, 17):
             self.four_bit(tokens, out_features=67, in_features=72, group_size=32)
         self.lora(72, (40, 19, 19), [(1, 0, 3), (40, 8, 0)], [(1, 0), (2, None), (19, 1), (1, 0)])
@@ -116,6 +117,11 @@ class SelfTest:
         self.kernels.add_lora(ours, x, Projection(1, widths), batch)
         self.reference.add_lora(plain, x, Projection(1, widths), plain_batch)
         self._compare("add_lora", ours, plain)
+        weight = self._random(sum(widths), in_features) / in_features**0.5
+        ours = self.kernels.project(x, self.kernels.pack(weight), Projection(1, widths), batch)
+        layer = self.reference.pack(weight)
+        plain = self.reference.project(x, layer, Projection(1, widths), plain_batch)
+        self._compare("project", ours, plain)
 
     def pointwise(self, tokens: int, width: int) -> None:
         kernels, reference = self.kernels, self.reference

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.memory import lasting
 from lorafleet_kernels.transfer import upload
 
-# Both are compiled into the native kernels too (cpu/src/tables.h).
 CHUNK_TOKENS = 16
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 16  # compiled into the native kernels too (cpu/src/tables.h)
 NO_AFFINE = -1
 NO_WINDOW = 1 << 30
 NO_SLOT = -1  # in the cache, of a row that only pads a captured step
@@ -31,7 +31,7 @@ class Projection:
 
     @property
     def three_widths(self) -> tuple[int, ...]:
-        return (*self.widths, 0, 0)[:3]
+        return (*self.widths, 0, 0, 0)[:3]
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ class KVCache:
         cls, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
     ) -> "KVCache":
         return cls(
-            torch.empty(blocks, kv_heads, head_dim, BLOCK_TOKENS, dtype=dtype, device=device),
-            torch.empty(blocks, kv_heads, BLOCK_TOKENS, head_dim, dtype=dtype, device=device),
+            lasting((blocks, kv_heads, head_dim, BLOCK_TOKENS), dtype, device),
+            lasting((blocks, kv_heads, BLOCK_TOKENS, head_dim), dtype, device),
         )
 
 

@@ -141,7 +141,8 @@ def test_lora_on_any_shape(check, data):
 def test_native_linear_gives_a_token_the_same_bits_in_any_batch(name):
     kernels = build(name)
     layer, x = kernels.pack(torch.randn(200, 300)), torch.randn(50, 300)
-    assert torch.equal(kernels.linear(x, layer)[37:38], kernels.linear(x[37:38], layer))
+    for tokens in (slice(37, end) for end in range(38, 43)):
+        assert torch.equal(kernels.linear(x, layer)[tokens], kernels.linear(x[tokens], layer))
 
 
 @pytest.mark.parametrize("name", NATIVE)

@@ -51,6 +51,21 @@ def test_these_tests_cover_the_whole_table():
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
+def test_layers_in_one_native_call_give_the_same_bits_as_one_operation_at_a_time(family, tmp_path):
+    layers = {"num_hidden_layers": 4}
+    if kinds := models.FAMILIES[family].get("layer_types"):
+        layers["layer_types"] = kinds * 2
+    base = models.make_base(tmp_path / "base", family=family, **layers)
+    adapter, stacked, single = models.make_adapter(base, tmp_path / "a"), Driver(base), Driver(base)
+    calls, run = [], stacked.engine.decoder._stack
+    stacked.engine.decoder._stack = lambda *given: calls.append(1) or run(*given)
+    single.engine.decoder._stack = None
+    ours, plain = (d.ask(prompt(0, 70), d.add(adapter)) for d in (stacked, single))
+    assert len(calls) == len(ours.tokens)
+    assert (ours.tokens, ours.logprobs) == (plain.tokens, plain.logprobs)
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
 def test_each_family_answers_from_a_sharded_checkpoint_with_and_without_an_adapter(
     family, tmp_path
 ):

@@ -1,6 +1,7 @@
 """Hands tensors to the native kernels, which know only addresses and sizes."""
 
 import importlib
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorafleet_kernels.cpu import records
+from lorafleet_kernels.memory import Slabs
 from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
 from lorafleet_kernels.weights import FourBit, Linear
 
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_NO_MODULES = Projection(0, ())
 
 
 def _native(variant: str) -> ModuleType:
@@ -22,10 +26,6 @@ def _native(variant: str) -> ModuleType:
 def variants() -> list[str]:
     """The instruction sets that this CPU runs, fastest first. ImportError if nothing was built."""
     return [*_native("portable").instruction_sets(), "portable"]
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _gain_stride(gain: Tensor) -> int:
@@ -38,7 +38,8 @@ class CpuKernels(Kernels):
         self.name = f"native-{variant}"
         self._native = _native(variant)
         self._native.set_threads(threads)
-        self._code = _DTYPE_CODES[dtype]
+        self._code = records.DTYPE_CODES[dtype]
+        self._slabs = Slabs()
         self._panel: int = self._native.PANEL_COLUMNS
         self._step: int = self._native.DEPTH_STEP
 
@@ -86,34 +87,49 @@ class CpuKernels(Kernels):
         half = self._panel // 2
         return _by_row(layer)[ids // self._panel, ids // half % 2, ids % half].float().contiguous()
 
+    def keep(self, layer: Linear) -> Linear:
+        weight, copy = layer.weight, self._slabs.copy
+        kept = weight.map(copy) if isinstance(weight, FourBit) else copy(weight)
+        return replace(layer, weight=kept)
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        weight, y = layer.weight, x.new_empty(x.shape[0], layer.out_features)
-        sizes = (_address(layer.bias), x.shape[0], layer.out_features, layer.in_features)
-        if isinstance(weight, FourBit):
-            x = weight.ordered(x)
-            parts = map(_address, (y, x, weight.words, weight.scales, weight.zeros))
-            self._native.four_bit_linear(*parts, weight.group_size, *sizes)
-        else:
-            code = _DTYPE_CODES[weight.dtype]
-            self._native.linear(code, y.data_ptr(), x.data_ptr(), weight.data_ptr(), *sizes)
-        return y
+        x = layer.weight.ordered(x) if isinstance(layer.weight, FourBit) else x
+        return self._project(x, layer, _NO_MODULES, None)
+
+    def project(
+        self, x: Tensor, layer: Linear, projection: Projection, batch: LoraBatch | None
+    ) -> Tensor:
+        if _reorders(layer):
+            return super().project(x, layer, projection, batch)
+        return self._project(x, layer, projection, batch)
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
-        weights = batch.weights
-        self._native.add_lora(
-            self._code,
-            y.data_ptr(),
-            x.data_ptr(),
-            weights.arena.data_ptr(),
-            weights.places.data_ptr(),
-            weights.scales.data_ptr(),
-            batch.chunks.data_ptr(),
-            batch.chunks.shape[0],
-            weights.scales.shape[1],
-            projection.first_module,
-            x.shape[1],
-            *projection.three_widths,
-        )
+        tables = (records.projection(projection), records.adapters(batch))
+        self._native.add_lora(y.data_ptr(), x.data_ptr(), x.shape[1], *tables)
+
+    def stack(self, stack: Stack) -> RunStack | None:
+        if any(_reorders(linear) for layer in stack.layers for linear, _ in layer.products):
+            return None
+        layers = b"".join(map(records.layer, stack.layers))
+
+        def run(
+            residual: Tensor,
+            caches: Sequence[KVCache],
+            angles: Sequence[Tensor],
+            attention: AttentionBatch,
+            lora: LoraBatch | None,
+        ) -> Tensor:
+            delta = torch.zeros_like(residual)
+            _, kv_heads, _, head_dim = caches[0].values.shape
+            self._native.run_layers(
+                *(residual.data_ptr(), delta.data_ptr(), residual.shape[0], layers),
+                *(b"".join(map(records.layer_step, caches, angles)), len(stack.layers)),
+                *(records.adapters(lora), records.sequences(attention), self._code),
+                *(stack.heads, kv_heads, head_dim, stack.eps, stack.gelu, stack.interleaved_rotary),
+            )
+            return delta
+
+        return run
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return self.add_norm(x, None, gain, eps)
@@ -123,7 +139,7 @@ class CpuKernels(Kernels):
         self._native.add_norm(
             out.data_ptr(),
             residual.data_ptr(),
-            _address(delta),
+            records.address(delta),
             gain.data_ptr(),
             _gain_stride(gain),
             *out.shape,
@@ -154,7 +170,7 @@ class CpuKernels(Kernels):
             angles.data_ptr(),
             angles.shape[1],
             interleaved,
-            batch.cache_slots.data_ptr(),
+            records.sequences(batch),
             *q.shape,
             kv_heads,
         )
@@ -169,10 +185,7 @@ class CpuKernels(Kernels):
             q.data_ptr(),
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
-            batch.chunks.data_ptr(),
-            batch.chunks.shape[0],
-            batch.block_tables.data_ptr(),
-            batch.block_tables.shape[1],
+            records.sequences(batch),
             heads,
             head_dim,
             cache.keys.shape[1],
@@ -181,6 +194,19 @@ class CpuKernels(Kernels):
             rule.window,
         )
         return out
+
+    def _project(
+        self, x: Tensor, layer: Linear, projection: Projection, batch: LoraBatch | None
+    ) -> Tensor:
+        y = x.new_empty(x.shape[0], layer.out_features)
+        tables = (records.product(layer, projection), records.adapters(batch))
+        self._native.project(y.data_ptr(), x.data_ptr(), x.shape[0], *tables)
+        return y
+
+
+def _reorders(layer: Linear) -> bool:
+    """Whether it takes its inputs in another order than adapters do."""
+    return isinstance(layer.weight, FourBit) and layer.weight.order is not None
 
 
 def _by_row(layer: Linear) -> Tensor:

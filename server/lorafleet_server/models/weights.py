@@ -48,8 +48,8 @@ class BaseWeights:
             }
             for layer in range(config.layers)
         ]
-        self.embedding = kernels.pack(checkpoint.plain(EMBEDDING))
-        head = self.embedding if config.tied_head else kernels.pack(*checkpoint.linear(HEAD))
+        self.embedding = self._pack(checkpoint.plain(EMBEDDING))
+        head = self.embedding if config.tied_head else self._pack(*checkpoint.linear(HEAD))
         self.head = self._seat([HEAD], [head])
         checkpoint.finish()
 
@@ -76,7 +76,10 @@ class BaseWeights:
         if (weight := _joined([weight for weight, _ in read])) is not None:
             biases = [bias for _, bias in read if bias is not None]
             read = [(weight, torch.cat(biases) if biases else None)]
-        return self._seat(names, [self._kernels.pack(*weights) for weights in read])
+        return self._seat(names, [self._pack(*weights) for weights in read])
+
+    def _pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> Linear:
+        return self._kernels.keep(self._kernels.pack(weight, bias))
 
     def _seat(self, names: list[str], layers: list[Linear]) -> Product:
         widths = tuple(self.shapes[name][0] for name in names)

@@ -10,6 +10,7 @@ struct Pages {
   const W *keys, *values;
   const std::int32_t* table;
   i64 block_stride, head_dim;
+  i64 position;  // of the first query
 
   const W* key_column(i64 token) const {
     return keys + table[token / BLOCK_TOKENS] * block_stride + token % BLOCK_TOKENS;
@@ -22,7 +23,7 @@ struct Pages {
 // Scores for `length` keys, rounded up to whole vectors. The excess is whatever the block holds.
 template <int ROWS, class W>
 void score(float* scores, i64 stride, const float* q, const Pages<W>& pages, i64 length) {
-  for_each_column_tile(ceil_div(length, LANES) * LANES, [&](i64 token, auto vectors, auto) {
+  for_each_column_tile<ROWS>(ceil_div(length, LANES) * LANES, [&](i64 token, auto vectors, auto) {
     constexpr int VECTORS = decltype(vectors)::value;
     const W* keys[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) keys[v] = pages.key_column(token + v * LANES);
@@ -30,7 +31,7 @@ void score(float* scores, i64 stride, const float* q, const Pages<W>& pages, i64
     accumulate(sums, q, pages.head_dim, pages.head_dim, [&](i64 d, int v) {
       const W* key = keys[v] + d * BLOCK_TOKENS;
       // A decode step waits on memory, so its values are fetched along with its keys.
-      if (ROWS < PRODUCT_ROWS) prefetch(pages.values + (key - pages.keys));
+      if (v * LANES % BLOCK_TOKENS == 0) prefetch(pages.values + (key - pages.keys));
       return load(key);
     });
     UNROLL for (int r = 0; r < ROWS; r++)
@@ -51,22 +52,30 @@ inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap) {
   for (i64 i = LANES; i < padded; i += LANES) peaks = larger(peaks, load(scores + i));
   float peak = peaks[0];
   for (int i = 1; i < LANES; i++) peak = std::max<float>(peak, peaks[i]);
-  for (i64 i = 0; i < padded; i += LANES) {
-    Floats weights = exponential(load(scores + i) - peak);
-    store(scores + i, weights);
-    total += weights;
-  }
+  for_each_column_tile<1>(padded, [&](i64 column, auto vectors, auto) ALWAYS {
+    constexpr int VECTORS = decltype(vectors)::value;
+    Floats weights[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = load(scores + column + v * LANES) - peak;
+    exponentiate(weights);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      store(scores + column + v * LANES, weights[v]);
+      total += weights[v];
+    }
+  });
   return 1 / sum(total);
 }
 
+// Meanwhile it fetches the first `next_length` keys of `next`.
 template <int ROWS, class W>
 void mix(float* const* out, const float* norms, const float* weights, i64 stride,
-         const Pages<W>& pages, i64 length) {
-  for_each_column_tile(pages.head_dim, [&](i64 column, auto vectors, auto lanes) {
+         const Pages<W>& pages, i64 length, const Pages<W>& next, i64 next_length) {
+  for_each_column_tile<ROWS>(pages.head_dim, [&](i64 column, auto vectors, auto lanes) {
     constexpr int VECTORS = decltype(vectors)::value;
     Floats sums[ROWS][VECTORS] = {};
     for (i64 token = 0; token < length; token += BLOCK_TOKENS) {
       const W* values = pages.value_block(token) + column;
+      if (token < next_length)
+        prefetch(next.key_column(token) + column * BLOCK_TOKENS, VECTORS * lanes * BLOCK_TOKENS);
       accumulate(sums, weights + token, stride, std::min<i64>(BLOCK_TOKENS, length - token),
                  [&](i64 t, int v) { return load(values + t * pages.head_dim + v * LANES, lanes); });
     }
@@ -77,44 +86,47 @@ void mix(float* const* out, const float* norms, const float* weights, i64 stride
 }
 
 inline void attention(i64 dtype, float* out, const float* q, void* keys, void* values,
-                      const AttentionChunk* chunks, i64 chunk_count, const std::int32_t* tables,
-                      i64 table_stride, i64 heads, i64 head_dim, i64 kv_heads, float scale,
-                      float cap, i64 window) {
+                      const Sequences* sequences, i64 heads, i64 head_dim, i64 kv_heads,
+                      float scale, float cap, i64 window) {
   const i64 group = heads / kv_heads, head_size = head_dim * BLOCK_TOKENS;
+  const i64 tasks = sequences->chunk_count * kv_heads;
   with_dtype(dtype, [&](auto* type) {
     using W = std::remove_pointer_t<decltype(type)>;
-    parallel(chunk_count * kv_heads, [&](i64 task) {
-      const AttentionChunk chunk = chunks[task / kv_heads];
-      const i64 kv_head = task % kv_heads, row_count = chunk.tokens * group;
+    const auto pages_of = [&](i64 task) {
+      const AttentionChunk& chunk = sequences->chunks[task / kv_heads];
+      const i64 head = task % kv_heads * head_size;
       // Blocks that have left the window are passed over, and positions count from the next.
       const i64 skipped = std::max<i64>(0, chunk.first_position + 1 - window) / BLOCK_TOKENS;
       const i64 position = chunk.first_position - skipped * BLOCK_TOKENS;
-      const Pages<W> pages{static_cast<W*>(keys) + kv_head * head_size,
-                           static_cast<W*>(values) + kv_head * head_size,
-                           tables + chunk.sequence * table_stride + skipped, kv_heads * head_size,
-                           head_dim};
-      const auto visible = [&](i64 row) { return position + row / group + 1; };
+      return Pages<W>{static_cast<W*>(keys) + head, static_cast<W*>(values) + head,
+                      sequences->tables + chunk.sequence * sequences->table_stride + skipped,
+                      kv_heads * head_size, head_dim, position};
+    };
+    parallel(tasks, [&](i64 task) {
+      const AttentionChunk chunk = sequences->chunks[task / kv_heads];
+      const i64 kv_head = task % kv_heads, row_count = chunk.tokens * group;
+      const Pages<W> pages = pages_of(task), next = pages_of(std::min(task + 1, tasks - 1));
+      const auto visible = [&](i64 row) { return pages.position + row / group + 1; };
       const i64 stride = ceil_div(visible(row_count - 1), BLOCK_TOKENS) * BLOCK_TOKENS;
       float* scores = scratch(PRODUCT_ROWS * (stride + head_dim));
       float* queries = scores + PRODUCT_ROWS * stride;
-      for (i64 first = 0; first < row_count; first += PRODUCT_ROWS) {
-        with_constant<PRODUCT_ROWS>(row_count - first, [&](auto rows) {
-          const i64 length = visible(first + rows - 1);
-          float *outputs[rows], norms[rows];
-          for (i64 r = 0; r < rows; r++) {
-            const i64 token = chunk.first_token + (first + r) / group;
-            const i64 at = (token * heads + kv_head * group + (first + r) % group) * head_dim;
-            for (i64 d = 0; d < head_dim; d++) queries[r * head_dim + d] = q[at + d] * scale;
-            outputs[r] = out + at;
-          }
-          score<rows>(scores, stride, queries, pages, length);
-          for (i64 r = 0; r < rows; r++) {
-            const i64 end = visible(first + r), begin = std::max<i64>(0, end - window);
-            norms[r] = soften(scores + r * stride, begin, end, length, cap);
-          }
-          mix<rows>(outputs, norms, scores, stride, pages, length);
-        });
-      }
+      for_each_row_tile(row_count, [&](i64 first, auto rows) {
+        const i64 length = visible(first + rows - 1);
+        float *outputs[rows], norms[rows];
+        for (i64 r = 0; r < rows; r++) {
+          const i64 token = chunk.first_token + (first + r) / group;
+          const i64 at = (token * heads + kv_head * group + (first + r) % group) * head_dim;
+          for (i64 d = 0; d < head_dim; d++) queries[r * head_dim + d] = q[at + d] * scale;
+          outputs[r] = out + at;
+        }
+        score<rows>(scores, stride, queries, pages, length);
+        for (i64 r = 0; r < rows; r++) {
+          const i64 end = visible(first + r), begin = std::max<i64>(0, end - window);
+          norms[r] = soften(scores + r * stride, begin, end, length, cap);
+        }
+        const i64 next_length = first + rows == row_count ? next.position + 1 : 0;
+        mix<rows>(outputs, norms, scores, stride, pages, length, next, next_length);
+      });
     });
   });
 }

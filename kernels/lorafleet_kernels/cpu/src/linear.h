@@ -3,41 +3,60 @@
 #pragma once
 #include "panels.h"
 #include "threads.h"
+#include "warming.h"
 
 constexpr int TILE_ROWS = REGISTERS / 2 - 2;
 constexpr i64 ROW_BLOCK_BYTES = 128 << 10;  // activations that stay in L2 while weights stream by
 
+// With so few tokens the time goes on reading weights, and a core reads several distant runs of
+// memory at once a third faster than one.
+constexpr int FEW_TOKENS = 3;
+
+// Where a panel's outputs go.
+struct Outputs {
+  float* y;
+  const float* bias;
+  i64 columns;  // that lie within the layer
+};
+
 // `x` is [depth / DEPTH_STEP, ROWS, DEPTH_STEP]. `ahead` is this tile's share of the next panel.
-template <int ROWS, class Panel>
-__attribute__((noinline)) void linear_tile(float* y, i64 y_stride, i64 columns, const float* x,
-                                           const Panel& start, const float* bias, i64 depth,
-                                           const char* ahead, i64 ahead_step) {
-  Panel panel = start;
-  Floats left[ROWS], right[ROWS];
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    left[r] = bias ? load(bias) : Floats{};
-    right[r] = bias ? load(bias + LANES) : Floats{};
-    prefetch_for_writing(y + r * y_stride, PANEL_COLUMNS);
+template <int ROWS, int PANELS, class Panel>
+__attribute__((noinline)) void linear_tile(const Outputs* outputs, i64 y_stride, const float* x,
+                                           const Panel* starts, i64 depth, const char* ahead,
+                                           i64 ahead_step, Warming::Cursor& warming) {
+  Panel panels[PANELS];
+  Warming::Cursor cursor = warming;
+  Floats left[PANELS][ROWS], right[PANELS][ROWS];
+  UNROLL for (int p = 0; p < PANELS; p++) {
+    const float* bias = outputs[p].bias;
+    panels[p] = starts[p];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      left[p][r] = bias ? load(bias) : Floats{};
+      right[p][r] = bias ? load(bias + LANES) : Floats{};
+      prefetch_for_writing(outputs[p].y + r * y_stride, PANEL_COLUMNS);
+    }
   }
   for (i64 done = 0; done < depth; done += DEPTH_STEP, x += ROWS * DEPTH_STEP) {
-    panel.step([&](int k, Floats w_left, Floats w_right) ALWAYS {
-      prefetch(ahead);
-      ahead += ahead_step;
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Floats value = splat(x[r * DEPTH_STEP + k]);
-        left[r] += value * w_left;
-        right[r] += value * w_right;
-      }
-    });
+    cursor.advance();
+    UNROLL for (int p = 0; p < PANELS; p++) {
+      panels[p].step([&](int k, Floats w_left, Floats w_right) ALWAYS {
+        if constexpr (PANELS == 1) prefetch(ahead), ahead += ahead_step;
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          Floats value = splat(x[r * DEPTH_STEP + k]);
+          left[p][r] += value * w_left;
+          right[p][r] += value * w_right;
+        }
+      });
+    }
   }
-  float edge[ROWS][PANEL_COLUMNS];
-  bool whole = columns >= PANEL_COLUMNS;
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    float* to = whole ? y + r * y_stride : edge[r];
-    store(to, left[r]);
-    store(to + LANES, right[r]);
+  warming = cursor;
+  UNROLL for (int p = 0; p < PANELS; p++) {
+    const auto [y, bias, columns] = outputs[p];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      store(y + r * y_stride, left[p][r], columns);
+      store(y + r * y_stride + LANES, right[p][r], columns - LANES);
+    }
   }
-  for (int r = 0; !whole && r < ROWS; r++) std::copy_n(edge[r], columns, y + r * y_stride);
 }
 
 // Interleaves a tile's rows: one pointer then serves them all, and they cannot collide in L1.
@@ -51,7 +70,7 @@ inline void pack_tile(float* to, const float* x, i64 rows, i64 in_features) {
 // `panel_at(column, depth)` gives the reader of a panel.
 template <class PanelAt>
 void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bias, i64 tokens,
-              i64 out_features, i64 in_features) {
+              i64 out_features, i64 in_features, const Warming& warming) {
   using Panel = decltype(panel_at(0, 0));
   if (tokens == 0) return;
   const i64 depth = ceil_div(in_features, DEPTH_STEP) * DEPTH_STEP;
@@ -64,6 +83,30 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
   });
 
   const i64 panels = ceil_div(out_features, PANEL_COLUMNS);
+  const auto outputs_at = [&](i64 row, i64 column) {
+    return Outputs{y + row * out_features + column, bias ? bias + column : nullptr,
+                   out_features - column};
+  };
+  if (tokens <= FEW_TOKENS) {
+    return with_constant<FEW_TOKENS>(tokens, [&](auto rows) {
+      constexpr int STREAMS = decltype(rows)::value == 1 ? 4 : 2;
+      const i64 tasks = ceil_div(panels, STREAMS);
+      parallel(tasks, [&](i64 task) {
+        Panel starts[STREAMS];
+        Outputs outputs[STREAMS];
+        for (int s = 0; s < STREAMS; s++) {
+          const i64 p = task + s * tasks, column = (p < panels ? p : task) * PANEL_COLUMNS;
+          starts[s] = panel_at(column, depth);
+          outputs[s] = outputs_at(0, column);
+          if (p >= panels) outputs[s].columns = 0;
+        }
+        auto cursor = warming.share(task, tasks, depth / DEPTH_STEP);
+        linear_tile<rows, STREAMS>(outputs, out_features, packed, starts, depth, nullptr, 0,
+                                   cursor);
+      });
+    });
+  }
+
   constexpr bool widened = std::is_same_v<Panel, FourBitPanel>;  // once for each block of tiles
   const i64 cached_tiles = ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4);
   const i64 blocks = ceil_div(tiles, std::max<i64>(widened ? 16 : 4, cached_tiles));
@@ -73,13 +116,15 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
     const auto* next = panel_at((p + 1) % panels * PANEL_COLUMNS, depth).data;
     const char* ahead = reinterpret_cast<const char*>(next);
     const i64 ahead_step = ceil_div(Panel::ROW_BYTES, last_tile - first_tile);
+    const i64 steps = (last_tile - first_tile) * depth / DEPTH_STEP;
+    auto cursor = warming.share(task, blocks * panels, steps);
     const auto run = [&](const auto& panel) {
       for (i64 tile = first_tile; tile < last_tile; tile++, ahead += ahead_step * depth) {
         const i64 row = first_row(tile);
         with_constant<TILE_ROWS>(first_row(tile + 1) - row, [&](auto rows) {
-          linear_tile<rows>(y + row * out_features + column, out_features, out_features - column,
-                            packed + row * depth, panel, bias ? bias + column : nullptr, depth,
-                            ahead, ahead_step);
+          const Outputs outputs = outputs_at(row, column);
+          linear_tile<rows, 1>(&outputs, out_features, packed + row * depth, &panel, depth, ahead,
+                               ahead_step, cursor);
         });
       }
     };
@@ -87,26 +132,4 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
       if (tiles > 1) return run(panel_at(column, depth).widen(depth));
     run(panel_at(column, depth));
   });
-}
-
-inline void linear(i64 dtype, float* y, const float* x, void* weight, const float* bias,
-                   i64 tokens, i64 out_features, i64 in_features) {
-  with_dtype(dtype, [&](auto* type) {
-    using W = std::remove_pointer_t<decltype(type)>;
-    const auto panel_at = [&](i64 column, i64 depth) {
-      return DensePanel<W>{static_cast<W*>(weight) + column * depth};
-    };
-    multiply(y, x, panel_at, bias, tokens, out_features, in_features);
-  });
-}
-
-inline void four_bit_linear(float* y, const float* x, const std::uint32_t* words,
-                            const float* scales, const std::uint8_t* zeros, i64 group_size,
-                            const float* bias, i64 tokens, i64 out_features, i64 in_features) {
-  const i64 groups = ceil_div(in_features, group_size);
-  const auto panel_at = [&](i64 column, i64 depth) {
-    return FourBitPanel{words + column * depth / 8, scales + column * groups,
-                        zeros + column * groups, group_size};
-  };
-  multiply(y, x, panel_at, bias, tokens, out_features, in_features);
 }

@@ -5,8 +5,6 @@
 #include "threads.h"
 
 constexpr int RANK_STEP = 32;  // larger ranks go in several passes
-constexpr int SHRINK_ROWS = REGISTERS == 32 ? 4 : 2;
-constexpr int SHRINK_RANKS = 4;
 
 // With a token for each adapter, the time goes on reading weights. So wherever these read a
 // weight, they prefetch the one `ahead` of it: the same place in the next chunk's adapter.
@@ -18,7 +16,7 @@ INLINE void shrink_tile(float* low, const float* x, const W* a, i64 ahead, i64 d
   const auto step = [&](i64 k, i64 lanes) ALWAYS {
     Floats weights[RANKS];
     UNROLL for (int j = 0; j < RANKS; j++) weights[j] = load(a + j * depth + k, lanes);
-    if constexpr (ROWS < SHRINK_ROWS) prefetch(a + ahead + k * RANKS, RANKS * LANES);
+    if constexpr (ROWS == 1) prefetch(a + ahead + k * RANKS, RANKS * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
       Floats values = load(x + r * depth + k, lanes);
       UNROLL for (int j = 0; j < RANKS; j++) sums[r][j] += values * weights[j];
@@ -33,22 +31,23 @@ INLINE void shrink_tile(float* low, const float* x, const W* a, i64 ahead, i64 d
 
 template <int ROWS, class W>
 void shrink(float* low, const float* x, const W* a, i64 ahead, i64 rank, i64 depth, float scale) {
+  constexpr int RANKS = ROWS == 1 ? 8 : REGISTERS == 32 || ROWS == 2 ? 4 : 2;
   i64 j = 0;
-  for (; j + SHRINK_RANKS <= rank; j += SHRINK_RANKS)
-    shrink_tile<ROWS, SHRINK_RANKS>(low + j, x, a + j * depth, ahead, depth, scale);
+  for (; j + RANKS <= rank; j += RANKS)
+    shrink_tile<ROWS, RANKS>(low + j, x, a + j * depth, ahead, depth, scale);
   for (; j < rank; j++) shrink_tile<ROWS, 1>(low + j, x, a + j * depth, ahead, depth, scale);
 }
 
 template <int ROWS, class W>
 void expand(float* y, i64 y_stride, const float* low, const W* b, i64 ahead, i64 rank, i64 width) {
-  for_each_column_tile(width, [&](i64 column, auto vectors, auto lanes) {
+  for_each_column_tile<ROWS>(width, [&](i64 column, auto vectors, auto lanes) {
     constexpr int VECTORS = decltype(vectors)::value;
     Floats sums[ROWS][VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int v = 0; v < VECTORS; v++)
         sums[r][v] = load(y + r * y_stride + column + v * LANES, lanes);
     accumulate(sums, low, RANK_STEP, rank, [&](i64 j, int v) {
-      if (ROWS < PRODUCT_ROWS && v == 0)
+      if (ROWS == 1 && v == 0)
         prefetch(b + ahead + column * rank + j * VECTORS * LANES, VECTORS * LANES);
       return load(b + j * width + column + v * LANES, lanes);
     });
@@ -61,23 +60,16 @@ void expand(float* y, i64 y_stride, const float* low, const W* b, i64 ahead, i64
 template <class W>
 void add_low_rank(float* y, i64 y_stride, const float* x, i64 tokens, i64 depth, i64 width,
                   const W* arena, LoraPlace place, LoraPlace next, float scale) {
-  float low[CHUNK_TOKENS * RANK_STEP];
+  float low[PRODUCT_ROWS * RANK_STEP];
   for (i64 done = 0; done < place.rank; done += RANK_STEP) {
     const i64 rank = std::min<i64>(RANK_STEP, place.rank - done);
     const bool last = done + rank == place.rank;
     const i64 a = place.a + done * depth, a_ahead = last ? next.a - a : rank * depth;
     const i64 b = place.b + done * width, b_ahead = last ? next.b - b : rank * width;
-    for (i64 t = 0; t < tokens; t += SHRINK_ROWS) {
-      with_constant<SHRINK_ROWS>(tokens - t, [&](auto rows) {
-        shrink<rows>(low + t * RANK_STEP, x + t * depth, arena + a, a_ahead, rank, depth, scale);
-      });
-    }
-    for (i64 t = 0; t < tokens; t += PRODUCT_ROWS) {
-      with_constant<PRODUCT_ROWS>(tokens - t, [&](auto rows) {
-        expand<rows>(y + t * y_stride, y_stride, low + t * RANK_STEP, arena + b, b_ahead, rank,
-                     width);
-      });
-    }
+    for_each_row_tile(tokens, [&](i64 t, auto rows) {
+      shrink<rows>(low, x + t * depth, arena + a, a_ahead, rank, depth, scale);
+      expand<rows>(y + t * y_stride, y_stride, low, arena + b, b_ahead, rank, width);
+    });
   }
   if (place.affine == NO_AFFINE) return;
   const float *gain = reinterpret_cast<const float*>(arena) + place.affine, *shift = gain + width;
@@ -85,19 +77,20 @@ void add_low_rank(float* y, i64 y_stride, const float* x, i64 tokens, i64 depth,
     for (i64 i = 0; i < width; i++) row[i] = row[i] * gain[i] + shift[i];
 }
 
-inline void add_lora(i64 dtype, float* y, const float* x, void* arena, const LoraPlace* places,
-                     const float* scales, const LoraChunk* chunks, i64 chunk_count, i64 modules,
-                     i64 first_module, i64 in_features, i64 width0, i64 width1, i64 width2) {
-  const i64 starts[] = {0, width0, width0 + width1, width0 + width1 + width2};
-  const i64 parts = 1 + (width1 > 0) + (width2 > 0), y_stride = starts[3];
-  with_dtype(dtype, [&](auto* type) {
-    parallel(chunk_count * parts, [&](i64 task) {
-      const i64 c = task / parts, part = task % parts, token = chunks[c].first_token;
-      const i64 entry = chunks[c].slot * modules + first_module + part;
-      const i64 next = chunks[std::min(c + 1, chunk_count - 1)].slot * modules + first_module + part;
+inline void add_lora(float* y, const float* x, i64 in_features, const Projection* projection,
+                     const Adapters* adapters) {
+  const i64* widths = projection->widths;
+  const i64 starts[] = {0, widths[0], widths[0] + widths[1]}, y_stride = starts[2] + widths[2];
+  const i64 parts = 1 + (widths[1] > 0) + (widths[2] > 0), count = adapters->chunk_count;
+  with_dtype(adapters->dtype, [&](auto* type) {
+    parallel(count * parts, [&](i64 task) {
+      const i64 c = task / parts, part = task % parts, module = projection->first_module + part;
+      const i64 entry = adapters->entry(c, module), token = adapters->chunks[c].first_token;
+      const i64 next = adapters->entry(std::min(c + 1, count - 1), module);
       add_low_rank(y + token * y_stride + starts[part], y_stride, x + token * in_features,
-                   chunks[c].tokens, in_features, starts[part + 1] - starts[part],
-                   static_cast<decltype(type)>(arena), places[entry], places[next], scales[entry]);
+                   adapters->chunks[c].tokens, in_features, widths[part],
+                   static_cast<decltype(type)>(adapters->arena), adapters->places[entry],
+                   adapters->places[next], adapters->scales[entry]);
     });
   });
 }

@@ -8,17 +8,16 @@
 #include <cpuid.h>
 #endif
 
-#include "attention.h"
-#include "linear.h"
-#include "lora.h"
-#include "pointwise.h"
+#include "stack.h"
 
 namespace {
 
 template <class T>
 T from_python(PyObject* value) {
   if constexpr (std::is_pointer_v<T>) {
-    return static_cast<T>(PyLong_AsVoidPtr(value));
+    // An address, or a record. A bytes object's contents are aligned as a pointer is.
+    void* to = PyBytes_Check(value) ? PyBytes_AsString(value) : PyLong_AsVoidPtr(value);
+    return static_cast<T>(to);
   } else if constexpr (std::is_floating_point_v<T>) {
     return PyFloat_AsDouble(value);
   } else {
@@ -65,8 +64,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 #define KERNEL(name) {#name, (PyCFunction)(void (*)())bound<name>, METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    KERNEL(linear),
-    KERNEL(four_bit_linear),
+    KERNEL(project),
+    KERNEL(run_layers),
     KERNEL(add_lora),
     KERNEL(attention),
     KERNEL(add_norm),

@@ -1,7 +1,7 @@
 // The light work between the matrix products, one token at a time.
 #pragma once
+#include "product.h"
 #include "threads.h"
-#include "vector.h"
 
 INLINE void norm(float* out, const float* x, const float* gain, i64 width, float eps) {
   Floats squares = {};
@@ -38,10 +38,20 @@ inline void gate(float* out, const float* gate_up, i64 tokens, i64 width, bool g
   const float a = gelu ? 1.5957691216f : 1, b = gelu ? a * 0.044715f : 0;
   for_each_token(tokens, [&](i64 token) {
     const float *gates = gate_up + token * 2 * width, *ups = gates + width;
-    for (i64 i = 0; i < width; i += LANES) {
-      Floats x = load(gates + i, width - i), up = load(ups + i, width - i);
-      store(out + token * width + i, x * sigmoid(x * (a + b * x * x)) * up * factor, width - i);
-    }
+    float* to = out + token * width;
+    for_each_column_tile<1>(width, [&](i64 column, auto vectors, auto lanes) ALWAYS {
+      constexpr int VECTORS = decltype(vectors)::value;
+      Floats x[VECTORS], closing[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        x[v] = load(gates + column + v * LANES, lanes);
+        closing[v] = x[v] * (-a - b * x[v] * x[v]);
+      }
+      exponentiate(closing);
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Floats up = load(ups + column + v * LANES, lanes) * factor;
+        store(to + column + v * LANES, x[v] / (1.0f + closing[v]) * up, lanes);
+      }
+    });
   });
 }
 
@@ -69,7 +79,7 @@ struct Rotation {
 
 inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, const float* qkv,
                              const float* angles, i64 width, bool interleaved,
-                             const std::int32_t* slots, i64 tokens, i64 heads, i64 head_dim,
+                             const Sequences* sequences, i64 tokens, i64 heads, i64 head_dim,
                              i64 kv_heads) {
   with_dtype(dtype, [&](auto* type) {
     for_each_token(tokens, [&](i64 token) {
@@ -77,7 +87,8 @@ inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, cons
       const Rotation rotate{angles + token * width, width, head_dim, interleaved};
       for (i64 h = 0; h < heads; h++, head += head_dim)
         rotate(q + (token * heads + h) * head_dim, head);
-      const i64 block = slots[token] / BLOCK_TOKENS, place = slots[token] % BLOCK_TOKENS;
+      const i64 slot = sequences->slots[token];
+      const i64 block = slot / BLOCK_TOKENS, place = slot % BLOCK_TOKENS;
       float* rotated = scratch(head_dim);
       for (i64 h = 0; h < kv_heads; h++, head += head_dim) {
         const i64 page = (block * kv_heads + h) * head_dim * BLOCK_TOKENS;

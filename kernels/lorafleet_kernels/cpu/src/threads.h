@@ -24,15 +24,16 @@ class Pool {
       std::thread([this, self = threads_++] { work(self); }).detach();
   }
 
-  template <class Task>
-  void run(i64 count, const Task& task) {
+  using Call = void (*)(const void* task, i64 index);
+
+  __attribute__((noinline)) void run(i64 count, const void* task, Call call) {
     if (count <= 1 || threads_ == 1) {
-      for (i64 i = 0; i < count; i++) task(i);
+      for (i64 i = 0; i < count; i++) call(task, i);
       return;
     }
     std::lock_guard<std::mutex> one_caller(caller_);
-    task_ = &task;
-    call_ = [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); };
+    task_ = task;
+    call_ = call;
     unfinished_ = count;
     for (int i = 0, threads = threads_; i < threads; i++) {
       runs_[i].end = ceil_div((i + 1) * count, threads);
@@ -93,7 +94,7 @@ class Pool {
   std::condition_variable wake_;
   std::atomic<int> threads_{1}, sleepers_{0};
   const void* task_ = nullptr;
-  void (*call_)(const void*, i64) = nullptr;
+  Call call_ = nullptr;
   struct alignas(64) Run {
     std::atomic<i64> unclaimed{0};
     i64 end = 0;
@@ -103,7 +104,8 @@ class Pool {
 
 template <class Task>
 void parallel(i64 count, const Task& task) {
-  Pool::instance().run(count, task);
+  Pool::instance().run(count, &task,
+                       [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); });
 }
 
 // For light work on each token: a task takes enough of them to be worth handing over.

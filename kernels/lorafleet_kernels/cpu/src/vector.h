@@ -72,7 +72,16 @@ INLINE Words load_bits(const Half* from) {
 #endif
 }
 
-INLINE Floats load(const BFloat16* from) { return (Floats)(load_bits(from) << 16); }
+INLINE Floats load(const BFloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // One shuffle, where widening and shifting would take two turns from the multipliers.
+  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(from)),
+                                     (__m256i)places);
+#else
+  return (Floats)(load_bits(from) << 16);
+#endif
+}
 
 INLINE Floats load(const Float16* from) {
 #if defined(__AVX512F__)
@@ -90,22 +99,27 @@ INLINE Floats load(const Float16* from) {
 #endif
 }
 
-// The first `count` values and then zeros, without reading past them.
+// Edges are rare, and slow to compile when inlined.
 template <class T>
-INLINE Floats load(const T* from, i64 count) {
-  if (count >= LANES) return load(from);
+__attribute__((noinline, cold)) Floats load_edge(const T* from, i64 count) {
   T padded[LANES] = {};
   if (count > 0) std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
 }
 
+__attribute__((noinline, cold)) inline void store_edge(float* to, Floats values, i64 count) {
+  if (count > 0) std::memcpy(to, &values, count * sizeof(float));
+}
+
+// The first `count` values and then zeros, without reading past them.
+template <class T>
+INLINE Floats load(const T* from, i64 count) {
+  return count >= LANES ? load(from) : load_edge(from, count);
+}
+
 INLINE void store(float* to, Floats values, i64 count = LANES) {
-  if (count >= LANES) {
-    std::memcpy(to, &values, sizeof values);
-  } else if (count > 0) {
-    Floats spilled = values;
-    std::memcpy(to, &spilled, count * sizeof(float));
-  }
+  if (count < LANES) return store_edge(to, values, count);
+  std::memcpy(to, &values, sizeof values);
 }
 
 // Each `narrow` rounds to nearest even, as torch does.
@@ -130,9 +144,22 @@ INLINE void narrow(Float16* to, float value) {
   to->bits = magnitude | (bits >> 16 & 0x8000);
 }
 
+// `b` if either is NaN.
 INLINE Floats larger(Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_max_ps(a, b);
+#else
   Words first = (Words)(a > b);
   return (Floats)(((Words)a & first) | ((Words)b & ~first));
+#endif
+}
+
+INLINE Floats smaller(Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_min_ps(a, b);
+#else
+  return -larger(-a, -b);
+#endif
 }
 
 INLINE float sum(Floats values) {
@@ -143,21 +170,30 @@ INLINE float sum(Floats values) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-// e^x to about one unit in the last place, and 0 below -87. NaN stays NaN.
-INLINE Floats exponential(Floats x) {
-  Words underflows = (Words)(x < -87.0f);
-  x = -larger(splat(-88.0f), -larger(splat(-87.0f), x));
+// e^x in place, to about one unit in the last place, and 0 below -87. NaN stays NaN. Each step
+// waits for the one before, so several vectors take their steps side by side.
+template <int N>
+INLINE void exponentiate(Floats (&x)[N]) {
   const float integer_grid = 0x1.8p23f;
-  Floats shifted = x * 1.44269504f + integer_grid;
-  Floats power = shifted - integer_grid;
-  Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts
-  Floats series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = series * r + term;
-  return (Floats)((Words)(series * (Floats)(((Words)shifted + 127) << 23)) & ~underflows);
+  Floats whole[N], series[N];
+  UNROLL for (int i = 0; i < N; i++) {
+    const Floats bounded = smaller(splat(88.0f), larger(splat(-87.0f), x[i]));
+    const Floats shifted = bounded * 1.44269504f + integer_grid, power = shifted - integer_grid;
+    whole[i] = (Floats)(((Words)shifted + 127) << 23 & ~(Words)(x[i] < -87.0f));
+    x[i] = bounded - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts
+    series[i] = splat(1.0f / 5040);
+  }
+  constexpr float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (float term : terms)
+    UNROLL for (int i = 0; i < N; i++) series[i] = series[i] * x[i] + term;
+  UNROLL for (int i = 0; i < N; i++) x[i] = series[i] * whole[i];
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE Floats sigmoid(Floats x) {
+  Floats closing[] = {-x};
+  exponentiate(closing);
+  return 1.0f / (1.0f + closing[0]);
+}
 
 // Calls `body` with `count`, from 1 to MAX, as a compile-time constant.
 template <int MAX, class Body>
@@ -166,7 +202,7 @@ INLINE void with_constant(i64 count, Body&& body) {
   if constexpr (MAX > 1) with_constant<MAX - 1>(count, body);
 }
 
-// Calls `body` with a null pointer to the element type that `code` stands for in backend.py.
+// Calls `body` with a null pointer to the element type that `code` stands for in records.py.
 template <class Body>
 void with_dtype(i64 code, Body&& body) {
   if (code == 0) return body(static_cast<float*>(nullptr));

@@ -1,0 +1,58 @@
+"""Packs the records of `src/tables.h`. They hold addresses, so their tensors must outlive them."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from lorafleet_kernels.stack import LayerWeights
+from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
+from lorafleet_kernels.weights import FourBit, Linear
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_FOUR_BIT = 3
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def projection(of: Projection) -> bytes:
+    return struct.pack("4q", of.first_module, *of.three_widths)
+
+
+def product(of: Linear, modules: Projection) -> bytes:
+    weight = of.weight
+    if isinstance(weight, FourBit):
+        parts = map(address, (weight.words, weight.scales, weight.zeros))
+        stored = (_FOUR_BIT, *parts, weight.group_size)
+    else:
+        stored = (DTYPE_CODES[weight.dtype], weight.data_ptr(), 0, 0, 0)
+    sizes = (of.out_features, of.in_features)
+    return struct.pack("8q", *stored, address(of.bias), *sizes) + projection(modules)
+
+
+def adapters(of: LoraBatch | None) -> bytes:
+    if of is None:
+        return bytes(7 * 8)
+    weights = of.weights
+    tables = map(address, (weights.arena, weights.places, weights.scales, of.chunks))
+    sizes = (weights.scales.shape[1], of.chunks.shape[0])
+    return struct.pack("7q", DTYPE_CODES[weights.arena.dtype], *tables, *sizes)
+
+
+def sequences(of: AttentionBatch) -> bytes:
+    tables = map(address, (of.chunks, of.block_tables, of.cache_slots))
+    return struct.pack("5q", *tables, of.chunks.shape[0], of.block_tables.shape[1])
+
+
+def layer(of: LayerWeights) -> bytes:
+    pairs = (of.gains, of.head_gains or (None, None), of.output_gains or (None, None))
+    gains, rule = (address(gain) for pair in pairs for gain in pair), of.scoring
+    products = b"".join(product(*one) for one in of.products)
+    return products + struct.pack("7q2f", *gains, rule.window, rule.scale, rule.cap)
+
+
+def layer_step(cache: KVCache, angles: Tensor) -> bytes:
+    keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
+    return struct.pack("4q", keys, values, angles.data_ptr(), angles.shape[1])

@@ -1,0 +1,34 @@
+"""A run of a decoder's layers, for a backend that computes them in one call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
+from lorafleet_kernels.weights import Linear
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    products: Sequence[tuple[Linear, Projection]]  # qkv, out, gate and up, down
+    gains: Sequence[Tensor]  # of the norms before attention and before the MLP
+    output_gains: Sequence[Tensor]  # of those after them, if there are any
+    head_gains: Sequence[Tensor]  # of q and k, if there are any
+    scoring: Scoring
+
+
+@dataclass(frozen=True)
+class Stack:
+    layers: Sequence[LayerWeights]
+    heads: int
+    eps: float
+    gelu: bool
+    interleaved_rotary: bool
+
+
+# Takes the residual, each layer's cache and angles, and the step's tables. It updates the residual
+# in place, but for the last layer's output, which it returns.
+RunStack = Callable[
+    [Tensor, Sequence[KVCache], Sequence[Tensor], AttentionBatch, LoraBatch | None], Tensor
+]
