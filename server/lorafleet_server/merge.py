@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -19,7 +18,8 @@ from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.models import pretrained
-from lorafleet_server.models.change import Base, Change, read_parts
+from lorafleet_server.models.artifact_file import ArtifactFile
+from lorafleet_server.models.change import Base, Change
 from lorafleet_server.models.checkpoint import Checkpoint, Weights
 from lorafleet_server.models.config import ModelConfig
 from lorafleet_server.models.locate import Model
@@ -40,9 +40,9 @@ def merge(model: Model, tokenizer: Tokenizer, artifact: Path, dtype: str, output
                 "Serve the adapter as it is.",
             )
     adapted = tokenizer.for_adapter(header.text)
-    with safe_open(artifact, "pt") as file:
-        merger = _Merger(Checkpoint(model.folder, config), config, file, header, dtype)
-        _write_shards(merger.tensors(), output)
+    file = ArtifactFile(artifact, header)
+    merger = _Merger(Checkpoint(model.folder, config), config, file, header, dtype)
+    _write_shards(merger.tensors(), output)
 
     settings = pretrained.text_config(read_object(model.folder / "config.json"))
     for field in ("quantization_config", "compression_config", "auto_map"):
@@ -60,7 +60,12 @@ def merge(model: Model, tokenizer: Tokenizer, artifact: Path, dtype: str, output
 
 class _Merger:
     def __init__(
-        self, checkpoint: Checkpoint, config: ModelConfig, file: Any, header: Header, dtype: str
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        file: ArtifactFile,
+        header: Header,
+        dtype: str,
     ) -> None:
         self.tied = False  # known once `tensors` has ended
         self._checkpoint = checkpoint
@@ -72,7 +77,7 @@ class _Merger:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         checkpoint, config = self._checkpoint, self._config
         for norm in config.norms():
-            weight = read_parts(self._file, self._header, norm).get(REPLACE, checkpoint.plain(norm))
+            weight = self._file.parts(norm).get(REPLACE, checkpoint.plain(norm))
             yield f"model.{norm}.weight", self._narrow(norm, weight)
         for layer in dict.fromkeys(map(self._layer_of, list(config.linears())[:-1])):
             merged = [self._merged(m, checkpoint.linear(m)) for m in modules.unfused(layer)]
@@ -104,7 +109,7 @@ class _Merger:
         base = Base(
             rows, None if bias is None else bias.float(), [*weight.shape], torch.device("cpu")
         )
-        change = Change(module, read_parts(self._file, self._header, module), self._header, base)
+        change = Change(module, self._file.parts(module), self._header, base)
         merged = torch.cat([self._narrow(module, change.merged(span)) for span in change.blocks()])
         return merged, None if bias is None else self._narrow(module, change.bias())
 

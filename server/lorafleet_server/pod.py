@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -70,6 +71,7 @@ async def run(settings: PodSettings) -> None:
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
         engine = await stack.enter_async_context(engine_process())
         tokenizer, base = await _load_base(settings, engine)
+        gc.freeze()  # so that no full collection stalls the streams over the libraries' objects
         listening = asyncio.create_task(engine.listen())
 
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-pod-"))
@@ -154,10 +156,10 @@ def _check_quantization(asked: str | None, model: Model) -> None:
 
 
 def _tokenizer(settings: PodSettings, model: Model, template: str | None) -> Tokenizer:
-    if settings.tokenizer in (None, settings.model):
-        return Tokenizer(model.folder, template, settings.parsers)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = with_tokenizer(model.folder, settings.tokenizer or "", Path(scratch))
+        folder = model.folder
+        if settings.tokenizer and settings.tokenizer != settings.model:
+            folder = with_tokenizer(folder, settings.tokenizer, Path(scratch))
         return Tokenizer(folder, template, settings.parsers)
 
 

@@ -144,7 +144,9 @@ class AdminClient:
 @contextlib.asynccontextmanager
 async def admin_client(token: AdminToken) -> AsyncIterator[AdminClient]:
     # No limit on connections, so that slow calls never queue quick ones.
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+    connector = aiohttp.TCPConnector(limit=0)
+    # With the default buffer, a pull stops and starts its socket for each piece.
+    async with aiohttp.ClientSession(connector=connector, read_bufsize=1 << 20) as session:
         yield AdminClient(session, token)
 
 

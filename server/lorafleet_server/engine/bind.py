@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,6 +15,7 @@ from lorafleet_kernels.tables import NO_AFFINE
 from lorafleet_kernels.transfer import beside_steps, staged
 from lorafleet_kernels.weights import Linear
 from lorafleet_server.engine.layout import Layout, Piece, change_of, own_gain
+from lorafleet_server.models.artifact_file import ArtifactFile
 from lorafleet_server.models.change import Change
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.step import OwnEmbedding, OwnRows, OwnWeights
@@ -35,7 +35,8 @@ class Bound:
 def fill(arena: Tensor, offsets: Offsets, path: Path, layout: Layout, decoder: Decoder) -> Bound:
     """Runs off the engine's loop, on pages that no step reads yet."""
     binder, header = _Binder(arena, offsets, layout, decoder), layout.header
-    with beside_steps(arena.device), safe_open(path, "pt") as file:
+    file = ArtifactFile(path, header)
+    with beside_steps(arena.device):
         for module in dict.fromkeys(module for module, _ in offsets):
             binder.bind(module, layout.parts(file, module))
     places, scales = [], []

@@ -94,8 +94,9 @@ class EngineClient:
             self._writer.write(wire.frame(wire.Mask(request, mask)))
 
     def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
+        """The caller has just verified the file, and is about to probe it."""
         self.limits.resized[digest] = vocab_size
-        self._call("add_adapter", digest, artifact, vocab_size)
+        self._call("add_adapter", digest, artifact, vocab_size, True)
 
     def remove_adapter(self, digest: str) -> None:
         self.limits.resized.pop(digest, None)

@@ -88,10 +88,12 @@ class Engine:
         if sequence := self.scheduler.sequences.get(request_id):
             sequence.mask = mask
 
-    def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
+    def add_adapter(
+        self, digest: str, artifact: Path, vocab_size: int | None, verified: bool = False
+    ) -> None:
         """Its first request brings it into memory. `vocab_size` is that of its header."""
         self.limits.resized[digest] = vocab_size
-        self.adapters.add(digest, artifact)
+        self.adapters.add(digest, artifact, verified)
 
     def remove_adapter(self, digest: str) -> None:
         users = (s for s in self.scheduler.sequences.values() if s.request.adapter == digest)

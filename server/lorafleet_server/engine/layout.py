@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from lorafleet_adapters import artifact
@@ -15,7 +13,8 @@ from lorafleet_adapters.base import Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 from lorafleet_adapters.shapes import check_shapes
-from lorafleet_server.models.change import SQUARES, Base, Change, adapted_shape, read_parts
+from lorafleet_server.models.artifact_file import ArtifactFile
+from lorafleet_server.models.change import SQUARES, Base, Change, adapted_shape
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.shard import Shard
 
@@ -41,8 +40,8 @@ class Layout:
     # For DoRA on a module whose inputs are cut: this rank's `Change.squares`, and later their sum.
     squares: dict[str, Tensor] = field(default_factory=dict)
 
-    def parts(self, file: Any, module: str) -> dict[str, Tensor]:
-        parts = read_parts(file, self.header, module)
+    def parts(self, file: ArtifactFile, module: str) -> dict[str, Tensor]:
+        parts = file.parts(module)
         if module in self.squares:
             parts[SQUARES] = self.squares[module]
         return parts if self.shard is None else self.shard.cut_adapter(module, parts)
@@ -68,22 +67,22 @@ def read_layout(path: Path, decoder: Decoder) -> Layout:
     layout = Layout(artifact.read_header(path), decoder.shard)
     header, weights, kernels = layout.header, decoder.weights, decoder.kernels
     _check(header, decoder)
-    with safe_open(path, "pt") as file:
-        for module, shapes in header.shapes.items():
-            if module in weights.gains:
-                gain = own_gain(layout.parts(file, module), decoder)
-                sizes = {} if gain.equal(weights.gains[module]) else {Piece.GAIN: gain.nbytes}
-            else:
-                if REPLACE in shapes or ROWS in shapes:
-                    change = change_of(module, layout.parts(file, module), header, decoder)
-                    if len(ids := change.own_rows(kernels.dtype)):
-                        layout.own_rows[module] = ids
-                if artifact.MAGNITUDE in shapes and layout.shard and layout.shard.inputs(module):
-                    change = change_of(module, layout.parts(file, module), header, decoder)
-                    layout.squares[module] = change.squares().cpu()
-                sizes = _bytes_of(module, layout, decoder)
-            for piece, size in sizes.items():
-                layout.sizes[module, piece] = -(-size // kernels.dtype.itemsize)
+    file = ArtifactFile(path, header)
+    for module, shapes in header.shapes.items():
+        if module in weights.gains:
+            gain = own_gain(layout.parts(file, module), decoder)
+            sizes = {} if gain.equal(weights.gains[module]) else {Piece.GAIN: gain.nbytes}
+        else:
+            if REPLACE in shapes or ROWS in shapes:
+                change = change_of(module, layout.parts(file, module), header, decoder)
+                if len(ids := change.own_rows(kernels.dtype)):
+                    layout.own_rows[module] = ids
+            if artifact.MAGNITUDE in shapes and layout.shard and layout.shard.inputs(module):
+                change = change_of(module, layout.parts(file, module), header, decoder)
+                layout.squares[module] = change.squares().cpu()
+            sizes = _bytes_of(module, layout, decoder)
+        for piece, size in sizes.items():
+            layout.sizes[module, piece] = -(-size // kernels.dtype.itemsize)
     return layout
 
 

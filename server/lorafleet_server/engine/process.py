@@ -3,6 +3,7 @@
 It is sent (method of `Engine`, arguments) pairs, and sends one message for each step.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -47,6 +48,7 @@ def main(link: socket.socket) -> None:
         engine.budget.max_model_len,
         engine.budget.adapter_bytes >> 20,
     )
+    gc.freeze()  # a full collection would stall every request, for 150 ms, over torch's objects
     link.sendall(wire.frame(wire.Started(engine.limits, engine.stats())))
     busy, in_memory = False, frozenset[str]()
     while True:

@@ -10,6 +10,7 @@ import torch
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.store import is_intact
+from lorafleet_kernels.memory import lasting
 from lorafleet_kernels.tables import LoraWeights
 from lorafleet_server.engine import bind
 from lorafleet_server.engine.arena import Arena, paged
@@ -38,12 +39,13 @@ class Residency:
         self._on_progress = on_progress
         self._arena = Arena(budget_bytes // dtype.itemsize)
         self.weights = LoraWeights(
-            torch.empty(self._arena.capacity, dtype=dtype, device=device),
+            lasting((self._arena.capacity,), dtype, device),
             torch.zeros(slots, modules, 4, dtype=torch.int64, device=device),
             torch.zeros(slots, modules, device=device),
         )
         self._free_slots = list(range(slots))
         self._paths: dict[str, Path] = {}
+        self._verified: set[str] = set()
         self.residents: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
         self._layouts: dict[str, Future[Layout]] = {}  # of those that are about to come in
         self._reader = ThreadPoolExecutor(1, "layout")
@@ -54,11 +56,15 @@ class Residency:
     def used_bytes(self) -> int:
         return (self._arena.capacity - self._arena.free) * self.weights.arena.itemsize
 
-    def add(self, digest: str, path: Path) -> None:
+    def add(self, digest: str, path: Path, verified: bool = False) -> None:
+        """A `verified` file is not hashed again for its first load."""
         self._paths[digest] = path
+        if verified:
+            self._verified.add(digest)
 
     def remove(self, digest: str) -> None:
         self._paths.pop(digest, None)
+        self._verified.discard(digest)
         self._layouts.pop(digest, None)
         if digest in self.residents:
             self._evict(digest)
@@ -110,7 +116,9 @@ class Residency:
                 self._evict(digest)
 
     def _verify(self, digest: str, path: Path) -> None:
-        if not is_intact(path, digest):  # it may have lain on disk for months
+        if digest in self._verified:
+            self._verified.discard(digest)
+        elif not is_intact(path, digest):  # it may have lain on disk for months
             message = f"this pod's copy of {digest} is damaged or gone."
             raise Refusal(Reason.DIGEST_MISMATCH, message, retry=True)
 

@@ -6,7 +6,6 @@ It goes through a weight in blocks of rows, so that no whole matrix is held in f
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,11 +34,6 @@ class Base:
     bias: Tensor | None
     shape: list[int]
     device: torch.device
-
-
-def read_parts(file: Any, header: Header, module: str) -> dict[str, Tensor]:
-    parts = header.shapes.get(module, ())
-    return {part: file.get_tensor(header.key(module, part)) for part in parts}
 
 
 def adapted_shape(module: str, shape: list[int], header: Header) -> list[int]:
