@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import workload
-from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -30,10 +30,9 @@ def seconds_to_first_token(kubectl, router, name):
 def main():
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        workload.make_adapters(folder / "adapters")
-        names = workload.NAMES[: TRIALS + 1]
-        for path in (folder / "adapters" / name / "adapter_model.safetensors" for name in names):
-            save_file({key: value.bfloat16() for key, value in load_file(path).items()}, path)
+        ranks = dict.fromkeys(workload.NAMES[: TRIALS + 1], workload.RANK)
+        config = AutoConfig.from_pretrained(workload.MODEL)
+        names = workload.write_adapters(folder / "adapters", config, ranks)
         kubectl = stack.enter_context(control_plane(folder))
 
         def start(*arguments):
@@ -49,8 +48,9 @@ def main():
         # The first is a warm-up, which also waits for the operator's watch.
         _, *trials = (seconds_to_first_token(kubectl, router, name) for name in names)
         totals, commands = zip(*trials, strict=True)
+        size = (folder / "adapters" / names[0] / "adapter_model.safetensors").stat().st_size
         report = (
-            f"{path.stat().st_size / 1e6:.1f} MB, {TRIALS} adapters: median "
+            f"{size / 1e6:.1f} MB, {TRIALS} adapters: median "
             f"{statistics.median(totals):.2f} s, from {min(totals):.2f} to {max(totals):.2f}. "
             f"kubectl itself takes {statistics.median(commands):.2f} s of it."
         )

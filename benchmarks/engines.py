@@ -1,12 +1,14 @@
 """Starts each engine on loopback with the workload's adapters, and speaks its dialect."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import socket
 import subprocess
 import sys
 import time
+import uuid
 from dataclasses import dataclass
 
 import httpx
@@ -56,14 +58,20 @@ class LlamaCpp(Engine):
     def body(self, call, logprobs=False):
         scales = [{"id": i, "scale": float(n == call.model)} for i, n in enumerate(workload.NAMES)]
         body = {"prompt": call.prompt, "n_predict": call.output_tokens, "lora": scales}
-        return body | {"temperature": 0, "ignore_eos": True, "n_probs": int(logprobs)}
+        body |= {"n_probs": 1, "return_tokens": True} if logprobs else {}
+        return body | {"temperature": 0, "ignore_eos": True}
 
     def count(self, reply):
         return reply["tokens_predicted"]
 
     def answers(self, replies):
-        found = (reply["completion_probabilities"] for reply in replies)
-        return [([t["id"] for t in one], [t["logprob"] for t in one]) for one in found]
+        """Up to the first token that ends within a character, for which it reports nothing."""
+        answers = []
+        for reply in replies:
+            pairs = zip(reply["tokens"], reply["completion_probabilities"], strict=False)
+            kept = [t for _, t in itertools.takewhile(lambda p: p[0] == p[1]["id"], pairs)]
+            answers.append(([t["id"] for t in kept], [t["logprob"] for t in kept]))
+        return answers
 
 
 @contextlib.contextmanager
@@ -101,7 +109,7 @@ def _modules(folder, names):
 def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL):
     command = [sys.executable, "-m", "lorafleet", "serve", model, "--device", "cpu", *options]
     command += ["--served-model-name", "base", *_modules(folder, names)]
-    return started(command, folder / "lorafleet.log")
+    return started(command, folder / f"lorafleet-{uuid.uuid4().hex}.log")
 
 
 def vllm(folder, program, names=workload.NAMES):
@@ -112,11 +120,12 @@ def vllm(folder, program, names=workload.NAMES):
     if names:
         command += ["--enable-lora", "--max-loras", len(names), "--max-lora-rank", workload.RANK]
     env = {"VLLM_CPU_OMP_THREADS_BIND": f"0-{usable_cores() - 1}", "VLLM_NO_USAGE_STATS": "1"}
-    return started([*command, *_modules(folder, names)], folder / "vllm.log", env=env)
+    return started([*command, *_modules(folder, names)], folder / f"vllm-{len(names)}.log", env=env)
 
 
 def llama_cpp(folder, checkout):
     """`checkout` has its converters, and its server in build/bin."""
+    checkout = checkout.absolute()
     base, files = locate(workload.MODEL).folder, [folder / f"{n}.gguf" for n in workload.NAMES]
     jobs = [["convert_hf_to_gguf.py", base, "--outfile", folder / "base.gguf"]]
     for file in files:

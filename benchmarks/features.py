@@ -11,7 +11,7 @@ import torch
 import workload
 from limit import best_seconds
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.store import digest_of
@@ -126,8 +126,9 @@ def main():
     base = describe(workload.MODEL, model, Tokenizer(model.folder, None))
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: make_artifact(Path(folder, name), base, FEATURES[name]) for name in FEATURES}
-        workload.make_adapters(folder)
-        paths |= {name: to_artifact(Path(folder, name), base) for name in workload.NAMES[1:]}
+        ranks = dict.fromkeys(workload.NAMES[1:], workload.RANK)
+        workload.write_adapters(Path(folder), AutoConfig.from_pretrained(workload.MODEL), ranks)
+        paths |= {name: to_artifact(Path(folder, name), base) for name in ranks}
         engine = Engine(load_decoder(model.config, model.folder, settings), settings)
         print(f"\n{engine.decoder.kernels.name}. Each figure is over that of plain LoRA:\n")
         features(engine, paths)

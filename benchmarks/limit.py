@@ -1,11 +1,14 @@
 """The most output tokens a second that this machine's arithmetic and memory allow."""
 
+import math
 import time
 
 import torch
 import workload
 
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
+
+_SIZE = 2048
 
 
 def best_seconds(work, seconds=2.0):
@@ -17,35 +20,38 @@ def best_seconds(work, seconds=2.0):
     return min(times)
 
 
-def gemm_rates(size=2048):
-    """FLOP/s of a large product. Ours takes part, so that the limit is never below it."""
-    a, b = torch.randn(size, size), torch.randn(size, size)
-    half_a, half_b = a.bfloat16(), b.bfloat16()
-    kernels = CpuKernels(variants()[0], torch.float32, torch.get_num_threads())
-    packed = kernels.pack(b)
-    products = {
-        "torch fp32": lambda: a @ b,
-        "torch bf16": lambda: half_a @ half_b.T,
-        "lorafleet fp32": lambda: kernels.linear(a, packed),
-    }
-    return {name: 2 * size**3 / best_seconds(work) for name, work in products.items()}
+class Machine:
+    """A shared machine's speed drifts, so it is measured again beside each run."""
 
+    def __init__(self):
+        a, b = torch.randn(_SIZE, _SIZE), torch.randn(_SIZE, _SIZE)
+        half_a, half_b = a.bfloat16(), b.bfloat16()
+        kernels = CpuKernels(variants()[0], torch.float32, torch.get_num_threads())
+        packed = kernels.pack(b)
+        products = [  # ours takes part, so that the limit is never below it
+            lambda: a @ b,
+            lambda: half_a @ half_b.T,
+            lambda: kernels.linear(a, packed),
+        ]
+        self._product = min(products, key=best_seconds)
+        self._data = torch.ones(1 << 28)
+        self.flops, self.bandwidths = [], []
 
-def read_bandwidth():
-    data = torch.ones(1 << 28)
-    return data.nbytes / best_seconds(data.sum)
-
-
-def tokens_per_second(model, flops, bandwidth, adapters, concurrency):
-    """Only matrix products count. A decode step also has to read its weights, at 2 bytes each."""
-    sizes = {key: parameter.numel() for key, parameter in model.named_parameters()}
-    layers = sum(size for key, size in sizes.items() if "base_layer" in key)
-    head = model.config.vocab_size * model.config.hidden_size
-    adapter = sum(size for key, size in sizes.items() if f".{workload.NAMES[0]}." in key)
-    per_token = layers + (adapter if adapters else 0)
-    prefill = 2 * concurrency * (workload.PROMPT_TOKENS * per_token + head) / flops
-    step = max(
-        2 * concurrency * (per_token + head) / flops,
-        2 * (layers + head + adapters * adapter) / bandwidth,
-    )
-    return concurrency * workload.OUTPUT_TOKENS / (prefill + (workload.OUTPUT_TOKENS - 1) * step)
+    def limit(self, config, adapters, concurrency, prompt_tokens, attention=False):
+        """Only matrix products count. A decode step also reads its weights, at 2 bytes each."""
+        self.flops.append(flops := 2 * _SIZE**3 / best_seconds(self._product, 0.7))
+        self.bandwidths.append(bandwidth := self._data.nbytes / best_seconds(self._data.sum, 0.3))
+        shapes = [shape for part in workload.shapes(config).values() for shape in part.values()]
+        layers = config.num_hidden_layers * sum(map(math.prod, shapes))
+        adapter = config.num_hidden_layers * workload.RANK * sum(map(sum, shapes))
+        head = config.vocab_size * config.hidden_size
+        per_token = layers + (adapter if adapters else 0)
+        queries = config.num_hidden_layers * config.num_attention_heads * config.head_dim
+        context = 2 * queries * prompt_tokens if attention else 0
+        prefill = 2 * concurrency * (prompt_tokens * (per_token + context / 2) + head) / flops
+        step = max(
+            2 * concurrency * (per_token + context + head) / flops,
+            2 * (layers + head + adapters * adapter) / bandwidth,
+        )
+        outputs = workload.OUTPUT_TOKENS
+        return concurrency * outputs / (prefill + (outputs - 1) * step)

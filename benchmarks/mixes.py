@@ -8,11 +8,12 @@ from pathlib import Path
 
 import engines
 import httpx
+import limit
 import load
 import torch
 import workload
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from workload import ALL_SEVEN, CONCURRENCY, MODEL, NAMES, RANK, REQUESTS
+from workload import CONCURRENCY, MODEL, NAMES, RANK, REQUESTS, write_adapters
 
 ONE_BILLION = {  # Llama 3.2 1B's layers, with this model's vocabulary
     "hidden_size": 2048,
@@ -22,12 +23,6 @@ ONE_BILLION = {  # Llama 3.2 1B's layers, with this model's vocabulary
     "num_key_value_heads": 8,
     "head_dim": 64,
 }
-
-
-def write_adapters(folder, config, ranks, modules=ALL_SEVEN):
-    for seed, (name, rank) in enumerate(ranks.items()):
-        workload.write_adapter(folder / name, config, rank, modules, seed)
-    return list(ranks)
 
 
 def ranks(folder, config):
@@ -46,26 +41,33 @@ def ranks(folder, config):
     print(f"A step with 31 adapters of rank 8 and one of 256 takes {ratio:.2f} of 32 of rank 16's.")
 
 
-def zipf(folder, config, count=1000):
+def zipf(folder, config, count=1000, rounds=4):
     """On q and v alone, so that all of them fit in this machine's memory."""
     draw = random.Random(0)
     sizes = {f"zipf{number}": draw.choice((8, 16, 32, 64)) for number in range(count)}
-    names, rates = write_adapters(folder, config, sizes, ("q", "v")), []
-    models = draw.choices(names, [1 / place for place in range(1, count + 1)], k=2 * REQUESTS)
-    budget = 2 * sum(path.stat().st_size for path in folder.glob("zipf*/*.safetensors"))
-    for _ in ("all resident", "a tenth"):
-        with engines.lorafleet(folder, "--adapter-memory-bytes", budget, names=names) as engine:
-            stats = httpx.get(f"{engine.url}/admin/engine").json()
-            rates.append(load.send(engine, workload.calls(models, len(models), 1), CONCURRENCY)[0])
-            cold = (
-                httpx.get(f"{engine.url}/admin/engine").json()["cold_starts"] - stats["cold_starts"]
-            )
-        print(
-            f"{stats['adapters_in_memory']} of {count} in memory: "
-            f"{rates[-1]:.0f} tokens a second, with {cold} cold starts."
-        )
-        budget = stats["adapter_bytes_used"] // 10
-    print(f"A tenth of the memory gives {rates[1] / rates[0]:.0%} of the throughput.")
+    names, ratios = write_adapters(folder, config, sizes, ("q", "v")), []
+    weights = [1 / place for place in range(1, count + 1)]
+    size = sum(path.stat().st_size for path in folder.glob("zipf*/*.safetensors"))
+    with (
+        engines.lorafleet(folder, "--adapter-memory-bytes", 2 * size, names=names) as whole,
+        engines.lorafleet(folder, "--adapter-memory-bytes", size // 10, names=names) as tenth,
+    ):
+        before = _stats(tenth)["cold_starts"]
+        for seed in range(rounds):
+            calls = workload.calls(draw.choices(names, weights, k=REQUESTS), REQUESTS, seed)
+            order = [whole, tenth][:: -1 if seed % 2 else 1]
+            rates = {engine.url: load.send(engine, calls, CONCURRENCY)[0] for engine in order}
+            ratios.append(rates[tenth.url] / rates[whole.url])
+        held, stats = _stats(whole)["adapters_in_memory"], _stats(tenth)
+    print(
+        f"{stats['adapters_in_memory']} adapters in memory give {statistics.median(ratios):.0%} "
+        f"({min(ratios):.0%} to {max(ratios):.0%}) of the throughput of {held}, with "
+        f"{stats['cold_starts'] - before} cold starts in {rounds * REQUESTS} requests."
+    )
+
+
+def _stats(engine):
+    return httpx.get(f"{engine.url}/admin/engine").json()
 
 
 def long_prompts(folder, config):
@@ -81,17 +83,14 @@ def one_billion(folder, config):
 
 def _against_the_base(folder, config, model, requests, prompt_tokens):
     names = write_adapters(folder, config, dict.fromkeys(NAMES[:requests], RANK))
+    machine = limit.Machine()
+    print(f"{requests} prompts of {prompt_tokens} at once, in output tokens a second:")
     with engines.lorafleet(folder, names=names, model=model) as engine:
-        base, mixed = (
-            load.send(
-                engine, workload.calls(models, requests, 1, prompt_tokens=prompt_tokens), requests
-            )[0]
-            for models in (["base"], names)
-        )
-    print(
-        f"{requests} prompts of {prompt_tokens} at once: {base:.1f} tokens a second on the base, "
-        f"and an adapter for each {mixed:.1f}, which is {mixed / base:.0%}."
-    )
+        for label, models, adapters in (("The base", ["base"], 0), ("Distinct", names, requests)):
+            most = machine.limit(config, adapters, requests, prompt_tokens, attention=True)
+            calls = workload.calls(models, requests, 1, prompt_tokens=prompt_tokens)
+            rate = load.send(engine, calls, requests)[0]
+            print(f"  {label}: {rate:.1f}, which is {rate / most:.0%} of the limit of {most:.1f}.")
 
 
 def main():

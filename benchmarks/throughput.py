@@ -1,11 +1,13 @@
 """lorafleet's CPU path over HTTP, beside its peers and the machine's limit, in one run."""
 
 import argparse
+import contextlib
+import functools
 import itertools
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import engines
@@ -29,7 +31,7 @@ TOLERANCE = {"float32": 0.005, "bfloat16": 0.18, "float16": 0.05}  # on a log-pr
 
 @dataclass
 class Result:
-    rates: dict[str, list[float]]
+    rates: dict[str, list[float]] = field(default_factory=dict)
     error: float | None = None
     start_seconds: float | None = None
 
@@ -37,33 +39,44 @@ class Result:
         return statistics.median(self.rates[scenario]) if scenario in self.rates else None
 
 
-def measure(label, engine, model, rounds, scenarios=SCENARIOS):
-    # The warm-up is a mixed batch too, so its answers are the ones that are checked.
+def check(engine, model):
+    """The warm-up is a mixed batch too, so its answers are the ones that are checked."""
     calls = workload.calls(NAMES, CONCURRENCY, seed=0, output_tokens=16)
     _, replies = load.send(engine, calls, CONCURRENCY, logprobs=True)
     sampled = zip(calls[::4], engine.answers(replies[::4]), strict=True)
-    error = max(peft_peer.distance(model, c.model, c.prompt, *answer) for c, answer in sampled)
-    return Result(rates_of(label, engine, rounds, scenarios), error, engine.start_seconds)
+    error = max(peft_peer.distance(model, c.model, c.prompt, *a) for c, a in sampled if a[0])
+    return Result(error=error, start_seconds=engine.start_seconds)
 
 
-def rates_of(label, engine, rounds, scenarios):
-    seeds, rates = itertools.count(1), {name: [] for name in scenarios}
-    for _, name in itertools.product(range(rounds), scenarios):
-        models, count, concurrency = SCENARIOS[name]
-        calls = workload.calls(models, count, next(seeds))
-        rates[name].append(load.send(engine, calls, concurrency)[0])
-        print(f"  {label}, {name}: {rates[name][-1]:.1f}", file=sys.stderr)
-    return rates
-
-
-def measure_vllm(folder, program, model, rounds):
-    """With LoRA off for the base, which is its best setting there."""
-    with engines.vllm(folder, program) as engine:
-        result = measure("vLLM", engine, model, rounds, [s for s in SCENARIOS if s != BASE])
-    with engines.vllm(folder, program, names=()) as engine:
+def start_all(stack, folder, options, model):
+    """Each one's engine for each scenario, and its result so far."""
+    starts = {OURS: functools.partial(engines.lorafleet, folder, "--dtype", options.dtype)}
+    if options.vllm:
+        starts["vLLM"] = functools.partial(engines.vllm, folder, options.vllm)
+    if options.llama_cpp:
+        starts["llama.cpp"] = functools.partial(engines.llama_cpp, folder, options.llama_cpp)
+    running, results = {}, {}
+    for label, start in starts.items():
+        engine = stack.enter_context(start())
+        running[label], results[label] = dict.fromkeys(SCENARIOS, engine), check(engine, model)
+    if options.vllm:  # with LoRA off for the base, which is its best setting there
+        engine = running["vLLM"][BASE] = stack.enter_context(starts["vLLM"](names=()))
         load.send(engine, workload.calls(["base"], CONCURRENCY, 0, 2, 16), CONCURRENCY)  # warm-up
-        result.rates |= rates_of("vLLM", engine, rounds, [BASE])
-    return result
+    return running, results
+
+
+def take_turns(running, results, turns, machine, config):
+    """Adds to the results, and returns the limits that were measured before our turns."""
+    seeds, limits = itertools.count(1), {name: [] for name in SCENARIOS}
+    for (name, (models, count, at_once)), label in itertools.product(SCENARIOS.items(), turns):
+        if label == OURS:
+            adapters = len(set(models) - {"base"})
+            limits[name].append(machine.limit(config, adapters, at_once, workload.PROMPT_TOKENS))
+        calls = workload.calls(models, count, next(seeds))
+        rate, _ = load.send(running[label][name], calls, at_once)
+        results[label].rates.setdefault(name, []).append(rate)
+        print(f"  {label}, {name}: {rate:.1f}", file=sys.stderr)
+    return {name: statistics.median(values) for name, values in limits.items()}
 
 
 def print_table(results, limits):
@@ -113,32 +126,26 @@ def main():
     parser.add_argument("--plot", type=Path, default=Path("build/throughput.png"))
     options = parser.parse_args()
 
-    gemms, bandwidth, results = limit.gemm_rates(), limit.read_bandwidth(), {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    machine = limit.Machine()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = workload.make_adapters(folder)
-        with engines.lorafleet(folder, "--dtype", options.dtype) as engine:
-            kernels = httpx.get(f"{engine.url}/admin/engine").json()["kernels"]
-            results[OURS] = measure(OURS, engine, model, options.rounds)
-        if options.vllm:
-            results["vLLM"] = measure_vllm(folder, options.vllm, model, options.peer_rounds)
-        if options.llama_cpp:
-            with engines.llama_cpp(folder, options.llama_cpp.absolute()) as engine:
-                results["llama.cpp"] = measure("llama.cpp", engine, model, options.peer_rounds)
+        running, results = start_all(stack, folder, options, model)
+        kernels = httpx.get(f"{running[OURS][BASE].url}/admin/engine").json()["kernels"]
+        # The peers' turns lie between ours, so that a drift in the machine's speed favours none.
+        peers = [label for label in running if label != OURS] * options.peer_rounds
+        pairs = itertools.zip_longest([OURS] * options.rounds, peers)
+        turns = [label for pair in pairs for label in pair if label]
+        limits = take_turns(running, results, turns, machine, model.config)
     peft_peer.tokens_per_second(model, workload.calls(NAMES, CONCURRENCY, 0, 2, 16))  # warm-up
     # Its batches run one after another, so one gives the rate of any number.
     peft = peft_peer.tokens_per_second(model, workload.calls(NAMES, CONCURRENCY, seed=1))
     results["PEFT"] = Result({MIXED: [peft]})
 
-    flops = max(gemms.values())
-    limits = {
-        name: limit.tokens_per_second(model, flops, bandwidth, len(set(models) - {"base"}), at_once)
-        for name, (models, _, at_once) in SCENARIOS.items()
-    }
     print(f"\n{kernels}, {options.dtype}. Output tokens a second:\n")
     print_table(results, limits)
-    print("\nGFLOP/s:", ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in gemms.items()))
-    print(f"Read bandwidth: {bandwidth / 1e9:.1f} GB/s")
+    for unit, rates in (("GFLOP/s", machine.flops), ("GB/s read", machine.bandwidths)):
+        print(f"{unit}: {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}")
     plot(results, limits, options.plot)
     print(f"The plot is {options.plot}")
     if not results[OURS].error <= TOLERANCE[options.dtype]:

@@ -46,13 +46,13 @@ def make_adapters(folder):
     return model.eval()
 
 
-def write_adapter(folder, config, rank, modules, seed):
-    """Random matrices in PEFT's format, with no need to build the model."""
+def shapes(config):
+    """A layer's (outputs, inputs), by part and module."""
     queries, keys = (
         n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
     )
     hidden, inner = config.hidden_size, config.intermediate_size
-    shapes = {
+    return {
         "self_attn": {
             "q": (queries, hidden),
             "k": (keys, hidden),
@@ -61,10 +61,14 @@ def write_adapter(folder, config, rank, modules, seed):
         },
         "mlp": {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)},
     }
-    draws, tensors = torch.Generator().manual_seed(seed), {}
-    for layer, part in itertools.product(range(config.num_hidden_layers), shapes):
-        for name in (name for name in shapes[part] if name in modules):
-            outputs, inputs = shapes[part][name]
+
+
+def write_adapter(folder, config, rank, modules, seed):
+    """Random matrices in PEFT's format, with no need to build the model."""
+    draws, tensors, parts = torch.Generator().manual_seed(seed), {}, shapes(config)
+    for layer, part in itertools.product(range(config.num_hidden_layers), parts):
+        for name in (name for name in parts[part] if name in modules):
+            outputs, inputs = parts[part][name]
             key = f"base_model.model.model.layers.{layer}.{part}.{name}_proj.lora_"
             for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 tensors[f"{key}{side}.weight"] = (
@@ -73,3 +77,9 @@ def write_adapter(folder, config, rank, modules, seed):
     targets = [f"{name}_proj" for name in modules]
     LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=targets).save_pretrained(folder)
     save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def write_adapters(folder, config, ranks, modules=ALL_SEVEN):
+    for seed, (name, rank) in enumerate(ranks.items()):
+        write_adapter(folder / name, config, rank, modules, seed)
+    return list(ranks)
