@@ -1,7 +1,9 @@
 """The GPU's way through the engine. Without a GPU, capture has a strict stand-in."""
 
+import gc
 import logging
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from lorafleet_kernels.gpu import pointwise
 from lorafleet_kernels.gpu.backend import TritonKernels
+from lorafleet_kernels.gpu.graphs import CudaGraphs
 from lorafleet_server.engine import budget, replay
 from lorafleet_server.engine.rehearsal import Rehearsal
 from lorafleet_server.engine.settings import EngineSettings
@@ -146,6 +149,13 @@ def test_the_self_test_notices_padding_that_writes_to_the_cache(served, monkeypa
     monkeypatch.setattr(replays, "sizes", [4])
     with torch.inference_mode(), pytest.raises(Exception, match="writes its padding"):
         Rehearsal(engine.decoder, engine.adapters.weights).check(replays, engine.runner._caches)
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    collecting = []
+    CudaGraphs()(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [True, False] and gc.isenabled()
 
 
 def test_enforce_eager_captures_nothing(base, monkeypatch, caplog):

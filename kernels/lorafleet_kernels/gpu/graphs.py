@@ -1,6 +1,8 @@
 """Captures a function's launches as a CUDA graph."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -20,8 +22,20 @@ class CudaGraphs:
         # The outer context gives the stream back even if a failed capture does not.
         with torch.cuda.stream(self._stream):
             function()  # compiles, and makes cuBLAS's workspace, neither of which can be captured
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with _uncollected(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 function()
         if self._first is None:
             self._first, self._pool = graph, graph.pool()
         return graph.replay
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """The collector may free an older graph or kernel, which spoils a capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
