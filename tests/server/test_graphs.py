@@ -18,6 +18,7 @@ from lorafleet_kernels.gpu.graphs import CudaGraphs
 from lorafleet_server.engine import budget, replay
 from lorafleet_server.engine.rehearsal import Rehearsal
 from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.locate import locate
 from support import graphs, models
@@ -179,6 +180,21 @@ def test_memory_is_profiled_on_the_largest_step_and_the_largest_graph(base, monk
     settings = EngineSettings(max_num_seqs=2)
     assert budget.working_bytes(decoder, settings, 20, 48, lambda run: run() or 100) == 300
     assert shapes == [(20, 8, 3), (2, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [((None, None), (60, 30)), ((80, None), (80, 10)), ((None, 70), (20, 70)), ((95, 1), (95, 1))],
+)
+def test_a_size_that_is_not_given_is_what_the_other_leaves_of_a_gpu(given, sizes):
+    settings = EngineSettings(kv_cache_memory_bytes=given[0], adapter_memory_bytes=given[1])
+    assert budget.divide_device_bytes(90, settings) == sizes
+
+
+@pytest.mark.parametrize("given", [{}, {"kv_cache_memory_bytes": 9}, {"adapter_memory_bytes": 9}])
+def test_a_gpu_with_nothing_to_spare_names_the_flag_that_helps(given):
+    with pytest.raises(ModelError, match="Raise --gpu-memory-utilization"):
+        budget.divide_device_bytes(0, EngineSettings(**given))
 
 
 @interpreted

@@ -39,6 +39,8 @@ def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
         raise ModelError(f"--max-model-len is {length}, above the model's {longest}.")
     if kernels.device.type == "cpu":
         spare = _spare_host_bytes(decoder)
+        adapter_bytes = settings.adapter_memory_bytes or spare // 3
+        kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
     else:
         context = min(length, torch.cuda.mem_get_info()[0] // token_bytes + 1)
         working = working_bytes(decoder, settings, step_tokens, context, _peak_bytes)
@@ -46,8 +48,7 @@ def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
         torch.cuda.empty_cache()
         held, share = torch.cuda.memory_reserved(), settings.gpu_memory_utilization
         spare = spare_device_bytes(*torch.cuda.mem_get_info(), held, working, share)
-    adapter_bytes = settings.adapter_memory_bytes or spare // 3
-    kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
+        kv_bytes, adapter_bytes = divide_device_bytes(spare, settings)
     blocks = kv_bytes // (token_bytes * BLOCK_TOKENS)
     room = f"the KV cache has room for {blocks * BLOCK_TOKENS} tokens"
     if length > blocks * BLOCK_TOKENS:
@@ -61,6 +62,20 @@ def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
 def spare_device_bytes(free: int, total: int, held: int, working: int, share: float) -> int:
     """`held` is what the weights take. Other processes' memory is outside the share."""
     return max(0, min(free, int(total * share) - held) - working - _UNSEEN_BYTES)
+
+
+def divide_device_bytes(spare: int, settings: EngineSettings) -> tuple[int, int]:
+    """For the cache and the adapters. Both are taken at once, so one gets what the other leaves."""
+    kv_bytes, adapter_bytes = settings.kv_cache_memory_bytes, settings.adapter_memory_bytes
+    adapter_bytes = adapter_bytes or (spare - kv_bytes if kv_bytes else spare // 3)
+    kv_bytes = kv_bytes or spare - adapter_bytes
+    if min(kv_bytes, adapter_bytes) <= 0:
+        raise ModelError(
+            f"the weights and a step leave {spare:,} bytes of the GPU, too few for the KV cache "
+            "and the adapters. Raise --gpu-memory-utilization, or set both "
+            "--kv-cache-memory-bytes and --adapter-memory-bytes."
+        )
+    return kv_bytes, adapter_bytes
 
 
 @torch.inference_mode()
