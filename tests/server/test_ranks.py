@@ -11,7 +11,7 @@ import pytest
 from lorafleet import Engine, EngineError
 from lorafleet_server.engine import wire
 from lorafleet_server.engine.client import engine_process
-from lorafleet_server.engine.ranks.watch import Watch
+from lorafleet_server.engine.ranks.watch import JOINING, STEP, Watch
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.locate import locate
 from support import models
@@ -119,11 +119,18 @@ def faults(watches, beats):
 
 def test_ranks_may_be_idle_for_any_time_but_not_within_a_step(watches):
     assert not faults(watches[:2], 2000)
-    with watches[0].step():
+    with watches[0].timing(STEP):
         assert not faults(watches[:2], 4)
-    with watches[0].step():
+    with watches[0].timing(STEP):
         (fault,) = faults(watches[:2], 5)
     assert fault.what.startswith("a step has not ended in 1 s")
+
+
+def test_ranks_that_beat_but_never_connect_are_given_up(watches):
+    with watches[0].timing(JOINING):
+        assert not faults(watches[:2], 484)
+        (fault,) = faults(watches[:2], 1)
+    assert fault.what.startswith("the first all-reduce has not ended")
 
 
 def test_a_rank_has_longer_for_its_first_beat_than_for_the_next(watches):

@@ -194,6 +194,17 @@ def test_a_rank_may_rehearse_alone_while_it_starts(base, oracles, monkeypatch):
     assert Ranks(base, 2).ask(prompt(0, 9)).distance(oracles[None]) < EXACT
 
 
+def test_a_rank_that_cannot_join_does_not_leave_the_leader_waiting(base, monkeypatch):
+    def join(member):
+        if member.shard.rank:
+            raise RuntimeError("no shared memory")
+        eventually(lambda: member.sums.barrier.broken, seconds=10)
+
+    monkeypatch.setattr("support.ranks._Thread.join", join)
+    with pytest.raises(RuntimeError, match="no shared memory"):
+        Ranks(base, 2)
+
+
 def test_only_the_leader_needs_a_mask_or_a_random_stream(base, oracles):
     driver, given = Ranks(base, 2), prompt(5, 15)
     guided = driver.submit(given, first_mask=(1 << 9).to_bytes(36, "little"), max_tokens=2)

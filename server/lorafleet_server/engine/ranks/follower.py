@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -40,7 +40,8 @@ class Follower:
         self._decoder = self._member.load()
 
     def join(self) -> None:
-        self._member.join()
+        with self._awaited():
+            self._member.join()
 
     def plan(self) -> budget.Budget:
         return budget.plan(self._decoder, self._member.settings)
@@ -55,9 +56,14 @@ class Follower:
             threading.Thread(target=serve, args=(link, self._adapters), daemon=True).start()
 
     def step(self, entries: list[Entry], slots: Mapping[str, int]) -> None:
-        try:
+        with self._awaited():
             self._adapters.seat(slots)
             self._runner.run(self._batches.read(entries))
+
+    @contextlib.contextmanager
+    def _awaited(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # the others wait in an all-reduce, and would read no reply
             self._fail(error)
 
@@ -80,7 +86,7 @@ def main(pulse: socket.socket, links: Lanes[Connection]) -> None:
         leave()
 
     def fail(error: Exception) -> None:
-        log.error("Rank %d could not finish a step.", member.shard.rank, exc_info=error)
+        log.error("Rank %d has failed.", member.shard.rank, exc_info=error)
         leave()
 
     Watch({0: pulse}, member.settings.distributed_timeout_seconds).start(lost)

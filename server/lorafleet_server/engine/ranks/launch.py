@@ -22,7 +22,7 @@ from lorafleet_kernels.choose import UnusableDevice, choose_device, choose_dtype
 from lorafleet_server.engine.ranks.group import Member, visible_devices
 from lorafleet_server.engine.ranks.lanes import Lane, Lanes
 from lorafleet_server.engine.ranks.leader import Leader
-from lorafleet_server.engine.ranks.watch import Watch
+from lorafleet_server.engine.ranks.watch import Task, Watch
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
 from lorafleet_server.models.config import ModelConfig, ModelError
 from lorafleet_server.models.shard import Shard
@@ -75,12 +75,12 @@ class _Followers:
         self._watch.start(lambda fault: self._end(fault.what))
 
     @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def guard(self, task: Task) -> Iterator[None]:
         try:
-            with self._watch.step():
+            with self._watch.timing(task):
                 yield
         except Exception as error:  # a lack of memory too, which one rank alone would survive
-            self._end(f"the ranks could not finish a step: {type(error).__name__}: {error}")
+            self._end(f"the ranks could not finish {task.name}: {type(error).__name__}: {error}")
 
     def _start(self, member: Member) -> list[socket.socket]:
         """Returns our end of its pulse, and then of each lane."""

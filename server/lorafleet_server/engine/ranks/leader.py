@@ -11,19 +11,20 @@ from lorafleet_server.engine.ranks.group import Member
 from lorafleet_server.engine.ranks.lanes import Lane, Lanes
 from lorafleet_server.engine.ranks.loads import LeaderResidency
 from lorafleet_server.engine.ranks.mirror import BatchWriter
+from lorafleet_server.engine.ranks.watch import JOINING, STEP, Task
 from lorafleet_server.engine.request import Token
 from lorafleet_server.engine.scheduler import Batch
 from lorafleet_server.engine.sequence import Sequence
 
 
 class Leader(Engine):
-    """`guard` surrounds each step. Ranks that fail within one can never be in step again."""
+    """`guard` surrounds all-reduces. Ranks that fail within those can never be in step again."""
 
     def __init__(
         self,
         member: Member,
         lanes: Lanes[Lane],
-        guard: Callable[[], AbstractContextManager[object]],
+        guard: Callable[[Task], AbstractContextManager[object]],
         on_loaded: Callable[[], None],
     ) -> None:
         self._lane = lane = lanes.steps
@@ -31,9 +32,10 @@ class Leader(Engine):
         self._batches = BatchWriter()
         # All load before any joins, so that one rank's refusal leaves no other waiting for it.
         decoder = lane.together(member.load, "load")[0]
-        lane.call("join")
-        member.join()
-        lane.results()
+        with guard(JOINING):  # NCCL's start has no time limit of its own
+            lane.call("join")
+            member.join()
+            lane.results()
         sizes = _least(lane.together(lambda: budget.plan(decoder, member.settings), "plan"))
         lane.call("build", sizes)
         residency = functools.partial(LeaderResidency, lanes=lanes)
@@ -44,7 +46,7 @@ class Leader(Engine):
     def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
         digests = filter(None, (sequence.request.adapter for sequence in batch))
         slots = {digest: self.adapters.residents[digest].slot for digest in digests}
-        with self._guard():
+        with self._guard(STEP):
             self._lane.call("step", self._batches.write(batch), slots)
             tokens = super()._run(batch)
             self._lane.results()  # after which no rank reads pages that the next step may give away

@@ -11,13 +11,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-STARTING_SECONDS = 120  # more time for a first beat, which comes after torch is imported
+STARTING_SECONDS = 120  # more time for a first beat, after torch's import, and for NCCL's start
 _BEAT_SECONDS = 0.25
 
 
 class Fault(NamedTuple):
     what: str
     has_exited: bool = False
+
+
+class Task(NamedTuple):
+    """Work in which the ranks wait for each other."""
+
+    name: str
+    more_seconds: float = 0
+
+
+STEP, JOINING = Task("a step"), Task("the first all-reduce", STARTING_SECONDS)
 
 
 class Watch:
@@ -27,7 +37,7 @@ class Watch:
         self._seconds = seconds
         self._now = 0.0
         self._heard = dict.fromkeys(links, float(STARTING_SECONDS))
-        self._step_began: float | None = None
+        self._timed: tuple[Task, float] | None = None  # and when its time starts to count
         for link in links.values():
             link.setblocking(False)
 
@@ -40,13 +50,13 @@ class Watch:
         threading.Thread(target=run, name="watch", daemon=True).start()
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """A rank whose device hangs goes on beating, and shows only as a step that never ends."""
-        self._step_began = self._now
+    def timing(self, task: Task) -> Iterator[None]:
+        """A rank whose device hangs goes on beating, and shows only as a task that never ends."""
+        self._timed = task, self._now + task.more_seconds
         try:
             yield
         finally:
-            self._step_began = None
+            self._timed = None
 
     def beat(self) -> Fault | None:
         self._now += _BEAT_SECONDS
@@ -63,7 +73,6 @@ class Watch:
                 return Fault(f"rank {rank} has exited", has_exited=True)
             if self._now - self._heard[rank] > self._seconds:
                 return Fault(f"rank {rank} has been silent for {limit}")
-        began = self._step_began
-        if began is not None and self._now - began > self._seconds:
-            return Fault(f"a step has not ended in {limit}")
+        if (timed := self._timed) and self._now - timed[1] > self._seconds:
+            return Fault(f"{timed[0].name} has not ended in {limit}")
         return None
