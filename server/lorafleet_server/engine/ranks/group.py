@@ -38,6 +38,8 @@ class Member:
         """Neither library asks a peer who it is, so neither may be reached from the network."""
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ.pop("NCCL_COMM_ID", None)
+        # Many hosts and containers offer NVLink's multicast and cannot bind it, which ends a start.
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         os.environ.update(
             GLOO_SOCKET_IFNAME=loopback,
             NCCL_SOCKET_IFNAME=f"={loopback}",
