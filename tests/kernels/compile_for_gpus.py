@@ -60,8 +60,9 @@ def prefill_builds(dtype, tensor_cores):
 
 
 def other_sizes(dtype, tensor_cores):
-    for single, size in ((True, 64), (True, 256), (False, 128)):
-        yield attention.paged_attention, attention.tile(single, size, dtype, tensor_cores)
+    # At a launch, Triton makes a constant of a size that is 1.
+    for single, size, ones in ((True, 64, {}), (True, 256, {"kv_heads": 1}), (False, 128, {})):
+        yield attention.paged_attention, attention.tile(single, size, dtype, tensor_cores) | ones
     yield four_bit.four_bit_product, four_bit.tile(1, 128)
 
 
@@ -69,7 +70,8 @@ def builds_without_products():
     yield attention.merge, attention.merge_tile(128)
     yield four_bit.widen, four_bit.WIDEN_TILE
     for flag in (False, True):
-        yield pointwise.rms_norm, pointwise.tile(4096 if flag else 128) | {"ADD": flag}
+        norm = pointwise.tile(4096) | {"heads": 1} if flag else pointwise.tile(128)
+        yield pointwise.rms_norm, norm | {"ADD": flag}
         yield pointwise.gated, pointwise.tile(1024) | {"GELU": flag}
         yield pointwise.rotary, pointwise.tile(128) | {"INTERLEAVED": flag, "BLOCK": 16}
 
