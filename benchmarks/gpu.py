@@ -44,7 +44,10 @@ def copy_bandwidth(device):
 
 
 def measure(device, tiny, folder):
-    """PEFT gets shorter answers, to fit the time, and is compared with ours of that length."""
+    """PEFT gets shorter answers, to fit the time, and is compared with ours of that length.
+
+    Returns whether the engine that was measured passes the checks too.
+    """
     batch, prompt, answer, short = (3, 5, 6, 2) if tiny else (32, 128, 128, 32)
     bandwidth = copy_bandwidth(device)
     dtype = gpu_checks.dtypes(device)[-1]
@@ -60,15 +63,14 @@ def measure(device, tiny, folder):
         ]
         return sorted(runs[1:], key=lambda one: one.seconds)[1]  # the first loads the adapters
 
-    with gpu_checks.no_compiling():
+    with gpu_checks.compilations() as compiled:
         base, mixed = run([None] * batch, answer), run(rig.names, answer)
         ours = run(rig.names, short)
     rig.peft_seconds(prompts(0, [prompt] * batch, vocabulary), 2)
     peft = rig.peft_seconds(prompts(1, [prompt] * batch, vocabulary), short)
 
-    weights = rig.engine.decoder.weights
     token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * dtype.itemsize
-    read = weights.nbytes - weights.embedding.weight.nbytes
+    read = rig.engine.decoder.weights.nbytes - vocabulary * config.hidden_size * dtype.itemsize
     read += batch * (prompt + answer // 2) * token_bytes
     step, mixed_step = (statistics.median(one.steps) for one in (base, mixed))
     adapter_bytes = rig.engine.adapters.used_bytes
@@ -91,6 +93,16 @@ def measure(device, tiny, folder):
     ):
         verdict = "not judged" if tiny else "met" if value >= target else "MISSED"
         print(f"| {name} | {value:.2f} | {target} | {verdict} |")
+    print()
+
+    def measured_engine(*_):
+        gpu_checks.took_the_tuned_path(rig, compiled)
+        adapters, asked = [None, *rig.names[1:]], prompts(next(seeds), [prompt] * batch, vocabulary)
+        answers = rig.generate(asked, adapters, 8, logprobs=0).tokens
+        some = slice(None, None, max(1, batch // 3))
+        gpu_checks.answered_as_peft(rig, adapters[some], asked[some], answers[some])
+
+    return gpu_checks.passes(measured_engine, device, dtype)
 
 
 def main():
@@ -106,9 +118,9 @@ def main():
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{name}, torch {torch.__version__}, Triton {gpu_checks.triton.__version__}")
     start = time.perf_counter()
+    passed = gpu_checks.run(device)
     with tempfile.TemporaryDirectory() as folder:
-        passed = gpu_checks.run(device, Path(folder))
-        measure(device, tiny, Path(folder))
+        passed &= measure(device, tiny, Path(folder))
     if not passed:
         print("\nA CHECK FAILED, so these figures do not count.")
     print(f"\nDone in {time.perf_counter() - start:.0f} s")

@@ -1,8 +1,12 @@
 """For gpu.py: the kernels against the reference, and the engine against PEFT."""
 
 import contextlib
+import multiprocessing.connection
+import sys
+import tempfile
 import traceback
 import warnings
+from pathlib import Path
 
 import torch
 import triton
@@ -13,6 +17,7 @@ from lorafleet_kernels.selftest import SelfTest
 from lorafleet_kernels.tables import Scoring
 from lorafleet_server.engine.request import Sampling
 from lorafleet_server.engine.sampler import sample
+from lorafleet_server.engine.settings import usable_cores
 
 SHAPE, RANKS = (1000, 256, 528, 2, 4, 2), (16, 3, 80)
 FLOAT32_TOLERANCE = 1e-4  # of a log-probability
@@ -24,22 +29,45 @@ def dtypes(device):
     return [torch.float32, torch.float16, torch.bfloat16][: 2 + torch.cuda.is_bf16_supported(False)]
 
 
-def run(device, folder):
+def run(device):
     """Runs every check, whichever fail, since a GPU's time is scarce."""
-    checks = [(check, dtype) for dtype in dtypes(device) for check in (kernels, engine)]
-    checks += [(prompts_in_torch, torch.float16), (sampler, torch.float32)]
-    passed = True
-    for check, dtype in checks:
-        try:
-            check(device, dtype, folder)
-            print(f"ok      {check.__name__} in {dtype}")
-        except Exception:
-            print(f"FAILED  {check.__name__} in {dtype}\n{traceback.format_exc()}")
-            passed = False
-    return passed
+    checks = [(check, device, dtype) for dtype in dtypes(device) for check in (kernels, engine)]
+    checks += [(prompts_in_torch, device, torch.float16), (sampler, device, torch.float32)]
+    if device.type == "cpu":
+        return False not in [passes(*check) for check in checks]
+    return all_pass_apart(checks)
 
 
-def kernels(device, dtype, _):
+def all_pass_apart(checks):
+    """A process for each: they compile side by side, and a bad address spoils only its own."""
+    context = multiprocessing.get_context("spawn")
+    processes = [context.Process(target=_exit_by, args=check) for check in checks]
+    for process in processes:
+        while len(busy := [p.sentinel for p in processes if p.is_alive()]) > usable_cores() // 2:
+            multiprocessing.connection.wait(busy)
+        process.start()
+    for process, (check, _, dtype) in zip(processes, checks, strict=True):
+        process.join()
+        if process.exitcode < 0:
+            print(f"FAILED  {check.__name__} in {dtype}: signal {-process.exitcode}")
+    return not any(process.exitcode for process in processes)
+
+
+def _exit_by(*check):
+    sys.exit(0 if passes(*check) else 1)
+
+
+def passes(check, device, dtype):
+    try:
+        check(device, dtype)
+    except Exception:
+        print(f"FAILED  {check.__name__} in {dtype}\n{traceback.format_exc()}", flush=True)
+        return False
+    print(f"ok      {check.__name__} in {dtype}", flush=True)
+    return True
+
+
+def kernels(device, dtype):
     test = SelfTest(TritonKernels(device, dtype))
     if device.type == "cpu":  # where the interpreter is slow
         test.run(2, 1, 16)
@@ -47,13 +75,15 @@ def kernels(device, dtype, _):
     test.run(32, 8, 128)
     for tokens in (1, 150):
         test.lora(4096, (4096, 1024, 1024), [(16,) * 3, (600, 0, 1)], [(tokens, 0), (1, 1)])
-    test.attention(32, 8, 128, [(20000, 1), (3000, 300), (0, 1)], Scoring(0.1))
+    # Apart, since the error allowed goes by the largest value, and a long context's are small.
+    for spans in ([(20000, 1)], [(3000, 300)], [(900, 1), (70, 65), (0, 1)]):
+        test.attention(32, 8, 128, spans, Scoring(0.1))
     test.attention(2, 1, 256, [(900, 1), (100, 90)], Scoring(0.1, cap=30, window=512))
     test.pointwise(33, 4096)
     test.four_bit(32, 1024, 4096, 128)
 
 
-def prompts_in_torch(device, dtype, _):
+def prompts_in_torch(device, dtype):
     """The way of sm_70 and sm_75, which any GPU can take."""
     test = SelfTest(TritonKernels(device, dtype))
     test.kernels.tensor_cores = False
@@ -62,7 +92,7 @@ def prompts_in_torch(device, dtype, _):
     test.attention(4, 2, 128, [(37, 1), (5, 300 if device.type == "cuda" else 9)], Scoring(0.1))
 
 
-def sampler(device, dtype, _):
+def sampler(device, dtype):
     logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0), dtype=dtype) * 4
     logits[-1, 9] = torch.nan
     filters = ({}, {"top_k": 40}, {"top_p": 0.8}, {"min_p": 0.05})
@@ -72,24 +102,38 @@ def sampler(device, dtype, _):
         assert ours == plain, (ours, plain)
 
 
-def engine(device, dtype, folder):
-    """In a half type, we may be twice as far from PEFT in float32 as PEFT in that type is."""
-    rig = Rig(SHAPE, RANKS, device, dtype, folder)
+def engine(device, dtype):
+    with tempfile.TemporaryDirectory() as folder:
+        _engine(Rig(SHAPE, RANKS, device, dtype, Path(folder)), device)
+
+
+def _engine(rig, device):
     memory = dict.fromkeys(("kv_cache_memory_bytes", "adapter_memory_bytes"), 32 << 20)
     rig.start(max_num_seqs=8, max_num_batched_tokens=200, max_model_len=1024, **memory)
-    if device.type == "cuda":
-        assert rig.engine.decoder.kernels.name == "triton", "the kernels failed their self-test"
-        assert rig.engine.runner.replays, "the graphs failed their self-test"
     adapters = [None, *rig.names, rig.names[0]]
     asked = prompts(0, [1, 14, 70, 600, 33], rig.config.vocab_size)
-    with no_compiling():
+    with compilations() as compiled:
         answers = rig.generate(asked, adapters, 20, logprobs=0).tokens
         rule = {"logprobs": 2, "temperature": 1, "top_p": 0.9, "seed": 1}
         first, second = (rig.generate(asked, adapters, 8, cache_salt=s, **rule) for s in "ab")
+    took_the_tuned_path(rig, compiled)
     assert first.tokens == second.tokens, "the same batch gave other bits"
     if device.type == "cuda":
         one_wait_per_step(rig, asked[:3], adapters[:3])
+    answered_as_peft(rig, adapters, asked, answers)
 
+
+def took_the_tuned_path(rig, compiled):
+    kernels = rig.engine.decoder.kernels
+    if kernels.device.type == "cuda":
+        assert kernels.name == "triton", "the kernels failed their self-test"
+        assert rig.engine.runner.replays, "the graphs failed their self-test"
+    assert not compiled, f"requests made Triton compile {compiled}"
+
+
+def answered_as_peft(rig, adapters, asked, answers):
+    """In a half type, we may be twice as far from PEFT in float32 as PEFT in that type is."""
+    rig.stop()  # for the room that float32 takes
     ids = [[token.id for token in answer] for answer in answers]
     cases = list(zip(adapters, asked, ids, strict=True))
     rounded = [rig.peft_logprobs(*case) for case in cases]
@@ -124,11 +168,10 @@ def one_wait_per_step(rig, asked, adapters):
 
 
 @contextlib.contextmanager
-def no_compiling():
+def compilations():
     compiled = []
     triton.knobs.runtime.jit_post_compile_hook = lambda **about: compiled.append(about["repr"])
     try:
-        yield
+        yield compiled
     finally:
         triton.knobs.runtime.jit_post_compile_hook = None
-    assert not compiled, f"requests made Triton compile {compiled}"

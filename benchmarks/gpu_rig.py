@@ -1,6 +1,7 @@
 """For gpu.py: a random Llama with random adapters, in PEFT and in our engine alike."""
 
 import functools
+import gc
 import itertools
 import random
 import time
@@ -27,6 +28,9 @@ _FIELDS = (
     "num_key_value_heads",
 )
 _SCALE = 2
+
+# An H100 prefers cuDNN's attention, which sm_75 lacks, and which builds a plan for each new length.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def prompts(seed, lengths, vocabulary):
@@ -100,6 +104,11 @@ class Rig:
         self.engine = Engine(load_decoder(self.config, self._folder, settings, build), settings)
         for name, path in self._paths.items():
             self.engine.add_adapter(self._digests[name], path, None)
+
+    def stop(self):
+        del self.engine
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def submit(self, prompts, adapters, tokens, **rule):
         sampling, ids = Sampling(max_tokens=tokens, **rule), []

@@ -26,4 +26,5 @@ def test_the_gpu_benchmark_checks_and_measures_with_no_web_library(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "ok      engine" in done.stdout and done.stdout.count("| not judged |") == 3
+    assert "ok      engine" in done.stdout and "ok      measured_engine" in done.stdout
+    assert done.stdout.count("| not judged |") == 3
