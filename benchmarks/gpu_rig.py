@@ -1,5 +1,6 @@
 """For gpu.py: a random Llama with random adapters, in PEFT and in our engine alike."""
 
+import copy
 import functools
 import gc
 import itertools
@@ -87,12 +88,21 @@ class Rig:
             targets = sorted(
                 {name.rpartition(".")[2] for name in self.config.linears()} - {"lm_head"}
             )
-            for name, rank in zip(self.names, ranks, strict=True):
-                lora = peft.LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets)
-                if isinstance(model, peft.PeftModel):
-                    model.add_adapter(name, lora)
+            first, *others = (
+                peft.LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets)
+                for rank in ranks
+            )
+            model = peft.get_peft_model(model, first, self.names[0])
+            self._layers = {
+                modules.canonical(f"{key}.weight").removesuffix(".weight"): layer
+                for key, layer in model.get_base_model().named_modules()
+                if isinstance(layer, peft.tuners.lora.LoraLayer)
+            }
+            for name, lora in zip(self.names[1:], others, strict=True):
+                if lora.r == first.r:
+                    self._add_like_the_first(name)
                 else:
-                    model = peft.get_peft_model(model, lora, name)
+                    model.add_adapter(name, lora)
         self.model = model.eval().requires_grad_(False)
         self._paths = {name: self._write(name) for name in self.names}
         self._digests = {name: digest_of(path) for name, path in self._paths.items()}
@@ -157,12 +167,16 @@ class Rig:
         logits = self.model(input_ids=ids, adapter_names=names, logits_to_keep=len(tokens)).logits
         return logits[0].float().log_softmax(-1).cpu()
 
+    def _add_like_the_first(self, name):
+        """PEFT's `add_adapter` walks every earlier adapter, so that 32 would take minutes."""
+        for layer in self._layers.values():
+            for by_name in (layer.lora_A, layer.lora_B, layer.lora_dropout, layer.scaling):
+                by_name[name] = copy.deepcopy(by_name[self.names[0]])
+
     def _write(self, name):
         parts = {}
-        for key, layer in self.model.get_base_model().named_modules():
-            if not isinstance(layer, peft.tuners.lora.LoraLayer):
-                continue
-            held = parts[modules.canonical(f"{key}.weight").removesuffix(".weight")] = {}
+        for module, layer in self._layers.items():
+            held = parts[module] = {}
             for part, linear, size in (
                 (artifact.LOW_RANK_A, layer.lora_A[name], 1.0),
                 (artifact.LOW_RANK_B, layer.lora_B[name], 0.2),
