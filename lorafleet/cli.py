@@ -12,7 +12,9 @@ from lorafleet.commands.options import (
     DEFAULT_MODEL,
     AccessLog,
     AdapterDisk,
+    AllowedHosts,
     ApiKeys,
+    ClusterNetworks,
     Handover,
     Host,
     LogFormat,
@@ -21,6 +23,7 @@ from lorafleet.commands.options import (
     Precision,
     TokenFile,
     count,
+    guard,
 )
 from lorafleet.commands.running import finish, run
 from lorafleet.commands.vllm_flags import VllmCommand
@@ -117,6 +120,8 @@ def operator(
         Path | None,
         Option(exists=True, file_okay=False, help="Allows file:// and ./ sources under it."),
     ] = None,
+    allow_host: AllowedHosts = None,
+    cluster_network: ClusterNetworks = None,
     admin_token_file: TokenFile = None,
     admin_token_secret: Annotated[
         str | None, Option(help="A Secret whose key `token` is used, and is made if absent.")
@@ -133,6 +138,7 @@ def operator(
     settings = OperatorSettings(
         admin_token_file=admin_token_file,
         local_root=local_root,
+        guard=guard(allow_host, cluster_network),
         store=store,
         default_secret=default_secret,
         advertise_url=advertise_url,

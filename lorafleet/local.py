@@ -43,7 +43,10 @@ async def up(
         quiet = [] if door.access_log and logs.is_json() else ["--no-access-log"]
         pods = Supervisor(cluster, [model, "--dtype", dtype, *quiet], replicas, token_file)
         settings = OperatorSettings(
-            admin_token_file=token_file, local_root=folder, store=f"{token_file.parent}/store"
+            admin_token_file=token_file,
+            local_root=folder,
+            store=f"{token_file.parent}/store",
+            guard=None,  # the manifests are the person's own
         )
 
         async def metrics() -> Iterable[Metric]:

@@ -26,6 +26,7 @@ PARTS = {LOW_RANK_A, LOW_RANK_B, LOW_RANK_BIAS, MAGNITUDE, BIAS, REPLACE, ROW_ID
 # One key, since safetensors writes several in no fixed order.
 _METADATA = "lorafleet"
 _FIELDS = {"format", "scales", "vocab_size", "text", "shared_replace"}
+_MALFORMED = (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError)
 
 Shape = tuple[int, ...]
 Parts = dict[str, NDArray[Any]]  # one module's tensors, in the dtype that they were saved in
@@ -112,5 +113,5 @@ def read_header(path: Path) -> Header:
             shapes.setdefault(HEAD, {})[REPLACE] = shapes[EMBEDDING][REPLACE]
         vocab_size = int(metadata.get("vocab_size", 0)) or None
         return Header(shapes, scales, vocab_size, Text(**text), shared)
-    except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
+    except (SafetensorError, *_MALFORMED) as error:
         raise invalid(f"{path.name} is not a lorafleet artifact: {error!r}") from error

@@ -60,7 +60,7 @@ class Bucket:
     async def _client(self) -> AsyncIterator[Client]:
         access = Access(self._place, Settings(None, await self._defaults()))
         with explained(self._place, building=True):
-            client = await asyncio.to_thread(access.client, access.to_write)
+            client, _ = await asyncio.to_thread(access.client, access.to_write)
         try:
             with explained(self._place):
                 yield client

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.fetching import fetched
@@ -21,7 +22,6 @@ from lorafleet_adapters.threads import in_own_thread
 
 MAX_WORKERS = 8
 IDLE_WORKERS = 2
-WORKER_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -100,11 +100,12 @@ async def _start_worker() -> Process:
 async def _exchange(worker: Process, job: dict[str, Any]) -> dict[str, Any]:
     assert worker.stdin and worker.stdout
     worker.stdin.write(json.dumps(job, default=str).encode() + b"\n")
+    seconds = limits.current().validation_seconds
     try:
-        line = await asyncio.wait_for(worker.stdout.readline(), WORKER_SECONDS)
+        line = await asyncio.wait_for(worker.stdout.readline(), seconds)
     except TimeoutError:
-        message = f"reading the adapter took more than {WORKER_SECONDS:g} seconds."
-        raise Refusal(Reason.TOO_LARGE, message) from None
+        problem = f"reading the adapter took more than {seconds:g} seconds"
+        raise limits.exceeded("validation_seconds", problem) from None
     if not line:
         message = f"the process that read the adapter ended with status {await worker.wait()}."
         raise Refusal(Reason.LOAD_FAILED, message, retry=True)

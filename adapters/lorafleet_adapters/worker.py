@@ -23,8 +23,6 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     try:
         _cap_memory(_SPARE_BYTES + 4 * weights_in(folder).stat().st_size)
         contents, summary = validate(folder, base)
-    except MemoryError as error:
-        raise Refusal(Reason.TOO_LARGE, "reading the adapter took too much memory.") from error
     except PermissionError as error:
         raise Refusal(Reason.SOURCE_FORBIDDEN, f"the adapter may not be read: {error}") from error
     except OSError as error:
@@ -46,6 +44,8 @@ def main() -> None:
             reply = run(json.loads(line))
         except Refusal as refusal:
             reply = {"reason": refusal.reason, "message": refusal.message}
+        except MemoryError:
+            reply = {"reason": Reason.TOO_LARGE, "message": "reading it took too much memory."}
         print(json.dumps(reply), file=replies, flush=True)
 
 

@@ -108,6 +108,13 @@ sources:
   defaultSecret: ""
   # If not empty, the only Secrets that a secretRef may name. Otherwise any in the namespace.
   allowedSecrets: []
+  # Sources reach only public addresses, the default endpoints, and these: host, host:port,
+  # "*.domain", an address or a network.
+  allowedHosts: []
+  # The ranges of pods, Services and nodes, where they are not private ones, as is usual with IPv6.
+  clusterNetworks: []
+  # Changes to the limits on an adapter, such as {weightsBytes: 32Gi, stallSeconds: 300}.
+  limits: {}
   s3: {endpoint: "", region: ""}
   hubEndpoint: ""
   # A ConfigMap's key with every authority to trust. It replaces the public ones.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from lorafleet.commands import vllm_flags
+from lorafleet_adapters.sources.guard import Guard
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,6 +42,21 @@ LogFormat = Annotated[
     Literal["text", "json"], Option(envvar="LORAFLEET_LOG_FORMAT", help="How to write the log.")
 ]
 AccessLog = Annotated[bool, Option(help="Log a line for each request.")]
+AllowedHosts = Annotated[
+    list[str] | None,
+    Option(metavar="HOST", help="A private host[:port], *.domain or network that sources may use."),
+]
+ClusterNetworks = Annotated[
+    list[str] | None,
+    Option(metavar="CIDR", help="A range that looks public, and that sources may not use."),
+]
+
+
+def guard(allowed: list[str] | None, cluster: list[str] | None) -> Guard:
+    try:
+        return Guard.parse(allowed or (), cluster or ())
+    except ValueError as error:
+        raise BadParameter(str(error), param_hint="--allow-host or --cluster-network") from None
 
 
 def _keys(keys: list[str] | None) -> list[str] | None:

@@ -3,11 +3,12 @@
 import contextlib
 import socket
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.pipeline import Pipeline
+from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.store import Store
 from lorafleet_fleet import web
 from lorafleet_fleet.admin.client import admin_client
@@ -26,6 +27,7 @@ from lorafleet_operator.supply import Supply
 class OperatorSettings:
     admin_token_file: Path | None
     local_root: Path | None
+    guard: Guard | None = field(default_factory=Guard)  # None lets sources reach any address
     store: str | None = None  # a folder, or a bucket's URL
     default_secret: str | None = None
     advertise_url: str | None = None
@@ -62,5 +64,5 @@ async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorS
             raise web.StartupError(f"cannot use that --store: {error}") from error
         url = await stack.enter_async_context(web.serving(app, listener))
         url = (settings.advertise_url or url).rstrip("/")
-        supply = Supply(pipeline, keeper, secrets, admin, settings.local_root, url)
+        supply = Supply(pipeline, keeper, secrets, admin, settings.local_root, url, settings.guard)
         await Reconciler(cluster, admin, supply).run()

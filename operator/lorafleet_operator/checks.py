@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import regex
-
+from lorafleet_adapters import patterns
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.resource import Check
@@ -19,10 +18,10 @@ async def run(admin: AdminClient, url: str, digest: str, checks: Sequence[Check]
         body |= check.model_dump(include={"prompt", "messages"}, exclude_none=True)
         try:
             answer = await admin.generate(url, digest, body)
-            if regex.search(check.matches, answer, timeout=_REGEX_SECONDS):
+            if patterns.compiled(check.matches).search(answer, timeout=_REGEX_SECONDS):
                 continue
             problem = f"answered {answer!r}, which does not match {check.matches!r}"
-        except (regex.error, TimeoutError, RecursionError) as error:
+        except patterns.ERRORS as error:
             problem = f"has a pattern that cannot be used ({error})"
         except Refusal as refusal:
             if refusal.retry:

@@ -10,6 +10,7 @@ from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline, Prepared
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import fetching
+from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.location import Source
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.pools import Pool
@@ -29,6 +30,7 @@ class Supply:
         admin: AdminClient,
         root: Path | None,
         url: str,
+        guard: Guard | None,
     ) -> None:
         self.url = url  # where pods pull from the store
         self.keeper = keeper
@@ -36,6 +38,7 @@ class Supply:
         self._pipeline = pipeline
         self._admin = admin
         self._root = root
+        self._guard = guard
         self._bases: dict[str, BaseDescription] = {}
         self._restocks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
@@ -83,7 +86,7 @@ class Supply:
         if spec.is_local:
             return source
         secret, defaults = await self.secrets.of(spec), await self.secrets.defaults()
-        return replace(source, secret=secret, defaults=defaults)
+        return replace(source, secret=secret, defaults=defaults, guard=self._guard)
 
     async def _fetch_again(self, version: Version, pool: Pool) -> None:
         found = await self.prepare(version.source, pool, version.revision)

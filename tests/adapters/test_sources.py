@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from lorafleet_adapters import pipeline
+from lorafleet_adapters import limits
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files, folder
@@ -117,7 +117,7 @@ def test_a_worker_is_reused_and_one_that_hangs_is_replaced(prepare, adapters, mo
     assert prepare(source) == first and prepare.pipeline._idle == [worker]
     os.kill(worker.pid, signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "WORKER_SECONDS", 0.2)
+        patch.setenv(limits.VARIABLE, "validationSeconds=0.2")
         assert "more than 0.2 seconds" in prepare(source).message
     assert prepare(source) == first and worker.returncode is not None
     assert [path.name[:7] for path in prepare.pipeline.store.folder.iterdir()] == ["sha256-"]

@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
-from lorafleet_adapters.sources import fetching, objects
+from lorafleet_adapters import limits
+from lorafleet_adapters.sources import fetching
 from lorafleet_adapters.sources.clouds import Access, Place
 from lorafleet_adapters.sources.files import CONFIG
+from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.keys import Settings
 from support.sites import Site
 from support.sources import (
@@ -81,7 +83,7 @@ def test_objects_of_two_uploads_are_never_mixed(site, name):
 def test_a_prefix_with_too_many_or_unsafe_keys_is_refused(site, monkeypatch):
     site.put("/ml1/odd", within("../..", ADAPTER))
     assert refusal("s3://ml1/odd").startswith("InvalidAdapter")
-    monkeypatch.setattr(objects, "MAX_LISTED", 2)
+    monkeypatch.setenv(limits.VARIABLE, "files=2")
     site.put("/ml1/all", within("sql", ADAPTER))
     assert refusal("s3://ml1/all").startswith("TooLarge")
 
@@ -145,14 +147,28 @@ def test_azure_takes_a_connection_string_and_inherits_no_other_accounts_endpoint
     assert access.location["endpoint"] == "https://other.blob.core.windows.net"
 
 
-@pytest.mark.parametrize("scheme", ["gs", "az"])
-def test_a_private_bucket_is_read_as_the_metadata_services_identity(site, scheme):
-    private(site, lambda _: (200, {}, TOKEN))
-    assert download(f"{scheme}://ml1/sql")[0] == ADAPTER and signature(site) == "Bearer pod"
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("guard", [None, Guard()], ids=["open", "guarded"])
+def test_a_private_bucket_is_read_as_the_metadata_services_identity(
+    site, monkeypatch, scheme, guard
+):
+    def answer(request):
+        role = json.dumps(ROLE).encode() if request.path.endswith("/role") else b"role"
+        return 200, {}, role if scheme == "s3" else TOKEN
+
+    private(site, lambda _: (404, {}, b""))
+    with Site() as service:
+        service.intercept = answer
+        monkeypatch.setenv("AWS_METADATA_ENDPOINT", service.url)
+        monkeypatch.setenv("AZURE_MSI_ENDPOINT", service.url)
+        monkeypatch.setenv("GCE_METADATA_HOST", service.host)
+        assert download(f"{scheme}://ml1/sql", guard=guard)[0] == ADAPTER
+    assert ("Credential=pod/" if scheme == "s3" else "Bearer pod") in signature(site)
 
 
 @pytest.mark.parametrize("kind", ["irsa", "eks", "azure"])
-def test_a_projected_token_is_exchanged_once(site, certificate, monkeypatch, tmp_path, kind):
+@pytest.mark.parametrize("guard", [None, Guard()], ids=["open", "guarded"])
+def test_a_projected_token_is_exchanged_once(site, certificate, monkeypatch, tmp_path, kind, guard):
     (token := tmp_path / "token").write_text("projected")
     fields = "".join(f"<{k}>{v}</{k}>" for k, v in (ROLE | {"SessionToken": "t"}).items())
     result = "AssumeRoleWithWebIdentityResult"
@@ -187,7 +203,7 @@ def test_a_projected_token_is_exchanged_once(site, certificate, monkeypatch, tmp
             monkeypatch.setenv(name, str(value))
         service.intercept = lambda _: (200, {}, answer)
         private(site, lambda _: (404, {}, b""))
-        assert fetch(f"{'az' if kind == 'azure' else 's3'}://ml1/sql")[0] == ADAPTER
+        assert fetch(f"{'az' if kind == 'azure' else 's3'}://ml1/sql", guard=guard)[0] == ADAPTER
         (asked,) = service.requests
     assert "projected" in f"{asked.query} {asked.headers} {asked.body}" and "pod" in signature(site)
 
@@ -205,7 +221,7 @@ def test_a_bucket_in_another_region_is_found(site):
     site.put("/ml1/sql", ADAPTER)
     moved = 301, {"X-Amz-Bucket-Region": "eu-north-1"}, b""
     site.intercept = lambda r: "/eu-north-1/" not in r.headers.get("Authorization", "") and moved
-    assert fetch("s3://ml1/sql", secret=AWS)[0] == ADAPTER
+    assert fetch("s3://ml1/sql", secret=AWS, guard=Guard())[0] == ADAPTER
 
 
 def test_a_store_that_asks_to_slow_down_is_asked_again(site):

@@ -53,6 +53,12 @@ def test_weights_come_from_another_host_without_the_token_and_are_verified(hub, 
     assert "arrived damaged" in refusal(URI)
 
 
+@pytest.mark.parametrize("body", [b"<html>", b"[]", b'{"sha": "../x"}'])
+def test_an_endpoint_that_is_no_hub_is_named(hub, body):
+    hub.intercept = lambda _: (200, {}, body)
+    assert "is not the Hub's API" in refusal(URI)
+
+
 def test_the_hubs_rate_limit_is_waited_out_if_it_is_short(hub):
     answers = [(429, {"RateLimit": f'"api";r=0;t={seconds}'}, b"") for seconds in (0, 290)]
     hub.intercept = lambda _: answers and answers.pop()

@@ -13,6 +13,7 @@ from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.fetching import may_be_unfinished
 from lorafleet_adapters.sources.files import CONFIG
+from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.location import Source, trusted_source
 from lorafleet_adapters.store import Store, file_name
 from support.control_plane import TOOLS
@@ -65,8 +66,8 @@ def test_an_adapter_has_one_digest_wherever_it_comes_from(s3, host, adapters, de
     oras_push(f"{host}/acme/plain:v1", folder, *(path.name for path in folder.iterdir()))
     sources = [
         trusted_source(str(folder)),
-        Source(s3.upload(folder, "plain"), secret=s3.secret),
-        Source(f"oci://{host}/acme/plain:v1"),
+        Source(s3.upload(folder, "plain"), defaults=s3.secret, guard=Guard()),
+        Source(f"oci://{host}/acme/plain:v1", guard=Guard.parse([host])),
     ]
 
     async def digests():
@@ -81,7 +82,7 @@ def test_an_adapter_has_one_digest_wherever_it_comes_from(s3, host, adapters, de
 
 def test_a_prefix_is_followed_through_an_upload(s3, tmp_path):
     uri = s3.upload(written(tmp_path, ADAPTER | UNNEEDED), prefix := "runs/lr=1e-4 + é~[2]%20#1")
-    found, served = fetch(uri, secret=s3.secret)
+    found, served = fetch(uri, secret=s3.secret, guard=Guard.parse(["127.0.0.1"]))
     assert found == ADAPTER
     s3.client.put(f"{prefix}/{CONFIG}", b'{"r": 8}')
     assert may_be_unfinished(served, look(uri, defaults=s3.secret))

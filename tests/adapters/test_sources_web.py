@@ -9,7 +9,8 @@ import zipfile
 
 import pytest
 
-from lorafleet_adapters.sources import archives, fetching, files, transport
+from lorafleet_adapters import limits
+from lorafleet_adapters.sources import fetching, transport
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.keys import basic
 from lorafleet_adapters.sources.location import Source, shown
@@ -107,6 +108,7 @@ def test_a_forbidden_file_is_not_taken_for_an_absent_one(site):
         ((429, {"Retry-After": "3600"}, b""), "SourceUnavailable"),
         ((200, {"Content-Length": 99}, b"cut"), "SourceUnavailable"),
         ((200, {"Content-Length": 1 << 50}, b""), "TooLarge"),
+        ((200, {"Content-Encoding": "gzip, gzip"}, b""), "compresses"),
         ((200, {"Content-Type": "text/html"}, b"<p>Log in"), "is a web page"),
         ((302, {"Location": f"/sql.zip?sig={HIDDEN}"}, b""), "redirects more than"),
     ],
@@ -152,7 +154,7 @@ def test_https_is_not_left_for_http(site, certificate):
 
 
 def test_a_download_that_hides_its_size_is_cut_at_the_limit(site, monkeypatch):
-    monkeypatch.setattr(files, "MAX_WEIGHTS_BYTES", 1000)
+    monkeypatch.setenv(limits.VARIABLE, "weightsBytes=1000")
     site.put("/sql", ADAPTER)
     site.intercept = lambda request: is_download(request, WEIGHTS) and (200, {}, [bytes(2000)])
     assert refusal(f"{site.url}/sql").startswith(f"TooLarge: {WEIGHTS}")
@@ -267,9 +269,7 @@ def test_no_member_or_link_leaves_the_scratch_folder(site, tmp_path, monkeypatch
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_damaged_or_oversized_archive_is_refused(site, monkeypatch, data, expected):
-    monkeypatch.setattr(files, "MAX_WEIGHTS_BYTES", 1000)
-    monkeypatch.setattr(files, "MAX_ARCHIVE_BYTES", 100_000)
-    monkeypatch.setattr(archives, "MAX_INDEX_BYTES", 20_000)
+    monkeypatch.setenv(limits.VARIABLE, "weightsBytes=1000,archiveBytes=100000,headerBytes=20000")
     site.files["/sql.tgz"] = data
     assert expected in refusal(f"{site.url}/sql.tgz")
 

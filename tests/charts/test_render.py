@@ -65,6 +65,9 @@ EVERYTHING = {
     "sources": {
         "defaultSecret": "adapters",
         "allowedSecrets": ["team"],
+        "allowedHosts": ["*.ml.svc", "10.1.0.0/16"],
+        "clusterNetworks": ["2600:1f00::/56"],
+        "limits": {"weightsBytes": "32Gi", "tensors": 2_000_000, "regexSeconds": 0.5},
         "s3": {"endpoint": "https://s3.example"},
         "caBundle": {"configMap": "roots"},
         "proxy": {"url": "http://proxy.example:3128", "noProxy": ".svc"},
@@ -188,6 +191,8 @@ def test_the_operator_takes_the_sources_defaults_and_a_bucket_in_place_of_a_clai
     assert pod["metadata"]["labels"]["identity"] == "true"
     env = {entry["name"]: entry.get("value") for entry in container["env"]}
     assert env["AWS_ENDPOINT_URL"] == "https://s3.example" and "AWS_REGION" not in env
+    assert {"--allow-host=*.ml.svc", "--cluster-network=2600:1f00::/56"} < set(container["args"])
+    assert env["LORAFLEET_ADAPTER_LIMITS"] == "regexSeconds=0.5,tensors=2000000,weightsBytes=32Gi"
     assert {"$(KUBERNETES_SERVICE_HOST)", ".svc"} < set(env["NO_PROXY"].split(","))
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert env["SSL_CERT_FILE"] == f"{mounts['ca']}/ca.crt"
@@ -234,6 +239,7 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
     [
         ({"pool": {}}, "'pool'"),
         ({"sources": {"s3": {"url": "x"}}}, "url"),
+        ({"sources": {"limits": {"weightBytes": 1}}}, "weightBytes"),
         ({"pools": {"default": {"replica": 2}}}, "replica"),
         ({"pools": {"big": {"replicas": 2}}}, "model"),
         ({"pools": {"Big_One": {"model": "a/b"}}}, "Big_One"),

@@ -142,8 +142,9 @@ class _SiteHandler(BaseHTTPRequestHandler):
 class Proxy(_Server):
     """Notes each host that it is asked for, and connects to loopback only."""
 
-    def __init__(self):
-        super().__init__(_ProxyHandler)
+    def __init__(self, certificate=None):
+        super().__init__(_ProxyHandler, certificate)
+        self.logins = set()
 
 
 class _ProxyHandler(BaseHTTPRequestHandler):
@@ -151,6 +152,7 @@ class _ProxyHandler(BaseHTTPRequestHandler):
         tunnel = self.command == "CONNECT"
         host = self.path if tunnel else urlsplit(self.path).netloc
         self.server.requests.append(host)
+        self.server.logins.add(self.headers["Proxy-Authorization"])
         if not (port := re.fullmatch(r"127\.0\.0\.1:(\d+)", host)):
             return self.send_error(502)
         with socket.create_connection(("127.0.0.1", int(port[1]))) as far:

@@ -1,19 +1,19 @@
 """`adapter_config.json`, PEFT's or MLX's: which modules are adapted, at what rank and scale."""
 
+import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import regex
-
+from lorafleet_adapters import limits, patterns
 from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical
 from lorafleet_adapters.reading import fields, mlx
 from lorafleet_adapters.refusal import invalid, unsupported
 from lorafleet_adapters.sources.files import CONFIG
 
-_REGEX_SECONDS = 1.0
 _EMBEDDING_PATH = f"model.{EMBEDDING}"
 _DEFAULT_TARGETS = ["q_proj", "v_proj", "query_key_value"]  # PEFT's, for the families here
 
@@ -38,12 +38,16 @@ class LoraConfig:
     ensure_weight_tying: bool  # asked for, and the base is tied
     trained_on: str | None
     warnings: list[str]
+    # A config may have a pattern for each module, which is more than the library's cache holds.
+    _compiled: Callable[[str], Any] = dataclasses.field(
+        default_factory=lambda: functools.cache(patterns.compiled), repr=False, compare=False
+    )
 
     def rank(self, path: str) -> int:
-        return next((r for key, r in self.rank_pattern.items() if _ends(key, path)), self.r)
+        return next((r for key, r in self.rank_pattern.items() if self._ends(key, path)), self.r)
 
     def scale(self, path: str) -> float:
-        alphas = (alpha for key, alpha in self.alpha_pattern.items() if _ends(key, path))
+        alphas = (alpha for key, alpha in self.alpha_pattern.items() if self._ends(key, path))
         rank = self.rank(path)
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
@@ -59,10 +63,10 @@ class LoraConfig:
         indices = self.trainable_token_indices
         if isinstance(indices, list):
             return indices if canonical(path) == EMBEDDING else []
-        return next((ids for name, ids in indices.items() if _names([name], path)), [])
+        return next((ids for name, ids in indices.items() if self._names([name], path)), [])
 
     def excludes(self, path: str) -> bool:
-        return bool(self.exclude_modules and _names(self.exclude_modules, path)) or self.saves(path)
+        return self._names(self.exclude_modules or [], path) or self.saves(path)
 
     def targets(self, path: str) -> bool:
         if self.excludes(path):
@@ -73,10 +77,26 @@ class LoraConfig:
         if wanted == "all-linear":
             return canonical(path) not in (EMBEDDING, HEAD)
         if isinstance(wanted, str) or path in wanted or not self.layers:
-            return _names(wanted, path)
+            return self._names(wanted, path)
         numbers = "|".join(map(str, self.layers))
         in_layers = (rf"(.*\.)?{name}\.({numbers})\..*" for name in self.layers_patterns)
-        return _names(wanted, path) and any(_matches(pattern, path) for pattern in in_layers)
+        return self._names(wanted, path) and any(self._matches(one, path) for one in in_layers)
+
+    def _names(self, wanted: str | list[str], path: str) -> bool:
+        if isinstance(wanted, str):
+            return self._matches(wanted, path)
+        return any(path == name or path.endswith(f".{name}") for name in wanted)
+
+    def _ends(self, pattern: str, path: str) -> bool:
+        return self._matches(rf"(.*\.)?({pattern})", path)
+
+    def _matches(self, pattern: str, path: str) -> bool:
+        seconds = limits.current().regex_seconds
+        try:
+            return self._compiled(pattern).fullmatch(path, timeout=seconds) is not None
+        except patterns.ERRORS as error:
+            message = f"{CONFIG} has a pattern that cannot be used ({error}): {pattern}"
+            raise invalid(message) from error
 
 
 def parse(saved: Mapping[str, Any], base_layers: int, tied_head: bool) -> LoraConfig:
@@ -102,7 +122,7 @@ def parse(saved: Mapping[str, Any], base_layers: int, tied_head: bool) -> LoraCo
     get("bias", None, lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only")
     names = "a regular expression or a list of module names"
     layers = get("layers_to_transform", [], _one_or_many(int), "layer numbers")
-    patterns = get("layers_pattern", None, _one_or_many(str), "names") or "[^.]*"
+    stacks = get("layers_pattern", None, _one_or_many(str), "names") or "[^.]*"
     return LoraConfig(
         r=get("r", ..., _is_rank, "a whole number above 0"),
         lora_alpha=get("lora_alpha", ..., _is_number, "a number"),
@@ -112,7 +132,7 @@ def parse(saved: Mapping[str, Any], base_layers: int, tied_head: bool) -> LoraCo
         target_modules=get("target_modules", None, _one_or_many(str), names),
         exclude_modules=get("exclude_modules", None, _one_or_many(str), names),
         layers=[layers] if isinstance(layers, int) else layers,
-        layers_patterns=[patterns] if isinstance(patterns, str) else patterns,
+        layers_patterns=[stacks] if isinstance(stacks, str) else stacks,
         use_dora=flag("use_dora"),
         lora_bias=flag("lora_bias"),
         modules_to_save=get("modules_to_save", [], _list_of(_is_text), "a list of module names"),
@@ -164,7 +184,7 @@ def _unknown_fields(saved: Mapping[str, Any]) -> list[str]:
 
 
 def _is_rank(value: object) -> bool:
-    return type(value) is int and value > 0
+    return type(value) is int and 0 < value < 1 << 31
 
 
 def _is_number(value: object) -> bool:
@@ -190,20 +210,3 @@ def _map_of(accepts: Callable[[object], bool]) -> Callable[[object], bool]:
 
 def _one_or_many(kind: type) -> Callable[[object], bool]:
     return lambda value: all(type(v) is kind for v in (value if type(value) is list else [value]))
-
-
-def _names(wanted: str | list[str], path: str) -> bool:
-    if isinstance(wanted, str):
-        return _matches(wanted, path)
-    return any(path == name or path.endswith(f".{name}") for name in wanted)
-
-
-def _ends(pattern: str, path: str) -> bool:
-    return _matches(rf"(.*\.)?({pattern})", path)
-
-
-def _matches(pattern: str, path: str) -> bool:
-    try:
-        return regex.fullmatch(pattern, path, timeout=_REGEX_SECONDS) is not None
-    except (regex.error, TimeoutError, RecursionError) as error:
-        raise invalid(f"{CONFIG} has a pattern that cannot be used ({error}): {pattern}") from error

@@ -7,9 +7,9 @@ from typing import Any
 from lorafleet_adapters.refusal import invalid
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, errors: str = "strict") -> str:
     # JSON's own detection goes by the BOM, or by the zero bytes around ASCII.
-    return data.decode(json.detect_encoding(data))
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def refuse_lfs_pointer(path: Path) -> None:

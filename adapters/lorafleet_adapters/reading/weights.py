@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.reading.text import refuse_lfs_pointer
 from lorafleet_adapters.refusal import Refusal, invalid, unsupported
 
@@ -25,13 +26,18 @@ def read(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _safetensors(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    with path.open("rb") as start:
+        header = int.from_bytes(start.read(8), "little")
+    if header < path.stat().st_size:  # or else it is damaged, as the library will say
+        limits.check("header_bytes", header, f"{path.name} has a header of more than {{}} bytes")
     try:
         with safe_open(path, "numpy") as file:
+            _check_count(len(file.keys()), path)
             for key in file.keys():  # noqa: SIM118
                 if (dtype := file.get_slice(key).get_dtype()) not in ("F32", "BF16", "F16", "F64"):
                     raise _wrong_dtype(key, dtype)
                 yield key, file.get_tensor(key)
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:  # numpy's, for a shape that it cannot have
         message = f"{path.name} is damaged or cut short ({error}). Upload it again."
         raise invalid(message) from error
 
@@ -50,17 +56,25 @@ def _pickled(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
             ) from error
     if not isinstance(saved, dict):
         raise invalid(f"{path.name} holds a {type(saved).__name__}, not tensors by name. {remedy}")
+    _check_count(len(saved), path)
+    size = 0
     for key, tensor in saved.items():
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise invalid(f"{key} in {path.name} is not a dense tensor. {remedy}")
         if tensor.is_meta:
             raise invalid(f"{key} in {path.name} has no values. {_ZERO_3}")
+        size += tensor.nbytes  # views let a small file stand for any amount
+        limits.check("weights_bytes", size, f"{path.name} stands for more than {{}} bytes")
         if tensor.dtype == torch.bfloat16:
             yield str(key), tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         elif tensor.dtype in (torch.float32, torch.float16, torch.float64):
             yield str(key), tensor.numpy(force=True)
         else:
             raise _wrong_dtype(key, tensor.dtype)
+
+
+def _check_count(count: int, path: Path) -> None:
+    limits.check("tensors", count, f"{path.name} has more than {{}} tensors")
 
 
 def _wrong_dtype(key: str, dtype: object) -> Refusal:

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
-from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
+from lorafleet_adapters import limits
+from lorafleet_adapters.refusal import invalid, unsupported
 from lorafleet_adapters.sources import files
 from lorafleet_adapters.sources.scratch import Member, Scratch, under
 
-MAX_INDEX_BYTES = 32 << 20  # names and headers, which the readers keep in memory
+_PACK_IT_ALONE = "Pack the adapter's folder alone."
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
 _CHUNK_BYTES = 1 << 20
 _LINKS_IN_A_ROW = 8
@@ -85,7 +86,7 @@ class _Bounded(io.BufferedIOBase):
     """Keeps a small archive from taking much memory or time while it is listed."""
 
     def __init__(self, stream: IO[bytes], scratch: Scratch, where: str) -> None:
-        self.allowance: int | None = MAX_INDEX_BYTES
+        self.allowance: int | None = limits.current().header_bytes
         self.last = b""  # what was read last, while listing
         self._stream = stream
         self._scratch = scratch
@@ -98,18 +99,19 @@ class _Bounded(io.BufferedIOBase):
             return self._stream.read(size)
         data = self._stream.read(self.allowance + 1 if size < 0 else min(size, self.allowance + 1))
         self.allowance -= len(data)
+        self._scratch.advance(len(data))
         self.last = data
         if self.allowance < 0:
-            message = f"{self._where} lists too many files. Pack the adapter's folder alone."
-            raise Refusal(Reason.TOO_LARGE, message)
+            problem = f"{self._where} lists too many files"
+            raise limits.exceeded("header_bytes", problem, _PACK_IT_ALONE)
         return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_SET:
             self._check(offset)
             for step in range(self.tell(), offset, 16 * _CHUNK_BYTES):  # it may be decompressing
-                self._scratch.pause()
                 self._stream.seek(step)
+                self._scratch.advance(min(offset - step, 16 * _CHUNK_BYTES))
         return self._stream.seek(offset, whence)
 
     def seekable(self) -> bool:
@@ -120,21 +122,22 @@ class _Bounded(io.BufferedIOBase):
 
     def finish(self) -> None:
         """A compressed stream's checksum is at its end."""
-        while self._stream.read(_CHUNK_BYTES):
-            self._scratch.pause()
+        while data := self._stream.read(_CHUNK_BYTES):
+            self._scratch.advance(len(data))
             self._check(self.tell())
 
     def _check(self, offset: int) -> None:
-        if offset > files.MAX_ARCHIVE_BYTES:
-            limit = f"{files.MAX_ARCHIVE_BYTES:,} bytes"
-            message = f"{self._where} unpacks to more than {limit}. Pack the adapter alone."
-            raise Refusal(Reason.TOO_LARGE, message)
+        what = f"{self._where} unpacks to more than {{}} bytes"
+        limits.check("archive_bytes", offset, what, _PACK_IT_ALONE)
 
 
 def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
     archive = tarfile.TarFile(fileobj=cast(IO[bytes], reader))
     members, links = {}, {}
-    for entry in archive:
+    for count, entry in enumerate(archive, 1):
+        _check_count(count, where)
+        if archive.offset <= entry.offset:  # a negative size would lead back to this header
+            raise tarfile.ReadError
         name = _normal(entry.name)
         if entry.isreg():
             read = functools.partial(_chunks, functools.partial(archive.extractfile, entry), where)
@@ -151,6 +154,7 @@ def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
 
 def _zip(reader: _Bounded, where: str) -> dict[str, Member]:
     archive = zipfile.ZipFile(cast(IO[bytes], reader))
+    _check_count(len(archive.infolist()), where)
     members, links = {}, {}
     for entry in archive.infolist():
         written = entry.filename.replace("\\", "/")  # Windows PowerShell's separator
@@ -168,6 +172,10 @@ def _zip(reader: _Bounded, where: str) -> dict[str, Member]:
             read = functools.partial(_chunks, functools.partial(archive.open, entry), where)
             members[name] = Member(entry.file_size, read)
     return _with_links(members, links, where)
+
+
+def _check_count(count: int, where: str) -> None:
+    limits.check("files", count, f"{where} has more than {{}} files", _PACK_IT_ALONE)
 
 
 def _with_links(members: dict[str, Member], links: dict[str, str], where: str) -> dict[str, Member]:
@@ -207,6 +215,6 @@ def _beside(name: str, target: str) -> str:
 def _damage(where: str) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, ValueError, IndexError, RuntimeError) as error:  # from malformed headers
+    except (*_DAMAGE, ValueError, IndexError, OverflowError, RuntimeError) as error:  # bad headers
         message = f"{where} is not a whole zip or tar archive ({type(error).__name__})."
         raise invalid(f"{message} Check that the URI gives the file, or upload it again.") from None

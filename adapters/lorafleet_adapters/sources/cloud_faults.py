@@ -20,6 +20,10 @@ class WrongRegion(Refusal):
     pass
 
 
+class Unreachable(Refusal):
+    """No answer came, so the gate may know why."""
+
+
 class Rejected(Refusal):
     """A status that some stores give a stranger in place of 403: Azure 404, and others 400."""
 
@@ -64,4 +68,4 @@ def _explain(error: Exception, place: Place) -> Refusal:
         return Rejected(status, transport.refusal_for(status, where, remedy))
     if re.search("InvalidPath|EmptySegment|BadSegment", f"{type(error).__name__} {text}"):
         return invalid(f"{where} has a key with '//', '.' or '..' in its path. Remove that object.")
-    return transport.unavailable(where, transport.cause_of(error))
+    return Unreachable(*transport.unavailable(where, transport.cause_of(error)).args)

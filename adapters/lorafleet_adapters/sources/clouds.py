@@ -15,7 +15,9 @@ from typing import Any
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import transport
+from lorafleet_adapters.sources import identity, transport
+from lorafleet_adapters.sources.gate import Gate
+from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.keys import CA, Keys, Settings, endpoint_in, forbidden, word_in
 from lorafleet_adapters.sources.location import shown
 
@@ -41,11 +43,8 @@ _S3_VIRTUAL_HOSTS = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
 _GCS_ENDPOINT = "GOOGLE_BASE_URL"
 _AZURE_ACCOUNT = ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
 _AZURE_ENDPOINT = "AZURE_STORAGE_ENDPOINT"
-_SETTINGS = {
-    "s3": _S3_ENDPOINT,
-    "gs": (_GCS_ENDPOINT,),
-    "az": (*_AZURE_ACCOUNT, _AZURE_ENDPOINT),
-}
+_ENDPOINTS = {"s3": _S3_ENDPOINT, "gs": (_GCS_ENDPOINT,), "az": (_AZURE_ENDPOINT,)}
+_SETTINGS = _ENDPOINTS | {"az": (*_AZURE_ACCOUNT, _AZURE_ENDPOINT)}
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Place:
 class Access:
     """The ways in which a bucket may be opened."""
 
-    def __init__(self, place: Place, settings: Settings) -> None:
+    def __init__(self, place: Place, settings: Settings, guard: Guard | None = None) -> None:
         scheme = place.scheme
         locate, sign = {"s3": (_s3, _s3_key), "gs": (_gcs, _gcs_key), "az": (_azure, _azure_key)}[
             scheme
@@ -81,6 +80,8 @@ class Access:
         if key is None:
             settings.require_any(scheme, CREDENTIALS[scheme], *_SETTINGS[scheme], _SKIP[scheme], CA)
         self.location = locate(settings)
+        operators = [Keys(_connection_string(keys) | keys.values) for keys in settings.operators]
+        self.guard = guard and guard.allowing([endpoint_in(operators, *_ENDPOINTS[scheme])])
         self._place = place
         self._authorities = settings.authorities()
         skip = next(filter(None, (keys.text(_SKIP[scheme]) for keys in settings.credentials)), "")
@@ -95,12 +96,23 @@ class Access:
         else:
             self.to_read = [_ANONYMOUS, signed]  # off a cloud, asking for an identity is slow
 
-    def client(self, way: Config) -> Client:
+    def client(self, way: Config) -> tuple[Client, Gate | None]:
+        """A guarded client works for as long as its gate is kept."""
         config = frozenset((self.location | way).items())
         environment = frozenset(os.environ.items())
-        return _client(
-            self._place.scheme, self._place.bucket, config, self._authorities, environment
-        )
+        place, guard = self._place, self._guard_for(way)
+        return _client(place.scheme, place.bucket, config, self._authorities, guard, environment)
+
+    def _guard_for(self, way: Config) -> Guard | None:
+        if self.guard is None:
+            return None
+        scheme, as_workload = self._place.scheme, way == _SIGNED  # never to an object's endpoint
+        services = identity.services(scheme, self.location.get("region")) if as_workload else []
+        guard = self.guard.allowing(services)
+        if scheme == "s3" and (as_workload or "token" in way):  # obstore keeps it on a redirect
+            endpoint = self.location.get("aws_endpoint_url_s3", "https://*.amazonaws.com")
+            return guard.confined_to([endpoint, *services])
+        return guard
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,8 +121,9 @@ def _client(
     bucket: str,
     pairs: frozenset[tuple[str, str]],
     authorities: str | None,
+    guard: Guard | None,
     _environment: object,
-) -> Client:
+) -> tuple[Client, Gate | None]:
     """Cached, so that polls share connections and an identity's token."""
     config: Any = dict(pairs)
     options: Any = {
@@ -118,6 +131,8 @@ def _client(
         "read_timeout": timedelta(seconds=transport.IDLE_SECONDS),
         "timeout": timedelta(days=1),
     } | ({"root_certificate": authorities} if authorities else {})
+    if gate := Gate(guard) if guard else None:
+        options |= {"proxy_url": gate.proxy_url, "proxy_excludes": ""}
     pause = timedelta(seconds=transport.FIRST_PAUSE_SECONDS)
     retries: Any = {
         "max_retries": transport.RETRIES,
@@ -131,8 +146,7 @@ def _client(
         key |= {"token": config.pop("token", None), "expires_at": None}
         common["credential_provider"] = lambda: key
     kind: Any = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}[scheme]
-    client: Client = kind(bucket, **common)
-    return client
+    return kind(bucket, **common), gate
 
 
 def _s3(settings: Settings) -> Config:
@@ -174,7 +188,7 @@ def _gcs_key(keys: Keys) -> Config | None:
     try:
         key = json.loads(text, strict=False)  # `echo` turns the key's \n into line breaks
         fields = {name: key[name] for name in ("private_key", "private_key_id", "client_email")}
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise forbidden(f"{CREDENTIALS['gs']} is not a service account's JSON key.") from None
     return {"service_account_key": json.dumps(fields)}
 

@@ -1,17 +1,21 @@
 """The way in to every source: fetch its files, or only look at its revision."""
 
+import asyncio
 import contextlib
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import folder, hub, objects, oci, revisions, web
 from lorafleet_adapters.sources.location import Fetched, Source, shown
-from lorafleet_adapters.sources.scratch import Scratch
+from lorafleet_adapters.sources.scratch import Scratch, stalled
 from lorafleet_adapters.threads import in_own_thread
+
+T = TypeVar("T")
 
 
 class _Remote(Protocol):
@@ -36,7 +40,7 @@ _REMOTES: dict[str, _Remote] = {
 async def fetched(source: Source) -> AsyncIterator[Fetched]:
     remote = _remote_of(source)
     if remote is None:
-        yield await in_own_thread(lambda: folder.fetch(source))
+        yield await _on_a_volume(folder.fetch, source)
         return
     with _scratch() as scratch:
         yield Fetched(scratch.folder, await _run(remote.fetch, source, scratch))
@@ -46,7 +50,7 @@ async def look(source: Source) -> str:
     """The revision that a fetch would give now."""
     remote = _remote_of(source)
     if remote is None:
-        return await in_own_thread(lambda: folder.look(source))
+        return await _on_a_volume(folder.look, source)
     with _scratch() as scratch:
         return await _run(remote.look, source, scratch)
 
@@ -58,7 +62,7 @@ def may_be_unfinished(served: str | None, seen: str) -> bool:
 
 def _remote_of(source: Source) -> _Remote | None:
     """None for a folder."""
-    scheme = source.uri.partition("://")[0]
+    scheme = source.uri.partition("://")[0] if "://" in source.uri else "such"
     if source.revision and scheme != "hf":
         message = f"{shown(source.uri)} has no revisions: only an hf:// source has. Remove it."
         raise Refusal(Reason.SOURCE_NOT_FOUND, message)
@@ -91,7 +95,24 @@ async def _run(step: Callable[[Source, Scratch], str], source: Source, scratch: 
             if scratch.cancelled.is_set():  # a file may have been made while the folder was removed
                 shutil.rmtree(scratch.folder, ignore_errors=True)
 
-    return await in_own_thread(run)
+    work = asyncio.ensure_future(in_own_thread(run))
+    try:
+        while not work.done():
+            if (seconds := scratch.seconds_left()) <= 0:
+                raise stalled(shown(source.uri))
+            await asyncio.wait([work], timeout=seconds)
+        return work.result()
+    finally:
+        work.cancel()
+
+
+async def _on_a_volume(step: Callable[[Source], T], source: Source) -> T:
+    try:
+        async with asyncio.timeout(limits.current().stall_seconds):
+            return await in_own_thread(lambda: step(source))
+    except TimeoutError:
+        message = f"the volume with {source.uri} does not answer. Check its mount."
+        raise Refusal(Reason.SOURCE_UNAVAILABLE, message) from None
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
+from lorafleet_adapters import limits
+from lorafleet_adapters.refusal import invalid, unsupported
 
 CONFIG = "adapter_config.json"
 # PEFT's, its older pickle, and MLX's. The first that is there is read.
@@ -18,9 +19,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
 )
 ARCHIVE = "archive"  # a download's name until it is unpacked
-MAX_ARCHIVE_BYTES = 32 << 30
-MAX_WEIGHTS_BYTES = 16 << 30
-MAX_TEXT_BYTES = 128 << 20
+_DEEPEST = 32  # folders down that a config is looked for, which keeps the search linear
 _TORCHTUNE = "adapter_model.pt"
 
 
@@ -46,17 +45,12 @@ def choose(sizes: Mapping[str, int], where: str) -> tuple[PurePosixPath, list[st
     return folder, names
 
 
-def limit_of(name: str) -> int:
-    if name == ARCHIVE:
-        return MAX_ARCHIVE_BYTES
-    return MAX_WEIGHTS_BYTES if name in WEIGHTS else MAX_TEXT_BYTES
-
-
 def check_size(name: str, size: int, where: str) -> None:
-    if size > limit_of(name):
-        what = where if name == ARCHIVE else f"{name} in {where}"
-        message = f"{what} has {size:,} bytes; the limit is {limit_of(name):,}."
-        raise Refusal(Reason.TOO_LARGE, message)
+    if name == ARCHIVE:
+        limits.check("archive_bytes", size, f"{where} has more than {{}} bytes")
+    else:
+        limit = "weights_bytes" if name in WEIGHTS else "text_bytes"
+        limits.check(limit, size, f"{name} in {where} has more than {{}} bytes")
 
 
 def _adapter_folder(sizes: Mapping[str, int], where: str) -> PurePosixPath:
@@ -64,7 +58,8 @@ def _adapter_folder(sizes: Mapping[str, int], where: str) -> PurePosixPath:
     if CONFIG in sizes or has_weights:
         folders = [PurePosixPath()] if CONFIG in sizes else []
     else:
-        found = {p.parent for p in map(PurePosixPath, sizes) if p.name == CONFIG}
+        paths = (PurePosixPath(path) for path in sizes if path.count("/") <= _DEEPEST)
+        found = {path.parent for path in paths if path.name == CONFIG}
         folders = sorted(f for f in found if found.isdisjoint(f.parents))  # not its checkpoints
     if len(folders) == 1:
         return folders[0]

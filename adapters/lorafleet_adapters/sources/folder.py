@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files, revisions
 from lorafleet_adapters.sources.location import Fetched, Source
@@ -55,8 +56,15 @@ def _check_allowed(path: Path, source: Source) -> None:
 
 def _listing(path: Path) -> dict[str, int]:
     """Regular files here and, if no adapter is here, one level down, where checkpoints lie."""
-    entries = list(path.iterdir())
+    entries: list[Path] = []
+
+    def add(folder: Path) -> None:
+        entries.extend(folder.iterdir())
+        what = f"{path} has more than {{}} files"
+        limits.check("files", len(entries), what, "Give the adapter's own folder.")
+
+    add(path)
     if not (path / files.CONFIG).exists():
-        folders = [e for e in entries if e.is_dir() and os.access(e, os.R_OK | os.X_OK)]
-        entries += [inner for folder in folders for inner in folder.iterdir()]
+        for folder in [e for e in entries if e.is_dir() and os.access(e, os.R_OK | os.X_OK)]:
+            add(folder)
     return {e.relative_to(path).as_posix(): e.stat().st_size for e in entries if e.is_file()}

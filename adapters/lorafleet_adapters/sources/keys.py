@@ -51,7 +51,7 @@ class Keys:
 class Settings:
     def __init__(self, secret: Mapping[str, str] | None, defaults: Mapping[str, str]) -> None:
         self.own = None if secret is None else Keys(secret)
-        operators = [Keys(defaults), Keys(os.environ)]
+        self.operators = operators = [Keys(defaults), Keys(os.environ)]
         self.layers = [self.own, *operators] if self.own else operators
         self.credentials = [self.own] if self.own else operators
 

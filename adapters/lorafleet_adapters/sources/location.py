@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources.guard import Guard
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Source:
     trusted: bool = False  # given by whoever runs the pod: any local path will do
     guessed: bool = False  # a bare name, taken for a Hub id since no folder has it
     _: KW_ONLY
+    guard: Guard | None = None  # None reaches any address, for a person on their own machine
     secret: Mapping[str, str] | None = field(default=None, repr=False)  # of the object's secretRef
     defaults: Mapping[str, str] = field(default_factory=dict, repr=False)  # over the environment
     pinned: str | None = None  # an earlier `Fetched.revision`, for a source that can go back to it

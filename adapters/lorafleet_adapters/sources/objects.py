@@ -1,23 +1,23 @@
 """`s3://`, `gs://` and `az://` sources: the files under a prefix, or one archive."""
 
+import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import archives, files, revisions, transport
-from lorafleet_adapters.sources.cloud_faults import Rejected, WrongRegion, explained
+from lorafleet_adapters.sources.cloud_faults import Rejected, Unreachable, WrongRegion, explained
 from lorafleet_adapters.sources.clouds import Access, Client, Place
 from lorafleet_adapters.sources.keys import Settings
 from lorafleet_adapters.sources.location import Source
-from lorafleet_adapters.sources.scratch import Scratch
+from lorafleet_adapters.sources.scratch import Scratch, stalled
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
-
-MAX_LISTED = 100_000
-_CHUNK_BYTES = 1 << 20
 
 
 def look(source: Source, scratch: Scratch) -> str:
@@ -36,7 +36,7 @@ def _with_access(source: Source, scratch: Scratch, read: Callable[["_Prefix"], s
     except ValueError as error:
         raise Refusal(Reason.SOURCE_NOT_FOUND, str(error)) from None
     settings = Settings(source.secret, source.defaults)
-    access = Access(place, settings)
+    access = Access(place, settings, source.guard)
     try:
         return _each_way(access, place, scratch, read)
     except WrongRegion:
@@ -52,9 +52,12 @@ def _each_way(
     refusals = []
     for way in access.to_read:
         with explained(place, building=True):
-            client = access.client(way)
+            client, gate = access.client(way)
+        begun = time.monotonic()
         try:
             return read(_Prefix(client, place, scratch))
+        except Unreachable as refusal:
+            raise (gate and gate.fault_since(begun, str(place))) or refusal from None
         except Refusal as refusal:
             as_stranger = way is not access.to_write and _may_be_denial(refusal, place)
             if refusal.reason != Reason.SOURCE_FORBIDDEN and not as_stranger:
@@ -71,10 +74,8 @@ def _region(access: Access, place: Place, settings: Settings, scratch: Scratch) 
     """S3 tells anyone where a bucket is, so one identity can read buckets in many regions."""
     regional = f"https://s3.{access.location['region']}.amazonaws.com"
     url = f"{access.location.get('aws_endpoint_url_s3', regional)}/{place.bucket}"
-    with (
-        contextlib.closing(transport.Transport(settings, scratch, str(place))) as web,
-        web.open(url, {}, "HEAD") as response,
-    ):
+    web = transport.Transport(settings, access.guard, scratch, str(place))
+    with contextlib.closing(web), web.open(url, {}, "HEAD") as response:
         region: str = response.headers.get("x-amz-bucket-region", "")
     return region if re.fullmatch("[a-z0-9-]+", region) else None
 
@@ -89,7 +90,8 @@ class _Prefix:
     def fetch(self, subfolder: str | None) -> str:
         found = self.survey()
         for name, entry in found.items():
-            self._scratch.write(name, self._chunks(entry), self._where)
+            with contextlib.closing(self._chunks(entry)) as chunks:  # which hangs up
+                self._scratch.write(name, chunks, self._where)
         revision = _revision(found)
         if files.ARCHIVE in found:
             archives.unpack(subfolder, self._scratch, self._where)
@@ -105,7 +107,7 @@ class _Prefix:
                 entry = self._client.head(prefix)
                 files.check_size(files.ARCHIVE, entry["size"], self._where)
                 return {files.ARCHIVE: entry}
-            listing = self._listing()
+            listing = asyncio.run(self._listing_in_time())
         if not listing:
             message = f"{self._where} has no files. Give the folder that holds {files.CONFIG}."
             raise Refusal(Reason.SOURCE_NOT_FOUND, message)
@@ -113,22 +115,32 @@ class _Prefix:
         folder, names = files.choose(sizes, self._where)
         return {name: listing[str(folder / name)] for name in names}
 
-    def _listing(self) -> dict[str, "ObjectMeta"]:
+    async def _listing_in_time(self) -> dict[str, "ObjectMeta"]:
+        """Only obstore's asynchronous calls can be stopped, and a listing may never end."""
+        try:
+            return await asyncio.wait_for(self._listing(), limits.current().stall_seconds)
+        except TimeoutError:
+            raise stalled(self._where) from None
+
+    async def _listing(self) -> dict[str, "ObjectMeta"]:
         """What lies deeper, such as a run's checkpoints, is listed only if no adapter is here."""
         prefix = self._place.prefix or None
         start = f"{prefix}/" if prefix else ""
-        entries = list(self._client.list_with_delimiter(prefix)["objects"])
+        entries = list((await self._client.list_with_delimiter_async(prefix))["objects"])
+        self._check_count(entries)
         if not any(entry["path"] == start + files.CONFIG for entry in entries):
             entries = []
-            for page in self._client.list(prefix, chunk_size=1000):
+            async for page in self._client.list(prefix, chunk_size=1000):
                 self._scratch.pause()
                 entries += page
-                if len(entries) > MAX_LISTED:
-                    message = f"{self._where} has more than {MAX_LISTED:,} objects."
-                    raise Refusal(Reason.TOO_LARGE, f"{message} Give the adapter's own folder.")
+                self._check_count(entries)
         return {e["path"].removeprefix(start): e for e in entries if e["path"].startswith(start)}
 
-    def _chunks(self, entry: "ObjectMeta") -> Iterator[bytes]:
+    def _check_count(self, entries: list["ObjectMeta"]) -> None:
+        what = f"{self._where} has more than {{}} objects"
+        limits.check("files", len(entries), what, "Give the adapter's own folder.")
+
+    def _chunks(self, entry: "ObjectMeta") -> Generator[bytes, None, None]:
         with explained(self._place):
             try:
                 result = self._client.get(entry["path"])
@@ -136,7 +148,7 @@ class _Prefix:
                 raise revisions.changed(self._where) from None
             if _mark(result.meta) != _mark(entry):
                 raise revisions.changed(self._where)
-            yield from map(bytes, result.stream(_CHUNK_BYTES))
+            yield from map(bytes, result.stream(1))  # as they come, or a drip could not be stopped
 
 
 def _mark(entry: "ObjectMeta") -> str:

@@ -1,5 +1,6 @@
 """`oci://` sources: an artifact as `oras push` or ModelPack makes it, or a plain image."""
 
+import bisect
 import contextlib
 import functools
 import posixpath
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources import archives, files
 from lorafleet_adapters.sources.location import Source
@@ -19,6 +21,7 @@ _PACKED_FOLDER = "io.deis.oras.content.unpack"
 _MODELPACK_PATH = "org.cncf.model.filepath"
 _NEEDED = (files.CONFIG, *files.WEIGHTS, *files.TEXT_FILES)
 _WHITEOUT = ".wh."
+_MOST_ARCHIVES = 128  # as many as a container runtime stacks; each stays open
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,15 @@ def fetch(source: Source, scratch: Scratch) -> str:
         if files.CONFIG not in names or names.isdisjoint(files.WEIGHTS):
             packed = [layer for layer in layers if layer.packed and not layer.path]
             files.check_size(files.ARCHIVE, sum(layer.size for layer in packed), registry.where)
+            if len(packed) > _MOST_ARCHIVES:
+                message = f"{registry.where} has more than {_MOST_ARCHIVES} layers."
+                raise Refusal(Reason.TOO_LARGE, f"{message} Push the adapter's folder alone.")
+            count = 0
             for layer in packed:
-                members = _overlaid(members, stack.enter_context(_listed(layer, registry, scratch)))
+                upper = stack.enter_context(_listed(layer, registry, scratch))
+                count += len(upper)
+                limits.check("files", count, f"{registry.where} has more than {{}} files")
+                members = _overlaid(members, upper)
         archives.take(members, source.subfolder, scratch, registry.where)
     return digest
 
@@ -59,7 +69,7 @@ def _layers(registry: Registry, manifest: Any) -> list[_Layer]:
         if "manifests" in manifest:
             _, manifest = registry.manifest(_digest_in(_one_of(manifest["manifests"])))
         return [_layer(descriptor) for descriptor in manifest["layers"]]
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         message = f"{registry.where} has no OCI manifest with layers. Push it with `oras push`."
         raise invalid(message) from None
 
@@ -134,5 +144,13 @@ def _overlaid(lower: dict[str, Member], upper: dict[str, Member]) -> dict[str, M
             gone.append(posixpath.join(folder, name.removeprefix(_WHITEOUT), ""))
         else:
             added[path] = member
-    prefixes = tuple(gone)
-    return {p: member for p, member in lower.items() if not f"{p}/".startswith(prefixes)} | added
+    tops: list[str] = []  # with none inside another, only the one just before a path can hold it
+    for prefix in sorted(gone):
+        if not (tops and prefix.startswith(tops[-1])):
+            tops.append(prefix)
+
+    def stays(path: str) -> bool:
+        place = bisect.bisect(tops, path)
+        return not (place and path.startswith(tops[place - 1]))
+
+    return {path: member for path, member in lower.items() if stays(f"{path}/")} | added

@@ -56,7 +56,7 @@ class Registry:
         self._login = _login(settings, f"{host}/{name}")
         self._authorization: dict[str, str] = {}
         self._scope = f"repository:{name}:pull"
-        self._web = transport.Transport(settings, scratch, self.where)
+        self._web = transport.Transport(settings, source.guard, scratch, self.where)
         self._url = httpx.URL(f"{self._scheme(host, settings)}://{host}/v2/{name}/")
 
     def close(self) -> None:

@@ -6,12 +6,16 @@ a byte goes.
 
 import hashlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files
+
+_STRIDE_BYTES = 1 << 20  # what counts as progress, so that a drip does not
 
 
 class Cancelled(BaseException):
@@ -31,21 +35,31 @@ class Scratch:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.cancelled = threading.Event()
+        self._moved_at, self._bytes_since = time.monotonic(), 0
 
     def pause(self, seconds: float = 0) -> None:
+        self._moved_at += seconds  # a wait that the source asked for is no stall
         if self.cancelled.wait(seconds):
             raise Cancelled
 
+    def advance(self, size: int) -> None:
+        self.pause()
+        self._bytes_since += size
+        if self._bytes_since >= _STRIDE_BYTES:
+            self._moved_at, self._bytes_since = time.monotonic(), 0
+
+    def seconds_left(self) -> float:
+        """Until the fetch has stalled, unless it advances."""
+        return self._moved_at + limits.current().stall_seconds - time.monotonic()
+
     def write(self, name: str, chunks: Iterable[bytes], where: str) -> str:
         """Returns the digest of what it wrote. The size that a listing gave is not trusted."""
-        digest, size, limit = hashlib.sha256(), 0, files.limit_of(name)
+        digest, size = hashlib.sha256(), 0
         self.pause()
         with (self.folder / name).open("wb") as file:
             for chunk in chunks:
-                self.pause()
-                if (size := size + len(chunk)) > limit:
-                    message = f"{name} from {where} has more than the limit of {limit:,} bytes."
-                    raise Refusal(Reason.TOO_LARGE, message)
+                self.advance(len(chunk))
+                files.check_size(name, size := size + len(chunk), where)
                 digest.update(chunk)
                 file.write(chunk)
         return f"sha256:{digest.hexdigest()}"
@@ -56,6 +70,12 @@ class Scratch:
             self.write(name, member.chunks(), where)
 
 
+def stalled(where: str) -> Refusal:
+    seconds = limits.current().stall_seconds
+    message = f"{where} hangs or is too slow: it gave less than 1 MiB in {seconds:g} seconds."
+    return Refusal(Reason.SOURCE_UNAVAILABLE, message)
+
+
 def chosen(members: Mapping[str, Member], where: str) -> dict[str, Member]:
     if not members:
         raise Refusal(Reason.SOURCE_NOT_FOUND, f"{where} has no files. Check the path.")
@@ -64,12 +84,12 @@ def chosen(members: Mapping[str, Member], where: str) -> dict[str, Member]:
 
 
 def under(members: Mapping[str, Member], subfolder: str | None) -> dict[str, Member]:
-    inside = PurePosixPath((subfolder or "").strip("/"))
-    paths = {PurePosixPath(path): member for path, member in members.items()}
+    start = "".join(f"{name}/" for name in PurePosixPath((subfolder or "").strip("/")).parts)
+    paths = ((str(PurePosixPath(path)), member) for path, member in members.items())
     return {
-        str(path.relative_to(inside)): member
-        for path, member in paths.items()
-        if inside in path.parents
+        path.removeprefix(start): member
+        for path, member in paths
+        if path.startswith(start) and path != "." and path[0] != "/"
     }
 
 

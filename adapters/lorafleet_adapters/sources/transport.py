@@ -1,4 +1,4 @@
-"""HTTP for the Hub's files, web servers and registries.
+"""HTTP for the Hub, web servers and registries.
 
 A client's own error may quote a signed URL or a header, so none is shown or chained.
 """
@@ -17,6 +17,8 @@ from http import HTTPStatus
 import httpx
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources.gate import Gate
+from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.keys import CA, Settings
 from lorafleet_adapters.sources.scratch import Scratch
 
@@ -31,34 +33,48 @@ for _name in ("httpx", "httpcore"):  # they log whole URLs
 
 
 class Transport:
-    def __init__(self, settings: Settings, scratch: Scratch, where: str) -> None:
+    def __init__(
+        self, settings: Settings, guard: Guard | None, scratch: Scratch, where: str
+    ) -> None:
         self._scratch = scratch
         self._where = where
+        self._gate = Gate(guard, scratch.cancelled) if guard else None
         try:
             trust = _trust(settings.authorities(), os.environ.get("SSL_CERT_FILE"))
             headers = {"User-Agent": "lorafleet", "Accept-Encoding": "identity"}
-            self._client = httpx.Client(verify=trust, timeout=IDLE_SECONDS, headers=headers)
+            proxy = self._gate.proxy_url if self._gate else None
+            self._client = httpx.Client(
+                verify=trust, timeout=IDLE_SECONDS, headers=headers, proxy=proxy
+            )
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
             cause = f"SSL_CERT_FILE or a proxy variable is unusable ({type(error).__name__})"
             raise unavailable(where, cause) from None
 
     def close(self) -> None:
         self._client.close()
+        if self._gate:
+            self._gate.close()
 
     @contextlib.contextmanager
     def open(
         self, url: httpx.URL | str, headers: Mapping[str, str], method: str = "GET"
     ) -> Iterator[httpx.Response]:
         """The answer after any redirects and rate limits, with its body unread."""
+        begun = time.monotonic()
         try:
             request = self._client.build_request(method, url, headers=headers)
             with contextlib.closing(self._follow(request)) as response:
+                # Any other packing can turn one read into more bytes than there is memory.
+                packing = response.headers.get("content-encoding", "").lower()
+                if re.search(r"br|zstd|(gzip|deflate).*(gzip|deflate)", packing):
+                    raise unavailable(self._where, "it compresses in a way that was not asked for")
                 yield response
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
             message = f"{self._where} is not, or does not lead to, a valid URL. Check it."
             raise Refusal(Reason.SOURCE_NOT_FOUND, message) from None
         except httpx.HTTPError as error:
-            raise unavailable(self._where, cause_of(error)) from None
+            fault = self._gate.fault_since(begun, self._where) if self._gate else None
+            raise fault or unavailable(self._where, cause_of(error)) from None
 
     def _follow(self, request: httpx.Request) -> httpx.Response:
         for _ in range(_REDIRECTS):

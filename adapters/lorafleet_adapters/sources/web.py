@@ -78,7 +78,7 @@ class _Site:
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
         self._subfolder = source.subfolder or ""
         self._scratch = scratch
-        self._web = transport.Transport(settings, scratch, self.where)
+        self._web = transport.Transport(settings, source.guard, scratch, self.where)
 
     def close(self) -> None:
         self._web.close()
@@ -148,7 +148,8 @@ class _Site:
         return file
 
     def _url_of(self, name: str) -> str:
-        parts = (self._url.path.rstrip("/"), *filter(None, quote(self._subfolder).split("/")), name)
+        inside = quote(self._subfolder, errors="replace").split("/")
+        parts = (self._url.path.rstrip("/"), *filter(None, inside), name)
         return self._url._replace(path="/".join(parts)).geturl()
 
     def _probe(self, url: str) -> _File:

@@ -29,6 +29,12 @@ spec:
             {{- with $sources.defaultSecret }}
             - {{ print "--default-secret=" . | quote }}
             {{- end }}
+            {{- range $sources.allowedHosts }}
+            - {{ print "--allow-host=" . | quote }}
+            {{- end }}
+            {{- range $sources.clusterNetworks }}
+            - {{ print "--cluster-network=" . | quote }}
+            {{- end }}
             - --log-format={{ .Values.logFormat }}
             - --local-root=/srv/lorafleet
             - --admin-token-secret={{ include "lorafleet.adminSecret" . }}
@@ -37,6 +43,11 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             {{- $env := dict "AWS_ENDPOINT_URL" $sources.s3.endpoint "AWS_REGION" $sources.s3.region "HF_ENDPOINT" $sources.hubEndpoint }}
+            {{- $limits := list }}
+            {{- range $key, $value := $sources.limits }}
+            {{- $limits = append $limits (print $key "=" (toJson $value | trimAll "\"")) }}
+            {{- end }}
+            {{- $_ := set $env "LORAFLEET_ADAPTER_LIMITS" (join "," $limits) }}
             {{- if $sources.caBundle.configMap }}
             {{- $_ := set $env "SSL_CERT_FILE" "/etc/lorafleet-ca/ca.crt" }}
             {{- end }}

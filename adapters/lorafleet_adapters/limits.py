@@ -1,0 +1,62 @@
+"""How large and how slow an adapter may be. A variable sets them, so that workers inherit them."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+from lorafleet_adapters.refusal import Reason, Refusal
+
+VARIABLE = "LORAFLEET_ADAPTER_LIMITS"
+_UNITS = {None: 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+
+
+@dataclass(frozen=True)
+class Limits:
+    weights_bytes: int = 16 << 30
+    text_bytes: int = 128 << 20
+    archive_bytes: int = 32 << 30
+    header_bytes: int = 32 << 20  # an index of files or tensors, which is kept in memory
+    files: int = 100_000
+    tensors: int = 200_000
+    regex_seconds: float = 1
+    validation_seconds: float = 300
+    stall_seconds: float = 120
+
+
+def current() -> Limits:
+    return parse(os.environ.get(VARIABLE, ""))
+
+
+@functools.lru_cache(maxsize=1)
+def parse(text: str) -> Limits:
+    """From `weightsBytes=32Gi,files=500000`."""
+    known = {_spelled(field.name): field for field in fields(Limits)}
+    given: dict[str, Any] = {}
+    for entry in filter(str.strip, text.split(",")):
+        name, _, value = map(str.strip, entry.partition("="))
+        if name not in known:
+            raise ValueError(f"{VARIABLE} has no limit {name!r}. It takes {', '.join(known)}.")
+        parts = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,6})?)([KMG]i)?", value)
+        number = float(parts[1]) * _UNITS[parts[2]] if parts else 0
+        field = known[name]
+        given[field.name] = int(number) if field.type is int else number
+        if not given[field.name]:
+            raise ValueError(f"{name} in {VARIABLE} must be above 0, such as 500 or 32Gi.")
+    return Limits(**given)
+
+
+def check(limit: str, count: int, what: str, remedy: str = "") -> None:
+    """The last `{}` in `what` stands for the limit's value: `sql.zip has more than {} files`."""
+    if count > (most := getattr(current(), limit)):
+        before, _, after = what.rpartition("{}")
+        raise exceeded(limit, f"{before}{most:,}{after}", remedy)
+
+
+def exceeded(limit: str, problem: str, remedy: str = "") -> Refusal:
+    return Refusal(Reason.TOO_LARGE, f"{problem} (the limit {_spelled(limit)}). {remedy}".strip())
+
+
+def _spelled(name: str) -> str:
+    return re.sub("_(.)", lambda letter: letter[1].upper(), name)

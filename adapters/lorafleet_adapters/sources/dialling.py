@@ -1,0 +1,110 @@
+"""Opens a connection that a `Guard` permits, directly or through the environment's proxy.
+
+A name is resolved once, and the address that was judged is the one that is dialled or given to the
+proxy, so a name that changes its answer gains nothing.
+"""
+
+import contextlib
+import http.client
+import ipaddress
+import socket
+import ssl
+import urllib.request
+from dataclasses import dataclass
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.keys import basic
+
+_CONNECT_SECONDS = 5.0
+_PROXY_SECONDS = 30.0
+_REMEDY = "add it to the chart's sources.allowedHosts (the operator's --allow-host)"
+
+
+@dataclass(frozen=True)
+class Line:
+    far: socket.socket
+    # What a plain request needs if `far` is a proxy: a start for its path, and more headers.
+    origin: str = ""
+    headers: str = ""
+
+
+def dial(guard: Guard, host: str, port: int, tunnel: bool) -> Line:
+    """Raises a `Refusal` whose message lacks the source at its start, or an `OSError`."""
+    if guard.strays(host, port):
+        message = f"redirects to {_joined(host, port)}, which must not get its session token."
+        raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} Set that as the endpoint.")
+    proxy = _proxy_for(host, port, tunnel)
+    by_name = proxy and guard.lists(host, port)
+    *others, last = [host] if by_name else _permitted(guard, host, port, bool(proxy))
+    for address in others:
+        with contextlib.suppress(OSError):
+            return _connect(address, port, proxy, tunnel)
+    return _connect(last, port, proxy, tunnel)
+
+
+def _permitted(guard: Guard, host: str, port: int, proxied: bool) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        note = f". If only the proxy knows it, {_REMEDY}" if proxied else ""
+        message = f"could not be reached: the host name {host} is not known{note}."
+        raise Refusal(Reason.SOURCE_UNAVAILABLE, message) from None
+    # IPv4 first: where IPv6 is broken it is silent, and the client would give up meanwhile.
+    addresses = sorted((str(entry[4][0]) for entry in found), key=lambda address: ":" in address)
+    if permitted := [address for address in addresses if guard.permits(host, port, address)]:
+        return permitted[:4]
+    message = f"leads to {_joined(host, port)}, which is not a public address."
+    raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} To allow that, {_REMEDY}.")
+
+
+def _connect(address: str, port: int, proxy: SplitResult | None, tunnel: bool) -> Line:
+    if proxy is None:
+        return Line(socket.create_connection((address, port), _CONNECT_SECONDS))
+    login = basic(unquote(proxy.username or ""), unquote(proxy.password or ""))
+    headers = f"Proxy-Authorization: {login}\r\n" if proxy.username else ""
+    target, secure = _joined(address, port), proxy.scheme == "https"
+    with contextlib.ExitStack() as on_failure:
+        place = proxy.hostname, proxy.port or (443 if secure else 80)
+        far = on_failure.enter_context(socket.create_connection(place, _PROXY_SECONDS))
+        if secure:
+            far = ssl.create_default_context().wrap_socket(far, server_hostname=proxy.hostname)
+            on_failure.enter_context(far)
+        if tunnel:
+            far.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{headers}\r\n".encode())
+            with http.client.HTTPResponse(far, method="CONNECT") as answer:
+                answer.begin()
+            if answer.status != 200:
+                message = f"could not be reached: the proxy gave HTTP {answer.status} for {target}."
+                raise Refusal(
+                    Reason.SOURCE_UNAVAILABLE, f"{message} If it needs a name, {_REMEDY}."
+                )
+        on_failure.pop_all()
+    return Line(far, f"http://{target}", headers)
+
+
+def _proxy_for(host: str, port: int, tunnel: bool) -> SplitResult | None:
+    proxies = urllib.request.getproxies_environment()
+    url = proxies.get("https" if tunnel else "http") or proxies.get("all")
+    if not url or any(_exempts(entry, host, port) for entry in proxies.get("no", "").split(",")):
+        return None
+    with contextlib.suppress(ValueError):
+        proxy = urlsplit(url if "://" in url else f"http://{url}")
+        if proxy.scheme in ("http", "https") and proxy.hostname and proxy.port != 0:
+            return proxy
+    message = "could not be reached: the proxy is not a URL like http://host:3128."
+    raise Refusal(Reason.SOURCE_UNAVAILABLE, message)
+
+
+def _exempts(entry: str, host: str, port: int) -> bool:
+    entry = entry.strip().lower()
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    domain = f".{entry.lstrip('*.')}"
+    names = (f".{host}", f".{host}:{port}")
+    return entry == "*" or (bool(entry) and any(name.endswith(domain) for name in names))
+
+
+def _joined(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
