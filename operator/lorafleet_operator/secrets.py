@@ -31,6 +31,12 @@ class Secrets:
     async def of(self, source: SourceSpec) -> Mapping[str, str] | None:
         return await self._read(source.secret_ref.name) if source.secret_ref else None
 
+    def as_asked(self, source: SourceSpec, name: str) -> SourceSpec:
+        """A status's source, with the password or signature that only its object's spec has."""
+        specs = (a.spec for a in self._cluster.adapters.values() if a.wanted_name == name)
+        asked = (one for spec in specs for one in (spec.source, spec.canary and spec.canary.source))
+        return next((one for one in asked if one and one.shown() == source), source)
+
     def changes(self, source: SourceSpec) -> int:
         """Grows when a Secret that the source depends on is seen to have changed."""
         return sum(self._changes[name] for name in self._names(source))

@@ -89,7 +89,8 @@ class Supply:
         return replace(source, secret=secret, defaults=defaults, guard=self._guard)
 
     async def _fetch_again(self, version: Version, pool: Pool) -> None:
-        found = await self.prepare(version.source, pool, version.revision)
+        source = self.secrets.as_asked(version.source, version.served_name)
+        found = await self.prepare(source, pool, version.revision)
         if found.digest != version.digest:
             raise Refusal(
                 Reason.DIGEST_MISMATCH,

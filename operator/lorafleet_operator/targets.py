@@ -168,7 +168,7 @@ class Targets:
         fetched = PastVersion(
             digest=prepared.digest,
             base_fingerprint=wish.pool.base.fingerprint,
-            source=wish.source,
+            source=wish.source.shown(),
             revision=prepared.revision,
             rank=prepared.summary.rank,
             size_bytes=prepared.size_bytes,

@@ -14,10 +14,19 @@ from support import models
 from support.control_plane import pod_proxy
 from support.models import answers_as
 from support.processes import LORAFLEET, eventually, traffic
+from support.sites import Site
+from support.sources import HIDDEN, zipped
 
 pytestmark = pytest.mark.slow
 
 POD = "X-Lorafleet-Pod"
+
+
+@pytest.fixture(scope="module")
+def operator_options():
+    return ["--allow-host", "localhost"]
+
+
 POOL = {"lorafleet.dev/pool": "default"}
 
 
@@ -200,6 +209,20 @@ def test_a_source_that_hangs_or_fails_delays_no_other_and_is_tried_again(fleet, 
     fleet.apply("flaky", "hf://acme/flaky")
     assert fleet.status("flaky")["revision"] == commit
     assert answers_as(fleet.client, "flaky", oracles["regex"])
+
+
+def test_a_signed_url_needs_an_allowed_host_and_is_kept_out_of_the_status(fleet, kubectl, adapters):
+    archive = zipped({path.name: path.read_bytes() for path in adapters["rslora"].iterdir()})
+    with Site() as site:
+        site.intercept = lambda request: (
+            (200, {}, archive) if request.query == {"sig": HIDDEN} else (403, {}, b"")
+        )
+        fleet.apply("sql", f"{site.url}/sql.zip?sig={HIDDEN}", wait="Stalled")
+        assert "not a public address" in fleet.status("sql")["Ready"]["message"]
+        assert not site.requests
+        fleet.apply("sql", f"http://localhost:{site.server_port}/sql.zip?sig={HIDDEN}")
+    told = [str(fleet.status("sql")), str(kubectl.get("events")), fleet.operator.log.read_text()]
+    assert not any(HIDDEN in text for text in told)
 
 
 def test_a_name_passes_to_the_next_object_when_its_owner_goes(fleet, kubectl, oracles):
