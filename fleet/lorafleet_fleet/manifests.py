@@ -4,24 +4,44 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from lorafleet_adapters.reading.text import decode
 from lorafleet_adapters.refusal import printable
+from lorafleet_fleet import documents
+from lorafleet_fleet.documents import Document, Mistake
 from lorafleet_fleet.resource import GROUP, KIND, Spec
 from lorafleet_fleet.web import describe_problem
+
+M = TypeVar("M", bound=BaseModel)
+Place = tuple[str | int, ...]
+
+_FOR_A_CLUSTER = {
+    *("namespace", "labels", "generateName", "finalizers", "ownerReferences", "managedFields"),
+    *("uid", "generation", "resourceVersion", "selfLink", "creationTimestamp"),
+    *("deletionTimestamp", "deletionGracePeriodSeconds"),
+}
 
 
 class ManifestError(Exception):
     pass
 
 
-class Metadata(BaseModel):
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Metadata(_Strict):
     name: str = Field(max_length=253)
     annotations: dict[str, str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_only_a_cluster_uses(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if name not in _FOR_A_CLUSTER}
 
     @field_validator("name")
     @classmethod
@@ -31,14 +51,24 @@ class Metadata(BaseModel):
         return name
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Manifest(_Strict):
     api_version: Literal["lorafleet.dev/v1alpha1"] = Field(alias="apiVersion")
     kind: Literal["LoraAdapter"]
     metadata: Metadata
     spec: Spec
     status: object = None  # as `kubectl get -o yaml` leaves it
+
+
+class _Secret(_Strict):
+    api_version: object = Field(default=None, alias="apiVersion")
+    kind: str
+    metadata: Metadata
+    # Text only, or YAML would make 83 of the password 0123.
+    data: dict[str, str] = {}
+    string_data: dict[str, str] = Field(default={}, alias="stringData")
+    type: object = None
+    immutable: object = None
+    sops: object = None  # an encrypted one may share the folder
 
 
 @dataclass(frozen=True)
@@ -47,59 +77,58 @@ class ManifestFile:
     secrets: dict[str, dict[str, Any]]  # by name, and decoded only if a source names them
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML lets a repeated key win, so a forgotten `---` would lose a whole object."""
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"{key.value!r} is given twice (is a --- missing?)"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        # The API server takes a field left empty as absent.
-        return {k: v for k, v in super().construct_mapping(node, deep).items() if v is not None}
-
-
-# Kubernetes reads an unquoted date as text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
 def is_manifest_file(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
 def read_file(path: Path) -> ManifestFile:
     """Objects of other kinds, which may share the folder, are passed over."""
-    line = 1
+    file = ManifestFile([], {})
     try:
-        loader, file = _Loader(decode(path.read_bytes())), ManifestFile([], {})
-        while loader.check_node() and (node := loader.get_node()):
-            line = node.start_mark.line + 1
-            for document in _ours(loader.construct_document(node)):
-                if document.get("kind") != "Secret":
-                    manifest = Manifest.model_validate(document, by_alias=True, by_name=False)
-                    file.manifests.append(manifest)
-                elif isinstance(metadata := document.get("metadata"), dict):
-                    file.secrets[str(metadata.get("name"))] = document
-        return file
-    except ValidationError as error:
-        problem = f"in the object at line {line}, {describe_problem(error.errors())}"
-    except yaml.MarkedYAMLError as error:
-        problem = f"line {error.problem_mark.line + 1 if error.problem_mark else line}: "
-        problem += str(error.problem)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        problem = str(error)
-    raise ManifestError(printable(f"{path}: {problem}"))
+        for document in documents.read(path.read_bytes()):
+            for place, body in _ours(document, (), document.value):
+                if body.get("kind") == "Secret":
+                    secret = _validated(_Secret, document, place, body)
+                    file.secrets[secret.metadata.name] = secret.model_dump(by_alias=True)
+                else:
+                    file.manifests.append(_validated(Manifest, document, place, body))
+    except (Mistake, OSError, ValueError, RecursionError) as error:
+        raise ManifestError(printable(f"{path}: {error}")) from None
+    return file
 
 
-def _ours(document: object) -> Iterator[dict[str, Any]]:
-    if document is None:
+def _ours(document: Document, place: Place, body: object) -> Iterator[tuple[Place, dict[str, Any]]]:
+    if body is None:
         return
-    if not isinstance(document, dict):
-        raise ValueError("it does not hold a Kubernetes object")
-    kind, group = str(document.get("kind") or ""), str(document.get("apiVersion"))
-    if kind.endswith("List") and isinstance(document.get("items"), list):
-        for item in document["items"]:
-            yield from _ours(item)
-    elif kind in ("", "Secret") or kind.lower() == KIND.lower() or group.startswith(GROUP):
-        yield document
+    if not isinstance(body, dict):
+        raise document.mistake(place, "it does not hold a Kubernetes object")
+    kind, group = str(body.get("kind") or ""), str(body.get("apiVersion"))
+    if kind in ("List", f"{KIND}List", "SecretList"):
+        if not isinstance(items := body.get("items"), list):
+            raise document.mistake(place, f"a {kind} needs a list as its items")
+        for number, item in enumerate(items):
+            yield from _ours(document, (*place, "items", number), item)
+    # A kind that is absent or cut short is taken for ours, so that it is reported.
+    elif kind == "Secret" or KIND.lower().startswith(kind.lower()) or group.startswith(GROUP):
+        yield place, body
+
+
+def _validated(model: type[M], document: Document, place: Place, body: dict[str, Any]) -> M:
+    """The API server takes a field left empty as absent, unless there is no such field."""
+    try:
+        model.model_validate(body, by_alias=True, by_name=False)
+        errors = []
+    except ValidationError as error:
+        errors = [one for one in error.errors() if one["type"] == "extra_forbidden"]
+    if not errors:
+        try:
+            return model.model_validate(_without_nulls(body), by_alias=True, by_name=False)
+        except ValidationError as error:
+            errors = error.errors()
+    raise document.mistake((*place, *errors[0]["loc"]), describe_problem(errors[:1]))
+
+
+def _without_nulls(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -34,6 +34,15 @@ def test_every_line_is_accepted_the_first_is_sent_and_the_file_can_be_rotated(tm
     assert (status(token, "new"), status(token, "")) == (200, 401)
 
 
+@pytest.mark.parametrize("line", [b"# hunter2", b"hunter2\xe9", b"hunter2\0\0"])
+def test_a_line_that_is_no_token_is_named_once_and_the_last_tokens_hold(tmp_path, caplog, line):
+    (file := tmp_path / "token").write_bytes(b"\xef\xbb\xbfold\n\xef\xbb\xbfolder")
+    token = AdminToken(file, "127.0.0.1")
+    file.write_bytes(b"new\r\n" + line)
+    assert [status(token, sent) for sent in ("old", "older", "new")] == [200, 200, 401]
+    assert caplog.text.count("line 2 is not one token") == 1 and "hunter2" not in caplog.text
+
+
 def test_an_empty_token_file_stops_the_start(tmp_path):
     (tmp_path / "token").write_text("\n")
     with pytest.raises(web.StartupError, match="one token"):

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import logging
+import re
 from pathlib import Path
 
 from fastapi import Request
@@ -54,19 +55,27 @@ class AdminToken:
         try:
             if self._file:
                 self._read(self._file)
-        except (OSError, ValueError):
-            pass  # in mid-rotation the file may be absent or empty, and the last tokens hold
+        except OSError:
+            pass  # in mid-rotation the file may be absent
+        except ValueError as error:
+            log.warning("%s cannot be used, so the last tokens hold: %s.", self._file, error)
         return self._tokens
 
     def _read(self, file: Path) -> None:
         status = file.stat()
         stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
         if stamp != self._stamp:
-            self._stamp, self._tokens = stamp, parse_tokens(file.read_bytes())
+            data = file.read_bytes()
+            self._stamp = stamp  # first, so that a mistake is logged once
+            self._tokens = parse_tokens(data)
 
 
 def parse_tokens(data: bytes) -> list[str]:
-    tokens = [token for line in decode(data).splitlines() if (token := line.strip())]
-    if not tokens or not all(token.isascii() and token.isprintable() for token in tokens):
-        raise ValueError("it must hold one token of printable ASCII on each line")
+    # Files that were joined keep their BOMs. A space most likely means a comment.
+    lines = [line.lstrip("\ufeff").strip() for line in decode(data, "replace").splitlines()]
+    for number, line in enumerate(lines, 1):
+        if not re.fullmatch("[!-~]*", line):
+            raise ValueError(f"line {number} is not one token of printable ASCII with no spaces")
+    if not (tokens := list(filter(None, lines))):
+        raise ValueError("it is empty, and must hold one token on each line")
     return tokens
