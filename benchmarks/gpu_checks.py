@@ -163,7 +163,6 @@ def one_wait_per_step(rig, asked, adapters):
     waits = [
         f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
     ]
-    waits = [place for place in waits if "residency.py" not in place]  # which is before a step
     assert len(waits) == 3, f"three steps waited for the GPU at {waits}"
 
 

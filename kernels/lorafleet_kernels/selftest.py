@@ -60,7 +60,8 @@ class SelfTest:
         if self.kernels.device.type == "cuda":  # which has other kernels for these sizes
             self.four_bit(70, out_features=67, in_features=72, group_size=32)
             self.lora(1040, (272, 48), [(16, 70), (8, 8)], [(1, 0), (2, None), (3, 1)])
-            self.attention(heads, kv_heads, head_dim, [(700, 1), (9, 70)], Scoring(head_dim**-0.5))
+            for span in ((700, 1), (9, 70)):  # apart, or the prompt's larger values hide errors
+                self.attention(heads, kv_heads, head_dim, [span], Scoring(head_dim**-0.5))
 
     def linear(self, tokens: int, out_features: int, in_features: int, bias: bool) -> None:
         x, weight = self._random(tokens, in_features), self._random(out_features, in_features)

@@ -13,6 +13,7 @@ from lorafleet_adapters.base import Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 from lorafleet_adapters.shapes import check_shapes
+from lorafleet_kernels.transfer import beside_steps
 from lorafleet_server.models.artifact_file import ArtifactFile
 from lorafleet_server.models.change import SQUARES, Base, Change, adapted_shape
 from lorafleet_server.models.decoder import Decoder
@@ -68,21 +69,22 @@ def read_layout(path: Path, decoder: Decoder) -> Layout:
     header, weights, kernels = layout.header, decoder.weights, decoder.kernels
     _check(header, decoder)
     file = ArtifactFile(path, header)
-    for module, shapes in header.shapes.items():
-        if module in weights.gains:
-            gain = own_gain(layout.parts(file, module), decoder)
-            sizes = {} if gain.equal(weights.gains[module]) else {Piece.GAIN: gain.nbytes}
-        else:
-            if REPLACE in shapes or ROWS in shapes:
-                change = change_of(module, layout.parts(file, module), header, decoder)
-                if len(ids := change.own_rows(kernels.dtype)):
-                    layout.own_rows[module] = ids
-            if artifact.MAGNITUDE in shapes and layout.shard and layout.shard.inputs(module):
-                change = change_of(module, layout.parts(file, module), header, decoder)
-                layout.squares[module] = change.squares().cpu()
-            sizes = _bytes_of(module, layout, decoder)
-        for piece, size in sizes.items():
-            layout.sizes[module, piece] = -(-size // kernels.dtype.itemsize)
+    with beside_steps(kernels.device):
+        for module, shapes in header.shapes.items():
+            if module in weights.gains:
+                gain = own_gain(layout.parts(file, module), decoder)
+                sizes = {} if gain.equal(weights.gains[module]) else {Piece.GAIN: gain.nbytes}
+            else:
+                if REPLACE in shapes or ROWS in shapes:
+                    change = change_of(module, layout.parts(file, module), header, decoder)
+                    if len(ids := change.own_rows(kernels.dtype)):
+                        layout.own_rows[module] = ids
+                if artifact.MAGNITUDE in shapes and layout.shard and layout.shard.inputs(module):
+                    change = change_of(module, layout.parts(file, module), header, decoder)
+                    layout.squares[module] = change.squares().cpu()
+                sizes = _bytes_of(module, layout, decoder)
+            for piece, size in sizes.items():
+                layout.sizes[module, piece] = -(-size // kernels.dtype.itemsize)
     return layout
 
 

@@ -12,6 +12,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.store import is_intact
 from lorafleet_kernels.memory import lasting
 from lorafleet_kernels.tables import LoraWeights
+from lorafleet_kernels.transfer import staged
 from lorafleet_server.engine import bind
 from lorafleet_server.engine.arena import Arena, paged
 from lorafleet_server.engine.layout import Layout, read_layout
@@ -100,9 +101,9 @@ class Residency:
         """For a held adapter. Raises what its load raised."""
         resident = self.residents[digest]
         if resident.bound.done() and not resident.in_tables:
-            bound = resident.bound.result()
-            self.weights.places[resident.slot] = bound.places
-            self.weights.scales[resident.slot] = bound.scales
+            bound, tables = resident.bound.result(), self.weights
+            for table, row in ((tables.places, bound.places), (tables.scales, bound.scales)):
+                table[resident.slot].copy_(staged(row, table.device), non_blocking=True)
             resident.in_tables = True
         return resident.in_tables
 

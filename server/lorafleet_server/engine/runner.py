@@ -56,6 +56,8 @@ class Runner:
         ]
         spans = [(s.computed, count, s.blocks) for s, count in batch.items()]
         logits = self._forward(Work(rows, spans, self._group(batch), kept, self._group(wanted)))
+        if logits.is_cuda and any(s.lacks_mask for s in wanted):
+            torch.cuda.current_stream().synchronize()  # the masks come while the GPU works
         tokens: dict[Sequence, Token | None] = {}
         last_rows = {}
         for (sequence, count), end in zip(
