@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import uvicorn
@@ -90,7 +90,7 @@ def _with_bounded_bodies(app: ASGIApp) -> ASGIApp:
     return bounded
 
 
-def create_app(title: str) -> FastAPI:
+def create_app(title: str, check_health: Callable[[], None] = lambda: None) -> FastAPI:
     app = FastAPI(title=title, docs_url=None, redoc_url=None)
     app.add_middleware(_with_bounded_bodies)
 
@@ -118,6 +118,7 @@ def create_app(title: str) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
+        check_health()
         return {"status": "ok"}
 
     return app

@@ -63,6 +63,9 @@ def serve(
     distributed_timeout_seconds: Annotated[
         int, count("With several ranks, how long one may be silent, or a step may take.")
     ] = 120,
+    step_timeout_seconds: Annotated[
+        int, count("How long a step may take before /health and /ready fail.")
+    ] = 300,
     threads: Annotated[int | None, count("[default: the cores that it may use]")] = None,
     api_keys: options.ApiKeys = None,
     admin_token_file: options.TokenFile = None,
@@ -99,6 +102,7 @@ def serve(
                 port=port,
                 admin_token_file=admin_token_file,
                 handover_seconds=handover_seconds,
+                step_timeout_seconds=step_timeout_seconds,
                 adapter_disk_bytes=adapter_disk_bytes,
                 door=DoorSettings(api_keys=api_keys or (), access_log=access_log),
                 engine=EngineSettings(

@@ -4,13 +4,10 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
-import socket
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
@@ -30,6 +27,7 @@ from lorafleet_server.api.load_routes import load_routes
 from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.metrics import PodMetrics
 from lorafleet_server.api.openai_routes import openai_routes
+from lorafleet_server.api.serving import pod_name, serve_while
 from lorafleet_server.api.token_routes import token_routes
 from lorafleet_server.description import describe
 from lorafleet_server.engine import wire
@@ -60,6 +58,7 @@ class PodSettings:
     port: int
     admin_token_file: Path | None
     handover_seconds: float
+    step_timeout_seconds: float
     adapter_disk_bytes: int | None
     door: DoorSettings
     engine: EngineSettings
@@ -90,15 +89,17 @@ async def run(settings: PodSettings) -> None:
         )
         refused = await _load_modules(holdings, pipeline, settings.lora_modules)
 
+        def check_engine() -> None:
+            if (seconds := engine.silent_seconds()) > settings.step_timeout_seconds:
+                message = f"The engine has not ended a step in {seconds:.0f} s."
+                raise web.ApiError(503, "engine_stuck", message)
+
         metrics = PodMetrics(engine, holdings, settings.engine.max_num_seqs)
-        app, generator = (
-            web.create_app("lorafleet pod"),
-            Generator(engine, loader, holdings, metrics),
-        )
+        generator = Generator(engine, loader, holdings, metrics)
+        app = web.create_app("lorafleet pod", check_engine)
         offer_metrics(app, metrics.registry, metrics.gauges)
         app.add_middleware(Door, settings.door, token)
-        pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
-        app.include_router(openai_routes(generator, pod_name, refused))
+        app.include_router(openai_routes(generator, pod_name(), refused))
         app.include_router(token_routes(generator))
         app.include_router(load_routes(holdings, pipeline, token))
         admin = admin_routes(holdings, token)
@@ -111,15 +112,10 @@ async def run(settings: PodSettings) -> None:
 
         @app.get("/ready")
         async def ready() -> dict[str, str]:
+            check_engine()
             return {"status": "ok"}  # it listens only once its base is loaded
 
-        async with web.serving(app, listener) as url:
-            log.info("Serving %s at %s.", base.served_name, url)
-            try:
-                await asyncio.shield(listening)  # requests that are draining still need it
-            except asyncio.CancelledError:
-                await holdings.hand_over(settings.handover_seconds)
-                raise
+        await serve_while(listening, app, listener, holdings, settings.handover_seconds)
         raise web.StartupError("the engine's process has stopped, so this pod cannot answer.")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -306,6 +307,20 @@ def test_a_copy_that_rots_on_disk_is_given_up_and_never_answers(base, adapters, 
         assert (reply.status_code, reply.json()["error"]["code"]) == (503, "DigestMismatch")
         assert pod.models() == {"base", "b"}
         assert load(pod, "a", adapters["rank65"]).is_success and complete(pod, model="a").choices
+
+
+def test_a_stuck_engine_fails_liveness_and_an_idle_one_does_not(base, tmp_path):
+    with serve(base, tmp_path, "--step-timeout-seconds", 1) as pod:
+        (engine,) = psutil.Process(pod.wait_ready().popen.pid).children()
+        time.sleep(1.2)
+        assert pod.http.get("/health").is_success
+        engine.suspend()
+        try:
+            eventually(lambda: pod.http.get("/health").status_code == 503)
+            assert pod.http.get("/ready").json()["error"]["code"] == "engine_stuck"
+        finally:
+            engine.resume()
+        eventually(lambda: pod.http.get("/health").is_success)
 
 
 def test_a_pod_whose_engine_dies_says_so_and_exits(base, tmp_path):

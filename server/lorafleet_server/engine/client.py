@@ -6,6 +6,7 @@ import itertools
 import pickle
 import socket
 import sys
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,19 @@ class EngineClient:
         self._reader = reader
         self._writer = writer
         self._ids = itertools.count()
+        self._asked: float | None = None  # for a sign of life, which has not come
         self._streams: dict[int, asyncio.Queue[Output | Failure]] = {}
 
     @property
     def has_stopped(self) -> bool:
         return self._writer.is_closing()
+
+    def silent_seconds(self) -> float:
+        """Asks for a step, which even an idle engine reports, and says how long one is overdue."""
+        if self._asked is None:
+            self._asked = time.monotonic()
+            self._call()
+        return time.monotonic() - self._asked
 
     async def start(self, start: wire.Start) -> None:
         self._writer.write(wire.frame(start))
@@ -50,7 +59,7 @@ class EngineClient:
     async def listen(self) -> None:
         """Hands outputs to their requests. It ends only when the engine does."""
         while stepped := await self._receive():
-            self.stats = stepped.stats
+            self.stats, self._asked = stepped.stats, None
             if stepped.in_memory is not None:
                 self.in_memory = stepped.in_memory
             for output in stepped.outputs:

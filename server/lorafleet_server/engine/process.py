@@ -1,6 +1,7 @@
 """The engine's own process, so that tokenising and JSON never hold its GIL.
 
 It is sent (method of `Engine`, arguments) pairs, and sends one message for each step.
+An empty message only wakes it.
 """
 
 import gc

@@ -2,13 +2,9 @@
 
 import asyncio
 import contextlib
-import logging
-import os
-import socket
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 from lorafleet_adapters.store import Store
 from lorafleet_fleet import web
@@ -17,12 +13,11 @@ from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.door import Door, DoorSettings
 from lorafleet_server.api.admin_routes import admin_routes
 from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.api.serving import pod_name, serve_while
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.forward import Forwarder, engine_gone
 from lorafleet_server.sidecar.loader import VllmLoader
 from lorafleet_server.sidecar.watch import meet, watch
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +55,7 @@ async def run(settings: SidecarSettings) -> None:
 
         app = web.create_app("lorafleet sidecar")
         app.add_middleware(Door, settings.door, token)
-        pod_name = quote(os.environ.get("POD_NAME") or socket.gethostname())
-        app.include_router(Forwarder(vllm, loader, holdings).routes(pod_name))
+        app.include_router(Forwarder(vllm, loader, holdings).routes(pod_name()))
         app.include_router(admin_routes(holdings, token))
 
         @app.get("/ready")
@@ -70,10 +64,4 @@ async def run(settings: SidecarSettings) -> None:
                 raise engine_gone("it is not ready")
             return {"status": "ok"}
 
-        async with web.serving(app, listener) as url:
-            log.info("Serving %s at %s.", base.served_name, url)
-            try:
-                await asyncio.shield(watching)  # requests that are draining still need it
-            except asyncio.CancelledError:
-                await holdings.hand_over(settings.handover_seconds)
-                raise
+        await serve_while(watching, app, listener, holdings, settings.handover_seconds)

@@ -1,0 +1,35 @@
+"""How a pod serves and leaves, with our engine or beside vLLM."""
+
+import asyncio
+import logging
+import os
+import socket
+from urllib.parse import quote
+
+from fastapi import FastAPI
+
+from lorafleet_fleet import web
+from lorafleet_server.api.holdings import Holdings
+
+log = logging.getLogger(__name__)
+
+
+def pod_name() -> str:
+    """Fit for a header."""
+    return quote(os.environ.get("POD_NAME") or socket.gethostname())
+
+
+async def serve_while(
+    engine: asyncio.Task[None],
+    app: FastAPI,
+    listener: socket.socket,
+    holdings: Holdings,
+    handover_seconds: float,
+) -> None:
+    async with web.serving(app, listener) as url:
+        log.info("Serving %s at %s.", holdings.base.served_name, url)
+        try:
+            await asyncio.shield(engine)  # requests that are draining still need it
+        except asyncio.CancelledError:
+            await holdings.hand_over(handover_seconds)
+            raise
