@@ -25,10 +25,12 @@ def lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
         pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:  # torch's own failure is a RuntimeError
         raise RuntimeError(f"cannot allocate {size:,} bytes of memory: {error}") from None
-    with contextlib.suppress(OSError):  # a kernel that was built without them
-        pages.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(pages, dtype=torch.uint8)
-    return whole[-whole.data_ptr() % _HUGE_PAGE :][:size].view(dtype).view(shape)
+    skip = -whole.data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel that was built without them
+        # Not the tail, or a cache of many small tensors would take twice its budget.
+        pages.madvise(mmap.MADV_HUGEPAGE, skip, size - size % _HUGE_PAGE)
+    return whole[skip:][:size].view(dtype).view(shape)
 
 
 class Slabs:

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -24,3 +25,10 @@ def test_copies_in_slabs_are_aligned_and_never_overlap(monkeypatch):
     copies = [slabs.copy(tensor) for tensor in given]
     assert all(map(torch.equal, given, copies))
     assert all(copy.data_ptr() % 64 == 0 for copy in copies)
+
+
+def test_huge_pages_take_no_more_than_the_tensors_do():
+    size, process = (2 << 20) + 4096, psutil.Process()
+    before = process.memory_info().rss
+    held = [memory.lasting((size,), torch.uint8, CPU).fill_(1) for _ in range(30)]
+    assert process.memory_info().rss - before < 1.3 * size * len(held)

@@ -219,6 +219,19 @@ def test_a_missing_file_or_an_unload_fails_its_requests_and_not_the_engine(base,
     assert driver.holds_nothing() and driver.engine.adapters.used_bytes == 0
 
 
+@pytest.mark.parametrize("added_again", [False, True])
+def test_a_file_that_was_verified_once_is_checked_at_later_loads(base, triplets, added_again):
+    driver = with_room_for(1, base, triplets[0])
+    first, second = map(driver.add, triplets[:2])
+    path = triplets[0].with_suffix(".artifact")
+    for _ in range(1 + added_again):
+        driver.engine.add_adapter(driver.digests[first], path, None, verified=True)
+        assert driver.ask(TEXT, first).error is None
+    driver.ask(TEXT, second)
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    assert driver.ask(TEXT, first).error.reason == Reason.DIGEST_MISMATCH
+
+
 def test_a_step_that_runs_out_of_memory_fails_its_requests_and_not_the_engine(base, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("out of memory")

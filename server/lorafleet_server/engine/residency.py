@@ -60,7 +60,7 @@ class Residency:
     def add(self, digest: str, path: Path, verified: bool = False) -> None:
         """A `verified` file is not hashed again for its first load."""
         self._paths[digest] = path
-        if verified:
+        if verified and digest not in self.residents and digest not in self._layouts:
             self._verified.add(digest)
 
     def remove(self, digest: str) -> None:

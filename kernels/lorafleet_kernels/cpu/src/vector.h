@@ -65,8 +65,6 @@ INLINE Words load_bits(const Half* from) {
   // GCC splits the generic conversion in two halves.
 #if defined(__AVX512F__)
   return (Words)_mm512_cvtepu16_epi32(read_as<__m256i>(from));
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32(read_as<__m128i>(from));
 #else
   return __builtin_convertvector(read_as<Shorts>(from), Words);
 #endif
