@@ -86,6 +86,7 @@ def _against_the_base(folder, config, model, requests, prompt_tokens):
     machine = limit.Machine()
     print(f"{requests} prompts of {prompt_tokens} at once, in output tokens a second:")
     with engines.lorafleet(folder, names=names, model=model) as engine:
+        load.send(engine, workload.calls(names, requests, 0, 2, 16), requests)  # warm-up
         for label, models, adapters in (("The base", ["base"], 0), ("Distinct", names, requests)):
             most = machine.limit(config, adapters, requests, prompt_tokens, attention=True)
             calls = workload.calls(models, requests, 1, prompt_tokens=prompt_tokens)
