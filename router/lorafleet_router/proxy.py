@@ -6,7 +6,8 @@ import json
 import re
 import time
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import aiohttp
 from fastapi import Response
@@ -27,6 +28,24 @@ _TRY_ANOTHER = (421, 503)  # the pod no longer holds the digest, or its engine h
 _LOST = (aiohttp.ClientError, TimeoutError)
 _ERROR_EVENT = re.compile(rb'^data: ({\s*"error".*)', re.MULTILINE)
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
+
+
+@dataclass(frozen=True)
+class _PodError:
+    code: object
+    message: str
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        try:
+            error = dict(json.loads(data)["error"])
+        except (ValueError, KeyError, TypeError):
+            error = {}
+        return cls(error.get("code"), str(error.get("message") or repr(data[:200])))
+
+    def record(self, entry: ledger.Entry) -> None:
+        entry.outcome = ledger.ENGINE_ERROR if self.code == "engine_error" else ledger.FAILED
+        entry.message = self.message
 
 
 class Proxy:
@@ -75,19 +94,19 @@ class Proxy:
                 streamed = reply.content_type == EventStream.media_type
                 body = b"" if streamed else await reply.read()
             if reply.status in _TRY_ANOTHER:
-                raise aiohttp.ClientError(_error_in(body)[1])
+                raise aiohttp.ClientError(_PodError.read(body).message)
             headers = {
                 h: reply.headers[h] for h in (DIGEST_HEADER, POD_HEADER) if h in reply.headers
             }
             if streamed:
                 events = _relay(reply, pod, directory, entry, stack.pop_all())
                 return EventStream(await anext(events), events, headers)
+            entry.outcome = ledger.OK if reply.status < 400 else ledger.REFUSED
             if reply.status >= 400:
-                logs.note(error=_error_of(body).get("code"))
-            if reply.status >= 500:
-                entry.outcome, entry.message = _error_in(body)
-            else:
-                entry.outcome = ledger.OK if reply.status < 400 else ledger.REFUSED
+                error = _PodError.read(body)
+                logs.note(error=error.code)
+                if reply.status >= 500:
+                    error.record(entry)
             return Response(body, reply.status, headers, reply.content_type)
 
 
@@ -110,7 +129,7 @@ async def _relay(
                     continue
                 entry.first_byte = entry.first_byte or time.monotonic()
                 if error := _ERROR_EVENT.search(events):
-                    entry.outcome, entry.message = _error_in(error[1])
+                    _PodError.read(error[1]).record(entry)
                 elif events.endswith(b"data: [DONE]") and not entry.message:
                     entry.outcome = ledger.OK  # now, since a client may leave once it has this
                 yield events + end
@@ -133,17 +152,3 @@ def _noting_a_loss(entry: ledger.Entry) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     return str(error) or "it has stopped answering"
-
-
-def _error_in(data: bytes) -> tuple[str, str]:
-    """The outcome and the message of a pod's error."""
-    error = _error_of(data)
-    outcome = ledger.ENGINE_ERROR if error.get("code") == "engine_error" else ledger.FAILED
-    return outcome, str(error.get("message") or repr(data[:200]))
-
-
-def _error_of(data: bytes) -> dict[str, object]:
-    try:
-        return dict(json.loads(data)["error"])
-    except (ValueError, KeyError, TypeError):
-        return {}
