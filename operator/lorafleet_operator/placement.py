@@ -33,9 +33,12 @@ class Unload:
     digest: str
 
 
+Move = Load | Unload
+
+
 def place(
-    wanted: Sequence[Wanted], pods: Mapping[Member, Inventory], begun: Collection[Load | Unload]
-) -> tuple[list[Load | Unload], set[str]]:
+    wanted: Sequence[Wanted], pods: Mapping[Member, Inventory], begun: Collection[Move]
+) -> tuple[list[Move], set[str]]:
     """The fewest moves that give each digest its replicas, and the digests that found no room."""
     free = {pod: inventory.free_bytes for pod, inventory in pods.items()}
     counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
@@ -45,7 +48,7 @@ def place(
             free[move.pod] -= by_digest[move.digest].size_bytes
             counts[move.pod] += 1
 
-    moves: list[Load | Unload] = []
+    moves: list[Move] = []
     no_room = set()
     for item in wanted:
         digest = item.digest

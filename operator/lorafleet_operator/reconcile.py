@@ -81,7 +81,9 @@ class Reconciler:
         members = self._cluster.members.values()
         routers = {m: self._routers.reports.get(m) for m in members if m.pool is None}
         routed = {r for names in self._routers.reports.values() for r in names.in_use()}
-        troubles = self._mover.converge(claims, by_name, routed if all(routers.values()) else None)
+        troubles = self._mover.converge(
+            claims, by_name, holders, routed if all(routers.values()) else None
+        )
 
         world = World(
             by_name, routers, troubles, self._overdue(claims, by_name), self._targets.unchecked
