@@ -75,6 +75,8 @@ router:
   env: []
 
 operator:
+  # One acts, and the rest stand by. Several need a store other than the chart's own claim.
+  replicas: 1
   # Volume sources by name. A manifest reads from one as ./volumes/NAME/path.
   volumes: {}
   store:

@@ -31,6 +31,7 @@ T = TypeVar("T")
 Body = Mapping[str, Any]
 
 _DEFAULT_PORT = 8000
+_LEASE_API = "coordination.k8s.io/v1"
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 60
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -128,6 +129,8 @@ class KubeCluster(Cluster):
         self._core: Any = kubernetes.client.CoreV1Api()
         self._custom: Any = kubernetes.client.CustomObjectsApi()
         self._where = (resource.GROUP, resource.VERSION, self.namespace, resource.PLURAL)
+        self._leases = (*_LEASE_API.split("/"), self.namespace, "leases")
+        self._listing = asyncio.Lock()
         self._mirrors: dict[str, Mirror[Any]] = {
             resource.PLURAL: Mirror(self.adapters, parse_adapter),
             "pods": Mirror(self.members, parse_member),
@@ -140,12 +143,18 @@ class KubeCluster(Cluster):
     async def relist(self) -> None:
         """For a process that gets its events from elsewhere. Runs until cancelled."""
         while True:
+            await self.catch_up()
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def catch_up(self) -> None:
+        """Returns once the mirror has all that happened before the call, whatever its watch has."""
+        while True:
             try:
                 for plural in self._mirrors:
-                    self._on_list(
-                        plural, await in_own_thread(functools.partial(self._list, plural))
-                    )
-                await asyncio.sleep(_WATCH_SECONDS)
+                    async with self._listing:  # or an older list could be laid over a newer
+                        listing = await in_own_thread(functools.partial(self._list, plural))
+                        self._on_list(plural, listing)
+                return
             except Exception as error:  # the client raises its transport's errors as they are
                 _log_failure(plural, error)
                 await asyncio.sleep(2)
@@ -214,6 +223,33 @@ class KubeCluster(Cluster):
             raise Refusal(Reason.SOURCE_UNAVAILABLE, message) from None
         return secret_keys(name, body)
 
+    async def read_lease(self, name: str) -> Body | None:
+        try:
+            return await self._ask(self._custom.get_namespaced_custom_object, *self._leases, name)
+        except ApiException as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def write_lease(self, lease: Body) -> bool:
+        """False, and no write, if another has made or changed it since it was read."""
+        body, api = {**lease, "apiVersion": _LEASE_API, "kind": "Lease"}, self._custom
+        try:
+            if "resourceVersion" in lease["metadata"]:
+                name = lease["metadata"]["name"]
+                await self._ask(api.replace_namespaced_custom_object, *self._leases, name, body)
+            else:
+                await self._ask(api.create_namespaced_custom_object, *self._leases, body)
+        except ApiException as error:
+            if error.status == 409:
+                return False
+            raise
+        return True
+
+    async def _ask(self, call: Callable[..., Body], *arguments: object) -> Body:
+        """In a thread of its own, so that it never queues behind writes of status."""
+        return await in_own_thread(lambda: call(*arguments, _request_timeout=_REQUEST_SECONDS))
+
     def _on_list(self, plural: str, listing: Body) -> None:
         self._mirrors[plural].apply_list(listing)
         self.listed = all(mirror.listed_at for mirror in self._mirrors.values())
@@ -262,6 +298,11 @@ def log_in(namespace: str | None) -> str:
         raise StartupError(message) from error
     _, current = kubernetes.config.list_kube_config_contexts()
     return namespace or str(current["context"].get("namespace", "default"))
+
+
+def cause_of(error: Exception) -> str:
+    """Without an API error's body, which may quote what was sent."""
+    return str(getattr(error, "reason", None) or type(error).__name__)
 
 
 def _log_failure(plural: str, error: Exception) -> None:

@@ -3,8 +3,11 @@
 import contextlib
 import socket
 import tempfile
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from prometheus_client.core import Metric
 
 from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.pipeline import Pipeline
@@ -33,8 +36,13 @@ class OperatorSettings:
     advertise_url: str | None = None
 
 
-async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorSettings) -> None:
-    """Runs until it is cancelled."""
+async def operate(
+    cluster: Cluster,
+    listener: socket.socket,
+    settings: OperatorSettings,
+    lead: Callable[[Callable[[], Awaitable[None]]], Awaitable[None]] = lambda work: work(),
+) -> None:
+    """Runs until it is cancelled. `lead` runs the reconciler whenever this operator may act."""
     address = listener.getsockname()[0]
     if address in ("0.0.0.0", "::") and not settings.advertise_url:
         message = f"pods cannot reach the operator at {address}. Give its --advertise-url."
@@ -50,19 +58,43 @@ async def operate(cluster: Cluster, listener: socket.socket, settings: OperatorS
         app, routes = web.create_app("lorafleet operator"), admin_router(token)
         offer_artifacts(routes, pipeline.store)
         app.include_router(routes)
-        offer_metrics(app, metrics.registry, lambda: metrics.of_objects(cluster.adapters.values()))
+        acting = False
+
+        async def gauges() -> list[Metric]:
+            # A standby has none, or sums would count each object twice.
+            return await metrics.of_objects(cluster.adapters.values()) if acting else []
+
+        offer_metrics(app, metrics.registry, gauges)
         admin = await stack.enter_async_context(admin_client(token))
         secrets = Secrets(cluster, settings.default_secret)
-        keeper: Keeper
-        try:
-            if settings.store and in_bucket:
-                bucket = Bucket(settings.store, secrets.defaults)
-                keeper = BucketKeeper(bucket, pipeline.store, admin, cluster.changes)
-            else:
-                keeper = FolderKeeper(pipeline.store, admin, cluster.changes)
-        except (ValueError, OSError) as error:
-            raise web.StartupError(f"cannot use that --store: {error}") from error
+        with _store_faults():
+            bucket = Bucket(settings.store or "", secrets.defaults) if in_bucket else None
         url = await stack.enter_async_context(web.serving(app, listener))
         url = (settings.advertise_url or url).rstrip("/")
-        supply = Supply(pipeline, keeper, secrets, admin, settings.local_root, url, settings.guard)
-        await Reconciler(cluster, admin, supply).run()
+
+        async def act() -> None:
+            nonlocal acting
+            keeper: Keeper
+            with _store_faults():  # only now, since a standby may share the store
+                if bucket:
+                    keeper = BucketKeeper(bucket, pipeline.store, admin, cluster.changes)
+                else:
+                    keeper = FolderKeeper(pipeline.store, admin, cluster.changes)
+            supply = Supply(
+                pipeline, keeper, secrets, admin, settings.local_root, url, settings.guard
+            )
+            acting = True
+            try:
+                await Reconciler(cluster, admin, supply).run()
+            finally:
+                acting = False
+
+        await lead(act)
+
+
+@contextlib.contextmanager
+def _store_faults() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise web.StartupError(f"cannot use that --store: {error}") from error

@@ -17,8 +17,9 @@ import kopf
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet.kube import KubeCluster
 from lorafleet_fleet.resource import GROUP, PLURAL, VERSION
-from lorafleet_fleet.web import first_to_end
+from lorafleet_fleet.web import first_to_end, url_of
 from lorafleet_operator.app import OperatorSettings, operate
+from lorafleet_operator.lease import Lease
 from lorafleet_operator.token import SecretToken
 
 
@@ -78,9 +79,11 @@ async def _run(cluster: KubeCluster, listener: socket.socket, settings: Operator
         # In a thread, since kopf takes the signals and cancels every task of its own loop.
         await in_own_thread(watch)
 
+    # One process at a time listens there, so one that restarts need not wait for its own Lease.
+    lease = Lease(cluster, f"{socket.gethostname()} {url_of(*listener.getsockname()[:2])}")
     try:
         await first_to_end(
-            cluster.relist(), watch_once_listed(), operate(cluster, listener, settings)
+            cluster.relist(), watch_once_listed(), operate(cluster, listener, settings, lease.lead)
         )
     finally:
         stop.set()

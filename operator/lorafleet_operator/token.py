@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import kubernetes
+from kubernetes.client import ApiException
 
 from lorafleet_adapters.threads import in_own_thread
+from lorafleet_fleet.kube import cause_of
 from lorafleet_fleet.web import StartupError
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ class SecretToken:
         except Exception as error:  # the client raises its transport's errors as they are
             raise StartupError(
                 f"cannot take the admin token from the key {KEY!r} of the Secret {self._where[0]}, "
-                f"or make one there: {_cause(error)}. Check the Secret and the Role."
+                f"or make one there: {cause_of(error)}. Check the Secret and the Role."
             ) from None
 
     async def follow(self) -> None:
@@ -42,7 +44,7 @@ class SecretToken:
             try:
                 await in_own_thread(self._refresh)
             except Exception as error:
-                log.warning("The admin token stays as it was: %s", _cause(error))
+                log.warning("The admin token stays as it was: %s", cause_of(error))
 
     def _refresh(self) -> None:
         secret = self._api.read_namespaced_secret(*self._where, _request_timeout=_REQUEST_SECONDS)
@@ -56,14 +58,15 @@ class SecretToken:
                 "metadata": {"resourceVersion": secret.metadata.resource_version},
                 "data": {KEY: base64.b64encode(token).decode()},
             }
-            self._api.patch_namespaced_secret(
-                *self._where, patch, _request_timeout=_REQUEST_SECONDS
-            )
+            try:
+                self._api.patch_namespaced_secret(
+                    *self._where, patch, _request_timeout=_REQUEST_SECONDS
+                )
+            except ApiException as error:
+                if error.status != 409:
+                    raise
+                self._refresh()  # another operator has made one first
+                return
         if token != old:
             self._file.with_suffix(".new").write_bytes(token)
             self._file.with_suffix(".new").replace(self._file)
-
-
-def _cause(error: Exception) -> str:
-    """An API error's body may quote the patch."""
-    return str(getattr(error, "reason", None) or type(error).__name__)

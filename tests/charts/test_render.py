@@ -57,6 +57,7 @@ EVERYTHING = {
         },
     },
     "operator": {
+        "replicas": 2,
         "store": {"existingClaim": "mine"},
         "volumes": {"nfs": {"persistentVolumeClaim": {"claimName": "runs"}}},
     },
@@ -198,6 +199,16 @@ def test_the_operator_takes_the_sources_defaults_and_a_bucket_in_place_of_a_clai
     assert env["SSL_CERT_FILE"] == f"{mounts['ca']}/ca.crt"
 
 
+def test_operators_overlap_in_a_rollout_unless_they_would_contend_for_one_claim():
+    def shape(**operator):
+        objects, name = render({"operator": operator}), "ai-lorafleet-operator"
+        spec = objects["Deployment", name]["spec"]
+        return spec["replicas"], spec["strategy"]["type"], ("PodDisruptionBudget", name) in objects
+
+    assert shape() == (1, "Recreate", False)
+    assert shape(replicas=2, store={"url": "s3://ml/store"}) == (2, "RollingUpdate", True)
+
+
 def test_the_service_monitor_finds_every_pod_and_the_rules_and_dashboard_arrive_whole():
     switches = dict.fromkeys(["serviceMonitor", "alerts", "dashboard"], True)
     objects = render({"monitoring": switches | {"labels": {"release": "kps"}}})
@@ -250,6 +261,7 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
         ({"pools": {"default": {"nodeGroups": {"t4": {"model": "a/b"}}}}}, "t4/model"),
         ({"pools": {"default": {"autoscaling": {"metrics": []}}}}, "maxReplicas"),
         ({"router": {"nodeSelector": {"gpu": True}}}, "string"),
+        ({"operator": {"replicas": 2}}, "operator.store.url"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(values, words):

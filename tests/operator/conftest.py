@@ -22,6 +22,8 @@ ROLES = {
         ["--verb=update", "--resource=loraadapters/status"],
         ["--verb=create", "--resource=events"],
         ["--verb=get", "--resource=secrets"],
+        ["--verb=create", "--resource=leases"],
+        ["--verb=get,update", "--resource=leases", "--resource-name=lorafleet-operator"],
     ],
 }
 
@@ -57,7 +59,8 @@ def running(kubectl, operator_options, base, adapters, tmp_path_factory):
                 kubectl("create", "rolebinding", role, *binding)
             if name in ROLES:
                 kubectl("create", "serviceaccount", name)
-                env["KUBECONFIG"] = str(kubectl.as_service_account(name).config)
+            if (account := arguments[0]) in ROLES:
+                env["KUBECONFIG"] = str(kubectl.as_service_account(account).config)
             command = [*arguments, "--admin-token-file", folder / "token"]
             return stack.enter_context(
                 Server(command, folder / f"{name}.log", host, TOKEN, env=env)
@@ -83,8 +86,18 @@ def running(kubectl, operator_options, base, adapters, tmp_path_factory):
         mounted = [{"name": "admin", "secret": {"secretName": "admin"}}]
         kubectl.add_pod("router", {"lorafleet.dev/router": "true"}, router.wait_ready(), mounted)
         operator.wait_ready("/health")
+
+        def another_operator(name):
+            return start(name, "127.0.0.1", "operator", *options, "--store", folder / name)
+
         yield SimpleNamespace(
-            pods=pods, operator=operator, router=router, hub=hub, volume=volume, folder=folder
+            pods=pods,
+            operator=operator,
+            another_operator=another_operator,
+            router=router,
+            hub=hub,
+            volume=volume,
+            folder=folder,
         )
 
 

@@ -20,6 +20,12 @@ rules: {{- toYaml $watch | nindent 2 }}
   {{- if eq $component "operator" }}
   - {apiGroups: [lorafleet.dev], resources: [loraadapters/status], verbs: [update]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # A rule for `create` cannot name its object.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [lorafleet-operator]
+    verbs: [get, update]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [{{ include "lorafleet.adminSecret" $ | quote }}]

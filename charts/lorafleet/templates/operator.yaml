@@ -3,13 +3,23 @@
 {{- $sources := .Values.sources }}
 {{- $claimed := and $store.persistent (not $store.url) }}
 {{- $selector := include "lorafleet.selector" (list . "operator") }}
+{{- $several := gt (int .Values.operator.replicas) 1 }}
+{{- if and $several $claimed (not $store.existingClaim) }}
+{{- fail "several operators cannot share the chart's volume claim. Set operator.store.url, a ReadWriteMany operator.store.existingClaim, or operator.store.persistent=false." }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "lorafleet.metadata" (list . "operator" "-operator") | nindent 2 }}
 spec:
-  replicas: 1
-  # Two operators must not run at once. Serving does not need one meanwhile.
+  replicas: {{ .Values.operator.replicas }}
+  {{- if and $claimed (not $several) }}
+  # A new pod may not be able to mount the claim beside the old. Serving needs neither meanwhile.
   strategy: {type: Recreate}
+  {{- else }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  {{- end }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -18,6 +28,7 @@ spec:
       annotations: {{ toJson .Values.operator.podAnnotations }}
     spec:
       {{- include "lorafleet.podSpec" (list . .Values.operator) | nindent 6 }}
+      {{- include "lorafleet.spread" $selector | nindent 6 }}
       serviceAccountName: {{ $name }}-operator
       containers:
         - name: operator
@@ -95,6 +106,9 @@ spec:
         {{- range pick $source "persistentVolumeClaim" "csi" "nfs" }}{{ $_ := set . "readOnly" true }}{{ end }}
         - {{ merge (dict "name" (print "source-" $volume)) $source | toJson }}
         {{- end }}
+{{- if $several }}
+{{- include "lorafleet.budget" (list . "operator" "-operator" $selector) }}
+{{- end }}
 {{- if and $claimed (not $store.existingClaim) }}
 ---
 apiVersion: v1
