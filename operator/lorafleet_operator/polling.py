@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from collections.abc import Awaitable, Callable
 
 from lorafleet_adapters.refusal import Refusal
@@ -64,7 +63,7 @@ class Poll:
                 if isinstance(self.taken, str) and warned != refusal.reason:
                     warned = refusal.reason
                     warn(refusal)
-            before, seconds = self.taken, self.note(seen, time.monotonic())
+            before, seconds = self.taken, self.note(seen, asyncio.get_running_loop().time())
             if self.taken != before:
                 changes.notify()
             settling = min(seconds, _SETTLE_SECONDS)

@@ -1,0 +1,78 @@
+"""Orders of events that are too narrow for real processes, each played in the simulation.
+
+Its judge fails a test at any breach of an invariant, so some have no assertion of their own.
+"""
+
+import asyncio
+
+from support.simulation.clock import now
+from support.simulation.fleet import simulate
+from support.simulation.judge import digest_of
+from support.simulation.network import Fate
+
+OLD, NEW = "good old", "good new"
+
+
+def simulated(play):
+    def test(tmp_path):
+        simulate(play, tmp_path)
+
+    return test
+
+
+def reason(fleet, name="sql"):
+    adapter = fleet.api.get(name)
+    current = adapter.status.observed_generation == adapter.generation
+    return current and adapter.status.condition("Ready").reason
+
+
+async def serving(fleet, name="sql", **spec):
+    fleet.apply(name, **spec)
+    await fleet.until(lambda: reason(fleet, name) == "Serving")
+
+
+def routed_to(fleet, weights):
+    return fleet.until(lambda: fleet.api.get("sql").status.digest == digest_of(weights))
+
+
+def acting(fleet):
+    return [o for o in fleet.operators.values() if o.alive and o.acting]
+
+
+@simulated
+async def test_an_operator_that_is_cut_off_stops_well_before_its_standby_begins(fleet):
+    await fleet.start(operators=2)
+    await asyncio.sleep(40)
+    (first,) = acting(fleet)
+    first.view.cut_off_until = now() + 60
+    await fleet.until(lambda: not acting(fleet), seconds=10)
+    stopped = now()
+    await fleet.until(lambda: acting(fleet), seconds=6)
+    assert now() - stopped > 4 and acting(fleet) != [first]
+
+
+@simulated
+async def test_a_lone_operator_goes_on_after_an_outage_and_at_once_after_a_restart(fleet):
+    await fleet.start()
+    await serving(fleet, source=fleet.push("old", OLD))
+    (operator,) = acting(fleet)
+    operator.view.cut_off_until = now() + 90
+    fleet.apply("sql", source=fleet.push("new", NEW))
+    await fleet.until(lambda: reason(fleet) == "Serving", seconds=93)
+    fleet.kill(operator)
+    fleet.start_operator(operator.name)
+    await fleet.until(lambda: acting(fleet), seconds=1)
+
+
+@simulated
+async def test_a_standby_whose_watch_has_hung_undoes_nothing_when_it_takes_over(fleet):
+    await fleet.start()
+    await asyncio.sleep(1)
+    fleet.start_operator("standby", keep_store=False)
+    fleet.operators["standby"].store.folder = fleet.operators["operator-0"].store.folder
+    await asyncio.sleep(1)
+    fleet.network.rules["standby WATCH"] = Fate(there=60)
+    await serving(fleet, source=fleet.push("old", OLD))
+    await fleet.operators["operator-0"].stop()
+    await fleet.until(lambda: acting(fleet), seconds=1)
+    await fleet.settle()

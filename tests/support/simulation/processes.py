@@ -1,0 +1,245 @@
+"""The real operator, router and pod's holdings, on the simulated network.
+
+An adapter is a few words, and a pod answers with the words in its file. The first is its kind:
+`good`, `rude` (fails a check), `broken` (fails validation) or `nan` (fails a pod's probe).
+"""
+
+import asyncio
+import json
+import tempfile
+from pathlib import Path
+
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.pipeline import Prepared
+from lorafleet_adapters.refusal import Reason, Refusal, invalid
+from lorafleet_adapters.store import Store
+from lorafleet_adapters.summary import Summary
+from lorafleet_fleet.admin.client import AdminClient
+from lorafleet_fleet.admin.messages import Activity, Inventory, Pin, PinRequest, Usage
+from lorafleet_fleet.admin.routes import POLL_SECONDS
+from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.web import ApiError
+from lorafleet_operator.keeping import FolderKeeper
+from lorafleet_operator.lease import Lease
+from lorafleet_operator.reconcile import Reconciler
+from lorafleet_operator.secrets import Secrets
+from lorafleet_operator.supply import Supply
+from lorafleet_router import ask
+from lorafleet_router.directory import Directory
+from lorafleet_router.proxy import Proxy
+from lorafleet_server.api.holdings import Holdings
+from support.simulation.api import View
+from support.simulation.network import Lost, Reply, Session
+
+TOKEN = AdminToken(None, "127.0.0.1")
+BASE = BaseDescription("org/base", "base", "base-1", {}, {}, [], False, 1, False, {}, {}, {}, [])
+
+
+class Process:
+    """One life. A restart is another, at the same address."""
+
+    def __init__(self, fleet, name):
+        self.fleet, self.name, self.url = fleet, name, f"http://{name}"
+        self.alive = True
+        self.admin = AdminClient(Session(fleet.network, self), TOKEN)
+        self.view = View(fleet.api, fleet.network, self)
+        self._tasks = set()
+        fleet.network.servers[self.url] = self
+
+    def spawn(self, work):
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self.fleet.judge.task_ended)
+        return task
+
+    def kill(self):
+        self.alive = False
+        del self.fleet.network.servers[self.url]
+        self.fleet.api.views.discard(self.view)
+        for task in self._tasks:
+            task.cancel()
+
+    async def take(self, request):
+        """As under uvicorn, the handler goes on if its caller gives up."""
+        await asyncio.wait([task := self.spawn(self._answer(request))])
+        if task.cancelled():
+            raise Lost("the connection was reset")
+        return task.result()
+
+    async def _answer(self, request):
+        route, _, digest = request.path.removeprefix("/admin/").partition("/sha256")
+        try:
+            return await self.answer(f"{request.method} {route}", f"sha256{digest}", request)
+        except (Refusal, ApiError) as fault:
+            error = ApiError.of(fault) if isinstance(fault, Refusal) else fault
+            return Reply(json.dumps(error.body).encode(), error.status)
+
+    def new_folder(self):
+        return Path(tempfile.mkdtemp(prefix=self.name, dir=self.fleet.folder))
+
+
+def _report(report):
+    return Reply(report.model_dump_json().encode())
+
+
+async def _long_poll(request, report, changes):
+    if (current := report()).stamp != request.query.get("after"):
+        return _report(current)
+    await changes.wait(changes.count, POLL_SECONDS)
+    return Reply(status=304) if changes.count == current.version else _report(report())
+
+
+def _artifact(store, digest):
+    if not store.path(digest).exists():
+        raise ApiError(404, "artifact_not_found", f"{digest} is not here.")
+    return Reply(store.path(digest).read_bytes())
+
+
+class Pod(Process):
+    def __init__(self, fleet, name, pool):
+        super().__init__(fleet, name)
+        self.pool, self.leaving = pool, False
+        self._folder, self._weights = self.new_folder(), {}
+        self.holdings = Holdings(self, Store(self._folder), self.admin, BASE, 100_000)
+
+    async def answer(self, route, digest, request):
+        holdings = self.holdings
+        match route:
+            case "GET inventory":
+                return await _long_poll(request, self._inventory, holdings.changes)
+            case "GET activity":
+                return await _long_poll(request, self._activity, holdings.activity)
+            case "GET base":
+                return Reply(json.dumps(vars(BASE)).encode())
+            case "GET artifacts":
+                return _artifact(holdings.store, digest)
+            case "PUT adapters":
+                await holdings.pin(digest, PinRequest(**request.body))
+                self.fleet.judge.pinned(self, digest)
+                return _report(self._inventory())
+            case "DELETE adapters":
+                self.fleet.judge.unpinning(self, digest)
+                holdings.unpin(digest)
+                return _report(self._inventory())
+            case "PUT cache":
+                await holdings.cache(digest, request.body["sources"])
+                return _report(self._activity())
+        assert route == "POST /v1/completions", route
+        held = await holdings.resolve(request.body["model"], request)
+        with holdings.answering(held):
+            await asyncio.sleep(0.2)
+            text = self._weights[held] if held else "base"
+            return Reply(json.dumps({"choices": [{"text": text}]}).encode())
+
+    async def add(self, digest, artifact):
+        await asyncio.sleep(0.1)
+        if (weights := artifact.read_text()).startswith("nan"):
+            raise Refusal(Reason.LOAD_FAILED, "its probe gave NaN.")
+        self._weights[digest] = weights
+
+    def remove(self, digest):
+        self._weights.pop(digest, None)
+
+    def _inventory(self):
+        return Inventory(
+            boot_id=self._folder.name,
+            version=self.holdings.changes.count,
+            base=self.holdings.summary,
+            pins={digest: Pin(names=names) for digest, names in self.holdings.pins.items()},
+            free_bytes=self.holdings.free_bytes,
+        )
+
+    def _activity(self):
+        return Activity(
+            boot_id=self._folder.name,
+            version=self.holdings.activity.count,
+            requests=self.holdings.requests,
+            cached=frozenset(self.holdings.cached),
+            usage=Usage(in_memory=frozenset(self._weights)),
+        )
+
+
+class Router(Process):
+    def __init__(self, fleet, name):
+        super().__init__(fleet, name)
+        self.directory = Directory(self.view, self.admin)
+        self._proxy = Proxy(self.directory, self.admin)
+        for work in (self.view.catch_up(), self.directory.run(), self.directory.balancer.run()):
+            self.spawn(work)
+
+    async def answer(self, route, digest, request):
+        assert route == "GET names", route
+        return await _long_poll(request, self.directory.names, self.directory.changes)
+
+    async def ask(self, name, user):
+        """The weights that answered, or None."""
+        body = json.dumps({"model": name, "user": user}).encode()
+        try:
+            response = await self._proxy.forward(ask.read("/v1/completions", body, "base"))
+        except ApiError:
+            return None
+        return json.loads(response.body)["choices"][0]["text"]
+
+
+class _WatchedStore(Store):
+    def __init__(self, folder, judge):
+        super().__init__(folder)
+        self._judge = judge
+
+    def remove(self, digest):
+        self._judge.removing_from_the_store(digest)
+        super().remove(digest)
+
+
+class Operator(Process):
+    """It is its own pipeline too, and fetches from the fleet's `repos`."""
+
+    def __init__(self, fleet, name, folder=None):
+        super().__init__(fleet, name)
+        self.store = _WatchedStore(folder or self.new_folder(), fleet.judge)
+        self.acting = False
+        self.spawn(self.view.catch_up())
+        self._main = self.spawn(Lease(self.view, name).lead(self._act))
+
+    async def stop(self):
+        self._main.cancel()
+        await asyncio.wait([self._main])
+        self.kill()
+
+    async def answer(self, route, digest, request):
+        assert route == "GET artifacts", route
+        return _artifact(self.store, digest)
+
+    async def prepare(self, source, base):
+        revision = source.pinned or await self._look(source)
+        weights = await self._from_the_source(source, lambda repo: repo[int(revision)])
+        if weights.startswith("broken"):
+            raise invalid("it is broken.")
+        with self.store.incoming() as path:
+            path.write_text(weights)
+            return Prepared(
+                self.store.keep(path), len(weights), revision, Summary(8, {}, [], 1, [])
+            )
+
+    async def _look(self, source):
+        return await self._from_the_source(source, lambda repo: str(len(repo) - 1))
+
+    async def _from_the_source(self, source, read):
+        async def deliver():
+            return read(self.fleet.repos[source.uri])
+
+        try:
+            return await self.fleet.network.carry(self, f"GET {source.uri}", deliver)
+        except Lost as error:
+            raise Refusal(Reason.SOURCE_UNAVAILABLE, str(error)) from error
+
+    async def _act(self):
+        keeper = FolderKeeper(self.store, self.admin, self.view.changes)
+        supply = Supply(self, keeper, Secrets(self.view, None), self.admin, None, self.url)
+        supply.look = self._look
+        self.fleet.judge.begins_to_act(self)
+        self.acting = True
+        try:
+            await Reconciler(self.view, self.admin, supply).run()
+        finally:
+            self.acting = False
