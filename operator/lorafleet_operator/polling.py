@@ -13,7 +13,9 @@ _UPLOAD_SECONDS = 3600.0  # that new small files wait for new weights
 
 
 class Poll:
-    def __init__(self, interval: float, start: str | None) -> None:
+    def __init__(self, interval: float, start: str | None, stall: Refusal | None = None) -> None:
+        """`stall` is from before this poll began, and may be about a revision after `start`."""
+        self.stall = stall  # it stands until the source is seen to have the revision that is taken
         # The revision to serve. Until there is one, why the source gives none.
         self.taken: str | Refusal | None = start
         self._interval = interval
@@ -63,8 +65,11 @@ class Poll:
                 if isinstance(self.taken, str) and warned != refusal.reason:
                     warned = refusal.reason
                     warn(refusal)
-            before, seconds = self.taken, self.note(seen, asyncio.get_running_loop().time())
-            if self.taken != before:
+            before = self.taken, self.stall
+            seconds = self.note(seen, asyncio.get_running_loop().time())
+            if seen == self.taken:
+                self.stall = None
+            if (self.taken, self.stall) != before:
                 changes.notify()
             settling = min(seconds, _SETTLE_SECONDS)
             mark = self._haste.count

@@ -21,6 +21,9 @@ from lorafleet_operator import canaries
 from lorafleet_operator.version import Target, Version, is_settled
 from lorafleet_operator.world import World
 
+_OF_THE_CANARY = "spec.canary: "
+_NOT_OF_A_REVISION = {Reason.NAME_CONFLICT, Reason.SUSPENDED, Reason.CANARY_WITHDRAWN}
+
 
 class _Holdup(NamedTuple):
     """Why it is not Ready."""
@@ -44,7 +47,7 @@ def next_status(
     holdup = _holdup(adapter, target, adapter.spec.source, desired, available, world)
     if not holdup and adapter.spec.canary:
         holdup = _holdup(adapter, canary, adapter.spec.canary.source, desired, available, world)
-        holdup = holdup and holdup._replace(message=f"spec.canary: {holdup.message}")
+        holdup = holdup and holdup._replace(message=_OF_THE_CANARY + holdup.message)
     if not holdup and isinstance(target, Version):
         holdup = _routing(adapter, target, split, available, world)
     answers = _answers(serving, split) if serving else ""
@@ -79,6 +82,19 @@ def next_status(
         canary=split,
         **(dataclasses.asdict(serving) if serving else {}),
     )
+
+
+def standing_refusal(adapter: LoraAdapter, of_canary: bool) -> Refusal | None:
+    """The stall that the status has for this spec, if a revision may have been its cause."""
+    stalled = adapter.status.condition("Stalled")
+    if (
+        stalled is None
+        or stalled.observed_generation != adapter.generation
+        or stalled.reason not in set(Reason) - _NOT_OF_A_REVISION
+        or stalled.message.startswith(_OF_THE_CANARY) != of_canary
+    ):
+        return None
+    return Refusal(Reason(stalled.reason), stalled.message.removeprefix(_OF_THE_CANARY))
 
 
 def _can_answer(adapter: LoraAdapter, version: Version, world: World) -> bool:

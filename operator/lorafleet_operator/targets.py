@@ -15,6 +15,7 @@ from lorafleet_operator.canaries import withdrawal
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.polling import Poll
 from lorafleet_operator.publisher import Publisher
+from lorafleet_operator.status import standing_refusal
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.version import (
     Target,
@@ -39,6 +40,7 @@ class _Wish:
     source: SourceSpec
     inputs: str
     digest: str | None = None
+    is_canary: bool = False
 
     def version(self, past: PastVersion | Version) -> Version:
         return Version(
@@ -81,7 +83,8 @@ class Targets:
             targets[uid] = self._checked(wish, self._version(wish, served_versions(adapter)))
             if spec.canary:
                 source, known = spec.canary.source, Version.canary_of(adapter.status)
-                wish = _Wish(adapter, pool, source, input_hash(adapter, pool, source))
+                inputs = input_hash(adapter, pool, source)
+                wish = _Wish(adapter, pool, source, inputs, is_canary=True)
                 canary = self._version(wish, [known] if known else [])
                 ended = withdrawal(adapter.status.canary, canary)
                 canaries[uid] = ended or self._checked(wish, canary)
@@ -115,6 +118,8 @@ class Targets:
             poll = self._poll(key, wish, start.revision if start else None)
             if not isinstance(poll.taken, str):
                 return current or poll.taken
+            if current and poll.stall:
+                return poll.stall
             revision = poll.taken
         if current and revision in (None, current.revision):
             return current
@@ -127,7 +132,8 @@ class Targets:
             self._publisher.warn(wish.adapter, refusal.reason, message)
 
         if (poll := self._polls.get(key)) is None:
-            poll = self._polls[key] = Poll(wish.source.poll_seconds, start)
+            stall = standing_refusal(wish.adapter, wish.is_canary)
+            poll = self._polls[key] = Poll(wish.source.poll_seconds, start, stall)
         self._keys.add(key)
         look = functools.partial(self._supply.look, wish.source)
         self._polling.ensure(key, functools.partial(poll.run, look, warn, self._changes))

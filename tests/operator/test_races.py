@@ -4,6 +4,9 @@ Its judge fails a test at any breach of an invariant, so some have no assertion 
 """
 
 import asyncio
+import inspect
+
+import pytest
 
 from support.simulation.clock import now
 from support.simulation.fleet import simulate
@@ -14,9 +17,13 @@ OLD, NEW = "good old", "good new"
 
 
 def simulated(play):
-    def test(tmp_path):
-        simulate(play, tmp_path)
+    """Gives the test a fleet, where pytest would give it `tmp_path`."""
 
+    def test(tmp_path, **cases):
+        simulate(lambda fleet: play(fleet, **cases), tmp_path)
+
+    _, *cases = inspect.signature(play).parameters.values()
+    test.__signature__ = inspect.Signature([inspect.signature(test).parameters["tmp_path"], *cases])
     return test
 
 
@@ -76,3 +83,24 @@ async def test_a_standby_whose_watch_has_hung_undoes_nothing_when_it_takes_over(
     await fleet.operators["operator-0"].stop()
     await fleet.until(lambda: acting(fleet), seconds=1)
     await fleet.settle()
+
+
+@pytest.mark.parametrize("as_canary", [False, True])
+@simulated
+async def test_a_polled_object_stays_stalled_through_a_restart_until_its_source_is_mended(
+    fleet, as_canary
+):
+    await fleet.start()
+    moving, steady = ({"pollInterval": "1m"} | fleet.push(r, OLD) for r in ("moving", "steady"))
+    spec = {"source": steady, "canary": {"source": moving}} if as_canary else {"source": moving}
+    await serving(fleet, **spec)
+    fleet.push("moving", "broken")
+    await fleet.until(lambda: reason(fleet) == "InvalidAdapter", seconds=100)
+    stalled = fleet.api.get("sql")
+    for mended in (False, True):
+        fleet.kill(fleet.operators["operator-0"])
+        if mended:
+            fleet.repos[moving["uri"]].pop()
+        fleet.start_operator("operator-0")
+        await asyncio.sleep(100)
+        assert reason(fleet) == "Serving" if mended else fleet.api.get("sql") == stalled
