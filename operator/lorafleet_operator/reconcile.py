@@ -21,7 +21,7 @@ from lorafleet_operator.status import next_status
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.targets import Targets
 from lorafleet_operator.version import Version, served_versions
-from lorafleet_operator.world import World
+from lorafleet_operator.world import RouteAges, World
 
 GRACE_SECONDS = 10.0  # to put back an adapter's only copy, well within what the routers wait
 
@@ -34,6 +34,7 @@ class Reconciler:
         self._routers = Follower(admin, "/names", Names, cluster.changes)
         self._absences: Jobs[Route, bool] = Jobs(cluster.changes)
         self._mover = Mover(admin, self._pods, supply, cluster.changes)
+        self._ages = RouteAges()
         self._publisher = Publisher(cluster)
         self._targets = Targets(admin, supply, self._publisher, cluster.changes)
 
@@ -85,9 +86,8 @@ class Reconciler:
             claims, by_name, holders, routed if all(routers.values()) else None
         )
 
-        world = World(
-            by_name, routers, troubles, self._overdue(claims, by_name), self._targets.unchecked
-        )
+        overdue, ages = self._overdue(claims, by_name), self._ages.update(adapters)
+        world = World(by_name, routers, troubles, overdue, self._targets.unchecked, ages)
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._publisher.publish(
             {

@@ -29,6 +29,7 @@ class Directory:
         self.changes = Changes()
         self.ready = False
         self._closing = False
+        self._resource_version = 0
         self._waits: dict[asyncio.Timeout, Member] = {}
         self._patience: dict[str, float | None] = {}  # by URL, which a pod keeps as it leaves
         self._bases: dict[str, list[str]] = {}
@@ -53,6 +54,8 @@ class Directory:
                 by_name = pools.group(self._pods.reports)
                 self._bases |= {name: pool.base.names for name, pool in by_name.items()}
                 self.table = table.build(cluster.adapters.values(), by_name, self._bases)
+                versions = (adapter.resource_version for adapter in cluster.adapters.values())
+                self._resource_version = max(versions, default=0)
                 self.ledger.keep_only(self.table)
                 self._patience = {pod.url: None for pod in cluster.members.values()}
                 self._patience |= {pod.url: 0 for pod in self._pods.frozen}
@@ -96,8 +99,13 @@ class Directory:
             for name, to in self.table.items()
             if (canary := to.canary) and canary.trial and canary.pods
         }
-        version = self.changes.count
-        return Names(boot_id=self._boot_id, version=version, routes=routes, canaries=canaries)
+        return Names(
+            boot_id=self._boot_id,
+            version=self.changes.count,
+            routes=routes,
+            canaries=canaries,
+            resource_version=self._resource_version,
+        )
 
     async def find(
         self, ask: Ask, tried: Collection[tuple[Member, str]], deadline: float

@@ -104,3 +104,17 @@ async def test_a_polled_object_stays_stalled_through_a_restart_until_its_source_
         fleet.start_operator("operator-0")
         await asyncio.sleep(100)
         assert reason(fleet) == "Serving" if mended else fleet.api.get("sql") == stalled
+
+
+@simulated
+async def test_a_quick_undo_is_not_ready_while_a_router_has_yet_to_read_either_change(fleet):
+    await fleet.start()
+    await serving(fleet, source=(old := fleet.push("old", OLD)))
+    fleet.network.rules["router-0 WATCH"] = Fate(there=5)
+    fleet.apply("sql", source=fleet.push("new", NEW))
+    await routed_to(fleet, NEW)
+    await asyncio.sleep(2)
+    await serving(fleet, source=old)
+    for _ in range(20):
+        assert await fleet.ask(fleet.routers["router-0"], "sql") == OLD
+    await fleet.settle()

@@ -96,6 +96,7 @@ class Split(BaseModel):
 class Names(Report):
     routes: dict[str, Route]  # the adapters that a router can reach, by served name
     canaries: dict[str, Split] = {}
+    resource_version: int | None = None  # the newest of any object that it has read
 
     def in_use(self) -> set[Route]:
         return {*self.routes.values(), *(split.route for split in self.canaries.values())}
