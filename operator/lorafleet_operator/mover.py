@@ -74,6 +74,17 @@ class Mover:
         self._jobs: Jobs[_Attempt, None] = Jobs(changes)
         self._releases: Jobs[Unload, None] = Jobs(changes)
 
+    def inventories(self) -> dict[Member, Inventory]:
+        """The pods' own, less each copy that they have been asked to give up."""
+        found, going = dict(self._pods.reports), defaultdict(set)
+        for key, job in self._jobs.all.items():
+            if job.running and isinstance(key.move, Unload):
+                going[key.move.pod].add(key.move.digest)
+        for pod in going.keys() & found.keys():
+            pins = {d: pin for d, pin in found[pod].pins.items() if d not in going[pod]}
+            found[pod] = found[pod].model_copy(update={"pins": pins})
+        return found
+
     def converge(
         self,
         claims: Sequence[Claim],
@@ -173,7 +184,11 @@ class Mover:
         self._pods.refresh(move.pod, await self._admin.pin(move.pod.url, move.digest, request))
 
     async def _unload(self, move: Unload) -> None:
-        self._pods.refresh(move.pod, await self._admin.unpin(move.pod.url, move.digest))
+        try:
+            self._pods.refresh(move.pod, await self._admin.unpin(move.pod.url, move.digest))
+        except Refusal:
+            await self._pods.ask_again(move.pod)  # only the reply may have been lost
+            raise
 
 
 def _route(move: Move) -> Route:

@@ -63,7 +63,8 @@ class Reconciler:
             self._publisher.close()
 
     def _reconcile(self) -> None:
-        adapters, by_name = self._cluster.adapters, pools.group(self._pods.reports)
+        adapters, inventories = self._cluster.adapters, self._mover.inventories()
+        by_name = pools.group(inventories)
         targets, canaries = self._targets.resolve(adapters, by_name)
         in_use = [
             Claim(adapter, version)
@@ -73,7 +74,7 @@ class Reconciler:
         ]
         holders: dict[str, list[str]] = {claim.version.digest: [] for claim in in_use}
         holders |= {past.digest: [] for a in adapters.values() for past in a.status.history}
-        for pod, inventory in self._pods.reports.items():
+        for pod, inventory in inventories.items():
             for digest in inventory.pins.keys() & holders.keys():
                 holders[digest].append(pod.url)
         self._supply.keeper.keep_only(holders)

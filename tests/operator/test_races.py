@@ -118,3 +118,23 @@ async def test_a_quick_undo_is_not_ready_while_a_router_has_yet_to_read_either_c
     for _ in range(20):
         assert await fleet.ask(fleet.routers["router-0"], "sql") == OLD
     await fleet.settle()
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"DELETE": Fate(there=5)},
+        {"DELETE": Fate(loses="reply"), "GET .*inventory": Fate(back=5)},
+    ],
+    ids=["late", "unanswered"],
+)
+@simulated
+async def test_a_rollback_does_not_count_on_copies_that_are_being_unpinned(fleet, rules):
+    await fleet.start()
+    await serving(fleet, source=fleet.push("old", OLD))
+    fleet.network.rules = rules
+    await serving(fleet, source=(new := fleet.push("new", NEW)))
+    await asyncio.sleep(0.1)
+    await serving(fleet, source=new, digest=digest_of(OLD))
+    await asyncio.sleep(6)
+    await fleet.settle()

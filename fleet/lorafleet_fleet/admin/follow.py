@@ -55,6 +55,15 @@ class Follower(Generic[R]):
             self.reports[member] = report
             self._changes.notify()
 
+    async def ask_again(self, member: Member) -> None:
+        """Returns once the report is one that the member has made since this call."""
+        while True:
+            try:
+                report = await self._admin.report(member.url, self._path, self._kind, None)
+                return self.refresh(member, report)
+            except Refusal:
+                await asyncio.sleep(_RETRY_SECONDS)
+
     async def _follow(self, member: Member) -> None:
         while True:
             known = self.reports.get(member)
