@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.cluster import Cluster
@@ -14,6 +15,7 @@ from lorafleet_operator.version import Version
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 1.0  # progress that ends sooner is not worth a write
+_DOUBT_SECONDS = 90.0  # by when a list would have shown a write whose reply was lost
 
 
 class Publisher:
@@ -22,6 +24,17 @@ class Publisher:
         self._writes: Jobs[tuple[str, int], None] = Jobs(cluster.changes)
         self._quiet: Jobs[str, bool] = Jobs(cluster.changes)
         self._posts: set[asyncio.Task[None]] = set()
+        self._sent: dict[object, LoraAdapter] = {}
+
+    def unconfirmed(self) -> list[LoraAdapter]:
+        """Objects as the API server may already have them, from writes that we have yet to see."""
+        adapters = self._cluster.adapters
+        self._sent = {
+            key: sent
+            for key, sent in self._sent.items()
+            if sent.uid in adapters and adapters[sent.uid].resource_version == sent.resource_version
+        }
+        return list(self._sent.values())
 
     def publish(self, statuses: Mapping[str, Status]) -> None:
         """Writes those that have changed, once for each resource version."""
@@ -56,11 +69,17 @@ class Publisher:
         except Exception as error:  # an event is a courtesy, and status has the same news
             log.warning("%s: its event was not posted: %r", adapter.name, error)
 
+    def _forget(self, key: object) -> None:
+        if self._sent.pop(key, None):
+            self._cluster.changes.notify()
+
     async def _write(self, adapter: LoraAdapter, status: Status) -> None:
+        self._sent[key := object()] = replace(adapter, status=status)
         try:
             written = await self._cluster.write_status(adapter, status)
         except Exception as error:
             log.warning("%s: its status was not written: %r", adapter.name, error)
+            asyncio.get_running_loop().call_later(_DOUBT_SECONDS, self._forget, key)
             raise Refusal(Reason.LOAD_FAILED, "the status was not written", retry=True) from error
         old, new = adapter.status.condition("Ready"), status.condition("Ready")
         if (

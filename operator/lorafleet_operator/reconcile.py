@@ -20,7 +20,7 @@ from lorafleet_operator.publisher import Publisher
 from lorafleet_operator.status import next_status
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.targets import Targets
-from lorafleet_operator.version import Version, served_versions
+from lorafleet_operator.version import Version, name_owners, served_versions
 from lorafleet_operator.world import RouteAges, World
 
 GRACE_SECONDS = 10.0  # to put back an adapter's only copy, well within what the routers wait
@@ -65,13 +65,17 @@ class Reconciler:
     def _reconcile(self) -> None:
         adapters, inventories = self._cluster.adapters, self._mover.inventories()
         by_name = pools.group(inventories)
-        targets, canaries = self._targets.resolve(adapters, by_name)
+        # A write that may have landed holds its name and its versions, as one that has does.
+        sent = self._publisher.unconfirmed()
+        owners = name_owners([*adapters.values(), *sent])
+        targets, canaries = self._targets.resolve(adapters, by_name, owners)
         in_use = [
             Claim(adapter, version)
             for uid, adapter in adapters.items()
             for version in (targets[uid], canaries.get(uid), *served_versions(adapter))
             if isinstance(version, Version)
         ]
+        in_use += [Claim(adapters[a.uid], version) for a in sent for version in served_versions(a)]
         holders: dict[str, list[str]] = {claim.version.digest: [] for claim in in_use}
         holders |= {past.digest: [] for a in adapters.values() for past in a.status.history}
         for pod, inventory in inventories.items():

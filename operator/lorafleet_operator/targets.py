@@ -22,7 +22,6 @@ from lorafleet_operator.version import (
     Version,
     input_hash,
     is_settled,
-    name_owners,
     objection,
     served_versions,
     suspension,
@@ -67,10 +66,12 @@ class Targets:
         self._keys: set[_Key] = set()  # of the work that this pass has asked for
 
     def resolve(
-        self, adapters: Mapping[str, LoraAdapter], pools: Mapping[str, Pool]
+        self,
+        adapters: Mapping[str, LoraAdapter],
+        pools: Mapping[str, Pool],
+        owners: Mapping[str, LoraAdapter],
     ) -> tuple[dict[str, Target], dict[str, Target]]:
         """Those of `spec.source` and of `spec.canary`, by UID. Other work is forgotten."""
-        owners = name_owners(adapters.values())
         targets: dict[str, Target] = {}
         canaries: dict[str, Target] = {}
         self.unchecked, self._keys = {}, set()

@@ -138,3 +138,44 @@ async def test_a_rollback_does_not_count_on_copies_that_are_being_unpinned(fleet
     await serving(fleet, source=new, digest=digest_of(OLD))
     await asyncio.sleep(6)
     await fleet.settle()
+
+
+@pytest.mark.parametrize("loses", [None, "reply"])
+@simulated
+async def test_a_version_is_kept_from_its_write_though_the_operator_has_yet_to_see_that(
+    fleet, loses
+):
+    await fleet.start()
+    await serving(fleet, source=fleet.push("moving", OLD) | {"pollInterval": "1s"})
+    fleet.network.rules = {"WATCH": Fate(there=20), "PUT status": Fate(loses=loses)}
+    fleet.push("moving", NEW)
+    await routed_to(fleet, NEW)
+    fleet.push("moving", "broken")
+    await asyncio.sleep(10)
+    assert len(fleet.holders("default", digest_of(NEW))) == 2
+    await fleet.settle()
+
+
+@simulated
+async def test_a_name_is_taken_from_its_write_though_an_older_object_asks_for_it_meanwhile(fleet):
+    await fleet.start()
+    await serving(fleet, "older", source=(old := fleet.push("old", OLD)))
+    fleet.network.rules["PUT status/sql"] = Fate(there=5)
+    fleet.apply("sql", source=fleet.push("new", NEW))
+    await asyncio.sleep(2)
+    fleet.apply("older", source=old, served_name="sql")
+    await fleet.settle()
+    assert (reason(fleet), reason(fleet, "older")) == ("Serving", "NameConflict")
+
+
+@simulated
+async def test_a_write_that_never_landed_does_not_hold_its_version_for_ever(fleet):
+    await fleet.start()
+    await serving(fleet, source=fleet.push("moving", OLD) | {"pollInterval": "1s"})
+    fleet.network.rules["PUT status"] = Fate(loses="request")
+    fleet.push("moving", NEW)
+    await asyncio.sleep(5)
+    assert fleet.holders("default", digest_of(NEW))
+    fleet.repos["hf://sim/moving"].pop()
+    await asyncio.sleep(5)
+    await fleet.settle()
