@@ -18,4 +18,5 @@ class Changes:
         """Returns once the count is past `seen`, or the time is up."""
         if self.count == seen:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._event.wait(), seconds)
+                async with asyncio.timeout(seconds):  # `wait_for` can swallow a cancellation
+                    await self._event.wait()
