@@ -1,10 +1,11 @@
 """The admin routes that more than one kind of process serves."""
 
-from collections.abc import Callable
-from typing import Annotated
+import os
+from collections.abc import Callable, Iterator
+from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Depends, Path, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import StreamingResponse
 
 from lorafleet_adapters.store import DIGEST_PATTERN, Store
 from lorafleet_fleet.admin.messages import Report
@@ -13,6 +14,7 @@ from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.web import ApiError
 
 POLL_SECONDS = 2.0
+_CHUNK_BYTES = 1 << 20
 
 Digest = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
@@ -23,10 +25,19 @@ def admin_router(token: AdminToken) -> APIRouter:
 
 def offer_artifacts(admin: APIRouter, store: Store) -> None:
     @admin.get("/artifacts/{digest}")
-    async def artifact(digest: Digest) -> FileResponse:
-        if not store.path(digest).exists():
-            raise ApiError(404, "artifact_not_found", f"{digest} is not here.")
-        return FileResponse(store.path(digest), media_type="application/octet-stream")
+    async def artifact(digest: Digest) -> StreamingResponse:
+        try:
+            file = store.path(digest).open("rb")  # now, since an unpin may remove it at any time
+        except FileNotFoundError:
+            raise ApiError(404, "artifact_not_found", f"{digest} is not here.") from None
+        headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
+        return StreamingResponse(_chunks(file), 200, headers, "application/octet-stream")
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
 
 
 def offer_report(
