@@ -235,7 +235,7 @@ class Operator(Process):
 
     async def _act(self):
         keeper = FolderKeeper(self.store, self.admin, self.view.changes)
-        supply = Supply(self, keeper, Secrets(self.view, None), self.admin, None, self.url)
+        supply = Supply(self, keeper, Secrets(self.view, None), self.admin, None, self.url, None)
         supply.look = self._look
         self.fleet.judge.begins_to_act(self)
         self.acting = True
