@@ -113,7 +113,7 @@ def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL):
 
 
 def vllm(folder, program, names=workload.NAMES):
-    """float32 is its faster dtype on a CPU with no bfloat16 instructions."""
+    """float32 is its faster dtype on a CPU with no bfloat16 instructions. It needs tcmalloc."""
     command = [*shlex.split(program), "serve", workload.MODEL, "--dtype", "float32"]
     command += ["--served-model-name", "base", "--return-tokens-as-token-ids"]
     command += ["--max-model-len", 1024, "--kv-cache-memory-bytes", 2 << 30]
