@@ -11,6 +11,8 @@ constexpr i64 ROW_BLOCK_BYTES = 128 << 10;  // activations that stay in L2 while
 // With so few tokens the time goes on reading weights, and a core reads several distant runs of
 // memory at once a third faster than one.
 constexpr int FEW_TOKENS = 3;
+// The most rows whose sums fit in registers beside the unpacking of 4-bit weights.
+constexpr int UNPACKING_ROWS = REGISTERS == 32 ? TILE_ROWS : 3;
 
 // Where a panel's outputs go.
 struct Outputs {
@@ -52,10 +54,14 @@ __attribute__((noinline)) void linear_tile(const Outputs* outputs, i64 y_stride,
   warming = cursor;
   UNROLL for (int p = 0; p < PANELS; p++) {
     const auto [y, bias, columns] = outputs[p];
+    float edge[ROWS][PANEL_COLUMNS];  // a call among the stores would push sums out of registers
+    const bool whole = columns >= PANEL_COLUMNS;
     UNROLL for (int r = 0; r < ROWS; r++) {
-      store(y + r * y_stride, left[p][r], columns);
-      store(y + r * y_stride + LANES, right[p][r], columns - LANES);
+      float* to = whole ? y + r * y_stride : edge[r];
+      store(to, left[p][r]);
+      store(to + LANES, right[p][r]);
     }
+    for (int r = 0; !whole && r < ROWS; r++) std::copy_n(edge[r], columns, y + r * y_stride);
   }
 }
 
@@ -87,27 +93,30 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
     return Outputs{y + row * out_features + column, bias ? bias + column : nullptr,
                    out_features - column};
   };
-  if (tokens <= FEW_TOKENS) {
-    return with_constant<FEW_TOKENS>(tokens, [&](auto rows) {
-      constexpr int STREAMS = decltype(rows)::value == 1 ? 4 : 2;
-      const i64 tasks = ceil_div(panels, STREAMS);
-      parallel(tasks, [&](i64 task) {
-        Panel starts[STREAMS];
-        Outputs outputs[STREAMS];
-        for (int s = 0; s < STREAMS; s++) {
-          const i64 p = task + s * tasks, column = (p < panels ? p : task) * PANEL_COLUMNS;
-          starts[s] = panel_at(column, depth);
-          outputs[s] = outputs_at(0, column);
-          if (p >= panels) outputs[s].columns = 0;
-        }
-        auto cursor = warming.share(task, tasks, depth / DEPTH_STEP);
-        linear_tile<rows, STREAMS>(outputs, out_features, packed, starts, depth, nullptr, 0,
-                                   cursor);
+  // 4-bit weights wait on arithmetic, not memory, and are widened once for each block of tiles.
+  constexpr bool widened = std::is_same_v<Panel, FourBitPanel>;
+  if constexpr (!widened) {
+    if (tokens <= FEW_TOKENS) {
+      return with_constant<FEW_TOKENS>(tokens, [&](auto rows) {
+        constexpr int STREAMS = decltype(rows)::value == 1 ? 4 : 2;
+        const i64 tasks = ceil_div(panels, STREAMS);
+        parallel(tasks, [&](i64 task) {
+          Panel starts[STREAMS];
+          Outputs outputs[STREAMS];
+          for (int s = 0; s < STREAMS; s++) {
+            const i64 p = task + s * tasks, column = (p < panels ? p : task) * PANEL_COLUMNS;
+            starts[s] = panel_at(column, depth);
+            outputs[s] = outputs_at(0, column);
+            if (p >= panels) outputs[s].columns = 0;
+          }
+          auto cursor = warming.share(task, tasks, depth / DEPTH_STEP);
+          linear_tile<rows, STREAMS>(outputs, out_features, packed, starts, depth, nullptr, 0,
+                                     cursor);
+        });
       });
-    });
+    }
   }
 
-  constexpr bool widened = std::is_same_v<Panel, FourBitPanel>;  // once for each block of tiles
   const i64 cached_tiles = ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4);
   const i64 blocks = ceil_div(tiles, std::max<i64>(widened ? 16 : 4, cached_tiles));
   parallel(blocks * panels, [&](i64 task) {
@@ -129,7 +138,7 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
       }
     };
     if constexpr (widened)
-      if (tiles > 1) return run(panel_at(column, depth).widen(depth));
+      if (tokens > UNPACKING_ROWS) return run(panel_at(column, depth).widen(depth));
     run(panel_at(column, depth));
   });
 }
