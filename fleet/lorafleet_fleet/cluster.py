@@ -11,6 +11,7 @@ from lorafleet_adapters.reading.text import decode
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.resource import LoraAdapter, Status
+from lorafleet_fleet.tenants import Tenancy
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Member:
 
 
 class Cluster(ABC):
-    def __init__(self) -> None:
+    def __init__(self, tenancy: Tenancy | None = None) -> None:
+        self.tenancy = tenancy or Tenancy()
         self.adapters: dict[str, LoraAdapter] = {}  # by UID
         self.members: dict[str, Member] = {}  # by UID
         self.listed = False  # whether both have been listed whole, so that absence means something

@@ -23,6 +23,7 @@ from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import resource
 from lorafleet_fleet.cluster import Cluster, Member, secret_keys
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
+from lorafleet_fleet.tenants import Tenancy, Tenant
 from lorafleet_fleet.web import StartupError, url_of
 
 log = logging.getLogger(__name__)
@@ -123,9 +124,9 @@ def parse_member(pod: Body) -> Member | None:
 
 
 class KubeCluster(Cluster):
-    def __init__(self, namespace: str | None) -> None:
-        super().__init__()
+    def __init__(self, namespace: str | None, tenants: Mapping[str, Tenant] | None = None) -> None:
         self.namespace = log_in(namespace)
+        super().__init__(Tenancy(self.namespace, tenants or {}))
         self._core: Any = kubernetes.client.CoreV1Api()
         self._custom: Any = kubernetes.client.CustomObjectsApi()
         self._where = (resource.GROUP, resource.VERSION, self.namespace, resource.PLURAL)

@@ -363,10 +363,17 @@ class LoraAdapter:
     reconcile_request: str
     spec: Spec
     status: Status
+    namespace: str = ""
+    prefix: str = ""  # `Tenancy.prefix`
+
+    @property
+    def title(self) -> str:
+        """Tells it from another namespace's object of the same name."""
+        return self.prefix + self.name
 
     @property
     def wanted_name(self) -> str:
-        return self.spec.served_name or self.name
+        return self.prefix + (self.spec.served_name or self.name)
 
     @property
     def trial(self) -> str | None:

@@ -8,6 +8,7 @@ import logging
 import socket
 import tempfile
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import kopf
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet.kube import KubeCluster
 from lorafleet_fleet.resource import GROUP, PLURAL, VERSION
+from lorafleet_fleet.tenants import Tenant
 from lorafleet_fleet.web import first_to_end, url_of
 from lorafleet_operator.app import OperatorSettings, operate
 from lorafleet_operator.lease import Lease
@@ -28,8 +30,9 @@ async def run(
     listener: socket.socket,
     settings: OperatorSettings,
     token_secret: str | None,
+    tenants: Mapping[str, Tenant] | None = None,
 ) -> None:
-    cluster = KubeCluster(namespace)
+    cluster = KubeCluster(namespace, tenants)
     if token_secret is None:
         await _run(cluster, listener, settings)
         return

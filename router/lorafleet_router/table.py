@@ -20,6 +20,7 @@ class Destination:
     canary: "Destination | None" = None
     trial: str | None = None  # of a canary, as is its percent
     percent: int = 0
+    namespace: str | None = None  # of the object that has the name; None for a base
 
     @property
     def route(self) -> Route:
@@ -46,7 +47,7 @@ def build(
             second = _destination(pools, canary.pool, canary.base_fingerprint, canary.digest)
             second = replace(second, trial=adapter.trial, percent=canary.percent)
             destination = replace(destination, canary=second)
-        table.setdefault(status.served_name, destination)
+        table.setdefault(status.served_name, replace(destination, namespace=adapter.namespace))
     for name, served_names in bases.items():
         for served_name in served_names:
             table.setdefault(served_name, Destination(name, BASE_DIGEST, []))

@@ -21,6 +21,7 @@ class Source:
     guard: Guard | None = None  # None reaches any address, for a person on their own machine
     secret: Mapping[str, str] | None = field(default=None, repr=False)  # of the object's secretRef
     defaults: Mapping[str, str] = field(default_factory=dict, repr=False)  # over the environment
+    ambient: bool = True  # whether the process's own credentials may be used
     pinned: str | None = None  # an earlier `Fetched.revision`, for a source that can go back to it
 
 

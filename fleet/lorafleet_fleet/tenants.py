@@ -1,0 +1,51 @@
+"""The namespaces that share one installation, and what each is granted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, frozen=True, extra="forbid"
+    )
+
+
+class Quota(_Model):
+    """None is no limit."""
+
+    adapters: int | None = Field(default=None, ge=0)
+    bytes: int | None = Field(default=None, ge=0)  # of the artifacts that it serves, once each
+    concurrent_requests: int | None = Field(default=None, ge=1)
+
+
+class Tenant(_Model):
+    bare_names: bool = False  # or else its adapters are served as `namespace/name`
+    operator_identity: bool = False  # the default Secret, the environment, the workload's identity
+    volumes: bool = False  # file:// and ./ sources
+    quota: Quota = Quota()
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    home: str = ""  # the operator's own namespace, which has every grant
+    listed: Mapping[str, Tenant] = field(default_factory=dict)  # home too, to give it a quota
+
+    @property
+    def namespaces(self) -> list[str]:
+        return list(dict.fromkeys([self.home, *self.listed]))
+
+    def of(self, namespace: str) -> Tenant:
+        tenant = self.listed.get(namespace, _NO_GRANTS)
+        if namespace != self.home:
+            return tenant
+        return Tenant(bare_names=True, operator_identity=True, volumes=True, quota=tenant.quota)
+
+    def prefix(self, namespace: str) -> str:
+        """What the names of its adapters begin with."""
+        return "" if self.of(namespace).bare_names else f"{namespace}/"
+
+
+_NO_GRANTS = Tenant()
