@@ -23,6 +23,8 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.store import Store, digest_of
 from lorafleet_adapters.validate import validate
+from lorafleet_server.sidecar import watch
+from lorafleet_server.sidecar.client import Gone
 from support import models
 from support.control_plane import CHART, TOOLS
 from support.engines import description
@@ -217,6 +219,24 @@ def test_a_request_that_a_stopping_vllm_leaves_hanging_is_ended(pod, adapters, s
         reply = hanging.result()
     last = events(reply.text)[-1] if stream else reply.json()
     assert last["error"]["code"] == "engine_stopped"
+
+
+def test_requests_are_ended_each_time_though_the_health_check_missed_vllm_being_well():
+    async def twice():
+        loader, hung_up = SimpleNamespace(is_up=True), asyncio.Queue()
+
+        async def unwell():
+            raise Gone("it is stopping")
+
+        vllm = SimpleNamespace(check_health=unwell, hang_up=lambda: hung_up.put(None))
+        checking = asyncio.create_task(watch._check_health(vllm, loader))
+        await hung_up.get()
+        loader.is_up = True  # as the other look at vLLM does
+        await hung_up.get()
+        checking.cancel()
+        return loader.is_up
+
+    assert asyncio.run(asyncio.wait_for(twice(), 30)) is False
 
 
 def test_after_a_restart_that_no_look_saw_nothing_answers_until_all_is_back(pod, adapters, oracles):

@@ -62,8 +62,9 @@ async def _check_health(vllm: VllmClient, loader: VllmLoader) -> None:
         except Gone as error:
             if loader.is_up:
                 log.warning("vLLM is NOT ready: %s", error)
+            # `_keep_loaded` may have seen it well in between, and let requests in.
+            failures = 1 if loader.is_up else failures + 1
             loader.is_up = False
-            failures += 1
             # On SIGTERM vLLM stops its engine, and then waits for ever on the requests it had.
             if failures == _FAILURES_TO_HANG_UP:
                 await vllm.hang_up()
