@@ -17,6 +17,7 @@ class Reason(StrEnum):
     NAME_CONFLICT = "NameConflict"
     NO_PODS = "NoPods"
     INSUFFICIENT_CAPACITY = "InsufficientCapacity"
+    QUOTA_EXCEEDED = "QuotaExceeded"
     LOAD_FAILED = "LoadFailed"
     CHECK_FAILED = "CheckFailed"
     CANARY_WITHDRAWN = "CanaryWithdrawn"

@@ -1,10 +1,20 @@
-"""A counter that tasks wait on, so that they act on each change and never poll."""
+"""What has changed, so that tasks never poll, and never look at what has stayed the same."""
 
 import asyncio
 import contextlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import TypeVar
+
+V = TypeVar("V")
+
+_SPARE_MARKS = 1000
 
 
 class Changes:
+    """A counter that tasks wait on."""
+
     def __init__(self) -> None:
         self.count = 0
         self._event = asyncio.Event()
@@ -20,3 +30,60 @@ class Changes:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):  # `wait_for` can swallow a cancellation
                     await self._event.wait()
+
+
+class Tracked(MutableMapping[str, V]):
+    """A dict that notifies `changes`, and can tell any reader which keys it has yet to see."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self._items: dict[str, V] = {}
+        self._marks: OrderedDict[str, int] = OrderedDict()  # the count at each key's last change
+        self._forgotten = 0
+
+    def since(self, count: int) -> list[str] | None:
+        """The keys that were set or deleted after that count, or None if it is too long ago."""
+        if count < self._forgotten:
+            return None
+        newer = itertools.takewhile(lambda key: self._marks[key] > count, reversed(self._marks))
+        return list(newer)[::-1]
+
+    def put(self, key: str, value: V | None) -> None:
+        """None deletes."""
+        if value is None:
+            self.pop(key, None)
+        else:
+            self[key] = value
+
+    def replace(self, items: Mapping[str, V]) -> None:
+        for key in [key for key in self._items if key not in items]:
+            del self[key]
+        self.update(items)
+
+    def __setitem__(self, key: str, value: V) -> None:
+        if key not in self._items or self._items[key] != value:
+            self._items[key] = value
+            self._mark(key)
+
+    def __delitem__(self, key: str) -> None:
+        del self._items[key]
+        self._mark(key)
+
+    def __getitem__(self, key: str) -> V:
+        return self._items[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def _mark(self, key: str) -> None:
+        self._changes.notify()
+        self._marks[key] = self._changes.count
+        self._marks.move_to_end(key)
+        while len(self._marks) > 2 * len(self._items) + _SPARE_MARKS:
+            _, self._forgotten = self._marks.popitem(last=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lorafleet_adapters.reading.text import decode
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.changes import Changes, Tracked
 from lorafleet_fleet.resource import LoraAdapter, Status
 from lorafleet_fleet.tenants import Tenancy
 
@@ -29,10 +29,10 @@ class Member:
 class Cluster(ABC):
     def __init__(self, tenancy: Tenancy | None = None) -> None:
         self.tenancy = tenancy or Tenancy()
-        self.adapters: dict[str, LoraAdapter] = {}  # by UID
-        self.members: dict[str, Member] = {}  # by UID
-        self.listed = False  # whether both have been listed whole, so that absence means something
         self.changes = Changes()
+        self.adapters: Tracked[LoraAdapter] = Tracked(self.changes)  # by UID
+        self.members: Tracked[Member] = Tracked(self.changes)  # by UID
+        self.listed = False  # whether both have been listed whole, so that absence means something
 
     @abstractmethod
     async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:
@@ -42,7 +42,7 @@ class Cluster(ABC):
     async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None: ...
 
     @abstractmethod
-    async def read_secret(self, name: str) -> dict[str, str]:
+    async def read_secret(self, namespace: str, name: str) -> dict[str, str]:
         """Its keys as they are now, or a `Refusal`."""
 
 

@@ -67,7 +67,7 @@ class FolderCluster(Cluster):
         self._homes = {name: path for name, (path, _) in found.items()}
         for name in known.keys() - found.keys():
             log.info("%s: removed", name)
-        self.adapters = {adapter.uid: adapter for _, adapter in found.values()}
+        self.adapters.replace({adapter.uid: adapter for _, adapter in found.values()})
         self.listed = True
         self.changes.notify()
 
@@ -76,13 +76,12 @@ class FolderCluster(Cluster):
             return False
         version = adapter.resource_version + 1
         self.adapters[adapter.uid] = replace(adapter, status=status, resource_version=version)
-        self.changes.notify()
         return True
 
     async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
         """The reconciler's own log is the only place for events here."""
 
-    async def read_secret(self, name: str) -> dict[str, str]:
+    async def read_secret(self, namespace: str, name: str) -> dict[str, str]:
         found = (file.secrets[name] for file in self._files.values() if name in file.secrets)
         return secret_keys(name, next(found, None))
 

@@ -1,8 +1,4 @@
-"""The cluster as the Kubernetes API server has it, in one namespace.
-
-Events come from `watch` or from kopf. A watch can miss a deletion, so whole lists are laid over
-them, and resource versions decide which of the two is newer.
-"""
+"""The cluster as the Kubernetes API server has it: our namespace, and the tenants' objects."""
 
 import asyncio
 import functools
@@ -10,10 +6,10 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 import kubernetes
 from kubernetes.client import ApiException
@@ -21,150 +17,69 @@ from kubernetes.client import ApiException
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import resource
-from lorafleet_fleet.cluster import Cluster, Member, secret_keys
-from lorafleet_fleet.resource import LoraAdapter, Spec, Status
+from lorafleet_fleet.cluster import Cluster, secret_keys
+from lorafleet_fleet.mirror import Body, Mirror, parse_adapter, parse_member, version_of
+from lorafleet_fleet.resource import LoraAdapter, Status
 from lorafleet_fleet.tenants import Tenancy, Tenant
-from lorafleet_fleet.web import StartupError, url_of
+from lorafleet_fleet.web import StartupError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Body = Mapping[str, Any]
-
-_DEFAULT_PORT = 8000
 _LEASE_API = "coordination.k8s.io/v1"
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 60
+_WATCHES_TO_A_LIST = 10
+_PAGE = 250
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-class Mirror(Generic[T]):
-    """Keeps `items` equal to one kind of object, whatever order events and lists arrive in."""
-
-    def __init__(self, items: dict[str, T], parse: Callable[[Body], T | None]) -> None:
-        self.listed_at = 0
-        self._items = items
-        self._parse = parse
-        self._versions: dict[str, int] = {}  # of deleted objects too, until the next list
-
-    def apply_event(self, kind: str | None, body: Body) -> None:
-        version = int(body["metadata"]["resourceVersion"])
-        if version > self.listed_at:
-            self._apply(body, version, deleted=kind == "DELETED")
-
-    def apply_list(self, listing: Body) -> None:
-        self.listed_at = int(listing["metadata"]["resourceVersion"])
-        for body in listing["items"]:
-            self._apply(body, int(body["metadata"]["resourceVersion"]), deleted=False)
-        present = {body["metadata"]["uid"] for body in listing["items"]}
-        for uid, version in list(self._versions.items()):
-            if uid not in present and version <= self.listed_at:
-                del self._versions[uid]
-                self._items.pop(uid, None)
-
-    def _apply(self, body: Body, version: int, deleted: bool) -> None:
-        uid = body["metadata"]["uid"]
-        if version < self._versions.get(uid, 0) + (not deleted):
-            return
-        self._versions[uid] = version
-        try:
-            item = None if deleted else self._parse(body)
-        except (KeyError, ValueError) as error:  # only a CRD from another release lets this in
-            log.error(
-                "%r cannot be read, and is left as it was: %r", body["metadata"]["name"], error
-            )
-            return
-        if item is None:
-            self._items.pop(uid, None)
-        else:
-            self._items[uid] = item
-
-
-def parse_adapter(body: Body) -> LoraAdapter | None:
-    metadata = body["metadata"]
-    if "deletionTimestamp" in metadata:
-        return None
-    return LoraAdapter(
-        uid=metadata["uid"],
-        name=metadata["name"],
-        generation=metadata["generation"],
-        resource_version=int(metadata["resourceVersion"]),
-        created=metadata["creationTimestamp"],
-        reconcile_request=metadata.get("annotations", {}).get(resource.RECONCILE_ANNOTATION, ""),
-        # During an upgrade, the CRD is ahead of this process.
-        spec=Spec.model_validate(body["spec"], extra="ignore"),
-        status=Status.model_validate(body.get("status", {}), extra="ignore"),
-    )
-
-
-def port_of(pod: Body) -> int:
-    ports = (port for c in pod["spec"]["containers"] for port in c.get("ports", []))
-    return next((p["containerPort"] for p in ports if p.get("name") == "http"), _DEFAULT_PORT)
-
-
-def parse_member(pod: Body) -> Member | None:
-    labels, status = pod["metadata"].get("labels", {}), pod.get("status", {})
-    ready = any(
-        c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])
-    )
-    ours = resource.POOL_LABEL in labels or resource.ROUTER_LABEL in labels
-    leaving = "deletionTimestamp" in pod["metadata"]
-    if not (ours and ready and status.get("podIP")) or (
-        leaving and resource.ROUTER_LABEL in labels
-    ):
-        return None
-    return Member(
-        name=pod["metadata"]["name"],
-        url=url_of(status["podIP"], port_of(pod)),
-        pool=None if resource.ROUTER_LABEL in labels else labels[resource.POOL_LABEL],
-        created=pod["metadata"]["creationTimestamp"],
-        node=pod["spec"].get("nodeName", ""),
-        leaving=leaving,
-    )
+class Feed(NamedTuple):
+    plural: str
+    namespace: str
 
 
 class KubeCluster(Cluster):
+    """Make it on the loop that will use it."""
+
     def __init__(self, namespace: str | None, tenants: Mapping[str, Tenant] | None = None) -> None:
         self.namespace = log_in(namespace)
         super().__init__(Tenancy(self.namespace, tenants or {}))
-        self._core: Any = kubernetes.client.CoreV1Api()
-        self._custom: Any = kubernetes.client.CustomObjectsApi()
-        self._where = (resource.GROUP, resource.VERSION, self.namespace, resource.PLURAL)
+        self._loop = asyncio.get_running_loop()
+        configuration = kubernetes.client.Configuration.get_default_copy()
+        configuration.connection_pool_maxsize = 32 + len(self.tenancy.namespaces)
+        client = kubernetes.client.ApiClient(configuration)
+        self._core: Any = kubernetes.client.CoreV1Api(client)
+        self._custom: Any = kubernetes.client.CustomObjectsApi(client)
         self._leases = (*_LEASE_API.split("/"), self.namespace, "leases")
-        self._listing = asyncio.Lock()
-        self._mirrors: dict[str, Mirror[Any]] = {
-            resource.PLURAL: Mirror(self.adapters, parse_adapter),
-            "pods": Mirror(self.members, parse_member),
+        self._mirrors: dict[Feed, Mirror[Any]] = {
+            Feed("pods", self.namespace): Mirror(self.members, parse_member)
         }
+        for name in self.tenancy.namespaces:
+            parse = functools.partial(parse_adapter, prefix=self.tenancy.prefix(name))
+            self._mirrors[Feed(resource.PLURAL, name)] = Mirror(self.adapters, parse)
+        self._unlisted = set(self._mirrors)
 
     def on_event(self, plural: str, kind: str | None, body: Body) -> None:
-        self._mirrors[plural].apply_event(kind, body)
-        self.changes.notify()
+        self._mirrors[Feed(plural, body["metadata"]["namespace"])].apply_event(kind, body)
 
-    async def relist(self) -> None:
-        """For a process that gets its events from elsewhere. Runs until cancelled."""
+    def watch(self) -> None:
+        """Lists and watches everything, in threads that end with the process."""
+        self._start_watching(self._mirrors)
+
+    async def watch_beside_kopf(self) -> None:
+        """Lists our own namespace now and then, for what kopf misses. Runs until cancelled.
+
+        Tenants are not left to kopf, which stops for good if one namespace refuses it.
+        """
+        ours = [feed for feed in self._mirrors if feed.namespace == self.namespace]
+        self._start_watching(feed for feed in self._mirrors if feed not in ours)
         while True:
-            await self.catch_up()
+            await self._catch_up(ours)
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def catch_up(self) -> None:
         """Returns once the mirror has all that happened before the call, whatever its watch has."""
-        while True:
-            try:
-                for plural in self._mirrors:
-                    async with self._listing:  # or an older list could be laid over a newer
-                        listing = await in_own_thread(functools.partial(self._list, plural))
-                        self._on_list(plural, listing)
-                return
-            except Exception as error:  # the client raises its transport's errors as they are
-                _log_failure(plural, error)
-                await asyncio.sleep(2)
-
-    def watch(self) -> None:
-        """Lists and watches, in threads that end with the process."""
-        for plural in self._mirrors:
-            arguments = (plural, asyncio.get_running_loop())
-            threading.Thread(target=self._watch, args=arguments, daemon=True).start()
+        await self._catch_up(self._mirrors)
 
     async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:
         body = {
@@ -173,15 +88,15 @@ class KubeCluster(Cluster):
             "metadata": {"name": adapter.name, "resourceVersion": str(adapter.resource_version)},
             "status": status.model_dump(by_alias=True, exclude_none=True),
         }
+        where = (*_place_of(adapter.namespace), adapter.name)
         write = self._custom.replace_namespaced_custom_object_status
         try:
-            await asyncio.to_thread(
-                lambda: write(*self._where, adapter.name, body, _request_timeout=_REQUEST_SECONDS)
-            )
+            written = await asyncio.to_thread(_read, write, *where, body)
         except ApiException as error:
             if error.status in (404, 409):  # a newer event is on its way
                 return False
             raise
+        self.on_event(resource.PLURAL, "MODIFIED", written)  # a busy watch would bring it later
         return True
 
     async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
@@ -189,7 +104,7 @@ class KubeCluster(Cluster):
         subject = {"apiVersion": resource.API_VERSION, "kind": resource.KIND, "uid": adapter.uid}
         event = {
             "metadata": {"generateName": f"{adapter.name}-"},
-            "involvedObject": subject | {"name": adapter.name, "namespace": self.namespace},
+            "involvedObject": subject | {"name": adapter.name, "namespace": adapter.namespace},
             "type": "Warning",
             "reason": reason,
             "message": message,
@@ -199,17 +114,11 @@ class KubeCluster(Cluster):
             "count": 1,
         }
         post = self._core.create_namespaced_event
-        await asyncio.to_thread(post, self.namespace, event, _request_timeout=_REQUEST_SECONDS)
+        await asyncio.to_thread(_read, post, adapter.namespace, event)
 
-    async def read_secret(self, name: str) -> dict[str, str]:
-        def read() -> Body:
-            options = {"_preload_content": False, "_request_timeout": _REQUEST_SECONDS}
-            reply = self._core.read_namespaced_secret(name, self.namespace, **options)
-            body: Body = json.loads(reply.data)
-            return body
-
+    async def read_secret(self, namespace: str, name: str) -> dict[str, str]:
         try:
-            body = await in_own_thread(read)
+            body = await self._ask(self._core.read_namespaced_secret, name, namespace)
         except Exception as error:
             status = getattr(error, "status", None)
             if status == 404:
@@ -217,7 +126,7 @@ class KubeCluster(Cluster):
             if status == 403:
                 message = (
                     f"the operator may not read the Secret {name}. Add it to the chart's "
-                    "sources.allowedSecrets, or to the operator's Role."
+                    "allowedSecrets, or to the operator's Role."
                 )
                 raise Refusal(Reason.SOURCE_FORBIDDEN, message) from None
             message = f"the Secret {name} could not be read: {status or type(error).__name__}."
@@ -249,40 +158,111 @@ class KubeCluster(Cluster):
 
     async def _ask(self, call: Callable[..., Body], *arguments: object) -> Body:
         """In a thread of its own, so that it never queues behind writes of status."""
-        return await in_own_thread(lambda: call(*arguments, _request_timeout=_REQUEST_SECONDS))
+        return await in_own_thread(lambda: _read(call, *arguments))
 
-    def _on_list(self, plural: str, listing: Body) -> None:
-        self._mirrors[plural].apply_list(listing)
-        self.listed = all(mirror.listed_at for mirror in self._mirrors.values())
+    async def _catch_up(self, feeds: Iterable[Feed]) -> None:
+        for feed in feeds:
+            while True:
+                try:
+                    await in_own_thread(functools.partial(self._list, feed))
+                    break
+                except Exception as error:  # the client raises its transport's errors as they are
+                    if self._passes_over(feed, error):
+                        break
+                    await asyncio.sleep(2)
+
+    def _start_watching(self, feeds: Iterable[Feed]) -> None:
+        for feed in feeds:
+            threading.Thread(target=self._watch, args=(feed,), daemon=True).start()
+
+    def _watch(self, feed: Feed) -> None:
+        while not self._loop.is_closed():
+            try:
+                version = self._list(feed)
+                for _ in range(_WATCHES_TO_A_LIST):
+                    for event in self._events(feed, version):
+                        version = version_of(event["object"])
+                        if event["type"] != "BOOKMARK":
+                            news = feed.plural, event["type"], event["object"]
+                            self._loop.call_soon_threadsafe(self.on_event, *news)
+            except _Expired:
+                pass
+            except Exception as error:
+                if self._passes_over(feed, error):
+                    time.sleep(9)
+            time.sleep(1)
+
+    def _list(self, feed: Feed) -> int:
+        """In pages, so that neither memory nor the loop has all of it at once."""
+        mirror, present, token = self._mirrors[feed], set[str](), ""
+        while True:
+            page = _read(self._lister(feed), limit=_PAGE, _continue=token)
+            present.update(body["metadata"]["uid"] for body in page["items"])
+            self._on_the_loop(mirror.apply_page, page)
+            if not (token := page["metadata"].get("continue")):
+                break
+        self._on_the_loop(mirror.end_list, version_of(page), present)
+        self._on_the_loop(self._has_listed, feed)
+        return version_of(page)
+
+    def _events(self, feed: Feed, since: int) -> Iterator[Body]:
+        with self._lister(feed)(
+            watch=True,
+            resource_version=str(since),
+            allow_watch_bookmarks=True,
+            timeout_seconds=_WATCH_SECONDS,
+            _preload_content=False,
+            _request_timeout=_WATCH_SECONDS + _REQUEST_SECONDS,
+        ) as response:
+            for line in filter(None, kubernetes.watch.watch.iter_resp_lines(response)):
+                if (event := json.loads(line))["type"] == "ERROR":
+                    raise _Expired
+                yield event
+
+    def _lister(self, feed: Feed) -> Callable[..., Any]:
+        if feed.plural == "pods":
+            return functools.partial(self._core.list_namespaced_pod, feed.namespace)
+        place = _place_of(feed.namespace)
+        return functools.partial(self._custom.list_namespaced_custom_object, *place)
+
+    def _on_the_loop(self, call: Callable[..., None], *arguments: object) -> None:
+        """From another thread, which waits for it."""
+
+        async def run() -> None:
+            call(*arguments)
+
+        asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+
+    def _has_listed(self, feed: Feed) -> None:
+        self._unlisted.discard(feed)
+        self.listed = not self._unlisted
         self.changes.notify()
 
-    def _request(self, plural: str, seconds: float, **options: object) -> Any:
-        options |= {"_preload_content": False, "_request_timeout": seconds}
-        if plural == "pods":
-            return self._core.list_namespaced_pod(self.namespace, **options)
-        return self._custom.list_namespaced_custom_object(*self._where, **options)
+    def _passes_over(self, feed: Feed, error: Exception) -> bool:
+        """Logs a failure. A tenant that has shut us out, or is gone, must not hold up the rest."""
+        status = getattr(error, "status", None)
+        hint = {403: " Check the Role.", 404: " Apply the CRD in crds/."}.get(status or 0, "")
+        cause = error.reason if isinstance(error, ApiException) else error
+        log.warning("Cannot list or watch %s in %s: %s.%s", *feed, cause, hint)
+        if status != 403 or feed.namespace == self.namespace:
+            return False
+        self._loop.call_soon_threadsafe(self._has_listed, feed)
+        return True
 
-    def _list(self, plural: str) -> Body:
-        listing: Body = json.loads(self._request(plural, _REQUEST_SECONDS).data)
-        return listing
 
-    def _events(self, plural: str, since: str) -> Iterator[Body]:
-        options = {"watch": True, "resource_version": since, "timeout_seconds": _WATCH_SECONDS}
-        with self._request(plural, _WATCH_SECONDS + _REQUEST_SECONDS, **options) as response:
-            for line in kubernetes.watch.watch.iter_resp_lines(response):
-                if line and (event := json.loads(line))["type"] != "ERROR":
-                    yield event
+class _Expired(Exception):
+    """The API server cannot go on from where a watch is."""
 
-    def _watch(self, plural: str, loop: asyncio.AbstractEventLoop) -> None:
-        while not loop.is_closed():
-            try:
-                listing = self._list(plural)
-                loop.call_soon_threadsafe(self._on_list, plural, listing)
-                for event in self._events(plural, listing["metadata"]["resourceVersion"]):
-                    loop.call_soon_threadsafe(self.on_event, plural, event["type"], event["object"])
-            except Exception as error:
-                _log_failure(plural, error)
-            time.sleep(1)
+
+def _place_of(namespace: str) -> tuple[str, str, str, str]:
+    return resource.GROUP, resource.VERSION, namespace, resource.PLURAL
+
+
+def _read(call: Callable[..., Any], *arguments: object, **options: object) -> Body:
+    """As plain JSON, since the client's own models cost more than the call."""
+    reply = call(*arguments, **options, _preload_content=False, _request_timeout=_REQUEST_SECONDS)
+    body: Body = json.loads(reply.data)
+    return body
 
 
 def log_in(namespace: str | None) -> str:
@@ -304,11 +284,3 @@ def log_in(namespace: str | None) -> str:
 def cause_of(error: Exception) -> str:
     """Without an API error's body, which may quote what was sent."""
     return str(getattr(error, "reason", None) or type(error).__name__)
-
-
-def _log_failure(plural: str, error: Exception) -> None:
-    hints = {403: "Check the Role.", 404: "Apply the CRD in crds/."}
-    if isinstance(error, ApiException):
-        log.warning("Cannot list %s: %s. %s", plural, error.reason, hints.get(error.status, ""))
-    else:
-        log.warning("Cannot list or watch %s: %s", plural, error)

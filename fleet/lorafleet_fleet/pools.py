@@ -1,28 +1,34 @@
 """Pods grouped into pools. A pool has one base: that of its oldest pod."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from lorafleet_fleet.admin.messages import Base, Inventory
 from lorafleet_fleet.cluster import Member
+
+Going = Mapping[str, Container[Member]]  # by digest, the pods that were asked to give it up
 
 
 @dataclass(frozen=True)
 class Pool:
     base: Base
     pods: dict[Member, Inventory]  # oldest first; without those that leave or have another base
+    going: Going
 
     def holders(self, digest: str) -> list[Member]:
-        return [pod for pod, inventory in self.pods.items() if digest in inventory.pins]
+        going = self.going.get(digest, ())
+        return [pod for pod, held in self.pods.items() if digest in held.pins and pod not in going]
 
 
-def group(inventories: Mapping[Member, Inventory]) -> dict[str, Pool]:
+def group(inventories: Mapping[Member, Inventory], going: Going | None = None) -> dict[str, Pool]:
+    """The pools follow the inventories and `going` as they change, but not a pod's arrival."""
     pools: dict[str, Pool] = {}
     for pod in sorted(inventories, key=lambda pod: (pod.created, pod.name)):
         if pod.leaving:
             continue
         inventory = inventories[pod]
-        pool = pools.setdefault(pod.pool or "", Pool(inventory.base, {}))
+        new = Pool(inventory.base, {}, {} if going is None else going)
+        pool = pools.setdefault(pod.pool or "", new)
         if inventory.base.fingerprint == pool.base.fingerprint:
             pool.pods[pod] = inventory
     return pools

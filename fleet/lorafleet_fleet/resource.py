@@ -384,5 +384,5 @@ class LoraAdapter:
         return f"{self.uid}/{canary.input_hash}/{canary.digest}"
 
     @property
-    def seniority(self) -> tuple[str, str]:
-        return self.created, self.name
+    def seniority(self) -> tuple[str, str, str]:
+        return self.created, self.name, self.namespace

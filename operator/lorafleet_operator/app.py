@@ -20,6 +20,7 @@ from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.metrics import offer_metrics
 from lorafleet_operator import metrics
+from lorafleet_operator.agenda import Agenda
 from lorafleet_operator.keeping import BucketKeeper, FolderKeeper, Keeper
 from lorafleet_operator.reconcile import Reconciler
 from lorafleet_operator.secrets import Secrets
@@ -66,7 +67,8 @@ async def operate(
 
         offer_metrics(app, metrics.registry, gauges)
         admin = await stack.enter_async_context(admin_client(token))
-        secrets = Secrets(cluster, settings.default_secret)
+        agenda = Agenda(cluster.changes)
+        secrets = Secrets(cluster, settings.default_secret, agenda)
         with _store_faults():
             bucket = Bucket(settings.store or "", secrets.defaults) if in_bucket else None
         url = await stack.enter_async_context(web.serving(app, listener))
@@ -77,15 +79,22 @@ async def operate(
             keeper: Keeper
             with _store_faults():  # only now, since a standby may share the store
                 if bucket:
-                    keeper = BucketKeeper(bucket, pipeline.store, admin, cluster.changes)
+                    keeper = BucketKeeper(bucket, pipeline.store, admin, agenda)
                 else:
-                    keeper = FolderKeeper(pipeline.store, admin, cluster.changes)
+                    keeper = FolderKeeper(pipeline.store, admin, agenda)
             supply = Supply(
-                pipeline, keeper, secrets, admin, settings.local_root, url, settings.guard
+                pipeline,
+                keeper,
+                secrets,
+                admin,
+                settings.local_root,
+                url,
+                settings.guard,
+                cluster.tenancy,
             )
             acting = True
             try:
-                await Reconciler(cluster, admin, supply).run()
+                await Reconciler(cluster, admin, supply, agenda).run()
             finally:
                 acting = False
 

@@ -86,7 +86,9 @@ async def _run(cluster: KubeCluster, listener: socket.socket, settings: Operator
     lease = Lease(cluster, f"{socket.gethostname()} {url_of(*listener.getsockname()[:2])}")
     try:
         await first_to_end(
-            cluster.relist(), watch_once_listed(), operate(cluster, listener, settings, lease.lead)
+            cluster.watch_beside_kopf(),
+            watch_once_listed(),
+            operate(cluster, listener, settings, lease.lead),
         )
     finally:
         stop.set()

@@ -1,13 +1,14 @@
-"""Background work by key, so that one adapter's slow or failing step never holds up another's."""
+"""Background work, so that one adapter's slow or failing step never holds up another's."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Collection, Hashable
+from collections.abc import Awaitable, Callable, Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet.changes import Changes
+from lorafleet_operator.agenda import Pace
 
 log = logging.getLogger(__name__)
 
@@ -28,38 +29,52 @@ class Job(Generic[T]):
 
 
 class Jobs(Generic[K, T]):
-    def __init__(self, changes: Changes) -> None:
-        self.all: dict[K, Job[T]] = {}
-        self._changes = changes
+    """By owner, such as a UID or a digest, and by key."""
 
-    def ensure(self, key: K, work: Callable[[], Awaitable[T]]) -> T | Refusal | None:
+    def __init__(self, wake: Callable[[str], object], pace: Pace | None = None) -> None:
+        """`wake` gets the owner of a job that has ended, or is due to be tried again."""
+        self._all: dict[str, dict[K, Job[T]]] = {}
+        self._wake = wake
+        self._pace = pace
+
+    def of(self, owner: str) -> Mapping[K, Job[T]]:
+        return self._all.get(owner, {})
+
+    def ensure(self, owner: str, key: K, work: Callable[[], Awaitable[T]]) -> T | Refusal | None:
         """Starts the work if it is new or due for a retry, and returns how it stands."""
-        job = self.all.get(key)
+        job = self.of(owner).get(key)
         if job is None or job.due:
-            job = self.all.setdefault(key, Job())
+            job = self._all.setdefault(owner, {}).setdefault(key, Job())
             job.running, job.due = True, False
-            job.task = asyncio.create_task(self._run(job, work))
+            job.task = asyncio.create_task(self._run(owner, job, work))
         return job.outcome
 
-    def keep_only(self, keys: Collection[K]) -> None:
-        """Cancels and forgets the rest, so that a stale result is never used."""
-        for key in [key for key in self.all if key not in keys]:
-            if task := self.all.pop(key).task:
-                task.cancel()
+    def keep_only(self, owner: str, keys: Container[K] = ()) -> None:
+        """Cancels and forgets the owner's others, so that a stale result is never used."""
+        for key, job in self._all.pop(owner, {}).items():
+            if key in keys:
+                self._all.setdefault(owner, {})[key] = job
+            elif job.task:
+                job.task.cancel()
 
-    async def _run(self, job: Job[T], work: Callable[[], Awaitable[T]]) -> None:
+    def close(self) -> None:
+        for owner in list(self._all):
+            self.keep_only(owner)
+
+    async def _run(self, owner: str, job: Job[T], work: Callable[[], Awaitable[T]]) -> None:
         try:
-            job.outcome = await work()
+            with self._pace.working() if self._pace else contextlib.nullcontext():
+                job.outcome = await work()
         except Refusal as refusal:
             job.outcome = refusal
         except Exception as error:
             log.exception("A step failed, and will be tried again")
             job.outcome = Refusal(Reason.LOAD_FAILED, f"the operator failed: {error!r}", retry=True)
         job.running = False
-        self._changes.notify()
+        self._wake(owner)
         if isinstance(job.outcome, Refusal) and job.outcome.retry:
             delay = FIRST_RETRY_SECONDS * 2 ** min(job.failures, 10)
             job.failures += 1
             await asyncio.sleep(min(delay, _LONGEST_RETRY_SECONDS))
             job.due = True
-            self._changes.notify()
+            self._wake(owner)

@@ -3,30 +3,33 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Protocol
 
 from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.store import Store
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.changes import Changes
+from lorafleet_operator.agenda import Agenda
 from lorafleet_operator.jobs import Jobs
 
 log = logging.getLogger(__name__)
 
 _COPIES_AT_ONCE = 4
+_AUDIT_SECONDS = 60
 _STAGED_SECONDS = 300  # that a bucket's artifact stays on disk, for pods to pull
-
-Holders = Mapping[str, list[str]]  # each digest that is in use, and the URLs of its pods
 
 
 class Keeper(Protocol):
-    def keep_only(self, holders: Holders) -> None:
-        """One that the store lacks is copied at once, since its last holder may go at any time."""
+    def note(self, digest: str, peers: list[str] | None) -> None:
+        """Takes the URLs of a digest's pods, or None if no object uses it.
+
+        One that the store lacks is copied at once, since its last holder may go at any time.
+        """
 
     async def save(self, digest: str) -> None:
         """Takes one that has just been written to the local folder."""
@@ -38,32 +41,47 @@ class Keeper(Protocol):
 
 
 class FolderKeeper:
-    def __init__(self, store: Store, admin: AdminClient, changes: Changes) -> None:
+    def __init__(self, store: Store, admin: AdminClient, agenda: Agenda) -> None:
         store.remove_unfinished()
         self._store = store
         self._admin = admin
-        self._known = store.digests()
-        self._copies: Jobs[str, None] = Jobs(changes)
+        self._agenda = agenda
+        self._used: set[str] = set()
+        self._copies: Jobs[None, None] = Jobs(agenda.wake_digest)
         self._seats = asyncio.Semaphore(_COPIES_AT_ONCE)
+        agenda.sweep_digests(store.digests())
+        self._auditor = asyncio.create_task(self._audit())
 
-    def keep_only(self, holders: Holders) -> None:
-        for digest in self._known - holders.keys():
+    def note(self, digest: str, peers: list[str] | None) -> None:
+        if peers is None:
+            self._used.discard(digest)
+            self._copies.keep_only(digest)
             with contextlib.suppress(OSError):  # it only takes room
                 self._store.remove(digest)
-        self._known = set(holders)
-        for digest, peers in holders.items():
-            if peers:
-                self._copies.ensure(digest, functools.partial(self._copy, digest, peers))
-        self._copies.keep_only(holders)
+            return
+        self._used.add(digest)
+        _forget_successes(self._copies, digest)
+        with contextlib.suppress(OSError):  # a load from it will say so
+            if peers and not self._store.path(digest).exists():
+                self._copies.ensure(digest, None, functools.partial(self._copy, digest, peers))
 
     async def save(self, digest: str) -> None:
-        self._known.add(digest)
+        self._agenda.sweep_digests([digest])
 
     async def restore(self, digest: str) -> None:
         raise Refusal(Reason.SOURCE_NOT_FOUND, f"the store has no {digest}.")
 
     def close(self) -> None:
-        self._copies.keep_only(())
+        self._auditor.cancel()
+        self._copies.close()
+
+    async def _audit(self) -> None:
+        """Notices files that have gone, while the pods still have them."""
+        while True:
+            await asyncio.sleep(_AUDIT_SECONDS)
+            with contextlib.suppress(OSError):
+                stored = await asyncio.to_thread(self._store.digests)
+                self._agenda.sweep_digests(self._used - stored)
 
     async def _copy(self, digest: str, peers: list[str]) -> None:
         async with self._seats:
@@ -74,30 +92,30 @@ class FolderKeeper:
 class BucketKeeper:
     """The local folder only stages artifacts on their way to the bucket or to pods."""
 
-    def __init__(self, bucket: Bucket, store: Store, admin: AdminClient, changes: Changes) -> None:
+    def __init__(self, bucket: Bucket, store: Store, admin: AdminClient, agenda: Agenda) -> None:
         self._bucket = bucket
         self._store = store
         self._admin = admin
-        self._holders: Holders = {}
+        self._agenda = agenda
+        self._holders: dict[str, list[str]] = {}  # each digest that is in use, and its pods
         self._stored: set[str] = set()
-        self._listing: Jobs[None, bool] = Jobs(changes)
-        self._syncs: Jobs[str, None] = Jobs(changes)
+        self._listed = False
+        self._syncs: Jobs[None, None] = Jobs(agenda.wake_digest)
         self._seats = asyncio.Semaphore(_COPIES_AT_ONCE)
         self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._tasks = [asyncio.create_task(work) for work in (self._sweep(), self._audit())]
 
-    def keep_only(self, holders: Holders) -> None:
-        self._holders = holders
-        if self._listing.ensure(None, self._list) is not True:
-            return
-        lacking = {digest for digest in holders.keys() - self._stored if holders[digest]}
-        astray = lacking | (self._stored - holders.keys())
-        jobs = self._syncs.all.items()
-        self._syncs.keep_only(
-            {d for d, job in jobs if job.running or (job.outcome and d in astray)}
-        )
-        for digest in astray:
-            self._syncs.ensure(digest, functools.partial(self._sync, digest))
+    def note(self, digest: str, peers: list[str] | None) -> None:
+        if peers is None:
+            self._holders.pop(digest, None)
+        else:
+            self._holders[digest] = peers
+        _forget_successes(self._syncs, digest)
+        astray = peers is None if digest in self._stored else bool(peers)
+        if astray and self._listed:
+            self._syncs.ensure(digest, None, functools.partial(self._sync, digest))
+        elif not any(job.running for job in self._syncs.of(digest).values()):
+            self._syncs.keep_only(digest)
 
     async def save(self, digest: str) -> None:
         try:
@@ -107,6 +125,7 @@ class BucketKeeper:
             message = f"the artifact could not be stored: {refusal.message}"
             raise Refusal(Reason.LOAD_FAILED, message, retry=True) from refusal
         self._stored.add(digest)
+        self._agenda.sweep_digests([digest])
 
     async def restore(self, digest: str) -> None:
         try:
@@ -119,18 +138,24 @@ class BucketKeeper:
             raise Refusal(Reason.LOAD_FAILED, message, retry=True) from refusal
 
     def close(self) -> None:
-        self._sweeper.cancel()
-        self._listing.keep_only(())
-        self._syncs.keep_only(())
+        for task in self._tasks:
+            task.cancel()
+        self._syncs.close()
 
     def _turn(self, digest: str) -> asyncio.Lock:
         """So that a removal never overtakes an upload."""
         return self._turns.setdefault(digest, asyncio.Lock())
 
-    async def _list(self) -> bool:
-        with _logged_and_retried():
-            self._stored |= await self._bucket.digests()
-        return True
+    async def _audit(self) -> None:
+        """Lists the bucket, to find what it lacks and what it need not have."""
+        for failures in itertools.count():
+            with contextlib.suppress(Refusal), _logged_and_retried():
+                before = set(self._stored)
+                listed = await self._bucket.digests()
+                self._stored = listed | (self._stored - before)
+                self._listed = True
+                self._agenda.sweep_digests(self._stored ^ self._holders.keys())
+            await asyncio.sleep(5 * _AUDIT_SECONDS if self._listed else min(failures + 1, 60))
 
     async def _sync(self, digest: str) -> None:
         async with self._seats, self._turn(digest):
@@ -151,6 +176,11 @@ class BucketKeeper:
                 with contextlib.suppress(OSError):
                     if time.time() - self._store.path(digest).stat().st_mtime > _STAGED_SECONDS:
                         self._store.remove(digest)
+
+
+def _forget_successes(jobs: Jobs[None, None], digest: str) -> None:
+    if not any(job.running or job.outcome for job in jobs.of(digest).values()):
+        jobs.keep_only(digest)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ registry = prometheus.CollectorRegistry()
 
 passes = prometheus.Histogram(
     "lorafleet_reconcile_seconds",
-    "Passes over all objects.",
+    "Passes over what has changed.",
     buckets=(0.001, 0.005, *SECONDS[:9]),
     registry=registry,
 )

@@ -51,7 +51,7 @@ class Poll:
         self,
         look: Callable[[], Awaitable[str]],
         warn: Callable[[Refusal], None],
-        changes: Changes,
+        wake: Callable[[], None],
     ) -> None:
         if self.taken:  # so that a restart does not ask every source at once
             await asyncio.sleep(random.uniform(0, min(self._interval, _SETTLE_SECONDS)))
@@ -70,7 +70,7 @@ class Poll:
             if seen == self.taken:
                 self.stall = None
             if (self.taken, self.stall) != before:
-                changes.notify()
+                wake()
             settling = min(seconds, _SETTLE_SECONDS)
             mark = self._haste.count
             await asyncio.sleep(settling)

@@ -3,12 +3,12 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.resource import PROGRESS, SERVING, LoraAdapter, Status
+from lorafleet_operator.agenda import Agenda
 from lorafleet_operator.jobs import Jobs
 from lorafleet_operator.version import Version
 
@@ -19,47 +19,48 @@ _DOUBT_SECONDS = 90.0  # by when a list would have shown a write whose reply was
 
 
 class Publisher:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, agenda: Agenda) -> None:
         self._cluster = cluster
-        self._writes: Jobs[tuple[str, int], None] = Jobs(cluster.changes)
-        self._quiet: Jobs[str, bool] = Jobs(cluster.changes)
+        self._agenda = agenda
+        self._writes: Jobs[int, None] = Jobs(agenda.wake, agenda.pace)
+        self._quiet: Jobs[None, bool] = Jobs(agenda.wake)
         self._posts: set[asyncio.Task[None]] = set()
-        self._sent: dict[object, LoraAdapter] = {}
+        self._sent: dict[str, list[LoraAdapter]] = {}
 
-    def unconfirmed(self) -> list[LoraAdapter]:
-        """Objects as the API server may already have them, from writes that we have yet to see."""
-        adapters = self._cluster.adapters
-        self._sent = {
-            key: sent
-            for key, sent in self._sent.items()
-            if sent.uid in adapters and adapters[sent.uid].resource_version == sent.resource_version
-        }
-        return list(self._sent.values())
+    def unconfirmed(self, uid: str) -> list[LoraAdapter]:
+        """The object as the API server may already have it, from writes that we have yet to see."""
+        adapter = self._cluster.adapters.get(uid)
+        version = adapter and adapter.resource_version
+        if sent := [form for form in self._sent.pop(uid, ()) if form.resource_version == version]:
+            self._sent[uid] = sent
+        return sent
 
-    def publish(self, statuses: Mapping[str, Status]) -> None:
-        """Writes those that have changed, once for each resource version."""
-        writing, quiet = set(), set()
-        for uid, status in statuses.items():
-            adapter = self._cluster.adapters[uid]
-            if status == adapter.status:
-                continue
-            if _is_mere_progress(adapter.status, status):
-                quiet.add(uid)
-                if not self._quiet.ensure(uid, lambda: asyncio.sleep(QUIET_SECONDS, True)):
-                    continue
-            key = (uid, adapter.resource_version)
-            writing.add(key)
-            self._writes.ensure(key, functools.partial(self._write, adapter, status))
+    def publish(self, adapter: LoraAdapter, status: Status) -> None:
+        """Writes it if it has changed, once for each resource version."""
+        uid, writing = adapter.uid, status != adapter.status
+        if writing and _is_mere_progress(adapter.status, status):
+            writing = bool(
+                self._quiet.ensure(uid, None, lambda: asyncio.sleep(QUIET_SECONDS, True))
+            )
+        else:
+            self._quiet.keep_only(uid)
         # A write's own echo may come before it has been logged.
-        self._writes.keep_only(writing | {k for k, job in self._writes.all.items() if job.running})
-        self._quiet.keep_only(quiet)
+        kept = [version for version, job in self._writes.of(uid).items() if job.running]
+        if writing:
+            kept.append(adapter.resource_version)
+            self._writes.ensure(uid, kept[-1], functools.partial(self._write, adapter, status))
+        self._writes.keep_only(uid, kept)
+
+    def forget(self, uid: str) -> None:
+        self._writes.keep_only(uid)
+        self._quiet.keep_only(uid)
 
     def close(self) -> None:
-        self._writes.keep_only(())
-        self._quiet.keep_only(())
+        self._writes.close()
+        self._quiet.close()
 
     def warn(self, adapter: LoraAdapter, reason: str, message: str) -> None:
-        log.warning("%s: %s: %s", adapter.name, reason, message)
+        log.warning("%s: %s: %s", adapter.title, reason, message)
         self._posts.add(task := asyncio.create_task(self._post(adapter, reason, message)))
         task.add_done_callback(self._posts.discard)
 
@@ -67,19 +68,21 @@ class Publisher:
         try:
             await self._cluster.post_warning(adapter, reason, message)
         except Exception as error:  # an event is a courtesy, and status has the same news
-            log.warning("%s: its event was not posted: %r", adapter.name, error)
+            log.warning("%s: its event was not posted: %r", adapter.title, error)
 
-    def _forget(self, key: object) -> None:
-        if self._sent.pop(key, None):
-            self._cluster.changes.notify()
+    def _end_doubt(self, sent: LoraAdapter) -> None:
+        if sent.uid in self._sent:
+            self._sent[sent.uid] = [form for form in self._sent[sent.uid] if form is not sent]
+            self._agenda.wake(sent.uid)
 
     async def _write(self, adapter: LoraAdapter, status: Status) -> None:
-        self._sent[key := object()] = replace(adapter, status=status)
+        self._sent.setdefault(adapter.uid, []).append(sent := replace(adapter, status=status))
+        self._agenda.wake(adapter.uid)
         try:
             written = await self._cluster.write_status(adapter, status)
         except Exception as error:
-            log.warning("%s: its status was not written: %r", adapter.name, error)
-            asyncio.get_running_loop().call_later(_DOUBT_SECONDS, self._forget, key)
+            log.warning("%s: its status was not written: %r", adapter.title, error)
+            asyncio.get_running_loop().call_later(_DOUBT_SECONDS, self._end_doubt, sent)
             raise Refusal(Reason.LOAD_FAILED, "the status was not written", retry=True) from error
         old, new = adapter.status.condition("Ready"), status.condition("Ready")
         if (
@@ -89,7 +92,7 @@ class Publisher:
         ):
             return
         if new.reason == SERVING:
-            log.info("%s: Ready, and %s", adapter.name, new.message)
+            log.info("%s: Ready, and %s", adapter.title, new.message)
         elif new.reason not in PROGRESS:
             self.warn(adapter, new.reason, new.message)
 

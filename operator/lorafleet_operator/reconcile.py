@@ -1,50 +1,64 @@
-"""The loop: on any change, compare what is wanted with what pods hold, and start what is missing.
+"""The loop: on a change, compare what is wanted with what pods hold, and start what is missing.
 
-A pass never waits. Slow work runs as jobs, and the end of each is one more change.
+A pass never waits, and costs what has changed, not what there is. Slow work runs as jobs, and the
+end of each is one more change.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route
-from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.index import Index
 from lorafleet_fleet.pools import Pool
 from lorafleet_operator import metrics
-from lorafleet_operator.jobs import Jobs
-from lorafleet_operator.mover import Claim, Mover
+from lorafleet_operator.agenda import Agenda, Batch
+from lorafleet_operator.mover import Mover
 from lorafleet_operator.publisher import Publisher
+from lorafleet_operator.quotas import Quotas
+from lorafleet_operator.register import Register
 from lorafleet_operator.status import next_status
 from lorafleet_operator.supply import Supply
 from lorafleet_operator.targets import Targets
-from lorafleet_operator.version import Version, name_owners, served_versions
-from lorafleet_operator.world import RouteAges, World
+from lorafleet_operator.version import Target
+from lorafleet_operator.world import World
 
-GRACE_SECONDS = 10.0  # to put back an adapter's only copy, well within what the routers wait
+_GATHER_SECONDS = 0.005  # between passes, so that changes share one
+_BACKLOG_SECONDS = 0.25  # between looks for room, which a job also makes by growing old
 
 
 class Reconciler:
-    def __init__(self, cluster: Cluster, admin: AdminClient, supply: Supply) -> None:
+    def __init__(
+        self, cluster: Cluster, admin: AdminClient, supply: Supply, agenda: Agenda
+    ) -> None:
         self._cluster = cluster
         self._supply = supply
-        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
-        self._routers = Follower(admin, "/names", Names, cluster.changes)
-        self._absences: Jobs[Route, bool] = Jobs(cluster.changes)
-        self._mover = Mover(admin, self._pods, supply, cluster.changes)
-        self._ages = RouteAges()
-        self._publisher = Publisher(cluster)
-        self._targets = Targets(admin, supply, self._publisher, cluster.changes)
+        self._agenda = agenda
+        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes, self._pins_changed)
+        self._routers = Follower(admin, "/names", Names, cluster.changes, self._names_changed)
+        self._register = Register()
+        self._quotas = Quotas(cluster.tenancy, agenda)
+        self._publisher = Publisher(cluster, agenda)
+        self._targets = Targets(admin, supply, self._publisher, self._quotas, agenda)
+        self._mover = Mover(admin, self._pods, supply, self._register, agenda)
+        self._pools: dict[str, Pool] = {}
+        self._views: dict[Member, Names | None] = {}  # each router's
+        self._routed: Index[Route] = Index()  # by name, wherever any router leads it
+        self._turnover: tuple[int, int] | None = None
+        self._read = -1  # the count of changes at which the objects were last read
 
     async def run(self) -> None:
-        cluster, informed = self._cluster, False
+        cluster, informed, seen = self._cluster, False, -1
         try:
             while True:
+                if cluster.members.since(seen) != []:
+                    self._pods.follow(m for m in cluster.members.values() if m.pool is not None)
+                    self._routers.follow(m for m in cluster.members.values() if m.pool is None)
                 seen = cluster.changes.count
-                self._pods.follow(m for m in cluster.members.values() if m.pool is not None)
-                self._routers.follow(m for m in cluster.members.values() if m.pool is None)
                 # Until then, a missing object or pod may only be one that has not been seen yet.
                 informed = informed or (
                     cluster.listed and self._pods.has_asked_all and self._routers.has_asked_all
@@ -52,61 +66,117 @@ class Reconciler:
                 if informed:
                     with metrics.passes.time():
                         self._reconcile()
-                await cluster.changes.wait(seen)
+                await asyncio.sleep(_GATHER_SECONDS)
+                if not (informed and self._agenda.has_backlog):
+                    await cluster.changes.wait(seen)
+                elif not self._agenda.pace.room():
+                    await cluster.changes.wait(seen, _BACKLOG_SECONDS)
         finally:
             self._pods.follow(())
             self._routers.follow(())
-            self._targets.close()
-            self._absences.keep_only(())
-            self._supply.close()
-            self._mover.close()
-            self._publisher.close()
+            for part in (self._targets, self._supply, self._mover, self._publisher):
+                part.close()
 
     def _reconcile(self) -> None:
-        adapters, inventories = self._cluster.adapters, self._mover.inventories()
-        by_name = pools.group(inventories)
-        # A write that may have landed holds its name and its versions, as one that has does.
-        sent = self._publisher.unconfirmed()
-        owners = name_owners([*adapters.values(), *sent])
-        targets, canaries = self._targets.resolve(adapters, by_name, owners)
-        in_use = [
-            Claim(adapter, version)
-            for uid, adapter in adapters.items()
-            for version in (targets[uid], canaries.get(uid), *served_versions(adapter))
-            if isinstance(version, Version)
-        ]
-        in_use += [Claim(adapters[a.uid], version) for a in sent for version in served_versions(a)]
-        holders: dict[str, list[str]] = {claim.version.digest: [] for claim in in_use}
-        holders |= {past.digest: [] for a in adapters.values() for past in a.status.history}
-        for pod, inventory in inventories.items():
-            for digest in inventory.pins.keys() & holders.keys():
-                holders[digest].append(pod.url)
-        self._supply.keeper.keep_only(holders)
-        self._supply.secrets.follow(a for a in adapters.values() if not a.status.holds("Ready"))
-        claims = [claim for claim in in_use if claim.version.home(by_name)]
-        members = self._cluster.members.values()
-        routers = {m: self._routers.reports.get(m) for m in members if m.pool is None}
-        routed = {r for names in self._routers.reports.values() for r in names.in_use()}
-        troubles = self._mover.converge(
-            claims, by_name, holders, routed if all(routers.values()) else None
+        adapters, register, batch = self._cluster.adapters, self._register, self._gather()
+        targets: dict[str, Sequence[Target]] = {}
+        for uid in filter(adapters.__contains__, batch.uids):
+            targets[uid] = self._targets.resolve(adapters[uid], self._pools, register.owners)
+            self._supply.secrets.follow(uid, adapters[uid])
+            self._consider(register.aim(uid, targets[uid]), batch)
+        for digest in batch.digests:
+            peers = self._mover.peers(digest) if register.users(digest) else None
+            self._supply.keeper.note(digest, peers)
+        routed = self._routed if all(self._views.values()) else None
+        self._mover.converge(batch.digests, self._pools, routed)
+        world = World(
+            self._pools,
+            self._views,
+            self._mover.troubles,
+            self._mover.overdue,
+            self._targets.unchecked,
+            register.routed_since,
         )
-
-        overdue, ages = self._overdue(claims, by_name), self._ages.update(adapters)
-        world = World(by_name, routers, troubles, overdue, self._targets.unchecked, ages)
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        self._publisher.publish(
-            {
-                uid: next_status(adapter, targets[uid], world, now, canaries.get(uid))
-                for uid, adapter in adapters.items()
-            }
-        )
+        for uid, (target, *canary) in targets.items():
+            status = next_status(adapters[uid], target, world, now, *canary)
+            self._publisher.publish(adapters[uid], status)
 
-    def _overdue(self, claims: list[Claim], by_name: Mapping[str, Pool]) -> set[Route]:
-        routes = (claim.version.route for claim in claims)
-        absent = {route for route in routes if not by_name[route.pool].holders(route.digest)}
-        self._absences.keep_only(absent)
-        return {
-            route
-            for route in absent
-            if self._absences.ensure(route, lambda: asyncio.sleep(GRACE_SECONDS, True))
-        }
+    def _gather(self) -> Batch:
+        """What this pass looks at. The register is made complete first, so absence counts."""
+        adapters, register, agenda = self._cluster.adapters, self._register, self._agenda
+        batch, starting = agenda.take_due(), self._read < 0
+        changed = adapters.since(self._read)
+        self._read = self._cluster.changes.count
+        if starting:
+            for adapter in sorted(adapters.values(), key=lambda adapter: adapter.seniority):
+                self._note(adapter.uid, Batch())
+                if not adapter.status.digest:
+                    agenda.line_up(adapter.namespace, adapter.uid)
+        else:
+            changed = [*register.uids(), *adapters] if changed is None else changed
+            for uid in dict.fromkeys([*batch.uids, *changed]):
+                self._note(uid, batch)
+        if self._turnover != (turnover := (self._pods.turnover, self._routers.turnover)):
+            self._turnover = turnover
+            self._look_at_everything()
+        for digest in batch.digests:
+            batch.uids |= dict.fromkeys(register.users(digest))
+        for uid in [uid for uid in batch.uids if uid in adapters and not self._has_begun(uid)]:
+            agenda.line_up(adapters[uid].namespace, uid)
+            del batch.uids[uid]
+        backlog = agenda.take_backlog()
+        return Batch(batch.uids | backlog.uids, batch.digests | backlog.digests)
+
+    def _note(self, uid: str, batch: Batch) -> None:
+        adapter = self._cluster.adapters.get(uid)
+        sent = self._publisher.unconfirmed(uid)
+        rivals, digests = self._register.note(uid, [adapter, *sent] if adapter else [])
+        batch.uids |= dict.fromkeys([uid, *rivals])
+        if adapter:
+            self._quotas.note(adapter)
+        else:
+            self._supply.secrets.follow(uid, None)
+            for part in (self._targets, self._quotas, self._publisher):
+                part.forget(uid)
+        self._consider(digests, batch)
+
+    def _consider(self, digests: Collection[str], batch: Batch) -> None:
+        """One that no object uses is in no hurry, and thousands may be deleted at once."""
+        batch.digests |= dict.fromkeys(filter(self._register.users, digests))
+        if unused := [digest for digest in digests if not self._register.users(digest)]:
+            self._agenda.sweep_digests(unused)
+
+    def _has_begun(self, uid: str) -> bool:
+        return self._register.has_aimed(uid) or bool(self._cluster.adapters[uid].status.digest)
+
+    def _look_at_everything(self) -> None:
+        """A pod or a router has come, gone or started again."""
+        self._pools = pools.group(self._pods.reports, self._mover.going)
+        members = self._cluster.members.values()
+        self._views = {m: self._routers.reports.get(m) for m in members if m.pool is None}
+        known = (name for names in self._routers.reports.values() for name in names.read)
+        self._index_routes({*known, *self._routed.everyone()})
+        self._agenda.sweep(filter(self._has_begun, self._register.uids()))
+        pinned = (digest for held in self._pods.reports.values() for digest in held.pins)
+        self._agenda.sweep_digests(d for d in pinned if not self._register.users(d))
+        self._mover.look_again(self._pools)
+
+    def _pins_changed(self, digests: list[str]) -> None:
+        for digest in digests:
+            self._agenda.wake_digest(digest)
+
+    def _names_changed(self, names: list[str]) -> None:
+        for digest in self._index_routes(names):
+            self._agenda.wake_digest(digest)
+        for name in names:
+            for uid in self._register.named(name):
+                self._agenda.wake(uid)
+
+    def _index_routes(self, names: Iterable[str]) -> list[str]:
+        """Returns the digests that a router has let go."""
+        views, released = self._routers.reports.values(), list[str]()
+        for name in names:
+            routes = self._routed.put(name, (r for view in views for r in view.in_use(name)))
+            released += [route.digest for route in routes if route not in self._routed]
+        return released

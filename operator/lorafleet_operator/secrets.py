@@ -2,67 +2,76 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.index import Index
 from lorafleet_fleet.resource import LoraAdapter, SourceSpec
-from lorafleet_operator.jobs import Jobs
+from lorafleet_operator.agenda import Agenda
 
 _FRESH_SECONDS = 1.0  # many objects that are applied at once share a read
 _FOLLOW_SECONDS = 3.0
 
+_Name = tuple[str, str]  # a namespace, and a name in it
+
 
 class Secrets:
-    def __init__(self, cluster: Cluster, default: str | None) -> None:
+    def __init__(self, cluster: Cluster, default: str | None, agenda: Agenda) -> None:
         self._cluster = cluster
-        self._default = default
-        self._reads: dict[str, tuple[float, asyncio.Task[Mapping[str, str] | Refusal]]] = {}
-        self._stamps: dict[str, int] = {}
-        self._changes: Counter[str] = Counter()
-        self._followers: Jobs[str, None] = Jobs(cluster.changes)
+        self._default = (cluster.tenancy.home, default) if default else None
+        self._agenda = agenda
+        self._reads: dict[_Name, tuple[float, asyncio.Task[Mapping[str, str] | Refusal]]] = {}
+        self._stamps: dict[_Name, int] = {}
+        self._changes: Counter[_Name] = Counter()
+        self._users: Index[_Name] = Index()
+        self._troubled: Index[_Name] = Index()
+        self._followers: dict[_Name, asyncio.Task[None]] = {}
 
     async def defaults(self) -> Mapping[str, str]:
         return await self._read(self._default) if self._default else {}
 
-    async def of(self, source: SourceSpec) -> Mapping[str, str] | None:
-        return await self._read(source.secret_ref.name) if source.secret_ref else None
+    async def of(self, adapter: LoraAdapter, source: SourceSpec) -> Mapping[str, str] | None:
+        """Always from the object's own namespace."""
+        ref = source.secret_ref
+        return await self._read((adapter.namespace, ref.name)) if ref else None
 
-    def as_asked(self, source: SourceSpec, name: str) -> SourceSpec:
-        """A status's source, with the password or signature that only its object's spec has."""
-        specs = (a.spec for a in self._cluster.adapters.values() if a.wanted_name == name)
-        asked = (one for spec in specs for one in (spec.source, spec.canary and spec.canary.source))
-        return next((one for one in asked if one and one.shown() == source), source)
-
-    def changes(self, source: SourceSpec) -> int:
+    def changes(self, adapter: LoraAdapter, source: SourceSpec) -> int:
         """Grows when a Secret that the source depends on is seen to have changed."""
-        return sum(self._changes[name] for name in self._names(source))
+        return sum(self._changes[name] for name in self._names(adapter, source))
 
-    def follow(self, troubled: Iterable[LoraAdapter]) -> None:
-        """Keeps reading the Secrets whose change may help these objects."""
-        names: set[str] = set()
-        for adapter in troubled:
+    def follow(self, uid: str, adapter: LoraAdapter | None) -> None:
+        """Keeps reading the Secrets whose change may help an object that is not Ready."""
+        names: list[_Name] = []
+        if adapter:
             spec = adapter.spec
             for source in (spec.source, spec.canary and spec.canary.source, adapter.status.source):
-                names.update(self._names(source) if source else ())
-        self._followers.keep_only(names)
-        for name in names:
-            self._followers.ensure(name, functools.partial(self._follow, name))
+                names += self._names(adapter, source) if source else ()
+        self._users.put(uid, names)
+        troubled = adapter and not adapter.status.holds("Ready")
+        for name in self._troubled.put(uid, names if troubled else ()):
+            if name not in self._troubled:
+                self._followers.pop(name).cancel()
+            elif name not in self._followers:
+                self._followers[name] = asyncio.create_task(self._follow(name))
 
-    def _names(self, source: SourceSpec) -> list[str]:
-        own = source.secret_ref.name if source.secret_ref else None
+    def close(self) -> None:
+        for uid in self._users.everyone():
+            self.follow(uid, None)
+
+    def _names(self, adapter: LoraAdapter, source: SourceSpec) -> list[_Name]:
+        own = (adapter.namespace, source.secret_ref.name) if source.secret_ref else None
         return [name for name in (own, self._default) if name and not source.is_local]
 
-    async def _follow(self, name: str) -> None:
+    async def _follow(self, name: _Name) -> None:
         while True:
             await asyncio.sleep(_FOLLOW_SECONDS)
             with contextlib.suppress(Refusal):
                 await self._read(name)
 
-    async def _read(self, name: str) -> Mapping[str, str]:
+    async def _read(self, name: _Name) -> Mapping[str, str]:
         begun, task = self._reads.get(name, (0.0, None))
         if task is None or (task.done() and time.monotonic() - begun > _FRESH_SECONDS):
             task = asyncio.create_task(self._ask(name))
@@ -72,10 +81,10 @@ class Secrets:
             raise Refusal(outcome.reason, outcome.message)
         return outcome
 
-    async def _ask(self, name: str) -> Mapping[str, str] | Refusal:
+    async def _ask(self, name: _Name) -> Mapping[str, str] | Refusal:
         outcome: Mapping[str, str] | Refusal
         try:
-            outcome = await self._cluster.read_secret(name)
+            outcome = await self._cluster.read_secret(*name)
         except Refusal as refusal:
             if refusal.retry:
                 return refusal
@@ -84,5 +93,5 @@ class Secrets:
         if self._stamps.setdefault(name, stamp) != stamp:
             self._stamps[name] = stamp
             self._changes[name] += 1
-            self._cluster.changes.notify()
+            self._agenda.sweep(self._users.owners(name))
         return outcome

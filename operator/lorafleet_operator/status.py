@@ -1,6 +1,5 @@
 """From what is known of an adapter to its status. Nothing else decides that one is Ready."""
 
-import dataclasses
 from typing import NamedTuple
 
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -22,7 +21,13 @@ from lorafleet_operator.version import Target, Version, is_settled
 from lorafleet_operator.world import World
 
 _OF_THE_CANARY = "spec.canary: "
-_NOT_OF_A_REVISION = {Reason.NAME_CONFLICT, Reason.SUSPENDED, Reason.CANARY_WITHDRAWN}
+_NOT_OF_A_REVISION = {
+    Reason.NAME_CONFLICT,
+    Reason.SUSPENDED,
+    Reason.CANARY_WITHDRAWN,
+    Reason.QUOTA_EXCEEDED,
+    Reason.NO_PODS,
+}
 
 
 class _Holdup(NamedTuple):
@@ -80,7 +85,7 @@ def next_status(
         desired_replicas=desired,
         history=serving.ahead_of(adapter.status.history) if serving else [],
         canary=split,
-        **(dataclasses.asdict(serving) if serving else {}),
+        **(vars(serving) if serving else {}),
     )
 
 

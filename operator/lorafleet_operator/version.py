@@ -1,6 +1,5 @@
 """A version of an adapter: one artifact, under one name, in one pool."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
@@ -17,6 +16,7 @@ from lorafleet_fleet.resource import (
     SourceSpec,
     Status,
 )
+from lorafleet_fleet.tenants import Tenancy
 
 _HISTORY = 3
 
@@ -37,8 +37,9 @@ class Version:
 
     @classmethod
     def of(cls, status: Status) -> "Version | None":
-        fields = {field.name: getattr(status, field.name) for field in dataclasses.fields(cls)}
-        return cls(**fields) if status.digest else None
+        if not status.digest:
+            return None
+        return cls(**{name: getattr(status, name) for name in cls.__annotations__})
 
     @classmethod
     def canary_of(cls, status: Status) -> "Version | None":
@@ -92,7 +93,8 @@ def input_hash(adapter: LoraAdapter, pool: Pool, canary: SourceSpec | None = Non
 
 def name_owners(adapters: Iterable[LoraAdapter]) -> dict[str, LoraAdapter]:
     """A name stays with the object that serves it, and otherwise goes to the oldest that asks."""
-    oldest_last = sorted(adapters, key=lambda adapter: adapter.seniority, reverse=True)
+    # One that only asks for a name in another namespace's prefix must not keep it from them.
+    oldest_last = sorted(adapters, key=lambda a: (not a.prefix, a.seniority), reverse=True)
     serving = {a.status.served_name: a for a in oldest_last if a.status.served_name}
     return {adapter.wanted_name: adapter for adapter in oldest_last} | serving
 
@@ -119,6 +121,24 @@ def _has_what_it_asks_for(adapter: LoraAdapter, pool: Pool) -> bool:
     return same_canary and adapter.status.input_hash == input_hash(adapter, pool)
 
 
+def trespass(adapter: LoraAdapter, tenancy: Tenancy) -> Refusal | None:
+    """What its namespace has not been granted."""
+    first, slash, _ = adapter.wanted_name.partition("/")
+    if slash and first != adapter.namespace and first in tenancy.listed and tenancy.prefix(first):
+        message = (
+            f"names that begin with {first}/ are that namespace's. Set another spec.servedName."
+        )
+        return Refusal(Reason.NAME_CONFLICT, message)
+    sources = (adapter.spec.source, adapter.spec.canary and adapter.spec.canary.source)
+    if any(s and s.is_local for s in sources) and not tenancy.of(adapter.namespace).volumes:
+        return Refusal(
+            Reason.SOURCE_FORBIDDEN,
+            f"the namespace {adapter.namespace} may not read the operator's volumes. Use another "
+            "kind of source, or ask for the grant `volumes`.",
+        )
+    return None
+
+
 def objection(
     adapter: LoraAdapter, pools: Mapping[str, Pool], owners: Mapping[str, LoraAdapter]
 ) -> Refusal | None:
@@ -129,7 +149,10 @@ def objection(
     if owners[name].uid != adapter.uid:
         if owners[name].wanted_name != name:
             remedy = "It keeps it until it serves under its new one. Swap names through a third."
-        message = f"the LoraAdapter {owners[name].name} has the name {name}. {remedy}"
+        owner = f"the LoraAdapter {owners[name].name}"
+        if owners[name].namespace != adapter.namespace:
+            owner, remedy = "an adapter of another namespace", "Set another spec.servedName."
+        message = f"{owner} has the name {name}. {remedy}"
         return Refusal(Reason.NAME_CONFLICT, message)
     if spec.pool not in pools:
         return Refusal(

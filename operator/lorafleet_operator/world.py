@@ -15,21 +15,6 @@ from lorafleet_operator.version import Version
 Unchecked = Mapping[tuple[str, str], Refusal | None]
 
 
-class RouteAges:
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[object, int]] = {}
-
-    def update(self, adapters: Mapping[str, LoraAdapter]) -> dict[str, int]:
-        """By UID, the resource version since which the status has told routers what it does now."""
-        before, self._known = self._known, {}
-        for uid, adapter in adapters.items():
-            status, known = adapter.status, before.get(uid)
-            route = (status.served_name, status.pool, status.digest, status.canary)
-            since = known[1] if known and known[0] == route else adapter.resource_version
-            self._known[uid] = route, since
-        return {uid: since for uid, (_, since) in self._known.items()}
-
-
 @dataclass(frozen=True)
 class World:
     pools: Mapping[str, Pool]
@@ -37,7 +22,7 @@ class World:
     troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
     overdue: Collection[Route]  # those that no pod has held for a while
     unchecked: Unchecked
-    routed_since: Mapping[str, int] = field(default_factory=dict)  # as `RouteAges` gives it
+    routed_since: Mapping[str, int] = field(default_factory=dict)  # as in `Register`
 
     def holders(self, version: Version) -> int:
         pool = version.home(self.pools)
@@ -60,7 +45,7 @@ class World:
 
         def agrees(names: Names) -> bool:
             # After a quick undo, one that has yet to read either change has the right route too.
-            read = names.resource_version
+            read = names.read.get(name)
             if read is not None and read < self.routed_since.get(adapter.uid, 0):
                 return False
             split = names.canaries.get(name)

@@ -31,10 +31,12 @@ class Balancer:
         self._inventories = inventories
         self._offers = offers
         self._reported = Changes()
-        self.activity = Follower(admin, "/activity", Activity, self._reported, _REPORT_SECONDS)
+        self.activity = Follower(
+            admin, "/activity", Activity, self._reported, pause=_REPORT_SECONDS
+        )
         self._own: Counter[Member] = Counter()
         self._own_by_digest: Counter[tuple[Member, str]] = Counter()
-        self._others: dict[Member, tuple[Activity, int]] = {}  # requests from other routers
+        self._others: dict[Member, tuple[str, int]] = {}  # a stamp, and other routers' requests
         self._prefixes = choice.Prefixes()
         self._loads: dict[str, tuple[Member, asyncio.Task[None]]] = {}
         self._resting: set[tuple[Member, str]] = set()
@@ -45,8 +47,8 @@ class Balancer:
                 before, self._others = self._others, {}
                 for pod, report in self.activity.reports.items():
                     known = before.get(pod)
-                    fresh = report, max(0, report.requests - self._own[pod])
-                    self._others[pod] = known if known and known[0] is report else fresh
+                    fresh = report.stamp, max(0, report.requests - self._own[pod])
+                    self._others[pod] = known if known and known[0] == report.stamp else fresh
                 await self._reported.wait(self._reported.count)
         finally:
             self.activity.follow(())
@@ -108,7 +110,8 @@ class Balancer:
 
     async def _load(self, pod: Member, digest: str, peers: list[str]) -> None:
         try:
-            if report := await self._admin.cache(pod, digest, peers):
+            known = self.activity.reports.get(pod)
+            if report := await self._admin.cache(pod, digest, peers, known):
                 self.activity.refresh(pod, report)
         finally:
             del self._loads[digest]

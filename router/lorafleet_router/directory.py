@@ -4,69 +4,112 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Collection, Mapping
+from typing import NamedTuple
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
-from lorafleet_fleet.admin.messages import Inventory, Names, Split
-from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.admin.messages import Inventory, Names, Route, Split
+from lorafleet_fleet.admin.routes import unseen
+from lorafleet_fleet.changes import Changes, Tracked
 from lorafleet_fleet.cluster import Cluster, Member
 from lorafleet_fleet.replies import BASE_DIGEST
 from lorafleet_fleet.resource import CANARY_ERRORS
-from lorafleet_fleet.web import ApiError
-from lorafleet_router import table
+from lorafleet_fleet.web import ApiError, first_to_end
 from lorafleet_router.ask import Ask
 from lorafleet_router.balancer import Balancer
 from lorafleet_router.ledger import Ledger
-from lorafleet_router.table import Destination
+from lorafleet_router.table import Destination, Table
 
 GONE_SECONDS = 90.0  # for a pod that is no longer ready to finish; its node may be gone too
+_TIDY_SECONDS = 30
+
+
+class _Entry(NamedTuple):
+    route: Route | None  # None while no pod has it
+    split: Split | None
+    trial: str | None
+    read: int
 
 
 class Directory:
     def __init__(self, cluster: Cluster, admin: AdminClient) -> None:
-        self.table: dict[str, Destination] = {}
+        self.table = Table(cluster.adapters)
         self.changes = Changes()
         self.ready = False
         self._closing = False
-        self._resource_version = 0
         self._waits: dict[asyncio.Timeout, Member] = {}
         self._patience: dict[str, float | None] = {}  # by URL, which a pod keeps as it leaves
-        self._bases: dict[str, list[str]] = {}
         self._cluster = cluster
-        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes)
+        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes, self._pins_changed)
         self._boot_id = uuid.uuid4().hex
+        self._entries: Tracked[_Entry] = Tracked(self.changes)  # by name
         self.balancer = Balancer(admin, self._pods, self.changes)
-        self.ledger = Ledger(self.changes)
+        self.ledger = Ledger(self._report)
 
     @property
     def inventories(self) -> Mapping[Member, Inventory]:
         return self._pods.reports
 
     async def run(self) -> None:
-        cluster = self._cluster
+        await first_to_end(self._follow(), self._tidy())
+
+    async def _follow(self) -> None:
+        cluster, seen, turnover = self._cluster, -1, -1
         try:
             while True:
+                if cluster.members.since(seen) != []:
+                    self._pods.follow(m for m in cluster.members.values() if m.pool is not None)
+                names = self.table.read(cluster.adapters.since(seen))
                 seen = cluster.changes.count
-                self._pods.follow(pod for pod in cluster.members.values() if pod.pool is not None)
-                self.balancer.activity.follow(pod for pod in self._pods.reports if not pod.leaving)
+                if turnover != (turnover := self._pods.turnover):
+                    names |= self._regroup()
+                for name in names:
+                    self._report(name)
                 self.ready = self.ready or (cluster.listed and self._pods.has_asked_all)
-                by_name = pools.group(self._pods.reports)
-                self._bases |= {name: pool.base.names for name, pool in by_name.items()}
-                self.table = table.build(cluster.adapters.values(), by_name, self._bases)
-                versions = (adapter.resource_version for adapter in cluster.adapters.values())
-                self._resource_version = max(versions, default=0)
-                self.ledger.keep_only(self.table)
-                self._patience = {pod.url: None for pod in cluster.members.values()}
-                self._patience |= {pod.url: 0 for pod in self._pods.frozen}
-                for wait, pod in self._waits.items():
-                    if not wait.expired():
-                        end = self._end_of_patience(pod)
-                        wait.reschedule(end and min(end, wait.when() or end))
                 self.changes.notify()
                 await cluster.changes.wait(seen)
         finally:
             self._pods.follow([])
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            self.ledger.keep_only(self.table)
+
+    def _regroup(self) -> set[str]:
+        """A pod has come, gone or stopped answering. Returns the names that this concerns."""
+        self.balancer.activity.follow(pod for pod in self._pods.reports if not pod.leaving)
+        self._patience = {pod.url: None for pod in self._cluster.members.values()}
+        self._patience |= {pod.url: 0 for pod in self._pods.frozen}
+        for wait, pod in self._waits.items():
+            if not wait.expired():
+                end = self._end_of_patience(pod)
+                wait.reschedule(end and min(end, wait.when() or end))
+        return self.table.set_pools(pools.group(self._pods.reports))
+
+    def _pins_changed(self, digests: list[str]) -> None:
+        for name in self.table.leading_to(digests):
+            self._report(name)
+
+    def _report(self, name: str) -> None:
+        """Brings what the operator is told of a name up to date."""
+        to, old = self.table.get(name), self._entries.get(name)
+        trial = to.canary.trial if to and to.canary else None
+        if old and old.trial and old.trial != trial:
+            self.ledger.canary_errors.pop(old.trial, None)
+        if to is None or to.digest == BASE_DIGEST:
+            self._entries.put(name, None)
+            return
+        split = None
+        if to.canary and trial and to.canary.pods:
+            errors = self.ledger.canary_errors[trial]
+            split = Split(
+                route=to.canary.route, percent=to.canary.percent, trial=trial, errors=errors
+            )
+        self._entries[name] = _Entry(
+            to.route if to.pods else None, split, trial, to.resource_version
+        )
 
     def close(self) -> None:
         """From now on no request waits for a pod, so that the router's drain can end."""
@@ -83,28 +126,17 @@ class Directory:
             finally:
                 del self._waits[wait]
 
-    def names(self) -> Names:
-        routes = {
-            name: to.route
-            for name, to in self.table.items()
-            if to.pods and to.digest != BASE_DIGEST
-        }
-        canaries = {
-            name: Split(
-                route=canary.route,
-                percent=canary.percent,
-                trial=canary.trial,
-                errors=self.ledger.canary_errors[canary.trial],
-            )
-            for name, to in self.table.items()
-            if (canary := to.canary) and canary.trial and canary.pods
-        }
+    def names(self, after: str) -> Names:
+        only = unseen(after, self._boot_id, self._entries)
+        asked = self._entries if only is None else only
+        entries = {name: self._entries[name] for name in asked if name in self._entries}
         return Names(
             boot_id=self._boot_id,
             version=self.changes.count,
-            routes=routes,
-            canaries=canaries,
-            resource_version=self._resource_version,
+            only=only,
+            routes={name: entry.route for name, entry in entries.items() if entry.route},
+            canaries={name: entry.split for name, entry in entries.items() if entry.split},
+            read={name: entry.read for name, entry in entries.items()},
         )
 
     async def find(
@@ -143,9 +175,11 @@ class Directory:
             return []
         return [to.canary] if ask.ticket < to.canary.percent else []
 
-    def why_not(self, name: str) -> str:
-        for adapter in self._cluster.adapters.values():
+    def why_not(self, name: str, namespaces: Collection[str] | None = None) -> str:
+        """From an object in one of these namespaces, or in any."""
+        for adapter in self.table.asking_for(name):
             ready = adapter.status.condition("Ready")
-            if adapter.wanted_name == name and ready and ready.status == "False":
+            visible = namespaces is None or adapter.namespace in namespaces
+            if visible and ready and ready.status == "False":
                 return f"Its LoraAdapter is not ready. {ready.reason}: {ready.message}"
         return ""

@@ -3,14 +3,13 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import prometheus_client as prometheus
 
 from lorafleet_fleet.admin.overview import LastError
-from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.metrics import SECONDS, Expiry
 from lorafleet_router.table import Destination
 
@@ -29,10 +28,10 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, on_canary_error: Callable[[str], None]) -> None:
         self.canary_errors: Counter[str] = Counter()  # by trial
         self.last_errors: dict[str, LastError] = {}  # by name
-        self._changes = changes
+        self._on_canary_error = on_canary_error
         self.registry = registry = prometheus.CollectorRegistry()
         self._expiry: Expiry[tuple[str, str]] = Expiry()
         self.unserved = prometheus.Counter(
@@ -74,9 +73,10 @@ class Ledger:
                 )
             if entry.outcome == ENGINE_ERROR and to.trial:
                 self.canary_errors[to.trial] += 1
-                self._changes.notify()
+                self._on_canary_error(name)
 
     def keep_only(self, table: Mapping[str, Destination]) -> None:
+        table = dict(table)
         trials = {to.canary.trial for to in table.values() if to.canary}
         self.canary_errors = Counter({t: n for t, n in self.canary_errors.items() if t in trials})
         self.last_errors = {name: e for name, e in self.last_errors.items() if name in table}

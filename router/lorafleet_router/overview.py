@@ -42,7 +42,7 @@ def offer_overview(
         pods, routers = [m for m in members if m.pool], [m for m in members if not m.pool]
         inventories = dict(directory.inventories)
         activity = await admin.ask_all(pods, "/activity", Activity)
-        adapters = sorted(cluster.adapters.values(), key=lambda adapter: adapter.name)
+        adapters = sorted(cluster.adapters.values(), key=lambda adapter: adapter.title)
         if name is None:
             views = [_adapter(adapter) for adapter in adapters]
         else:
@@ -67,7 +67,7 @@ def offer_overview(
 
 
 def _named(name: str, adapters: list[LoraAdapter]) -> LoraAdapter:
-    found = [adapter for adapter in adapters if adapter.name == name]
+    found = [adapter for adapter in adapters if adapter.title == name]
     found += [adapter for adapter in adapters if adapter.status.served_name == name]
     found += [adapter for adapter in adapters if adapter.wanted_name == name]
     if not found:
@@ -78,7 +78,7 @@ def _named(name: str, adapters: list[LoraAdapter]) -> LoraAdapter:
 def _adapter(adapter: LoraAdapter) -> AdapterView:
     status = adapter.status
     return AdapterView(
-        name=adapter.name,
+        name=adapter.title,
         served_name=status.served_name or adapter.wanted_name,
         pool=status.pool or adapter.spec.pool,
         up_to_date=status.observed_generation == adapter.generation,

@@ -145,7 +145,7 @@ def test_a_secret_in_the_folder_is_read_as_the_api_server_would(tmp_path):
     )
     cluster = FolderCluster(tmp_path)
     cluster.scan()
-    assert asyncio.run(cluster.read_secret("good")) == {"A": "a", "B": "c"}
+    assert asyncio.run(cluster.read_secret("", "good")) == {"A": "a", "B": "c"}
     for name, words in (("sealed", "base64"), ("absent", "no Secret absent")):
         with pytest.raises(Refusal, match=words):
-            asyncio.run(cluster.read_secret(name))
+            asyncio.run(cluster.read_secret("", name))

@@ -1,12 +1,14 @@
-from lorafleet_fleet.kube import Mirror, parse_adapter, parse_member
+from lorafleet_fleet.mirror import Mirror, parse_adapter, parse_member
 
 
 def body(uid, version, **metadata):
     return {"metadata": {"uid": uid, "resourceVersion": str(version)} | metadata}
 
 
-def listing(version, *items):
-    return {"metadata": {"resourceVersion": str(version)}, "items": items}
+def listed(view, version, *items):
+    for item in items:
+        view.apply_page({"metadata": {"resourceVersion": str(version)}, "items": [item]})
+    view.end_list(version, {item["metadata"]["uid"] for item in items})
 
 
 def mirror():
@@ -17,7 +19,7 @@ def mirror():
 def test_a_list_removes_what_a_broken_watch_missed_and_a_late_event_does_not_revive_it():
     items, view = mirror()
     view.apply_event("ADDED", body("a", 1))
-    view.apply_list(listing(5))
+    listed(view, 5)
     view.apply_event("MODIFIED", body("a", 2))
     assert items == {}
 
@@ -27,8 +29,15 @@ def test_a_slow_list_undoes_no_newer_event():
     view.apply_event("MODIFIED", body("changed", 6))
     view.apply_event("DELETED", body("deleted", 7))
     view.apply_event("ADDED", body("new", 8))
-    view.apply_list(listing(5, body("changed", 1), body("deleted", 2), body("old", 3)))
+    listed(view, 5, body("changed", 1), body("deleted", 2), body("old", 3))
     assert items == {"changed": 6, "new": 8, "old": 3}
+
+
+def test_an_older_list_that_comes_late_neither_revives_nor_removes():
+    items, view = mirror()
+    listed(view, 9, body("new", 8))
+    listed(view, 5, body("deleted", 2))
+    assert items == {"new": 8}
 
 
 def test_an_object_that_is_being_deleted_is_gone():

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorafleet_operator.placement import Load, Unload, Wanted, place
+from lorafleet_operator.placement import Load, Unload, Wanted, place, shifts
 from support.fleets import inventory, pod
 
 A, B, C = pod(0), pod(1), pod(2)
@@ -52,14 +52,13 @@ def test_a_holder_is_told_of_a_new_name():
 )
 def test_one_round_of_the_fewest_moves_converges(held, replicas):
     held = dict(zip((A, B, C), held, strict=True))
-    wanted = [Wanted(digest, 1, count) for digest, count in replicas.items()]
+    wanted = [Wanted(digest, 1, replicas.get(digest, 0)) for digest in "abcde"]
 
     def shortfalls():
         return [
             replicas.get(d, 0) - sum(d in digests for digests in held.values()) for d in "abcde"
         ]
 
-    assume(any(shortfalls()))  # or else it would even the pods out
     moves, _ = place(wanted, {p: inventory(*digests) for p, digests in held.items()}, ())
     assert len(moves) == sum(map(abs, shortfalls()))
     for move in moves:
@@ -78,7 +77,8 @@ def test_a_new_pod_gets_its_share_and_no_copy_goes_before_another_is_made(count,
     def settle(least):
         loads = 0
         for _ in range(50):
-            moves, _ = place(wanted, {p: inventory(*sorted(d)) for p, d in held.items()}, ())
+            pods = {p: inventory(*sorted(d)) for p, d in held.items()}
+            moves = place(wanted, pods, ())[0] or shifts({w.digest: w for w in wanted}, pods)
             if not moves:
                 return loads
             for move in sorted(moves, key=lambda move: isinstance(move, Load)):

@@ -1,13 +1,10 @@
-from lorafleet_fleet.folder import FolderCluster
-from lorafleet_operator.secrets import Secrets
+from lorafleet_operator.supply import as_asked
 from support.fleets import adapter
 
 
-def test_a_lost_version_is_fetched_again_with_its_own_objects_signature(tmp_path):
-    cluster = FolderCluster(tmp_path)
-    for name in ("other", "sql"):
-        cluster.adapters[name] = adapter(name, source={"uri": f"https://host/a.zip?sig={name}"})
-    asked, secrets = cluster.adapters["sql"].spec.source, Secrets(cluster, None)
-    assert secrets.as_asked(asked.shown(), "sql") == asked
+def test_a_lost_version_is_fetched_again_with_its_own_objects_signature():
+    subject = adapter(source={"uri": "https://host/a.zip?sig=sql"})
+    asked = subject.spec.source
+    assert as_asked(subject, asked.shown()) == asked
     earlier = asked.model_copy(update={"uri": "https://host/old.zip"})
-    assert secrets.as_asked(earlier, "sql") == earlier
+    assert as_asked(subject, earlier) == earlier

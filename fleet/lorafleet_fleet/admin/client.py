@@ -37,10 +37,9 @@ class AdminClient:
         self.token = token
 
     async def report(self, url: str, path: str, kind: type[R], known: R | None) -> R:
-        """The next report after `known`, or `known` itself if there is none for a while."""
-        query = {"after": known.stamp} if known else {}
+        """What has changed since `known`, or `known` itself if nothing does for a while."""
         seconds = POLL_SECONDS + _REPLY_SECONDS
-        async with self._call("GET", url, path, seconds, params=query) as reply:
+        async with self._call("GET", url, path, seconds, known) as reply:
             if known and reply.status == 304:
                 return known
             return kind.model_validate_json(await reply.read())
@@ -64,23 +63,29 @@ class AdminClient:
         replies = await asyncio.gather(*map(ask, members))
         return {member: reply for member, reply in zip(members, replies, strict=True) if reply}
 
-    async def pin(self, url: str, digest: str, request: PinRequest) -> Inventory:
+    async def pin(
+        self, url: str, digest: str, request: PinRequest, known: Inventory | None = None
+    ) -> Inventory:
         path, body = f"/adapters/{digest}", request.model_dump()
-        async with self._call("PUT", url, path, _LOAD_SECONDS, json=body) as reply:
+        async with self._call("PUT", url, path, _LOAD_SECONDS, known, json=body) as reply:
             return Inventory.model_validate_json(await reply.read())
 
-    async def cache(self, pod: Member, digest: str, sources: list[str]) -> Activity | None:
+    async def cache(
+        self, pod: Member, digest: str, sources: list[str], known: Activity | None
+    ) -> Activity | None:
         """None if the pod does not take it in time, which is logged."""
         path, body = f"/cache/{digest}", PinRequest(sources=sources).model_dump()
         try:
-            async with self._call("PUT", pod.url, path, COLD_LOAD_SECONDS, json=body) as reply:
+            async with self._call(
+                "PUT", pod.url, path, COLD_LOAD_SECONDS, known, json=body
+            ) as reply:
                 return Activity.model_validate_json(await reply.read())
         except Refusal as refusal:
             log.warning("%s did not take %s: %s", pod.name, digest, refusal)
             return None
 
-    async def unpin(self, url: str, digest: str) -> Inventory:
-        async with self._call("DELETE", url, f"/adapters/{digest}", _REPLY_SECONDS) as reply:
+    async def unpin(self, url: str, digest: str, known: Inventory | None = None) -> Inventory:
+        async with self._call("DELETE", url, f"/adapters/{digest}", _REPLY_SECONDS, known) as reply:
             return Inventory.model_validate_json(await reply.read())
 
     async def generate(self, url: str, digest: str, body: Mapping[str, Any]) -> str:
@@ -110,8 +115,16 @@ class AdminClient:
         raise failure
 
     def _call(
-        self, method: str, url: str, path: str, idle_seconds: float, **options: Any
+        self,
+        method: str,
+        url: str,
+        path: str,
+        idle_seconds: float,
+        known: Report | None = None,
+        **options: Any,
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        if known:
+            options["params"] = {"after": known.stamp}
         return self._request(method, url, f"/admin{path}", idle_seconds, {}, **options)
 
     @contextlib.asynccontextmanager

@@ -1,8 +1,11 @@
-"""Keeps the latest report of each member. One that does not answer has none."""
+"""Keeps the latest report of each member. One that does not answer has none.
+
+A report is brought up to date in place, so it is the same object until its member starts again.
+"""
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Generic
 
@@ -18,9 +21,16 @@ _RETRY_SECONDS = 0.25
 
 class Follower(Generic[R]):
     def __init__(
-        self, admin: AdminClient, path: str, kind: type[R], changes: Changes, pause: float = 0
+        self,
+        admin: AdminClient,
+        path: str,
+        kind: type[R],
+        changes: Changes,
+        touch: Callable[[list[str]], object] = lambda keys: None,
+        pause: float = 0,
     ) -> None:
-        """`pause` is the least time between two reports, for one that changes all the time."""
+        """`touch` gets the keys of each change. `pause` is the least time between two reports."""
+        self.turnover = 0  # grows when a member or a whole report comes or goes
         self.reports: dict[Member, R] = {}
         self.silent: set[Member] = set()
         self.frozen: set[Member] = set()  # silent, and not by refusing as one that drains does
@@ -28,6 +38,7 @@ class Follower(Generic[R]):
         self._path = path
         self._kind = kind
         self._changes = changes
+        self._touch = touch
         self._pause = pause
         self._tasks: dict[Member, asyncio.Task[None]] = {}
 
@@ -37,6 +48,7 @@ class Follower(Generic[R]):
 
     def follow(self, members: Iterable[Member]) -> None:
         members = set(members)
+        self.turnover += members != self._tasks.keys()
         for member in members - self._tasks.keys():
             if report := self.reports.get(replace(member, leaving=False)):
                 self.reports[member] = report  # or its artifacts would be lost for a moment
@@ -52,7 +64,7 @@ class Follower(Generic[R]):
         """Takes a report that came with another call, if it is the newer."""
         known = self.reports.get(member)
         if known and known.boot_id == report.boot_id and known.version < report.version:
-            self.reports[member] = report
+            self._touch(known.absorb(report))
             self._changes.notify()
 
     async def ask_again(self, member: Member) -> None:
@@ -77,10 +89,10 @@ class Follower(Generic[R]):
                         )
                     self.reports.pop(member, None)
                     self.silent.add(member)
-                    self._changes.notify()
+                    self._turn_over()
                 if isinstance(failure.__cause__, TimeoutError) and member not in self.frozen:
                     self.frozen.add(member)
-                    self._changes.notify()
+                    self._turn_over()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if known and known.boot_id == report.boot_id:
@@ -89,5 +101,9 @@ class Follower(Generic[R]):
                 self.reports[member] = report
                 self.silent.discard(member)
                 self.frozen.discard(member)
-                self._changes.notify()
+                self._turn_over()
             await asyncio.sleep(self._pause)
+
+    def _turn_over(self) -> None:
+        self.turnover += 1
+        self._changes.notify()

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from pydantic import BaseModel
@@ -16,10 +16,37 @@ class Report(BaseModel):
 
     boot_id: str
     version: int
+    # For a caller that has an earlier one: what has changed since. It speaks of no other key.
+    only: list[str] | None = None
 
     @property
     def stamp(self) -> str:
         return f"{self.boot_id}-{self.version}"
+
+    def absorb(self, newer: Self) -> list[str]:
+        """Becomes `newer` in place, at the cost of what has changed. Returns those keys."""
+        keys = [*self._keys(), *newer._keys()] if newer.only is None else newer.only
+        _absorb(self, newer, keys)
+        self.only = None
+        return keys
+
+    def _keys(self) -> Iterable[str]:
+        raise NotImplementedError
+
+
+def _absorb(old: BaseModel, new: BaseModel, keys: list[str]) -> None:
+    for field, value in new:
+        if isinstance(value, Usage):
+            _absorb(getattr(old, field), value, keys)
+        elif isinstance(value, set):
+            getattr(old, field).difference_update(keys)
+            getattr(old, field).update(value)
+        elif isinstance(value, dict):
+            for key in keys:
+                getattr(old, field).pop(key, None)
+            getattr(old, field).update(value)
+        else:
+            setattr(old, field, value)
 
 
 class Base(BaseModel):
@@ -57,11 +84,14 @@ class Inventory(Report):
     pins: dict[str, Pin]  # by digest; each has generated a token here
     free_bytes: int
 
+    def _keys(self) -> Iterable[str]:
+        return self.pins
+
 
 class Usage(BaseModel):
     """Of an engine's memory for adapters. What it does not tell is None."""
 
-    in_memory: frozenset[str]  # digests
+    in_memory: set[str]  # digests
     adapter_bytes_used: int | None = None
     adapter_bytes: int | None = None
 
@@ -70,8 +100,11 @@ class Activity(Report):
     """What changes with each request, and so is kept out of the inventory."""
 
     requests: int
-    cached: frozenset[str]  # digests that it offers, and that are not pinned
+    cached: set[str]  # digests that it offers, and that are not pinned
     usage: Usage
+
+    def _keys(self) -> Iterable[str]:
+        return self.cached | self.usage.in_memory
 
 
 class PinRequest(BaseModel):
@@ -96,7 +129,11 @@ class Split(BaseModel):
 class Names(Report):
     routes: dict[str, Route]  # the adapters that a router can reach, by served name
     canaries: dict[str, Split] = {}
-    resource_version: int | None = None  # the newest of any object that it has read
+    read: dict[str, int] = {}  # the resource version of each name's object, as it has read that
 
-    def in_use(self) -> set[Route]:
-        return {*self.routes.values(), *(split.route for split in self.canaries.values())}
+    def in_use(self, name: str) -> list[Route]:
+        split = self.canaries.get(name)
+        return [route for route in (self.routes.get(name), split and split.route) if route]
+
+    def _keys(self) -> Iterable[str]:
+        return [*self.routes, *self.canaries, *self.read]

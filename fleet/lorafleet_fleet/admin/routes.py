@@ -1,8 +1,9 @@
 """The admin routes that more than one kind of process serves."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
-from typing import Annotated, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 from fastapi import APIRouter, Depends, Path, Response
 from fastapi.responses import StreamingResponse
@@ -10,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from lorafleet_adapters.store import DIGEST_PATTERN, Store
 from lorafleet_fleet.admin.messages import Report
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.changes import Changes, Tracked
 from lorafleet_fleet.web import ApiError
 
 POLL_SECONDS = 2.0
@@ -40,15 +41,26 @@ def _chunks(file: BinaryIO) -> Iterator[bytes]:
             yield chunk
 
 
-def offer_report(
-    admin: APIRouter, path: str, report: Callable[[], Report], changes: Changes
-) -> None:
-    """A long poll: given the stamp that the caller has, it answers as soon as there is another."""
+Reporter = Callable[[str], Report]  # given the stamp of the report that the caller has, or ""
 
+
+def unseen(after: str, boot_id: str, entries: Tracked[Any]) -> list[str] | None:
+    """A report's `only`."""
+    known = re.fullmatch(r"(.+)-([0-9]{1,18})", after)
+    return entries.since(int(known[2])) if known and known[1] == boot_id else None
+
+
+async def next_report(after: str, report: Reporter, changes: Changes) -> Report | None:
+    """A long poll: it answers as soon as there is another report than the caller's."""
+    if (current := report(after)).stamp == after:
+        await changes.wait(changes.count, POLL_SECONDS)
+        current = report(after)
+    return None if current.stamp == after else current
+
+
+def offer_report(admin: APIRouter, path: str, report: Reporter, changes: Changes) -> None:
     @admin.get(path)
     async def latest(after: str = "") -> Response:
-        if report().stamp == after:
-            await changes.wait(changes.count, POLL_SECONDS)
-        if (current := report()).stamp == after:
+        if (current := await next_report(after, report, changes)) is None:
             return Response(status_code=304)
         return Response(current.model_dump_json(), media_type="application/json")

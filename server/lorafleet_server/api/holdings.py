@@ -24,7 +24,7 @@ from lorafleet_adapters.store import Store
 from lorafleet_fleet import logs
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.messages import Base, PinRequest, Usage
-from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.changes import Changes, Tracked
 from lorafleet_fleet.replies import BASE_DIGEST, DIGEST_HEADER
 from lorafleet_fleet.web import ApiError
 
@@ -66,13 +66,15 @@ class Holdings:
         self.changes = Changes()  # to the inventory
         self.activity = Changes()  # to the requests, the cache or the memory
         self.requests = 0
-        self.pins: dict[str, list[str]] = {}  # the operator's names for each digest
+        self.pins: Tracked[list[str]] = Tracked(self.changes)  # with the operator's names
         self.loaded: dict[str, str] = {}  # by name, from the load route or the command line
         self.cached: dict[str, asyncio.TimerHandle] = {}  # least recently used first
         self._peers = peers
         free = shutil.disk_usage(store.folder).free
         self._disk_bytes = min(disk_bytes or free // 2, free)  # a node's disk is shared
         self._sizes: dict[str, int] = {}  # of each digest that the loader has been given
+        self._bytes = self._cached_bytes = 0  # of them all, and of those that are cached
+        self._pinned_as: dict[str, str] = {}  # the digest of each name in `pins`
         self._users: Counter[str] = Counter()
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._names_loading: set[str] = set()
@@ -80,11 +82,10 @@ class Holdings:
 
     @property
     def free_bytes(self) -> int:
-        kept = sum(size for digest, size in self._sizes.items() if digest not in self.cached)
-        return int(self._disk_bytes * _PINNED_SHARE) - kept
+        return int(self._disk_bytes * _PINNED_SHARE) - self._bytes + self._cached_bytes
 
     def names(self) -> dict[str, str]:
-        return {name: digest for digest, names in self.pins.items() for name in names} | self.loaded
+        return self._pinned_as | self.loaded
 
     def models(self) -> dict[str, Base]:
         return dict.fromkeys([*self.summary.names, *self.names()], self.summary)
@@ -103,7 +104,7 @@ class Holdings:
             return None if digest == BASE_DIGEST else digest
         if name in self.summary.names:
             return None
-        if digest := self.names().get(name):
+        if digest := self.loaded.get(name) or self._pinned_as.get(name):
             return digest
         raise ApiError.no_model(name, why_not)
 
@@ -154,13 +155,17 @@ class Holdings:
     async def pin(self, digest: str, request: PinRequest) -> None:
         with self._using(digest):
             await self._bring(digest, request.sources, to_keep=True)
-            for other, names in self.pins.items():
-                self.pins[other] = [name for name in names if name not in request.names]
-            self.pins[digest] = request.names
+            self._forget_names(digest)
+            for name in dict.fromkeys(request.names):
+                if other := self._pinned_as.get(name):
+                    self.pins[other] = [kept for kept in self.pins[other] if kept != name]
+                self._pinned_as[name] = digest
+            self.pins[digest] = list(dict.fromkeys(request.names))
             self._uncache(digest)
         self.changes.notify()
 
     def unpin(self, digest: str) -> None:
+        self._forget_names(digest)
         self.pins.pop(digest, None)
         self._uncache(digest)
         self.changes.notify()
@@ -171,7 +176,7 @@ class Holdings:
             await self._bring(digest, sources, to_keep=False)
             if digest not in self.pins and digest not in self.loaded.values():
                 self._keep_cached(digest)
-        while sum(self._sizes[held] for held in self.cached) > self._disk_bytes * _CACHED_SHARE:
+        while self._cached_bytes > self._disk_bytes * _CACHED_SHARE:
             self._uncache(next(iter(self.cached)))
         self.changes.notify()
 
@@ -202,6 +207,7 @@ class Holdings:
                 message = f"the adapter has {size:,} bytes, and the disk {room:,} free."
                 raise Refusal(Reason.INSUFFICIENT_CAPACITY, message)
             if not self.offers(digest):
+                self._bytes += size - self._sizes.get(digest, 0)
                 self._sizes[digest] = size
                 await self._add(digest, path)
 
@@ -215,9 +221,15 @@ class Holdings:
         self.loads["ok"] += 1
         self.load_seconds += time.monotonic() - begun
 
+    def _forget_names(self, digest: str) -> None:
+        for name in self.pins.get(digest, ()):
+            del self._pinned_as[name]
+
     def _keep_cached(self, digest: str) -> None:
         if timer := self.cached.pop(digest, None):
             timer.cancel()
+        else:
+            self._cached_bytes += self._sizes[digest]
         loop = asyncio.get_running_loop()
         self.cached[digest] = loop.call_later(CACHE_SECONDS, self._uncache, digest)
         self.activity.notify()
@@ -225,6 +237,7 @@ class Holdings:
     def _uncache(self, digest: str) -> None:
         if timer := self.cached.pop(digest, None):
             timer.cancel()
+            self._cached_bytes -= self._sizes[digest]
         self._collect(digest)
         self.activity.notify()
 
@@ -242,7 +255,8 @@ class Holdings:
             return
         del self._users[digest]
         self._turns.pop(digest, None)
-        if self._sizes.pop(digest, None) is not None:
+        if digest in self._sizes:
+            self._bytes -= self._sizes.pop(digest)
             self.loader.remove(digest)
             self.changes.notify()
         self._unused_files.add(digest)

@@ -40,7 +40,7 @@ class EngineLoader:
     def usage(self) -> Usage:
         stats = self.engine.stats
         return Usage(
-            in_memory=self.engine.in_memory,
+            in_memory=set(self.engine.in_memory),
             adapter_bytes_used=stats.adapter_bytes_used,
             adapter_bytes=stats.adapter_bytes,
         )

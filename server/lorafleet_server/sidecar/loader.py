@@ -58,7 +58,7 @@ class VllmLoader:
             self._leaving[digest] = asyncio.create_task(self._retire(digest))
 
     def usage(self) -> Usage:
-        return Usage(in_memory=frozenset(self._held))  # vLLM does not tell which it has evicted
+        return Usage(in_memory=set(self._held))  # vLLM does not tell which it has evicted
 
     async def ensure(self, digest: str | None) -> str:
         """Returns vLLM's name for a digest, or for the base, after loading it if it is lacking."""

@@ -83,6 +83,7 @@ class View(Cluster):
         for kind in KINDS:
             self._take(kind, self._api.version, getattr(self._api, kind))
         self.listed = True
+        self.changes.notify()
         self._api.views.add(self)
 
     def tell(self, kind, version, items):
@@ -103,14 +104,13 @@ class View(Cluster):
     async def post_warning(self, adapter, reason, message):
         pass
 
-    async def read_secret(self, name):
+    async def read_secret(self, namespace, name):
         return {}
 
     def _take(self, kind, version, items):
         if version >= self._seen[kind]:
             self._seen[kind] = version
-            setattr(self, kind, items)
-            self.changes.notify()
+            getattr(self, kind).replace(items)
 
     async def _call(self, target, act):
         async def deliver():

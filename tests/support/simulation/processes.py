@@ -15,10 +15,11 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.summary import Summary
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.messages import Activity, Inventory, Pin, PinRequest, Usage
-from lorafleet_fleet.admin.routes import POLL_SECONDS
+from lorafleet_fleet.admin.messages import PinRequest, Usage
+from lorafleet_fleet.admin.routes import next_report
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.web import ApiError
+from lorafleet_operator.agenda import Agenda
 from lorafleet_operator.keeping import FolderKeeper
 from lorafleet_operator.lease import Lease
 from lorafleet_operator.reconcile import Reconciler
@@ -27,6 +28,7 @@ from lorafleet_operator.supply import Supply
 from lorafleet_router import ask
 from lorafleet_router.directory import Directory
 from lorafleet_router.proxy import Proxy
+from lorafleet_server.api.admin_routes import Reports
 from lorafleet_server.api.holdings import Holdings
 from support.simulation.api import View
 from support.simulation.network import Lost, Reply, Session
@@ -83,10 +85,8 @@ def _report(report):
 
 
 async def _long_poll(request, report, changes):
-    if (current := report()).stamp != request.query.get("after"):
-        return _report(current)
-    await changes.wait(changes.count, POLL_SECONDS)
-    return Reply(status=304) if changes.count == current.version else _report(report())
+    current = await next_report(request.query.get("after", ""), report, changes)
+    return _report(current) if current else Reply(status=304)
 
 
 def _artifact(store, digest):
@@ -101,14 +101,15 @@ class Pod(Process):
         self.pool, self.leaving = pool, False
         self._folder, self._weights = self.new_folder(), {}
         self.holdings = Holdings(self, Store(self._folder), self.admin, BASE, 100_000)
+        self._reports = Reports(self.holdings)
 
     async def answer(self, route, digest, request):
-        holdings = self.holdings
+        holdings, reports, after = self.holdings, self._reports, request.query.get("after", "")
         match route:
             case "GET inventory":
-                return await _long_poll(request, self._inventory, holdings.changes)
+                return await _long_poll(request, reports.inventory, holdings.changes)
             case "GET activity":
-                return await _long_poll(request, self._activity, holdings.activity)
+                return await _long_poll(request, reports.activity, holdings.activity)
             case "GET base":
                 return Reply(json.dumps(vars(BASE)).encode())
             case "GET artifacts":
@@ -116,14 +117,14 @@ class Pod(Process):
             case "PUT adapters":
                 await holdings.pin(digest, PinRequest(**request.body))
                 self.fleet.judge.pinned(self, digest)
-                return _report(self._inventory())
+                return _report(reports.inventory(after))
             case "DELETE adapters":
                 self.fleet.judge.unpinning(self, digest)
                 holdings.unpin(digest)
-                return _report(self._inventory())
+                return _report(reports.inventory(after))
             case "PUT cache":
                 await holdings.cache(digest, request.body["sources"])
-                return _report(self._activity())
+                return _report(reports.activity(after))
         assert route == "POST /v1/completions", route
         held = await holdings.resolve(request.body["model"], request)
         with holdings.answering(held):
@@ -140,23 +141,8 @@ class Pod(Process):
     def remove(self, digest):
         self._weights.pop(digest, None)
 
-    def _inventory(self):
-        return Inventory(
-            boot_id=self._folder.name,
-            version=self.holdings.changes.count,
-            base=self.holdings.summary,
-            pins={digest: Pin(names=names) for digest, names in self.holdings.pins.items()},
-            free_bytes=self.holdings.free_bytes,
-        )
-
-    def _activity(self):
-        return Activity(
-            boot_id=self._folder.name,
-            version=self.holdings.activity.count,
-            requests=self.holdings.requests,
-            cached=frozenset(self.holdings.cached),
-            usage=Usage(in_memory=frozenset(self._weights)),
-        )
+    def usage(self):
+        return Usage(in_memory=set(self._weights))
 
 
 class Router(Process):
@@ -234,12 +220,16 @@ class Operator(Process):
             raise Refusal(Reason.SOURCE_UNAVAILABLE, str(error)) from error
 
     async def _act(self):
-        keeper = FolderKeeper(self.store, self.admin, self.view.changes)
-        supply = Supply(self, keeper, Secrets(self.view, None), self.admin, None, self.url, None)
-        supply.look = self._look
+        agenda = Agenda(self.view.changes)
+        keeper, secrets = (
+            FolderKeeper(self.store, self.admin, agenda),
+            Secrets(self.view, None, agenda),
+        )
+        supply = Supply(self, keeper, secrets, self.admin, None, self.url, None, self.view.tenancy)
+        supply.look = lambda _, source: self._look(source)
         self.fleet.judge.begins_to_act(self)
         self.acting = True
         try:
-            await Reconciler(self.view, self.admin, supply).run()
+            await Reconciler(self.view, self.admin, supply, agenda).run()
         finally:
             self.acting = False

@@ -1,0 +1,89 @@
+"""Each namespace's share of adapters and bytes. What is being served is never taken away."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.resource import LoraAdapter
+from lorafleet_fleet.tenants import Tenancy
+from lorafleet_operator.agenda import Agenda
+from lorafleet_operator.version import Target, Version, served_versions
+
+_REMEDY = "Delete another LoraAdapter, or ask for a larger quota."
+
+
+class Quotas:
+    def __init__(self, tenancy: Tenancy, agenda: Agenda) -> None:
+        self._tenancy = tenancy
+        self._agenda = agenda
+        self._charges: dict[str, tuple[str, int]] = {}  # by UID: its namespace and its bytes
+        self._adapters: Counter[str] = Counter()
+        self._bytes: Counter[str] = Counter()
+        self._refused: dict[str, dict[str, None]] = defaultdict(dict)
+
+    def note(self, adapter: LoraAdapter) -> None:
+        """Counts one that serves already, before any other is admitted."""
+        if adapter.status.digest and adapter.uid not in self._charges:
+            self._charge(adapter, _size(served_versions(adapter)))
+
+    def admit(self, adapter: LoraAdapter) -> Refusal | None:
+        if adapter.uid in self._charges:
+            return None
+        most = self._tenancy.of(adapter.namespace).quota.adapters
+        if most is not None and self._adapters[adapter.namespace] >= most:
+            return self._refuse(adapter, f"its quota of {most:,} adapters is used up")
+        self._charge(adapter, 0)
+        return None
+
+    def fit(self, adapter: LoraAdapter, targets: list[Target]) -> list[Target]:
+        """The targets, with a refusal for each new version that has no room.
+
+        A version that is being replaced is not counted beside its successor.
+        """
+        most = self._tenancy.of(adapter.namespace).quota.bytes
+        others = self._bytes[adapter.namespace] - self._charges[adapter.uid][1]
+        served, fitted = served_versions(adapter), list[Target]()
+        for number, target in enumerate(targets):
+            is_new = isinstance(target, Version) and target.digest not in (v.digest for v in served)
+            # Where a target is missing, the version that is served in its place stays.
+            size = _size([*_kept(fitted, served), target, *served[number + 1 :]])
+            if is_new and most is not None and others + size > most and size > _size(served):
+                problem = f"this needs {size:,} bytes, and its quota of {most:,} has too few left"
+                target = self._refuse(adapter, problem)
+            fitted.append(target)
+        self._charge(adapter, max(_size(_kept(fitted, served)), _size(served)))
+        return fitted
+
+    def forget(self, uid: str) -> None:
+        if uid in self._charges:
+            namespace, size = self._charges.pop(uid)
+            self._adapters[namespace] -= 1
+            self._bytes[namespace] -= size
+            self._ask_again(namespace)
+
+    def _charge(self, adapter: LoraAdapter, size: int) -> None:
+        namespace = adapter.namespace
+        _, before = self._charges.get(adapter.uid, (namespace, 0))
+        self._adapters[namespace] += adapter.uid not in self._charges
+        self._bytes[namespace] += size - before
+        self._charges[adapter.uid] = namespace, size
+        if size < before:
+            self._ask_again(namespace)
+
+    def _refuse(self, adapter: LoraAdapter, problem: str) -> Refusal:
+        self._refused[adapter.namespace][adapter.uid] = None
+        message = f"the namespace {adapter.namespace} has no room: {problem}. {_REMEDY}"
+        return Refusal(Reason.QUOTA_EXCEEDED, message)
+
+    def _ask_again(self, namespace: str) -> None:
+        for uid in self._refused.pop(namespace, ()):
+            self._agenda.line_up(namespace, uid)
+
+
+def _kept(targets: list[Target], served: list[Version]) -> list[Target]:
+    places = [*served, None, None]
+    return [t if isinstance(t, Version) else v for t, v in zip(targets, places, strict=False)]
+
+
+def _size(targets: Iterable[Target]) -> int:
+    return sum({t.digest: t.size_bytes for t in targets if isinstance(t, Version)}.values())
