@@ -16,6 +16,8 @@ from lorafleet_fleet.web import ApiError
 
 POLL_SECONDS = 2.0
 _CHUNK_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 16  # quicker to read here than to hand to a thread
+_BYTES = "application/octet-stream"
 
 Digest = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
@@ -26,13 +28,14 @@ def admin_router(token: AdminToken) -> APIRouter:
 
 def offer_artifacts(admin: APIRouter, store: Store) -> None:
     @admin.get("/artifacts/{digest}")
-    async def artifact(digest: Digest) -> StreamingResponse:
+    async def artifact(digest: Digest) -> Response:
         try:
             file = store.path(digest).open("rb")  # now, since an unpin may remove it at any time
         except FileNotFoundError:
             raise ApiError(404, "artifact_not_found", f"{digest} is not here.") from None
-        headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-        return StreamingResponse(_chunks(file), 200, headers, "application/octet-stream")
+        if (size := os.fstat(file.fileno()).st_size) <= _SMALL_BYTES:
+            return Response(b"".join(_chunks(file)), media_type=_BYTES)
+        return StreamingResponse(_chunks(file), 200, {"Content-Length": str(size)}, _BYTES)
 
 
 def _chunks(file: BinaryIO) -> Iterator[bytes]:
@@ -51,7 +54,7 @@ def unseen(after: str, boot_id: str, entries: Tracked[Any]) -> list[str] | None:
 
 
 async def next_report(after: str, report: Reporter, changes: Changes) -> Report | None:
-    """A long poll: it answers as soon as there is another report than the caller's."""
+    """A long poll: it answers at `changes`, if there is another report than the caller's."""
     if (current := report(after)).stamp == after:
         await changes.wait(changes.count, POLL_SECONDS)
         current = report(after)

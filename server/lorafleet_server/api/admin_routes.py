@@ -55,7 +55,7 @@ class Reports:
 
 def admin_routes(holdings: Holdings, token: AdminToken) -> APIRouter:
     admin, reports = admin_router(token), Reports(holdings)
-    offer_report(admin, "/inventory", reports.inventory, holdings.changes)
+    offer_report(admin, "/inventory", reports.inventory, holdings.copies)
     offer_report(admin, "/activity", reports.activity, holdings.activity)
     offer_artifacts(admin, holdings.store)
 

@@ -64,7 +64,8 @@ class Holdings:
         self.loads: Counter[str] = Counter(ok=0)  # by outcome
         self.load_seconds = 0.0
         self.changes = Changes()  # to the inventory
-        self.activity = Changes()  # to the requests, the cache or the memory
+        self.copies = Changes()  # those that its readers are woken for: a new name can wait
+        self.activity = Changes()  # to the requests or the cache
         self.requests = 0
         self.pins: Tracked[list[str]] = Tracked(self.changes)  # with the operator's names
         self.loaded: dict[str, str] = {}  # by name, from the load route or the command line
@@ -155,6 +156,8 @@ class Holdings:
     async def pin(self, digest: str, request: PinRequest) -> None:
         with self._using(digest):
             await self._bring(digest, request.sources, to_keep=True)
+            if digest not in self.pins:
+                self.copies.notify()
             self._forget_names(digest)
             for name in dict.fromkeys(request.names):
                 if other := self._pinned_as.get(name):
@@ -169,6 +172,7 @@ class Holdings:
         self.pins.pop(digest, None)
         self._uncache(digest)
         self.changes.notify()
+        self.copies.notify()
 
     async def cache(self, digest: str, sources: Sequence[str]) -> None:
         """Takes a copy for a router, which goes when it is idle or its room is needed."""
@@ -238,8 +242,8 @@ class Holdings:
         if timer := self.cached.pop(digest, None):
             timer.cancel()
             self._cached_bytes -= self._sizes[digest]
+            self.activity.notify()
         self._collect(digest)
-        self.activity.notify()
 
     @contextlib.contextmanager
     def _using(self, digest: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lorafleet_fleet.cluster import Cluster
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
+from lorafleet_fleet.tenants import Tenancy
 from support.simulation.clock import now
 from support.simulation.network import Lost
 
@@ -17,15 +18,19 @@ class Api:
         self.adapters, self.members, self.lease = {}, {}, None
         self.version = 0
         self.views = set()
+        self.tenancy = Tenancy()
         self._judge = judge
 
     def get(self, name):
-        return next((a for a in self.adapters.values() if a.name == name), None)
+        return next((a for a in self.adapters.values() if _path(a) == name), None)
 
     def apply(self, name, fields, reconcile=None):
+        """`name` may be `namespace/name`."""
         spec, old, version = Spec(**fields), self.get(name), self.version + 1
         if old is None:
-            new = LoraAdapter(f"{name}-{version}", name, 1, 0, f"{version:08}", "", spec, Status())
+            namespace, _, own = name.rpartition("/")
+            new = LoraAdapter(f"{name}-{version}", own, 1, 0, f"{version:08}", "", spec, Status())
+            new = replace(new, namespace=namespace, prefix=self.tenancy.prefix(namespace))
         else:
             new = replace(old, spec=spec, generation=old.generation + (spec != old.spec))
         new = replace(new, reconcile_request=reconcile or new.reconcile_request)
@@ -62,6 +67,10 @@ class Api:
             view.tell(kind, self.version, items)
 
 
+def _path(adapter):
+    return f"{adapter.namespace}/{adapter.name}".removeprefix("/")
+
+
 def _name(lease):
     return lease["metadata"]["name"]
 
@@ -70,7 +79,7 @@ class View(Cluster):
     """Each kind's events come in order, and late."""
 
     def __init__(self, api, network, process):
-        super().__init__()
+        super().__init__(api.tenancy)
         self.cut_off_until = 0.0
         self._api, self._network, self._process = api, network, process
         self._seen, self._due = dict.fromkeys(KINDS, 0), dict.fromkeys(KINDS, 0.0)
@@ -105,7 +114,7 @@ class View(Cluster):
         pass
 
     async def read_secret(self, namespace, name):
-        return {}
+        return {"FROM": f"{namespace}/{name}"}
 
     def _take(self, kind, version, items):
         if version >= self._seen[kind]:

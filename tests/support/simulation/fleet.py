@@ -27,6 +27,7 @@ class Fleet:
         self.pods, self.routers, self.operators = {}, {}, {}  # the latest life of each
         self.repos = {}  # by URI, the weights of each revision
         self.weights = {}  # by digest
+        self.fetches = []
         self._numbers = itertools.count()
 
     async def start(self, pools=("default", "default"), routers=1, operators=1):

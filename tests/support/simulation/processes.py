@@ -107,7 +107,7 @@ class Pod(Process):
         holdings, reports, after = self.holdings, self._reports, request.query.get("after", "")
         match route:
             case "GET inventory":
-                return await _long_poll(request, reports.inventory, holdings.changes)
+                return await _long_poll(request, reports.inventory, holdings.copies)
             case "GET activity":
                 return await _long_poll(request, reports.activity, holdings.activity)
             case "GET base":
@@ -197,6 +197,7 @@ class Operator(Process):
         return _artifact(self.store, digest)
 
     async def prepare(self, source, base):
+        self.fleet.fetches.append(source)
         revision = source.pinned or await self._look(source)
         weights = await self._from_the_source(source, lambda repo: repo[int(revision)])
         if weights.startswith("broken"):

@@ -1,0 +1,105 @@
+"""The processes that validate. One costs a second to start, so quick jobs share one."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+from asyncio.subprocess import PIPE, Process
+from typing import Any
+
+from lorafleet_adapters import limits
+from lorafleet_adapters.refusal import Reason, Refusal
+
+MOST = 8
+_SLOW_SECONDS = 0.4  # another starts once every job has taken this long for each worker
+_START_SECONDS = 2.0
+_IDLE_SECONDS = 30.0  # after which all but one end
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._idle: list[Process] = []
+        self._slow_at: dict[object, float] = {}  # for each job under way
+        self._line = asyncio.Lock()
+        self._freed = asyncio.Event()
+        self._trimming: asyncio.Task[None] | None = None
+
+    async def ask(self, job: dict[str, Any]) -> dict[str, Any]:
+        async with self._line:
+            worker = await self._next_free()
+            seconds = _SLOW_SECONDS * (len(self._slow_at) + 1) + (0 if worker else _START_SECONDS)
+            self._slow_at[turn := object()] = asyncio.get_running_loop().time() + seconds
+        try:
+            worker = worker or await _start()
+            reply = await _exchange(worker, job)
+        except BaseException:
+            if worker:
+                await _stop(worker)
+            raise
+        else:
+            self._idle.append(worker)
+            if len(self._idle) > 1 and (not self._trimming or self._trimming.done()):
+                self._trimming = asyncio.create_task(self._trim())
+            return reply
+        finally:
+            del self._slow_at[turn]
+            self._freed.set()
+
+    async def close(self) -> None:
+        if self._trimming:
+            self._trimming.cancel()
+        while self._idle:
+            await _stop(self._idle.pop())
+
+    async def _next_free(self) -> Process | None:
+        """None if another is to be started."""
+        while True:
+            self._idle = [worker for worker in self._idle if worker.returncode is None]
+            if self._idle:
+                return self._idle.pop()
+            all_slow_at = max(self._slow_at.values(), default=0)
+            may_grow = len(self._slow_at) < MOST
+            if may_grow and all_slow_at <= asyncio.get_running_loop().time():
+                return None
+            self._freed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(all_slow_at if may_grow else None):
+                    await self._freed.wait()
+
+    async def _trim(self) -> None:
+        await asyncio.sleep(_IDLE_SECONDS)
+        while len(self._idle) > 1:
+            await _stop(self._idle.pop(0))
+
+
+async def _start() -> Process:
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "lorafleet_adapters.worker"),
+        stdin=PIPE,
+        stdout=PIPE,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each thread's buffer counts to the cap
+        start_new_session=True,  # Ctrl-C is the parent's to handle; a worker ends with its input
+    )
+
+
+async def _exchange(worker: Process, job: dict[str, Any]) -> dict[str, Any]:
+    assert worker.stdin and worker.stdout
+    worker.stdin.write(json.dumps(job, default=str).encode() + b"\n")
+    seconds = limits.current().validation_seconds
+    try:
+        line = await asyncio.wait_for(worker.stdout.readline(), seconds)
+    except TimeoutError:
+        problem = f"reading the adapter took more than {seconds:g} seconds"
+        raise limits.exceeded("validation_seconds", problem) from None
+    if not line:
+        message = f"the process that read the adapter ended with status {await worker.wait()}."
+        raise Refusal(Reason.LOAD_FAILED, message, retry=True)
+    reply: dict[str, Any] = json.loads(line)
+    return reply
+
+
+async def _stop(worker: Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        worker.kill()
+    await worker.wait()
