@@ -12,6 +12,7 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,12 @@ from support.processes import Process, Server, eventually
 CREATORS = 4
 CHANGE_SECONDS = 5  # between changes to a Ready object while the rest are on their way
 STATUS = "loraadapters/status"
+PROCESSES = {  # by words in the command
+    "lorafleet operator": "Operator and workers",
+    "lorafleet router": "Router",
+    "scale_pods": "Pods",
+    "etcd": "API server and etcd",
+}
 # Each figure's format, and the most that it may be.
 FIGURES = {
     "Seconds until all are Ready": (".0f", 300),
@@ -37,6 +44,8 @@ FIGURES = {
     "A new object afterwards, seconds": (".2f", 2),
     "Operator and workers, CPU ms for each": (".1f", None),
     "Router, CPU ms for each": (".1f", None),
+    "API server and etcd, CPU ms for each": (".1f", None),
+    "Pods, CPU ms for each": (".1f", None),
     "At rest: writes but the Lease's": (".0f", 0),
     "At rest: operator, % of a core": (".1f", 10),
     "At rest: router, % of a core": (".1f", 10),
@@ -57,12 +66,13 @@ def write_adapter(folder, seed):
     save_file({key("A"): a, key("B"): b.T.copy()}, folder / "adapter_model.safetensors")
 
 
-def family(server):
-    return [parent := psutil.Process(server.popen.pid), *parent.children()]
+def cpu_seconds(process):
+    return sum(sum(member.cpu_times()[:4]) for member in (process, *process.children()))
 
 
-def cpu_seconds(server):
-    return sum(sum(process.cpu_times()[:4]) for process in family(server))
+def megabytes(server):
+    process = psutil.Process(server.popen.pid)
+    return sum(member.memory_info().rss for member in (process, *process.children())) / 1e6
 
 
 def fetches(operator):
@@ -105,16 +115,15 @@ class Run:
             await asyncio.sleep(0.1)
         changing.cancel()
         last = max(since for name, (_, _, since) in api.ready.items() if name != "first")
-        writes, (operator, router) = await api.writes() - before, self.spent() - spent
+        writes, spent = await api.writes() - before, self.spent() - spent
         self.figures |= {
             "Seconds until all are Ready": last - begun,
             "Status writes for each": writes[STATUS] / (count + len(changes)),
             "Events": writes["events"],
             "Slowest change meanwhile, seconds": max(changes),
             "A new object afterwards, seconds": await self.create("afterwards"),
-            "Operator and workers, CPU ms for each": 1000 * operator / count,
-            "Router, CPU ms for each": 1000 * router / count,
         }
+        self.figures |= {f"{who}, CPU ms for each": 1000 * s / count for who, s in spent.items()}
         for name in random.Random(0).sample([f"a{n}" for n in range(count)], min(count, 200)):
             answer = self.router.http.post("/v1/completions", json={"model": name}).json()
             assert answer == {"digest": api.ready[name][1]}, (name, answer)
@@ -123,11 +132,11 @@ class Run:
         await asyncio.sleep(2)
         before, spent = await self.api.writes(), self.spent()
         await asyncio.sleep(seconds)
-        (operator, router), writes = self.spent() - spent, await self.api.writes() - before
+        spent, writes = self.spent() - spent, await self.api.writes() - before
         self.figures |= {
             "At rest: writes but the Lease's": writes[STATUS] + writes["events"],
-            "At rest: operator, % of a core": 100 * operator / seconds,
-            "At rest: router, % of a core": 100 * router / seconds,
+            "At rest: operator, % of a core": 100 * spent["Operator and workers"] / seconds,
+            "At rest: router, % of a core": 100 * spent["Router"] / seconds,
         }
 
     async def restart(self):
@@ -137,9 +146,9 @@ class Run:
         await self.create("after-a-restart")
         self.figures["Restart: seconds until a new object is Ready"] = time.monotonic() - begun
         while True:  # until it has looked at them all
-            spent = cpu_seconds(self.operator)
+            spent = self.spent()
             await asyncio.sleep(3)
-            if cpu_seconds(self.operator) - spent < 0.5:
+            if (self.spent() - spent)["Operator and workers"] < 0.5:
                 break
         # Less those of the new object.
         self.figures["Restart: fetches"] = fetches(self.operator) - 1
@@ -151,12 +160,16 @@ class Run:
         while True:
             for label, server in servers.items():
                 with contextlib.suppress(psutil.Error):
-                    size = sum(process.memory_info().rss for process in family(server)) / 1e6
-                    self.figures[label] = max(size, self.figures.get(label, 0))
-            await asyncio.sleep(0.25)
+                    self.figures[label] = max(megabytes(server), self.figures.get(label, 0))
+            await asyncio.sleep(0.5)
 
     def spent(self):
-        return np.array([cpu_seconds(self.operator), cpu_seconds(self.router)])
+        seconds = Counter()
+        for process in psutil.Process().children():
+            command = " ".join(process.cmdline())
+            who = next(who for word, who in PROCESSES.items() if word in command)
+            seconds[who] += cpu_seconds(process)
+        return seconds
 
 
 async def measure(folder, count, pods, rest_seconds):
