@@ -9,7 +9,8 @@ import pytest
 from support import models
 from support.control_plane import manifest
 from support.hub import Hub
-from support.processes import Server, eventually
+from support.models import answers_as
+from support.processes import Server, eventually, traffic
 
 TOKEN = "secret"
 POOL = {"lorafleet.dev/pool": "default"}
@@ -41,7 +42,12 @@ def operator_options():
 
 
 @pytest.fixture(scope="module")
-def running(kubectl, operator_options, base, adapters, tmp_path_factory):
+def pod_options():
+    return []
+
+
+@pytest.fixture(scope="module")
+def running(kubectl, operator_options, pod_options, base, adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     volume = shutil.copytree(adapters["plain"].parent, folder / "volume")
     models.edited(adapters["plain"], volume / "broken", config={"r": 5})
@@ -62,20 +68,14 @@ def running(kubectl, operator_options, base, adapters, tmp_path_factory):
             if (account := arguments[0]) in ROLES:
                 env["KUBECONFIG"] = str(kubectl.as_service_account(account).config)
             command = [*arguments, "--admin-token-file", folder / "token"]
+            (folder / "tmp" / name).mkdir(parents=True)
+            env["TMPDIR"] = str(folder / "tmp" / name)
             return stack.enter_context(
                 Server(command, folder / f"{name}.log", host, TOKEN, env=env)
             )
 
-        serve = [
-            "serve",
-            base,
-            "--served-model-name",
-            "base",
-            "--threads",
-            "1",
-            "--handover-seconds",
-            "60",
-        ]
+        serve = ["serve", base, "--served-model-name", "base", "--threads", "1"]
+        serve += ["--handover-seconds", "60", *pod_options]
         pods = [start(f"pod-{n}", f"127.0.0.{n + 2}", *serve) for n in range(2)]
         options = ["--local-root", volume, "--store", folder / "store"]
         operator = start("operator", "127.0.0.1", "operator", *options, *operator_options)
@@ -112,7 +112,28 @@ def fleet(running, kubectl):
         found = kubectl.get("lora", name)["status"]
         return found | {c["type"]: c for c in found.get("conditions", [])}
 
-    yield SimpleNamespace(**vars(running), apply=apply, status=status, client=running.router.client)
+    def state(name):
+        found = {"Ready": {}, "Available": {}, "readyReplicas": 0} | status(name)
+        ready, available = found["Ready"].get("reason"), found["Available"].get("status")
+        return ready, available, found["readyReplicas"]
+
+    def keeps_serving(**oracles):
+        """A block throughout which each of these names must answer as its oracle does."""
+
+        def all_answer():
+            return all(answers_as(client, name, oracle) for name, oracle in oracles.items())
+
+        return traffic(all_answer, threads=1, pause=0.3)
+
+    client = running.router.client
+    yield SimpleNamespace(
+        **vars(running),
+        apply=apply,
+        status=status,
+        state=state,
+        keeps_serving=keeps_serving,
+        client=client,
+    )
     kubectl("delete", "lora", "--all")
     eventually(lambda: not any(pod.pins() for pod in running.pods))
     for process in (running.operator, running.router, *running.pods):

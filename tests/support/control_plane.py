@@ -18,8 +18,9 @@ CHART = ROOT / "charts" / "lorafleet"
 
 
 class Kubectl:
-    def __init__(self, folder, port, token, namespace="default"):
+    def __init__(self, folder, port, token, api_server, namespace="default"):
         self._folder, self._port, self._token, self.namespace = folder, port, token, namespace
+        self.api_server = api_server
         self.config = folder / f"{secrets.token_hex(4)}.kubeconfig"
         cluster = {
             "server": f"https://127.0.0.1:{port}",
@@ -52,12 +53,14 @@ class Kubectl:
         return json.loads(self("get", *arguments, "-o", "json"))
 
     def as_service_account(self, name):
-        return Kubectl(
-            self._folder, self._port, self("create", "token", name).strip(), self.namespace
-        )
+        token = self("create", "token", name).strip()
+        return Kubectl(self._folder, self._port, token, self.api_server, self.namespace)
 
     def within(self, namespace):
-        return Kubectl(self._folder, self._port, self._token, namespace)
+        return Kubectl(self._folder, self._port, self._token, self.api_server, namespace)
+
+    def wait_ready(self):
+        self.api_server.wait_until(lambda: self.run("get", "--raw", "/readyz").returncode == 0)
 
     def add_pod(self, name, labels, server, volumes=()):
         ports = [{"name": "http", "containerPort": server.port}]
@@ -141,8 +144,8 @@ def control_plane(folder, with_crd=True):
         "--disable-admission-plugins=ServiceAccount",
     ]
     with Process(etcd, folder / "etcd.log"), Process(apiserver, folder / "apiserver.log") as api:
-        kubectl = Kubectl(folder, port, token)
-        api.wait_until(lambda: kubectl.run("get", "--raw", "/readyz").returncode == 0)
+        kubectl = Kubectl(folder, port, token, api)
+        kubectl.wait_ready()
         api.wait_until(lambda: kubectl.run("get", "namespace", "default").returncode == 0)
         if with_crd:
             kubectl("apply", "-f", ROOT / "crds")

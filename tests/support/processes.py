@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -17,8 +18,11 @@ LORAFLEET = [sys.executable, "-m", "lorafleet"]
 
 
 def free_port(host="127.0.0.1"):
-    with socket.create_server((host, 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the kernel's own choices, one of which could take it before its server has started."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server((host, port)):
+            return port
 
 
 def eventually(condition, seconds=60, pause=0.05):
@@ -36,6 +40,7 @@ def traffic(ask, threads=2, pause=0):
     stop, answers = threading.Event(), []
 
     def keep_asking():
+        answers.append(ask())  # however short the block is
         while not stop.wait(pause) and len(answers) < 20_000:
             answers.append(ask())
 
@@ -57,14 +62,20 @@ class Process:
         self.log = log
         self._arguments = [str(word) for word in command]
         env = (os.environ if inherit else {}) | {"TMPDIR": str(log.parent)} | (env or {})
-        self._options = {"env": env, "cwd": cwd}
+        self._env, self._cwd = env, cwd
         self.start()
 
-    def start(self):
+    def start(self, *arguments, **env):
+        """What is given is added for this run alone."""
+        command = [*self._arguments, *map(str, arguments)]
+        options = {"env": self._env | env, "cwd": self._cwd, "start_new_session": True}
         with self.log.open("a") as out:
-            self.popen = subprocess.Popen(
-                self._arguments, stdout=out, stderr=out, start_new_session=True, **self._options
-            )
+            self.popen = subprocess.Popen(command, stdout=out, stderr=out, **options)
+
+    def restart(self, *arguments, **env):
+        self.kill()
+        self.start(*arguments, **env)
+        return self
 
     def kill(self):
         if self.popen.poll() is None:
@@ -89,8 +100,10 @@ class Process:
 class Server(Process):
     """A lorafleet command that listens."""
 
-    def __init__(self, arguments, log, host="127.0.0.1", token=None, program=LORAFLEET, **options):
-        self.host, self.port = host, free_port(host)
+    def __init__(
+        self, arguments, log, host="127.0.0.1", token=None, program=LORAFLEET, port=None, **options
+    ):
+        self.host, self.port = host, port or free_port(host)
         self.url = f"http://{host}:{self.port}"
         self.http = httpx.Client(
             base_url=self.url,
