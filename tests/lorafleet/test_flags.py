@@ -191,10 +191,12 @@ def test_load_inplace_swaps_under_traffic_and_a_bad_one_changes_nothing(
     assert load(adapters["rank1"], load_inplace=True) == 200
     held = pod.engine()["adapters_in_memory"]
     with traffic(answer) as answers:
+        eventually(lambda: answers)
         assert [load(adapters["regex"]), load(adapters["regex"], load_inplace=True)] == [400, 200]
         assert [load(where, load_inplace=True) for where in (broken, tmp_path / "no")] == [400, 404]
         assert load(adapters["regex"], "alias", load_inplace=True) == 400
         assert answers_as(pod.client, "swap", oracles["regex"])
+        eventually(lambda: answers[-1] != answers[0])
     assert len(set(answers)) == len(dict(answers)) == 2  # each digest gave one text
     eventually(lambda: pod.engine()["adapters_in_memory"] == held)
 

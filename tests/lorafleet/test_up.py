@@ -100,7 +100,7 @@ def test_prometheus_scrapes_it_takes_the_rules_and_answers_every_query(up, tmp_p
         prometheus.wait_until(lambda: "ready to receive" in prometheus.log.read_text())
         panels = json.loads((files / "dashboard.json").read_text())["panels"]
         for target in (target for panel in panels for target in panel["targets"]):
-            eventually(lambda t=target: query(t["expr"]) or (ask(up, "split", "Hi") and None), 30)
+            eventually(lambda t=target: query(t["expr"]) or (ask(up, "split", "Hi") and None))
         (group,) = httpx.get(f"http://{address}/api/v1/rules").json()["data"]["groups"]
         assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
         for name in set(

@@ -20,14 +20,12 @@ from support.sources import HIDDEN, zipped
 pytestmark = pytest.mark.slow
 
 POD = "X-Lorafleet-Pod"
+POOL = {"lorafleet.dev/pool": "default"}
 
 
 @pytest.fixture(scope="module")
 def operator_options():
     return ["--allow-host", "localhost"]
-
-
-POOL = {"lorafleet.dev/pool": "default"}
 
 
 def test_an_applied_adapter_answers_as_peft_as_soon_as_it_is_ready(fleet, kubectl, oracles):
@@ -56,7 +54,8 @@ def test_a_deleted_adapter_gives_404_and_its_memory_is_free(fleet, kubectl):
     eventually(lambda: all(pod.engine()["adapter_bytes_used"] == 0 for pod in fleet.pods))
     with pytest.raises(openai.NotFoundError):
         fleet.client.completions.create(model="sql", prompt="hi")
-    assert not [*fleet.folder.glob("tmp/*/lorafleet-pod-*/*"), *fleet.folder.glob("store/*")]
+    for pattern in ("tmp/*/lorafleet-pod-*/*", "store/*"):
+        eventually(lambda pattern=pattern: not list(fleet.folder.glob(pattern)))
 
 
 def test_a_broken_adapter_shows_its_reason_and_is_never_listed(fleet, kubectl):
@@ -72,6 +71,7 @@ def test_a_broken_adapter_shows_its_reason_and_is_never_listed(fleet, kubectl):
         "InvalidAdapter",
         message,
     )
+    eventually(lambda: "InvalidAdapter" in fleet.router.http.get("/v1/models/broken").text)
     with pytest.raises(openai.NotFoundError, match="InvalidAdapter"):
         fleet.client.completions.create(model="broken", prompt="hi")
 
@@ -104,7 +104,7 @@ def test_a_killed_pod_costs_only_its_own_streams_and_gets_its_adapters_back(flee
         spared = eventually(
             lambda: (s := long_stream(fleet, "base")).response.headers[POD] != doomed and s
         )
-        lost = long_stream(fleet, "single")
+        lost = long_stream(fleet, "single", 4000)
         victim.kill()
         with pytest.raises(openai.APIError, match="lost in mid-answer"):
             list(lost)
@@ -118,8 +118,8 @@ def test_a_killed_pod_costs_only_its_own_streams_and_gets_its_adapters_back(flee
     assert fleet.status("both")["Ready"]["lastTransitionTime"] == since
 
 
-def long_stream(fleet, name):
-    options = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
+def long_stream(fleet, name, tokens=1500):
+    options = {"max_tokens": tokens, "stream": True, "extra_body": {"ignore_eos": True}}
     hello = [{"role": "user", "content": "hi"}]
     return fleet.client.chat.completions.create(model=name, messages=hello, **options)
 
@@ -185,7 +185,7 @@ def test_pods_go_and_come(fleet, kubectl, oracles):
     kubectl("delete", "pod", "pod-0", "pod-1")
     eventually(lambda: fleet.status("sql")["Ready"]["reason"] == "NoPods")
     assert fleet.status("sql")["Available"]["status"] == "False"
-    assert fleet.router.models() == set()
+    eventually(lambda: fleet.router.models() == set())
     for number, pod in enumerate(fleet.pods):
         pod.http.delete(f"/admin/adapters/{fleet.status('sql')['digest']}").raise_for_status()
         kubectl.add_pod(f"pod-{number}", POOL, pod)

@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from datetime import datetime
 from types import SimpleNamespace
 
 import kubernetes
@@ -22,6 +23,10 @@ LEASE = "lease/lorafleet-operator"
 
 def leads(kubectl, operator):
     return kubectl.get(LEASE)["spec"].get("holderIdentity", "").endswith(operator.url)
+
+
+def moment(kubectl, field):
+    return datetime.fromisoformat(kubectl.get(LEASE)["spec"][field])
 
 
 def wait_for_standby(operator):
@@ -74,6 +79,7 @@ def test_an_operator_killed_in_mid_download_finishes_the_update_when_it_is_back(
         kubectl("wait", "--for=condition=Ready", "lora/sql", "--timeout=60s")
     assert answers_as(fleet.client, "sql", oracles["rslora"])
     eventually(lambda: holds_only(fleet, fleet.status("sql")["digest"]))
+    assert not list(fleet.folder.glob("tmp/operator/lorafleet-source-*"))
 
 
 def test_a_standby_finishes_the_rollout_of_a_killed_operator_and_hands_back_when_stopped(
@@ -101,26 +107,28 @@ def test_a_standby_finishes_the_rollout_of_a_killed_operator_and_hands_back_when
         ]
 
         first.kill()
-        killed = time.monotonic()
+        renewed = moment(kubectl, "renewTime")
         assert state(fleet) == ("Routing", "True", new)
         assert all(pod.pins().keys() == {old, new} for pod in fleet.pods)
         kubectl("delete", "pod", "mute")
         kubectl("wait", "--for=condition=Ready", "lora/sql", "--timeout=60s")
-        assert time.monotonic() - killed < 20 and leads(kubectl, second)
+        assert leads(kubectl, second)
+        assert (moment(kubectl, "acquireTime") - renewed).total_seconds() < 20
         assert answers_as(fleet.client, "sql", oracles["rslora"])
         eventually(lambda: holds_only(fleet, new))
 
         first.start()
         wait_for_standby(first)
         second.popen.terminate()
-        eventually(lambda: leads(kubectl, first), seconds=5)
+        eventually(lambda: leads(kubectl, first), seconds=12)  # sooner than it would run out
         fleet.apply("sql", "./plain")
     assert second.popen.wait(30) == 0 and "Traceback" not in second.log.read_text()
 
 
 def test_an_operator_that_loses_the_lease_does_nothing_until_it_has_it_again(fleet, kubectl):
     def give_to(holder):
-        kubectl("patch", LEASE, "-p", json.dumps({"spec": {"holderIdentity": holder}}))
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": 600}
+        kubectl("patch", LEASE, "-p", json.dumps({"spec": spec}))
 
     fleet.apply("sql", "./plain")
     give_to("another")
