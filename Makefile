@@ -13,21 +13,32 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .tools/installed
 
-.PHONY: run install test quick lint bench crd image
+# Most tests keep one core busy, and torch's idle threads would spin on the other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+# The tests of the wheel and the image build the same kernels again, through the same cache.
+CCACHE := $(abspath .tools/bin/ccache)
+CACHED := CC="$(CCACHE) $${CC:-cc}" CXX="$(CCACHE) $${CXX:-c++}" \
+	CCACHE_DIR="$(abspath .tools/compiled)" CCACHE_NOHASHDIR=1
+
+.PHONY: run install tools test suite quick lint bench crd image
 
 run: $(INSTALLED)
 	$(BIN)/lorafleet up examples $(ARGS)
 
 install: $(INSTALLED)
 
-test: lint
-	@# Most tests keep one core busy, and torch's idle threads would spin on the other.
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+tools: $(TOOLS)
+
+test: lint suite
+
+suite: $(TOOLS) $(INSTALLED)
+	@# One more worker than two cores can keep busy, since many tests wait out real timeouts.
+	$(PYTEST) -n 3 --durations 15
 
 quick: $(INSTALLED)
-	$(BIN)/pytest -q -m "not slow"
+	$(PYTEST) -n 2 -q -m "not slow"
 
-lint: $(INSTALLED) $(TOOLS)
+lint: $(TOOLS) $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -51,16 +62,20 @@ image:
 		docker push "$(IMAGE):$(TAG)-$$target"; \
 	done
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard kernels/lorafleet_kernels/cpu/src/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml setup.py $(wildcard kernels/lorafleet_kernels/cpu/src/*) | $(BIN)/python
 	$(BIN)/python scripts/install_torch.py $(TORCH_BUILD)
 	@echo "Installing lorafleet and compiling its kernels, which takes a few minutes"
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	test ! -x "$(CCACHE)" || export $(CACHED); \
+		$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@$(BIN)/python -c "import lorafleet_kernels.cpu._portable" 2>/dev/null \
 		|| echo "WARNING: the native kernels were not built, so CPUs take the SLOW PATH." \
 		"Install a C++17 compiler and Python's headers, remove $@, and run this again."
 	touch $@
 
-$(TOOLS): scripts/fetch_test_programs.py | $(INSTALLED)
+$(TOOLS): scripts/fetch_test_programs.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet py-rattler
 	$(BIN)/python scripts/fetch_test_programs.py .tools
 	touch $@

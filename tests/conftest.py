@@ -25,6 +25,32 @@ settings.register_profile(
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
+# Workers take whole files in this order, so that none is left alone with a long one at the end.
+LONGEST = [
+    "charts/test_release.py",
+    "operator/test_outages.py",
+    "server/test_graphs.py",
+    "operator/test_faults.py",
+    "lorafleet/test_up.py",
+    "lorafleet/test_install.py",
+    "operator/test_rollouts.py",
+    "operator/test_cluster.py",
+    "server/test_pod.py",
+    "server/test_ranks.py",
+    "operator/test_failover.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+
+    def turn(item):
+        name = f"{item.path.parent.name}/{item.path.name}"
+        return LONGEST.index(name) if name in LONGEST else len(LONGEST) + (item.path not in slow)
+
+    items.sort(key=turn)
+
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):

@@ -13,7 +13,7 @@ from pathlib import Path
 from support.control_plane import ROOT, TOOLS
 
 VENV = "/opt/lorafleet"
-# Three tests build the same kernels, at a minute each. The cache goes by what the compiler reads.
+# The Makefile and three tests build the same kernels, at a minute each, and share this cache.
 CACHING_COMPILER = {
     "CC": f"{TOOLS / 'ccache'} cc",
     "CXX": f"{TOOLS / 'ccache'} c++",
