@@ -109,7 +109,8 @@ def fleet(running, kubectl):
             kubectl("wait", f"--for=condition={wait}", f"lora/{name}", "--timeout=60s")
 
     def status(name):
-        found = kubectl.get("lora", name)["status"]
+        path = f"/apis/lorafleet.dev/v1alpha1/namespaces/{kubectl.namespace}/loraadapters/{name}"
+        found = kubectl.http.get(path).raise_for_status().json()["status"]
         return found | {c["type"]: c for c in found.get("conditions", [])}
 
     def state(name):

@@ -1,6 +1,7 @@
 """A real etcd and kube-apiserver. There is no kubelet: tests report their processes as Pods."""
 
 import contextlib
+import functools
 import json
 import secrets
 import ssl
@@ -15,6 +16,7 @@ from support.sites import Site
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools" / "bin"
 CHART = ROOT / "charts" / "lorafleet"
+_DEFAULT_NAMESPACE = "/api/v1/namespaces/default"
 
 
 class Kubectl:
@@ -52,6 +54,14 @@ class Kubectl:
     def get(self, *arguments):
         return json.loads(self("get", *arguments, "-o", "json"))
 
+    @functools.cached_property
+    def http(self):
+        """For polling, since kubectl in a loop would keep a core busy."""
+        trust = ssl.create_default_context(cafile=self._folder / "certs" / "apiserver.crt")
+        login = {"Authorization": f"Bearer {self._token}"}
+        url = f"https://127.0.0.1:{self._port}"
+        return httpx.Client(base_url=url, headers=login, verify=trust, timeout=60)
+
     def as_service_account(self, name):
         token = self("create", "token", name).strip()
         return Kubectl(self._folder, self._port, token, self.api_server, self.namespace)
@@ -60,7 +70,11 @@ class Kubectl:
         return Kubectl(self._folder, self._port, self._token, self.api_server, namespace)
 
     def wait_ready(self):
-        self.api_server.wait_until(lambda: self.run("get", "--raw", "/readyz").returncode == 0)
+        def answers(path):
+            with contextlib.suppress(httpx.TransportError, OSError):  # it makes its own certificate
+                return self.http.get(path).is_success
+
+        self.api_server.wait_until(lambda: answers("/readyz") and answers(_DEFAULT_NAMESPACE))
 
     def add_pod(self, name, labels, server, volumes=()):
         ports = [{"name": "http", "containerPort": server.port}]
@@ -146,7 +160,6 @@ def control_plane(folder, with_crd=True):
     with Process(etcd, folder / "etcd.log"), Process(apiserver, folder / "apiserver.log") as api:
         kubectl = Kubectl(folder, port, token, api)
         kubectl.wait_ready()
-        api.wait_until(lambda: kubectl.run("get", "namespace", "default").returncode == 0)
         if with_crd:
             kubectl("apply", "-f", ROOT / "crds")
             kubectl("wait", "--for=condition=Established", "crd/loraadapters.lorafleet.dev")

@@ -1,7 +1,6 @@
 """Stand between two real processes, and spoil what passes."""
 
 import json
-import ssl
 import threading
 
 import httpx
@@ -43,9 +42,7 @@ class ApiFront(Site):
 
     def __init__(self, kubectl):
         super().__init__()
-        real = json.loads(kubectl.config.read_text())["clusters"][0]["cluster"]
-        trust = ssl.create_default_context(cafile=real["certificate-authority"])
-        self._real = httpx.Client(base_url=real["server"], verify=trust, timeout=120)
+        self._real = kubectl.http
         self.deaf, self._expired = False, threading.Event()
         self.withheld = []  # the path of each watch that has lost an event
 
@@ -62,7 +59,7 @@ class ApiFront(Site):
 
     def serve(self, request):
         options = {"params": request.query, "headers": _passed_on(request), "content": request.body}
-        sent = self._real.build_request(request.method, request.path, **options)
+        sent = self._real.build_request(request.method, request.path, timeout=120, **options)
         reply = self._real.send(sent, stream=True)
         headers = {"Content-Type": "application/json"}
         if request.query.get("watch", "").lower() != "true" or not reply.is_success:
