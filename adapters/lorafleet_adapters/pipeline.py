@@ -40,7 +40,7 @@ class Pipeline:
             reply = await self._workers.ask(job)
             await in_own_thread(files.confirm)
             if "reason" in reply:
-                raise Refusal(Reason(reply["reason"]), reply["message"])
+                raise Refusal(Reason(reply["reason"]), reply["message"], reply.get("retry", False))
             size = output.stat().st_size
             digest = await asyncio.to_thread(self.store.keep, output)
         return Prepared(digest, size, files.revision, Summary(**reply))

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from lorafleet_adapters import artifact
 from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.refusal import Reason, Refusal
@@ -27,7 +29,11 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         raise Refusal(Reason.SOURCE_FORBIDDEN, f"the adapter may not be read: {error}") from error
     except OSError as error:
         raise Refusal(Reason.SOURCE_UNAVAILABLE, f"reading the adapter failed: {error}") from error
-    artifact.write(contents, Path(job["output"]))
+    try:
+        artifact.write(contents, Path(job["output"]))
+    except (OSError, SafetensorError) as error:
+        message = f"the artifact could not be stored: {error}"
+        raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
     return dataclasses.asdict(summary)
 
 
@@ -43,7 +49,7 @@ def main() -> None:
         try:
             reply = run(json.loads(line))
         except Refusal as refusal:
-            reply = {"reason": refusal.reason, "message": refusal.message}
+            reply = {"reason": refusal.reason, "message": refusal.message, "retry": refusal.retry}
         except MemoryError:
             reply = {"reason": Reason.TOO_LARGE, "message": "reading it took too much memory."}
         print(json.dumps(reply), file=replies, flush=True)

@@ -1,5 +1,6 @@
 """`lorafleet serve`, which takes vLLM's flags."""
 
+import gc
 import logging
 from typing import Annotated, Literal
 
@@ -82,10 +83,12 @@ def serve(
     async def start() -> None:
         for flag, why in context.meta[vllm_flags.NOTES].items():
             log.info("%s is not needed: %s.", flag, why)
+        gc.disable()  # collections would take a quarter of these imports' time, and free little
         from lorafleet_fleet.door import DoorSettings
         from lorafleet_server import pod
         from lorafleet_server.engine.settings import EngineSettings
 
+        gc.enable()
         await pod.run(
             pod.PodSettings(
                 model=names.pop(),

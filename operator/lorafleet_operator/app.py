@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.store import Store
+from lorafleet_adapters.temporary import temporary_folder
 from lorafleet_fleet import web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
@@ -52,7 +52,7 @@ async def operate(
     async with contextlib.AsyncExitStack() as stack:
         in_bucket = "://" in (settings.store or "")
         folder = (None if in_bucket else settings.store) or stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="lorafleet-store-")
+            temporary_folder("lorafleet-store-")
         )
         pipeline = Pipeline(Store(Path(folder)))
         stack.push_async_callback(pipeline.close)

@@ -79,7 +79,7 @@ class Proxy:
 
     async def _try(self, ask: Ask, to: Destination, pod: Member) -> Response:
         directory, url = self._directory, pod.url + ask.path
-        sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest}
+        sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest, POD_HEADER: pod.name}
         sent |= self._admin.token.headers() | {REQUEST_ID_HEADER: logs.request_id() or ""}
         logs.note(digest=to.digest, pod=pod.name)
         async with contextlib.AsyncExitStack() as stack:

@@ -14,6 +14,7 @@ from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.reading.text import read_text
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.store import Store
+from lorafleet_adapters.temporary import temporary_folder
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import logs, web
 from lorafleet_fleet.admin.client import admin_client
@@ -73,8 +74,8 @@ async def run(settings: PodSettings) -> None:
         gc.freeze()  # so that no full collection stalls the streams over the libraries' objects
         listening = asyncio.create_task(engine.listen())
 
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-pod-"))
-        pipeline = Pipeline(Store(Path(folder)))
+        folder = stack.enter_context(temporary_folder("lorafleet-pod-"))
+        pipeline = Pipeline(Store(folder))
         stack.push_async_callback(pipeline.close)
         peers = await stack.enter_async_context(admin_client(token))
         loader = EngineLoader(engine, tokenizer)

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import shutil
-import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 from lorafleet_adapters import limits
@@ -13,6 +11,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import folder, hub, objects, oci, revisions, web
 from lorafleet_adapters.sources.location import Fetched, Source, shown
 from lorafleet_adapters.sources.scratch import Scratch, stalled
+from lorafleet_adapters.temporary import temporary_folder
 from lorafleet_adapters.threads import in_own_thread
 
 T = TypeVar("T")
@@ -77,13 +76,11 @@ def _remote_of(source: Source) -> _Remote | None:
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Scratch]:
-    with _disk_faults():
-        scratch = Scratch(Path(tempfile.mkdtemp(prefix="lorafleet-source-")))
-    try:
+    with contextlib.ExitStack() as stack:
+        with _disk_faults():
+            scratch = Scratch(stack.enter_context(temporary_folder("lorafleet-source-")))
+        stack.callback(scratch.cancelled.set)
         yield scratch
-    finally:
-        scratch.cancelled.set()
-        shutil.rmtree(scratch.folder, ignore_errors=True)
 
 
 async def _run(step: Callable[[Source, Scratch], str], source: Source, scratch: Scratch) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Generic
 
-from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.admin.client import AdminClient, R
 from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.cluster import Member
@@ -81,6 +81,8 @@ class Follower(Generic[R]):
             known = self.reports.get(member)
             try:
                 report = await self._admin.report(member.url, self._path, self._kind, known)
+                if report.pod not in (None, member.name):  # a Pod can say Ready after its death
+                    raise Refusal(Reason.LOAD_FAILED, f"{report.pod} has its address now.")
             except Refusal as failure:
                 if member not in self.silent:
                     if not member.leaving:

@@ -18,6 +18,7 @@ class Report(BaseModel):
     version: int
     # For a caller that has an earlier one: what has changed since. It speaks of no other key.
     only: list[str] | None = None
+    pod: str | None = None  # its name in the cluster, if it has been told that
 
     @property
     def stamp(self) -> str:

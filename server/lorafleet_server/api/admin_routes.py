@@ -29,6 +29,7 @@ class Reports:
             boot_id=self._boot_id,
             version=holdings.changes.count,
             only=only,
+            pod=holdings.pod,
             base=holdings.summary,
             pins={d: Pin(names=pins[d]) for d in (pins if only is None else only) if d in pins},
             free_bytes=holdings.free_bytes,

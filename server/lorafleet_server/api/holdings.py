@@ -7,6 +7,7 @@ a request is using it.
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import time
 from collections import Counter, defaultdict
@@ -25,7 +26,7 @@ from lorafleet_fleet import logs
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.messages import Base, PinRequest, Usage
 from lorafleet_fleet.changes import Changes, Tracked
-from lorafleet_fleet.replies import BASE_DIGEST, DIGEST_HEADER
+from lorafleet_fleet.replies import BASE_DIGEST, DIGEST_HEADER, POD_HEADER
 from lorafleet_fleet.web import ApiError
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Holdings:
         aliases: Sequence[str] = (),
         max_model_len: int | None = None,
     ) -> None:
+        self.pod = os.environ.get("POD_NAME") or None
         self.loader = loader
         self.store = store
         self.base = base
@@ -100,6 +102,8 @@ class Holdings:
         # The router has resolved the name already; this pod's own names may lag.
         if digest := request.headers.get(DIGEST_HEADER):
             await self._peers.token.require(request)
+            if self.pod and request.headers.get(POD_HEADER, self.pod) != self.pod:
+                raise ApiError(421, "digest_not_held", f"{self.pod} has this address now.")
             if digest != BASE_DIGEST and not self.offers(digest):
                 raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.")
             return None if digest == BASE_DIGEST else digest

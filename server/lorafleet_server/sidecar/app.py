@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorafleet_adapters.store import Store
+from lorafleet_adapters.temporary import temporary_folder
 from lorafleet_fleet import web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
@@ -47,9 +47,9 @@ async def run(settings: SidecarSettings) -> None:
         except (Gone, Rejected, OSError) as error:
             raise web.StartupError(f"cannot give vLLM an adapter in {folder}: {error}") from error
 
-        store = stack.enter_context(tempfile.TemporaryDirectory(prefix="lorafleet-pod-"))
+        store = stack.enter_context(temporary_folder("lorafleet-pod-"))
         peers = await stack.enter_async_context(admin_client(token))
-        holdings = Holdings(loader, Store(Path(store)), peers, base, settings.adapter_disk_bytes)
+        holdings = Holdings(loader, Store(store), peers, base, settings.adapter_disk_bytes)
         watching = asyncio.create_task(watch(vllm, loader, holdings, folder, settings.revision))
         stack.callback(watching.cancel)
 
