@@ -263,3 +263,52 @@ def test_a_fault_has_its_reason_and_shows_no_signature(site, status, code, expec
 )
 def test_a_mistake_in_a_uri_or_secret_is_named_before_any_request(site, uri, secret, expected):
     assert expected in refusal(uri, secret=secret) and not site.requests
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("keys", [True, False], ids=["keys", "identity"])
+def test_a_source_that_is_not_ambient_is_a_stranger(site, monkeypatch, google_key, scheme, keys):
+    operators = AWS | {"GOOGLE_SERVICE_ACCOUNT_KEY": google_key, "AWS_SESSION_TOKEN": HIDDEN}
+    operators |= {"AZURE_STORAGE_SAS_TOKEN": f"sig={HIDDEN}", "AZURE_STORAGE_TOKEN": HIDDEN}
+    operators = operators | {"GOOGLE_BEARER_TOKEN": HIDDEN} if keys else {}
+    for name, value in operators.items():
+        monkeypatch.setenv(name, value)
+    tenant = {"ambient": False, "defaults": operators, "guard": Guard()}
+    site.put("/ml1/sql", ADAPTER)
+    assert fetch(f"{scheme}://ml1/sql", **tenant)[0] == ADAPTER
+    private(site, lambda _: (200, {}, TOKEN))
+    assert refusal(f"{scheme}://ml1/sql", **tenant).startswith("Source")
+    assert site.authorizations() == {None}
+    for request in site.requests:
+        assert request.path.startswith("/ml1") and HIDDEN not in f"{request.query}{request.headers}"
+
+
+def test_a_secret_cannot_name_a_local_file_or_ask_for_the_identity(site, google_key, tmp_path):
+    (file := tmp_path / "key.json").write_text(google_key)
+    files = ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_SERVICE_ACCOUNT")
+    files += ("GOOGLE_APPLICATION_CREDENTIALS", "AZURE_FEDERATED_TOKEN_FILE")
+    secret = dict.fromkeys(files, str(file)) | {"AZURE_CREDENTIAL_TYPE": "managed_identity"}
+    secret |= {f"{cloud}_SKIP_SIGNATURE": "false" for cloud in ("AWS", "GOOGLE", "AZURE")}
+    private(site, lambda _: (200, {}, TOKEN))
+    for scheme in SCHEMES:
+        assert refusal(f"{scheme}://ml1/sql", secret=secret, ambient=False).startswith("Source")
+    assert site.authorizations() == {None} and all(r.path == "/ml1" for r in site.requests)
+    assert download("s3://ml1/sql", secret=AWS, ambient=False)[0] == ADAPTER
+
+
+@pytest.mark.parametrize(("status", "of_a_file"), [(200, False), (400, False), (400, True)])
+def test_an_objects_own_endpoint_cannot_fill_memory_with_a_listing_or_an_error(
+    site, monkeypatch, status, of_a_file
+):
+    def flood():
+        for _ in range(200):
+            sent.append(1)
+            yield b" " * (1 << 20)
+
+    monkeypatch.setenv(limits.VARIABLE, "headerBytes=16Mi")
+    site.put("/ml1/sql", large := ADAPTER | {WEIGHTS: bytes(40 << 20)})
+    sent, source = [], {"secret": {"AWS_ENDPOINT_URL": site.url}, "guard": Guard()}
+    assert download("s3://ml1/sql", **source)[0] == large
+    site.intercept = lambda r: r.path.endswith(WEIGHTS) == of_a_file and (status, {}, flood())
+    expected = "TooLarge: s3://ml1/sql sends a listing" if status == 200 else "HTTP 400"
+    assert expected in refusal("s3://ml1/sql", **source) and len(sent) < 100

@@ -1,3 +1,4 @@
+import huggingface_hub
 import pytest
 
 from lorafleet_adapters.sources.fetching import may_be_unfinished
@@ -64,3 +65,16 @@ def test_the_hubs_rate_limit_is_waited_out_if_it_is_short(hub):
     hub.intercept = lambda _: answers and answers.pop()
     assert "HTTP 429" in refusal(URI) and len(hub.requests) == 1
     assert download(URI)[0] == ADAPTER
+
+
+def test_a_source_that_is_not_ambient_has_no_token_but_its_own(hub, monkeypatch, tmp_path):
+    hub.private["acme/sql"] = HIDDEN
+    (tmp_path / "token").write_text(HIDDEN)
+    (tmp_path / ".netrc").write_text(f"default login operator password {HIDDEN}")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    assert download(URI)[0] == ADAPTER
+    monkeypatch.setenv("HF_TOKEN", HIDDEN)
+    hub.requests.clear()
+    assert "NotFound" in refusal(URI, defaults={"HF_TOKEN": HIDDEN}, ambient=False)
+    assert hub.authorizations() == {None}
+    assert download(URI, secret={"HF_TOKEN": HIDDEN}, ambient=False)[0] == ADAPTER

@@ -120,6 +120,7 @@ def test_a_login_goes_only_to_the_registry_that_it_is_for(site):
         assert refusal(uri, defaults=docker_config(name) | pair).startswith("SourceForbidden")
     assert "no user and password for" in refusal(uri, secret=docker_config("other.example"))
     assert "not Docker's config.json" in refusal(uri, secret={".dockerconfigjson": HIDDEN})
+    assert "Forbidden" in refusal(uri, defaults=docker_config(site.host), ambient=False)
     assert site.authorizations() == {None}
     assert download(uri, secret=pair)[0] == ADAPTER
     for name in (f"{site.host}/acme", site.host.replace("127", "*")):

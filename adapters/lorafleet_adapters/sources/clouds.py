@@ -82,14 +82,16 @@ class Access:
         self.location = locate(settings)
         operators = [Keys(_connection_string(keys) | keys.values) for keys in settings.operators]
         self.guard = guard and guard.allowing([endpoint_in(operators, *_ENDPOINTS[scheme])])
+        own = [Keys(_connection_string(settings.own) | settings.own.values)] if settings.own else []
+        self._own_endpoint = endpoint_in(own, *_ENDPOINTS[scheme]) is not None
         self._place = place
         self._authorities = settings.authorities()
         skip = next(filter(None, (keys.text(_SKIP[scheme]) for keys in settings.credentials)), "")
-        if skip.lower() in ("true", "1") or (settings.own and key is None):
+        if skip.lower() in ("true", "1") or (key is None and not settings.ambient):
             self.to_write, self.to_read = _ANONYMOUS, [_ANONYMOUS]
             return
         self.to_write = signed = _SIGNED | (key or {})
-        if settings.own:
+        if not settings.ambient:
             self.to_read = [signed]
         elif key or any(map(os.environ.get, _SIGNS_OF_IDENTITY[scheme])):
             self.to_read = [signed, _ANONYMOUS]  # a public bucket may refuse a stranger's key
@@ -99,9 +101,11 @@ class Access:
     def client(self, way: Config) -> tuple[Client, Gate | None]:
         """A guarded client works for as long as its gate is kept."""
         config = frozenset((self.location | way).items())
-        environment = frozenset(os.environ.items())
-        place, guard = self._place, self._guard_for(way)
-        return _client(place.scheme, place.bucket, config, self._authorities, guard, environment)
+        what = self._place.scheme, self._place.bucket, config, self._authorities
+        if (guard := self._guard_for(way)) and self._own_endpoint:  # which may be anyone's server
+            gate = Gate(guard, metered=True)
+            return _client(*what, gate), gate
+        return _shared_client(*what, guard, frozenset(os.environ.items()))
 
     def _guard_for(self, way: Config) -> Guard | None:
         if self.guard is None:
@@ -116,7 +120,7 @@ class Access:
 
 
 @functools.lru_cache(maxsize=64)
-def _client(
+def _shared_client(
     scheme: str,
     bucket: str,
     pairs: frozenset[tuple[str, str]],
@@ -125,13 +129,24 @@ def _client(
     _environment: object,
 ) -> tuple[Client, Gate | None]:
     """Cached, so that polls share connections and an identity's token."""
+    gate = Gate(guard) if guard else None
+    return _client(scheme, bucket, pairs, authorities, gate), gate
+
+
+def _client(
+    scheme: str,
+    bucket: str,
+    pairs: frozenset[tuple[str, str]],
+    authorities: str | None,
+    gate: Gate | None,
+) -> Client:
     config: Any = dict(pairs)
     options: Any = {
         "allow_http": True,  # only an endpoint that says http:// is one
         "read_timeout": timedelta(seconds=transport.IDLE_SECONDS),
         "timeout": timedelta(days=1),
     } | ({"root_certificate": authorities} if authorities else {})
-    if gate := Gate(guard) if guard else None:
+    if gate:
         options |= {"proxy_url": gate.proxy_url, "proxy_excludes": ""}
     pause = timedelta(seconds=transport.FIRST_PAUSE_SECONDS)
     retries: Any = {
@@ -146,7 +161,8 @@ def _client(
         key |= {"token": config.pop("token", None), "expires_at": None}
         common["credential_provider"] = lambda: key
     kind: Any = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}[scheme]
-    return kind(bucket, **common), gate
+    client: Client = kind(bucket, **common)
+    return client
 
 
 def _s3(settings: Settings) -> Config:

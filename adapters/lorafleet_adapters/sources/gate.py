@@ -13,9 +13,11 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.dialling import Line, dial
 from lorafleet_adapters.sources.guard import Guard
@@ -28,12 +30,19 @@ _FOR_THIS_HOP = ("connection", "proxy-connection")
 class Gate:
     """It listens until it is closed, or no longer kept."""
 
-    def __init__(self, guard: Guard, cancelled: threading.Event | None = None) -> None:
+    def __init__(
+        self, guard: Guard, cancelled: threading.Event | None = None, metered: bool = False
+    ) -> None:
+        """obstore keeps a listing or an error whole, whatever its size. So a `metered` gate hangs
+        up once too many of the bytes that it passed are not `accounted` for. It has one user."""
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         self.proxy_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.close = weakref.finalize(self, listener.shutdown, socket.SHUT_RDWR)
         self._guard = guard
         self._cancelled = cancelled or threading.Event()
+        self._metered = metered
+        self._unaccounted = 0
+        self._counting = threading.Lock()
         self._fault: tuple[float, Reason, str] | None = None
         serve = weakref.WeakMethod(self._serve)
         threading.Thread(target=_accept, args=(listener, serve), daemon=True).start()
@@ -42,6 +51,23 @@ class Gate:
         """Why the gate hung up. A client does not pass on what a proxy says."""
         fault = self._fault
         return Refusal(fault[1], f"{where} {fault[2]}") if fault and fault[0] >= begun else None
+
+    def accounted(self, size: float) -> None:
+        """These have left the client's memory. Their framing went with them."""
+        with self._counting:
+            self._unaccounted = int(max(0, self._unaccounted - 2 * size))
+
+    def _may_pass(self, size: int) -> bool:
+        if self._metered:
+            with self._counting:
+                self._unaccounted += size
+            try:
+                what = "sends a listing or an error of more than {} bytes"
+                limits.check("header_bytes", self._unaccounted, what)
+            except Refusal as refusal:
+                self._fault = time.monotonic(), refusal.reason, refusal.message
+                return False
+        return not self._cancelled.is_set()
 
     def _serve(self, near: socket.socket) -> None:
         faults = contextlib.suppress(OSError, ValueError, http.client.HTTPException)
@@ -63,7 +89,7 @@ class Gate:
                 else:
                     body = request.read(int(headers.get("Content-Length", 0)))
                     far.sendall(_head(method, target, headers, line) + body)
-                _relay(near, far, tunnel, self._cancelled)
+                _relay(near, far, tunnel, self._may_pass)
 
     def _dial(self, host: str, port: int, tunnel: bool) -> Line | None:
         try:
@@ -103,18 +129,18 @@ def _head(method: str, target: str, headers: http.client.HTTPMessage, line: Line
 
 
 def _relay(
-    near: socket.socket, far: socket.socket, tunnel: bool, cancelled: threading.Event
+    near: socket.socket, far: socket.socket, tunnel: bool, may_pass: Callable[[int], bool]
 ) -> None:
     """Outside a tunnel there is one answer, since a second request would need its own check."""
     closing = tunnel
     with selectors.PollSelector() as ends:
         ends.register(near, selectors.EVENT_READ, (near, far))
         ends.register(far, selectors.EVENT_READ, (far, near))
-        while (ready := ends.select(_SILENCE_SECONDS)) and not cancelled.is_set():
+        while ready := ends.select(_SILENCE_SECONDS):
             for key, _ in ready:
                 sender, receiver = key.data
                 data = sender.recv(_CHUNK_BYTES)
-                if not data or (sender is near and not tunnel):
+                if not data or (sender is near and not tunnel) or not may_pass(len(data)):
                     return
                 if not closing and b"\n" in data:  # the status line's end
                     closing, data = True, data.replace(b"\n", b"\nConnection: close\r\n", 1)

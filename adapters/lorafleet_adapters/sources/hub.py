@@ -54,10 +54,10 @@ class _Repository:
             raise self._explain(404) from None
         self.inside = PurePosixPath(*parts[2:], (source.subfolder or "").strip("/"))
         self.where = f"hf://{self._name / self.inside}"
-        settings = Settings(source.secret, source.defaults)
+        settings = Settings(source.secret, source.defaults, source.ambient)
         settings.require_any("hf", _TOKEN[0], *_TOKEN, _ENDPOINT, CA)
         token = next(filter(None, (keys.bearer(*_TOKEN) for keys in settings.credentials)), None)
-        token = token or (None if settings.own else get_token())
+        token = token or (get_token() if settings.ambient else None)
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         default = endpoint_in(settings.operators, _ENDPOINT) or constants.ENDPOINT
         self._endpoint = endpoint_in(settings.layers, _ENDPOINT) or default

@@ -2,6 +2,7 @@
 
 Settings such as an endpoint are inherited in that order. Credentials are not: an object with a
 Secret has that Secret's alone, so the operator's never reach an endpoint that an object names.
+A source that is not `ambient` never has the operator's.
 """
 
 import base64
@@ -49,11 +50,15 @@ class Keys:
 
 
 class Settings:
-    def __init__(self, secret: Mapping[str, str] | None, defaults: Mapping[str, str]) -> None:
+    def __init__(
+        self, secret: Mapping[str, str] | None, defaults: Mapping[str, str], ambient: bool = True
+    ) -> None:
         self.own = None if secret is None else Keys(secret)
         self.operators = operators = [Keys(defaults), Keys(os.environ)]
         self.layers = [self.own, *operators] if self.own else operators
-        self.credentials = [self.own] if self.own else operators
+        # Whether it acts as this process: with its keys, its token files and its identity.
+        self.ambient = ambient and self.own is None
+        self.credentials = operators if self.ambient else [self.own] if self.own else []
 
     def authorities(self) -> str | None:
         """Certificates to trust beside the system's, as PEM."""

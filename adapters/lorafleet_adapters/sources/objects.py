@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import time
 from collections.abc import Callable, Generator
@@ -12,6 +13,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import archives, files, revisions, transport
 from lorafleet_adapters.sources.cloud_faults import Rejected, Unreachable, WrongRegion, explained
 from lorafleet_adapters.sources.clouds import Access, Client, Place
+from lorafleet_adapters.sources.gate import Gate
 from lorafleet_adapters.sources.keys import Settings
 from lorafleet_adapters.sources.location import Source
 from lorafleet_adapters.sources.scratch import Scratch, stalled
@@ -35,7 +37,7 @@ def _with_access(source: Source, scratch: Scratch, read: Callable[["_Prefix"], s
             place = Place.parse(f"{place}/{source.subfolder}")
     except ValueError as error:
         raise Refusal(Reason.SOURCE_NOT_FOUND, str(error)) from None
-    settings = Settings(source.secret, source.defaults)
+    settings = Settings(source.secret, source.defaults, source.ambient)
     access = Access(place, settings, source.guard)
     try:
         return _each_way(access, place, scratch, read)
@@ -55,7 +57,7 @@ def _each_way(
             client, gate = access.client(way)
         begun = time.monotonic()
         try:
-            return read(_Prefix(client, place, scratch))
+            return read(_Prefix(client, gate, place, scratch))
         except Unreachable as refusal:
             raise (gate and gate.fault_since(begun, str(place))) or refusal from None
         except Refusal as refusal:
@@ -81,8 +83,9 @@ def _region(access: Access, place: Place, settings: Settings, scratch: Scratch) 
 
 
 class _Prefix:
-    def __init__(self, client: Client, place: Place, scratch: Scratch) -> None:
+    def __init__(self, client: Client, gate: Gate | None, place: Place, scratch: Scratch) -> None:
         self._client = client
+        self._accounted = gate.accounted if gate else lambda _: None
         self._place = place
         self._where = str(place)
         self._scratch = scratch
@@ -108,6 +111,7 @@ class _Prefix:
                 files.check_size(files.ARCHIVE, entry["size"], self._where)
                 return {files.ARCHIVE: entry}
             listing = asyncio.run(self._listing_in_time())
+        self._accounted(math.inf)
         if not listing:
             message = f"{self._where} has no files. Give the folder that holds {files.CONFIG}."
             raise Refusal(Reason.SOURCE_NOT_FOUND, message)
@@ -148,7 +152,9 @@ class _Prefix:
                 raise revisions.changed(self._where) from None
             if _mark(result.meta) != _mark(entry):
                 raise revisions.changed(self._where)
-            yield from map(bytes, result.stream(1))  # as they come, or a drip could not be stopped
+            for chunk in result.stream(1):  # as they come, or a drip could not be stopped
+                self._accounted(len(chunk))
+                yield bytes(chunk)
 
 
 def _mark(entry: "ObjectMeta") -> str:

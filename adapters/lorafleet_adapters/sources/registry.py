@@ -51,7 +51,7 @@ class Registry:
             name = f"library/{name}"
         pinned = source.pinned if re.fullmatch(_DIGEST, source.pinned or "") else None
         self.reference: str = parts["digest"] or pinned or parts["tag"] or "latest"
-        settings = Settings(source.secret, source.defaults)
+        settings = Settings(source.secret, source.defaults, source.ambient)
         settings.require_any("oci", _KEYS, _CONFIG, "username", "password", CA, _PLAIN)
         self._login = _login(settings, f"{host}/{name}")
         self._authorization: dict[str, str] = {}
@@ -80,7 +80,8 @@ class Registry:
             yield from verified(response.iter_bytes(), digest, f"a layer of {self.where}")
 
     def _scheme(self, host: str, settings: Settings) -> str:
-        listed = (keys.text(_PLAIN) or "" for keys in settings.credentials)
+        choosers = [settings.own] if settings.own else settings.operators  # whose login is at stake
+        listed = (keys.text(_PLAIN) or "" for keys in choosers)
         if host in re.split(r"[\s,]+", ",".join(listed)):
             return "http"
         if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", host):  # as Docker has it

@@ -64,7 +64,7 @@ class _Site:
         except ValueError:
             message = f"{self.where} is not a valid URL. Check it."
             raise Refusal(Reason.SOURCE_NOT_FOUND, message) from None
-        settings = Settings(source.secret, source.defaults)
+        settings = Settings(source.secret, source.defaults, source.ambient)
         settings.require_any(url.scheme, _KEYS, *_BEARER, "username", "password", CA)
         self._headers = {}
         if "@" in url.netloc:
