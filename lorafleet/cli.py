@@ -14,6 +14,7 @@ from lorafleet.commands.options import (
     AdapterDisk,
     AllowedHosts,
     ApiKeys,
+    ApiKeysDir,
     ClusterNetworks,
     Handover,
     Host,
@@ -21,6 +22,7 @@ from lorafleet.commands.options import (
     Namespace,
     Port,
     Precision,
+    TenantsFile,
     TokenFile,
     count,
     guard,
@@ -78,6 +80,7 @@ def sidecar(
     handover_seconds: Handover = 0,
     adapter_disk_bytes: AdapterDisk = None,
     api_keys: ApiKeys = None,
+    api_keys_dir: ApiKeysDir = None,
     log_format: LogFormat = "text",
     access_log: AccessLog = True,
 ) -> None:
@@ -96,7 +99,9 @@ def sidecar(
         admin_token_file=admin_token_file,
         handover_seconds=handover_seconds,
         adapter_disk_bytes=adapter_disk_bytes,
-        door=DoorSettings(api_keys=api_keys or (), access_log=access_log),
+        door=DoorSettings(
+            api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
+        ),
     )
     run(lambda: sidecar.run(settings), log_format)
 
@@ -104,6 +109,7 @@ def sidecar(
 @app.command(epilog="Example: lorafleet operator --namespace ml --local-root /adapters")
 def operator(
     namespace: Namespace = None,
+    tenants_file: TenantsFile = None,
     host: Host = "127.0.0.1",
     port: Port = 8080,
     advertise_url: Annotated[
@@ -131,6 +137,7 @@ def operator(
     """Run the Kubernetes operator."""
     if admin_token_file and admin_token_secret:
         raise typer.BadParameter("give --admin-token-file or --admin-token-secret, not both")
+    from lorafleet_fleet.tenants_file import read_tenants
     from lorafleet_fleet.web import bind
     from lorafleet_operator import handlers
     from lorafleet_operator.app import OperatorSettings
@@ -143,29 +150,39 @@ def operator(
         default_secret=default_secret,
         advertise_url=advertise_url,
     )
-    run(lambda: handlers.run(namespace, bind(host, port), settings, admin_token_secret), log_format)
+
+    def start() -> Awaitable[None]:
+        tenants = read_tenants(tenants_file)
+        return handlers.run(namespace, bind(host, port), settings, admin_token_secret, tenants)
+
+    run(start, log_format)
 
 
 @app.command(epilog="Example: lorafleet router --namespace ml --port 8000")
 def router(
     namespace: Namespace = None,
+    tenants_file: TenantsFile = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     admin_token_file: TokenFile = None,
     api_keys: ApiKeys = None,
+    api_keys_dir: ApiKeysDir = None,
     log_format: LogFormat = "text",
     access_log: AccessLog = True,
 ) -> None:
     """Run the endpoint that a cluster's clients use."""
     from lorafleet_fleet.door import DoorSettings
     from lorafleet_fleet.kube import KubeCluster
+    from lorafleet_fleet.tenants_file import read_tenants
     from lorafleet_fleet.web import bind
     from lorafleet_router.app import route
 
     def start() -> Awaitable[None]:
-        cluster = KubeCluster(namespace)
+        cluster = KubeCluster(namespace, read_tenants(tenants_file))
         cluster.watch()
-        door = DoorSettings(api_keys=api_keys or (), access_log=access_log)
+        door = DoorSettings(
+            api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
+        )
         return route(cluster, bind(host, port), admin_token_file, door)
 
     run(start, log_format)
@@ -174,7 +191,8 @@ def router(
 @app.command(epilog="Example: lorafleet status sql --namespace ml --watch")
 def status(
     name: Annotated[
-        str | None, Argument(metavar="[NAME]", help="An object, or the name that it serves.")
+        str | None,
+        Argument(metavar="[NAME]", help="An object, a tenant's namespace/name, or a served name."),
     ] = None,
     namespace: Annotated[
         str | None,

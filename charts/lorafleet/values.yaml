@@ -103,6 +103,22 @@ operator:
 adminTokenSecret: ""
 # A Secret with the key HF_TOKEN, for private and gated base models. The inference pods get it.
 hubTokenSecret: ""
+# A Secret whose keys are namespaces, each with API keys, one to a line, that see its adapters.
+# Those under `_metrics` may read /metrics. If empty, no request needs a key.
+apiKeysSecret: ""
+
+# Other namespaces whose adapters share the pools. Each must exist. `team-a: {}` is enough.
+tenants: {}
+#  team-a:
+#    bareNames: false         # serve its adapters as `name`, and not `team-a/name`
+#    operatorIdentity: false  # let its sources use the default Secret and the workload's identity
+#    volumes: false           # let it read operator.volumes
+#    allowedSecrets: []       # as in `sources`, for its own namespace
+#    quota: {adapters: 100, bytes: 10Gi, concurrentRequests: 32}  # the last is for each router
+
+# Changes to the limits on a request, for routers and pods, such as {bodyBytes: 32Mi, "n": 16}.
+# Without its quotes, YAML reads n as false.
+requestLimits: {}
 
 # How the operator reaches adapters' sources and an object store.
 sources:

@@ -1,9 +1,10 @@
 """The namespaces that share one installation, and what each is granted."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic.alias_generators import to_camel
 
 
@@ -19,6 +20,22 @@ class Quota(_Model):
     adapters: int | None = Field(default=None, ge=0)
     bytes: int | None = Field(default=None, ge=0)  # of the artifacts that it serves, once each
     concurrent_requests: int | None = Field(default=None, ge=1)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_given(cls, value: object) -> object:
+        if value is None:  # as in a half-written file
+            raise ValueError("has no value. For no limit, leave it out")
+        return value
+
+    @field_validator("bytes", mode="before")
+    @classmethod
+    def _in_bytes(cls, size: object) -> object:
+        if not isinstance(size, str):
+            return size
+        if not (parts := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,6})?)(?:([KMGT])i)?", size)):
+            raise ValueError("must be a number of bytes, or a size such as 500Mi or 10Gi")
+        return int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))
 
 
 class Tenant(_Model):

@@ -41,6 +41,9 @@ AdapterDisk = Annotated[int | None, size("Disk for adapters. [default: half of w
 LogFormat = Annotated[
     Literal["text", "json"], Option(envvar="LORAFLEET_LOG_FORMAT", help="How to write the log.")
 ]
+TenantsFile = Annotated[
+    Path | None, Option(help="YAML with the other namespaces to serve, their grants and quotas.")
+]
 AccessLog = Annotated[bool, Option(help="Log a line for each request.")]
 AllowedHosts = Annotated[
     list[str] | None,
@@ -73,5 +76,13 @@ ApiKeys = Annotated[
         envvar=["LORAFLEET_API_KEY", "VLLM_API_KEY"],
         callback=_keys,
         help="The routes under /v1 then need one of these.",
+    ),
+]
+ApiKeysDir = Annotated[
+    Path | None,
+    Option(
+        exists=True,
+        file_okay=False,
+        help="A file of keys for each namespace. A pod that has this answers only routers.",
     ),
 ]

@@ -93,8 +93,8 @@ class _Namespace:
             if parse_member(pod):
                 return pod
         raise StartupError(
-            f"no router is ready in the namespace {self._name}. Give --namespace, or look with "
-            "`kubectl get lora,pods`."
+            f"no router is ready in the namespace {self._name}. Give the operator's with "
+            "--namespace, or look with `kubectl get lora,pods`."
         )
 
     def _call(self, what: str, method: Callable[..., Any], *name: str, **options: str) -> Any:

@@ -15,19 +15,22 @@ from lorafleet_fleet.admin.client import AdminClient, admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_report
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster import Cluster
-from lorafleet_fleet.door import Door, DoorSettings
+from lorafleet_fleet.door import Door, DoorSettings, namespaces_of
 from lorafleet_fleet.metrics import Gauges, offer_metrics
 from lorafleet_fleet.replies import model_list, while_connected
-from lorafleet_router import ask
+from lorafleet_router import ask, sight
 from lorafleet_router.directory import Directory
 from lorafleet_router.overview import offer_overview
 from lorafleet_router.proxy import Proxy
+from lorafleet_router.quota import Quotas
 
 
 def create_app(
     cluster: Cluster, directory: Directory, admin: AdminClient, more_metrics: Gauges | None
 ) -> FastAPI:
     app, proxy, started = web.create_app("lorafleet router"), Proxy(directory, admin), time.time()
+    quotas = Quotas(cluster.tenancy)
+    app.add_middleware(quotas.releasing)
 
     @app.get("/ready")
     async def ready() -> dict[str, str]:
@@ -35,19 +38,21 @@ def create_app(
             raise web.ApiError(503, "not_ready", "The router has yet to list the cluster.")
         return {"status": "ok"}
 
-    def cards(names: Iterable[str]) -> dict[str, Any]:
+    def cards(names: Iterable[str], namespaces: frozenset[str] | None) -> dict[str, Any]:
         found = ((name, directory.table.get(name)) for name in names)
-        served = ((n, to) for n, to in found if to and (to.pods or directory.balancer.holders(to)))
+        seen = ((name, to) for name, to in found if to and sight.sees(namespaces, to))
+        served = ((name, to) for name, to in seen if to.pods or directory.balancer.holders(to))
         return model_list({name: to.base for name, to in served if to.base}, int(started))
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return cards(directory.table)
+    async def models(request: Request) -> dict[str, Any]:
+        return cards(directory.table, namespaces_of(request.scope))
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Any:
-        if not (found := cards([name])["data"]):
-            raise web.ApiError.no_model(name, directory.why_not(name))
+    async def model(name: str, request: Request) -> Any:
+        namespaces = namespaces_of(request.scope)
+        if not (found := cards([name], namespaces)["data"]):
+            raise web.ApiError.no_model(name, directory.why_not(name, namespaces))
         return found[0]
 
     @app.post("/v1/completions")
@@ -56,10 +61,17 @@ def create_app(
     @app.post("/tokenize")
     @app.post("/detokenize")
     async def forward(request: Request) -> Response:
-        first_base = next(iter(directory.table), "")
-        asked = ask.read(request.scope["route"].path, await request.body(), first_base)
+        scope, body = request.scope, await request.body()
+        first_base = next((n for n, to in directory.table.items() if to.namespace is None), "")
+        asked = ask.read(scope["route"].path, body, first_base, namespaces_of(scope))
         logs.note(model=asked.model[:300])
         try:
+            sight.require(directory, asked.model, asked.namespaces)
+            to = directory.table.get(asked.model)
+            # A base is nobody's, so its requests count against the namespaces of their key.
+            payers = [to.namespace] if to and to.namespace is not None else asked.namespaces or ()
+            if refusal := quotas.take(scope, payers):
+                return refusal
             return await while_connected(request.receive, proxy.forward(asked))
         except web.ApiError as error:
             if error.status >= 500:
@@ -99,7 +111,7 @@ async def route(
         directory = Directory(cluster, admin)
         following = asyncio.create_task(web.first_to_end(directory.run(), directory.balancer.run()))
         app = create_app(cluster, directory, admin, more_metrics)
-        app.add_middleware(Door, door, admin.token)
+        app.add_middleware(Door, door, admin.token, cluster.tenancy.namespaces)
         try:
             async with web.serving(app, listener):
                 try:

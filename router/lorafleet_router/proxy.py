@@ -18,13 +18,15 @@ from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.door import REQUEST_ID_HEADER
 from lorafleet_fleet.replies import DIGEST_HEADER, POD_HEADER, EventStream
 from lorafleet_fleet.web import ApiError
-from lorafleet_router import ledger
+from lorafleet_router import ledger, sight
 from lorafleet_router.ask import Ask
 from lorafleet_router.directory import Directory
 from lorafleet_router.table import Destination
 
 WAIT_SECONDS = 30.0  # for a lost adapter to be loaded on another pod
 _TRY_ANOTHER = (421, 503)  # the pod no longer holds the digest, or its engine has stopped
+_BUSY = 429  # its queue is full
+_PASSED_ON = (DIGEST_HEADER, POD_HEADER, "Retry-After")
 _LOST = (aiohttp.ClientError, TimeoutError)
 _ERROR_EVENT = re.compile(rb'^data: ({\s*"error".*)', re.MULTILINE)
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
@@ -55,10 +57,16 @@ class Proxy:
 
     async def forward(self, ask: Ask) -> Response:
         loop = asyncio.get_running_loop()
-        deadline, failure = None, ""
+        deadline, failure, busy = None, "", None
         tried: set[tuple[Member, str]] = set()
         while deadline is None or loop.time() < deadline:
-            found = await self._directory.find(ask, tried, deadline or loop.time() + WAIT_SECONDS)
+            try:
+                until = deadline or loop.time() + WAIT_SECONDS
+                found = await self._directory.find(ask, tried, until)
+            finally:  # while it waited, the name may have passed to another namespace
+                sight.require(self._directory, ask.model, ask.namespaces)
+            if found is None and busy is not None:
+                return busy
             if found is None:  # the table has yet to catch up with what those pods said
                 tried.clear()
                 await self._directory.changes.wait(self._directory.changes.count, 0.5)
@@ -70,6 +78,10 @@ class Proxy:
                 failure = f"{pod.name}: {_cause(error)}"
                 tried.add((pod, to.digest))
                 deadline = deadline or loop.time() + WAIT_SECONDS
+                continue
+            if response.status_code == _BUSY:
+                busy = response
+                tried.add((pod, to.digest))
                 continue
             if not (to.trial and response.status_code >= 500):
                 return response
@@ -95,9 +107,7 @@ class Proxy:
                 body = b"" if streamed else await reply.read()
             if reply.status in _TRY_ANOTHER:
                 raise aiohttp.ClientError(_PodError.read(body).message)
-            headers = {
-                h: reply.headers[h] for h in (DIGEST_HEADER, POD_HEADER) if h in reply.headers
-            }
+            headers = {name: reply.headers[name] for name in _PASSED_ON if name in reply.headers}
             if streamed:
                 events = _relay(reply, pod, directory, entry, stack.pop_all())
                 return EventStream(await anext(events), events, headers)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,10 +15,12 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from lorafleet.commands.options import DEFAULT_MODEL
+from lorafleet_fleet.resource import PROGRESS
 from support import image, models
 from support.control_plane import CHART, ROOT, TOOLS, control_plane, manifest
+from support.hub import Hub
 from support.node import Node
-from support.processes import Process, eventually, traffic
+from support.processes import LORAFLEET, Process, eventually, traffic
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -27,6 +30,9 @@ CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector"
 # The changes from the defaults save a download, and a wait in the uninstall.
 VALUES = {"poolDefaults": {"modelCache": {"persistentVolumeClaim": {"claimName": "hub"}}}}
 VALUES["poolDefaults"]["handoverSeconds"] = 5
+TINY = {"model": "/models", "servedModelName": "tiny", "dtype": "float32", "args": ["--threads=1"]}
+TINY["modelCache"] = {"persistentVolumeClaim": {"claimName": "tiny"}}
+VOLUMES = {"nfs": {"persistentVolumeClaim": {"claimName": "adapters"}}}
 
 
 @pytest.fixture(scope="module")
@@ -82,11 +88,8 @@ def test_install_serve_upgrade_and_uninstall(cluster):
 
     # Every pod is replaced, and a second pool and a volume of adapters come.
     rolled = {"podAnnotations": {"rolled": "once"}}
-    volumes = {"nfs": {"persistentVolumeClaim": {"claimName": "adapters"}}}
-    tiny = {"model": "/models", "servedModelName": "tiny", "dtype": "float32"}
-    tiny["modelCache"] = {"persistentVolumeClaim": {"claimName": "tiny"}}
     values = {"poolDefaults": VALUES["poolDefaults"] | rolled, "router": rolled}
-    values |= {"operator": {"volumes": volumes}, "pools": {"small": tiny}}
+    values |= {"operator": {"volumes": VOLUMES}, "pools": {"small": TINY}}
     kubectl("delete", "pod", "lorafleet-test")
     with traffic(sql_answers, threads=1, pause=0.5):
         helm("upgrade", "lorafleet", CHART, *waiting, values=values)
@@ -106,17 +109,102 @@ def test_install_serve_upgrade_and_uninstall(cluster):
     assert len(list(node.claims["lorafleet-store"].iterdir())) == 4
 
 
+def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, oracles):
+    helm, home, node = cluster.helm, cluster.kubectl, cluster.node
+    a, b = home.within("team-a"), home.within("team-b")
+    key_a, key_b, scraper = (f"hunter2-{name}-0123456789" for name in ("a", "b", "scraper"))
+    home("delete", "lora", "--all")
+    for tenant in (a, b):
+        home("create", "namespace", tenant.namespace)
+    keys = [f"team-a={key_a}", f"team-b={key_b}", f"_metrics={scraper}"]
+    home("create", "secret", "generic", "keys", *(f"--from-literal={key}" for key in keys))
+    for where, name in ((home, "default"), (a, "hub"), (a, "unlisted")):
+        where("create", "secret", "generic", name, "--from-literal=HF_TOKEN=hunter2")
+
+    def apply(tenant, name, uri, secret=None):
+        source = {"uri": uri} | ({"secretRef": {"name": secret}} if secret else {})
+        tenant("apply", "-f", "-", body=manifest(name, None, source=source))
+
+    def outcome(tenant, name):
+        conditions = tenant.get("lora", name).get("status", {}).get("conditions", [])
+        ready = next((c["reason"] for c in conditions if c["type"] == "Ready"), None)
+        return ready if ready not in PROGRESS else None
+
+    def call(key, path, body=None, url=None):
+        url, headers = url or router, {"Authorization": f"Bearer {key}"}
+        return httpx.request("POST" if body else "GET", url + path, json=body, headers=headers)
+
+    def ask(key, model, url=None):
+        body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
+        return call(key, "/v1/completions", body | {"ignore_eos": True}, url)
+
+    with Hub() as hub:
+        hub.publish("acme/sql", adapters["rank1"])
+        hub.private["acme/sql"] = "hunter2"
+        values = {
+            "pools": {"default": TINY | {"handoverSeconds": 0}},
+            "router": {"replicas": 1},
+            "operator": {"volumes": VOLUMES, "store": {"persistent": False}},
+            "sources": {"hubEndpoint": hub.url, "defaultSecret": "default"},
+            "apiKeysSecret": "keys",
+            "tenants": {
+                "team-a": {"allowedSecrets": ["hub"]},
+                "team-b": {"bareNames": True, "volumes": True, "quota": {"adapters": 3}},
+            },
+        }
+        # A quota goes by age, and ties by name, so the one that is over it is last in both.
+        objects = [
+            (a, "sql", "hf://acme/sql", "hub", "Serving"),
+            (a, "unlisted", "hf://acme/sql", "unlisted", "SourceForbidden"),
+            (a, "volume", "./volumes/nfs/plain", None, "SourceForbidden"),
+            (b, "anonymous", "hf://acme/sql", None, "SourceNotFound"),
+            (b, "borrowed", "hf://acme/sql", "hub", "SourceForbidden"),
+            (b, "sql", "./volumes/nfs/plain", None, "Serving"),
+            (b, "too-many", "./volumes/nfs/plain", None, "QuotaExceeded"),
+        ]
+        helm("install", "lorafleet", CHART, "--wait=legacy", "--timeout=240s", values=values)
+        for *fields, _ in objects:
+            apply(*fields)
+        for tenant, name, *_, reason in objects:
+            eventually(lambda t=tenant, n=name, r=reason: node.check() or outcome(t, n) == r)
+
+    (router,) = node.endpoints("lorafleet")[1]
+    for key, name, adapter in ((key_a, "team-a/sql", "rank1"), (key_b, "sql", "plain")):
+        assert {card["id"] for card in call(key, "/v1/models").json()["data"]} == {"tiny", name}
+        found = ask(key, name).json()["choices"][0]["logprobs"]["token_logprobs"]
+        assert found == pytest.approx(greedy_logprobs(oracles[adapter]), abs=1e-3)
+    assert ask(key_a, "sql").status_code == ask(key_b, "team-a/sql").status_code == 404
+
+    (pod,) = home.get("pods", "--selector=lorafleet.dev/pool")["items"]
+    pod = f"http://{pod['status']['podIP']}:8000"
+    assert ask(key_a, "team-a/sql", pod).status_code == 401
+    for url in (router, pod):
+        assert [call(k, "/metrics", url=url).status_code for k in (key_a, scraper)] == [401, 200]
+
+    # Not even an administrator can point a tenant's name at another's digest.
+    claim = json.dumps({"status": {"digest": a.get("lora", "sql")["status"]["digest"]}})
+    forged = b.run("patch", "lora", "sql", "--subresource=status", "--type=merge", "-p", claim)
+    assert "Only the lorafleet operator" in forged.stderr
+
+    home("patch", "secret", "keys", "-p", json.dumps({"stringData": {"team-a": key_a + "-new"}}))
+    status = [*LORAFLEET, "status", "team-a/sql", "--json", "--url", router, "-n", NAMESPACE]
+    shown = subprocess.check_output(status, env=os.environ | {"KUBECONFIG": str(home.config)})
+    (shown,) = json.loads(shown)["adapters"]
+    assert (shown["name"], shown["routers"][0]["pods"]) == ("team-a/sql", 1)
+    assert "Succeeded" in helm("test", "lorafleet")
+    eventually(lambda: ask(key_a, "team-a/sql").status_code == 401)
+    assert ask(key_a + "-new", "team-a/sql").is_success
+    assert not any("hunter2" in log.read_text() for log in node.folder.glob("lorafleet-*/log"))
+
+    home("delete", "pod", "lorafleet-test", "--wait=false")
+    helm("uninstall", "lorafleet")
+    assert not home.get("validatingadmissionpolicies")["items"] + a.get("roles")["items"]
+    eventually(lambda: node.check() or not node.pods)
+
+
 def test_no_request_fails_or_mixes_versions_through_every_kind_of_change(cluster, oracles):
     helm, kubectl, node = cluster.helm, cluster.kubectl, cluster.node
-    tiny = {"model": "/models", "servedModelName": "tiny", "dtype": "float32"}
-    tiny |= {
-        "modelCache": {"persistentVolumeClaim": {"claimName": "tiny"}},
-        "args": ["--threads=1"],
-    }
-    values = {
-        "pools": {"default": tiny, "other": tiny},
-        "operator": {"volumes": {"nfs": {"persistentVolumeClaim": {"claimName": "adapters"}}}},
-    }
+    values = {"pools": {"default": TINY, "other": TINY}, "operator": {"volumes": VOLUMES}}
     helm("install", "lorafleet", CHART, "--wait=legacy", "--timeout=240s", values=values)
     kubectl("delete", "lora", "--all")
     http, turns, sources = httpx.Client(timeout=60), itertools.count(), {}

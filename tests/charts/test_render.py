@@ -7,6 +7,8 @@ import tomllib
 import pytest
 import yaml
 
+from lorafleet_fleet.tenants import Quota, Tenant
+from lorafleet_fleet.tenants_file import read_tenants
 from support.control_plane import CHART, ROOT, TOOLS
 
 pytestmark = pytest.mark.slow
@@ -63,6 +65,13 @@ EVERYTHING = {
     },
     "adminTokenSecret": "mine",
     "hubTokenSecret": "models",
+    "apiKeysSecret": "keys",
+    "requestLimits": {"bodyBytes": "32Mi", "jsonParts": 2_000_000},
+    "tenants": {
+        "default": {"quota": {"bytes": 20_000_000_000}},
+        "kube-public": {"volumes": True, "allowedSecrets": ["hub"], "quota": {"bytes": "1Gi"}},
+        "kube-node-lease": {},
+    },
     "sources": {
         "defaultSecret": "adapters",
         "allowedSecrets": ["team"],
@@ -94,7 +103,12 @@ def render(values, release="ai"):
     done = template(values, release)
     assert done.returncode == 0, done.stderr
     assert done.stdout == template(values, release).stdout  # as GitOps needs
-    return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(done.stdout) if o}
+    return {_key(o["kind"], o["metadata"]): o for o in yaml.safe_load_all(done.stdout) if o}
+
+
+def _key(kind, metadata):
+    namespace = metadata.get("namespace", "default")
+    return kind, metadata["name"] if namespace == "default" else f"{namespace}/{metadata['name']}"
 
 
 @pytest.mark.parametrize(("values", "release"), [({}, "x" * 53), (EVERYTHING, "ai")])
@@ -110,7 +124,7 @@ def test_the_api_server_takes_every_object_and_its_pods_are_restricted(kubectl, 
 
 def test_a_pool_spans_node_groups_with_their_own_image_dtype_and_count():
     objects = render(EVERYTHING)
-    assert not any("default" in name for _, name in objects)
+    assert not any("-default" in name for _, name in objects)
     t4, b200, spare = (
         objects["Deployment", f"ai-lorafleet-big--{name}"]["spec"] for name in GROUPS
     )
@@ -245,12 +259,51 @@ def test_each_process_gets_only_the_secrets_that_it_needs():
         assert [token["secretKeyRef"]["name"] for token in tokens] == expected
 
 
+def test_tenants_reach_the_operator_and_the_routers_and_a_change_rolls_only_those(tmp_path):
+    objects = render(EVERYTHING)
+    (file := tmp_path / "tenants.yaml").write_text(
+        objects["ConfigMap", "ai-lorafleet-tenants"]["data"][file.name]
+    )
+    assert read_tenants(file) == {
+        "default": Tenant(quota=Quota(bytes=20_000_000_000)),
+        "kube-public": Tenant(volumes=True, quota=Quota(bytes=1 << 30)),
+        "kube-node-lease": Tenant(),
+    }
+    changed = render(EVERYTHING | {"tenants": EVERYTHING["tenants"] | {"default": {}}})
+    rolled = {key[1] for key, o in objects.items() if key[0] == "Deployment" and o != changed[key]}
+    assert rolled == {"ai-lorafleet-operator", "ai-lorafleet-router"}
+
+
+def test_request_limits_reach_the_router_and_both_kinds_of_pod():
+    objects = render(EVERYTHING)
+    variable = {"name": "LORAFLEET_REQUEST_LIMITS", "value": "bodyBytes=32Mi,jsonParts=2000000"}
+    for name in ("router", "123--main", "theirs--cpu"):
+        pod = objects["Deployment", f"ai-lorafleet-{name}"]["spec"]["template"]["spec"]
+        assert variable in pod["containers"][0]["env"]
+
+
+def test_with_keys_every_pod_is_closed_and_only_routers_get_the_tenants_keys():
+    objects = render(EVERYTHING | {"monitoring": {"serviceMonitor": True}})
+    for name, given in (("router", None), ("123--main", "_metrics"), ("theirs--cpu", "_metrics")):
+        pod = objects["Deployment", f"ai-lorafleet-{name}"]["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        (mount,) = (mount for mount in container["volumeMounts"] if mount["name"] == "keys")
+        assert f"--api-keys-dir={mount['mountPath']}" in container["args"]
+        (secret,) = (volume["secret"] for volume in pod["volumes"] if volume["name"] == "keys")
+        assert secret.get("items") == (given and [{"key": given, "path": given}])
+    (endpoint,) = objects["ServiceMonitor", "ai-lorafleet-monitoring"]["spec"]["endpoints"]
+    assert endpoint["authorization"]["credentials"] == {"name": "keys", "key": "_metrics"}
+
+
 @pytest.mark.parametrize(
     ("values", "words"),
     [
         ({"pool": {}}, "'pool'"),
         ({"sources": {"s3": {"url": "x"}}}, "url"),
         ({"sources": {"limits": {"weightBytes": 1}}}, "weightBytes"),
+        ({"tenants": {"a": {"quota": {"adaptors": 1}}}}, "adaptors"),
+        ({"tenants": {"a": {"quota": {"bytes": "1GB"}}}}, "1GB"),
+        ({"tenants": {"a": None}}, "tenants/a"),
         ({"pools": {"default": {"replica": 2}}}, "replica"),
         ({"pools": {"big": {"replicas": 2}}}, "model"),
         ({"pools": {"Big_One": {"model": "a/b"}}}, "Big_One"),

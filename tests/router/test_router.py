@@ -171,3 +171,20 @@ async def test_nothing_but_a_known_model_is_forwarded(tmp_path):
             reply = await client.post(path, content=body)
             assert reply.status_code == status and reply.json()["error"]["message"]
     assert scripted.asked == []
+
+
+@run
+async def test_a_full_queue_moves_the_request_and_is_passed_on_only_if_all_are_full(tmp_path):
+    async def is_full(_):
+        error = {"error": {"code": "queue_full"}}
+        return aioweb.json_response(error, status=429, headers={"Retry-After": "7"})
+
+    pods = ScriptedPod(is_full, "one"), ScriptedPod(fine, "one")
+    async with router(tmp_path, *pods) as client:
+        assert (await client.post("/v1/completions", json=ASK)).is_success
+        pods[1].answer = is_full
+        reply = await client.post("/v1/completions", json=ASK)
+        assert (reply.status_code, reply.headers["Retry-After"]) == (429, "7")
+        assert [len(scripted.asked) for scripted in pods] == [2, 2]
+        assert (await client.get("/admin/view?name=sql")).json()["lastError"] is None
+        assert 'outcome="refused"} 3.0' in (await client.get("/metrics")).text

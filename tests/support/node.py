@@ -11,9 +11,11 @@ import random
 import re
 import shutil
 import subprocess
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import kubernetes
@@ -93,6 +95,7 @@ class _Pod:
         self.name, self.spec = pod["metadata"]["name"], pod["spec"]
         (self.container,) = self.spec["containers"]
         self.root = node.folder / f"{self.name}-{address}"
+        self._projected = {}  # the volumes that come from Secrets and ConfigMaps, by folder
 
     def run(self):
         node, where = self.node, (self.name, self.node.namespace)
@@ -116,7 +119,12 @@ class _Pod:
     def _serve(self, process):
         started = ready = False
         self._report("Running", ready)
-        while self._is_wanted():
+        for turn in itertools.count(1):
+            if not self._is_wanted():
+                break
+            if turn % 10 == 0:
+                with contextlib.suppress(ApiException):  # an uninstall may delete a Secret first
+                    self._project()
             assert process.popen.poll() is None, process.log.read_text()
             started = started or self._passes("startupProbe")
             if started and not ready and (ready := self._passes("readinessProbe")):
@@ -154,7 +162,8 @@ class _Pod:
 
     def _secrets_are_there(self):
         wanted = [volume["secret"] for volume in self.spec.get("volumes", []) if "secret" in volume]
-        return all(i["key"] in self._secret(s["secretName"]) for s in wanted for i in s["items"])
+        items = [(s, item) for s in wanted if not s.get("optional") for item in s.get("items", [])]
+        return all(item["key"] in self._secret(secret["secretName"]) for secret, item in items)
 
     def _mount(self):
         shutil.copytree(self.node.image.root, self.root)
@@ -168,9 +177,34 @@ class _Pod:
                 shutil.copytree(kept, path) if mount.get("readOnly") else path.symlink_to(kept)
                 continue
             path.mkdir()
-            for item in volume.get("secret", {}).get("items", []):
-                data = self._secret(volume["secret"]["secretName"])[item["key"]]
-                (path / item["path"]).write_bytes(data)
+            if "secret" in volume or "configMap" in volume:
+                self._projected[path] = volume
+        self._project()
+
+    def _project(self):
+        """As the kubelet does it: links into `..data`, which is swapped whole."""
+        for path, volume in self._projected.items():
+            files = self._files(volume)
+            if files == {file.name: file.read_bytes() for file in path.glob("..data/*")}:
+                continue
+            version = Path(tempfile.mkdtemp(prefix="..", dir=path))
+            for name, data in files.items():
+                (version / name).write_bytes(data)
+            (path / "..new").symlink_to(version.name)
+            (path / "..new").replace(path / "..data")
+            for name in files.keys() ^ {link.name for link in path.glob("[!.]*")}:
+                link = path / name
+                link.symlink_to(f"..data/{name}") if name in files else link.unlink()
+
+    def _files(self, volume):
+        if source := volume.get("secret"):
+            data = self._secret(source["secretName"])
+        else:
+            source = volume["configMap"]
+            found = self.node.api.read_namespaced_config_map(source["name"], self.node.namespace)
+            data = {key: text.encode() for key, text in found.data.items()}
+        paths = {item["key"]: item["path"] for item in source.get("items", [])}
+        return {paths.get(key, key): data[key] for key in data if key in paths or not paths}
 
     def _environment(self):
         fields = {"status.podIP": self.address, "metadata.name": self.name}

@@ -119,3 +119,32 @@ spec:
     matchLabels: {{- last . | nindent 6 }}
 {{- end }}
 {{- end }}
+
+{{/* The --tenants-file. Which Secrets may be read is for the Roles alone. */}}
+{{- define "lorafleet.tenants" -}}
+{{- $file := dict }}
+{{- range $namespace, $tenant := .Values.tenants }}{{ $_ := set $file $namespace (omit $tenant "allowedSecrets") }}{{ end }}
+{{- toYaml $file }}
+{{- end }}
+
+{{/* For a pod that reads that file, which it does once. Takes (root, its values). */}}
+{{- define "lorafleet.rolledWithTenants" -}}
+{{- $annotations := deepCopy (last .).podAnnotations }}
+{{- if (first .).Values.tenants }}
+{{- $_ := set $annotations "lorafleet.dev/tenants" (include "lorafleet.tenants" (first .) | sha256sum) }}
+{{- end }}
+{{- toJson $annotations }}
+{{- end }}
+
+{{/* From a map to the `name=value,...` of a variable. */}}
+{{- define "lorafleet.limits" -}}
+{{- $pairs := list }}
+{{- range $key, $value := . }}{{ $pairs = append $pairs (print $key "=" (toJson $value | trimAll "\"")) }}{{ end }}
+{{- join "," $pairs }}
+{{- end }}
+
+{{- define "lorafleet.requestLimits" -}}
+{{- with .Values.requestLimits -}}
+- {name: LORAFLEET_REQUEST_LIMITS, value: {{ include "lorafleet.limits" . | quote }}}
+{{- end }}
+{{- end }}

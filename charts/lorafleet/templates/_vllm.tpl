@@ -67,6 +67,9 @@ containers:
       - sidecar
       - {{ print "--host=" $root.Values.listenAddress | quote }}
       - --admin-token-file=/etc/lorafleet/token
+      {{- if $root.Values.apiKeysSecret }}
+      - --api-keys-dir=/etc/lorafleet-keys
+      {{- end }}
       - --vllm-url=http://127.0.0.1:8001
       - --adapter-dir=/adapters
       - --handover-seconds={{ int $pod.handoverSeconds }}
@@ -83,6 +86,7 @@ containers:
           fieldRef: {fieldPath: metadata.name}
       - {name: HF_HOME, value: /models}
       {{- include "lorafleet.hubToken" $root.Values.hubTokenSecret | nindent 6 }}
+      {{- include "lorafleet.requestLimits" $root | nindent 6 }}
       {{- with $pod.env }}{{ toYaml . | nindent 6 }}{{ end }}
     resources: {{ toJson $root.Values.vllm.sidecarResources }}
     {{- include "lorafleet.container" $root | nindent 4 }}
@@ -93,4 +97,7 @@ containers:
       - {name: models, mountPath: /models}
       - {name: adapters, mountPath: /adapters}
       - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+      {{- if $root.Values.apiKeysSecret }}
+      - {name: keys, mountPath: /etc/lorafleet-keys, readOnly: true}
+      {{- end }}
 {{- end }}

@@ -22,7 +22,12 @@ spec:
     matchLabels: {{- include "lorafleet.selector" (list . "monitoring") | nindent 6 }}
   podTargetLabels: [app.kubernetes.io/component, lorafleet.dev/pool]
   endpoints:
-    - {port: http, interval: {{ quote $monitoring.interval }}}
+    - port: http
+      interval: {{ quote $monitoring.interval }}
+      {{- with .Values.apiKeysSecret }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: _metrics}
+      {{- end }}
 {{- end }}
 {{- if $monitoring.alerts }}
 ---

@@ -25,7 +25,7 @@ spec:
   template:
     metadata:
       labels: {{ merge (fromYaml $selector) .Values.operator.podLabels | toJson }}
-      annotations: {{ toJson .Values.operator.podAnnotations }}
+      annotations: {{ include "lorafleet.rolledWithTenants" (list . .Values.operator) }}
     spec:
       {{- include "lorafleet.podSpec" (list . .Values.operator) | nindent 6 }}
       {{- include "lorafleet.spread" $selector | nindent 6 }}
@@ -46,6 +46,9 @@ spec:
             {{- range $sources.clusterNetworks }}
             - {{ print "--cluster-network=" . | quote }}
             {{- end }}
+            {{- if .Values.tenants }}
+            - --tenants-file=/etc/lorafleet-tenants/tenants.yaml
+            {{- end }}
             - --log-format={{ .Values.logFormat }}
             - --local-root=/srv/lorafleet
             - --admin-token-secret={{ include "lorafleet.adminSecret" . }}
@@ -54,11 +57,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             {{- $env := dict "AWS_ENDPOINT_URL" $sources.s3.endpoint "AWS_REGION" $sources.s3.region "HF_ENDPOINT" $sources.hubEndpoint }}
-            {{- $limits := list }}
-            {{- range $key, $value := $sources.limits }}
-            {{- $limits = append $limits (print $key "=" (toJson $value | trimAll "\"")) }}
-            {{- end }}
-            {{- $_ := set $env "LORAFLEET_ADAPTER_LIMITS" (join "," $limits) }}
+            {{- $_ := set $env "LORAFLEET_ADAPTER_LIMITS" (include "lorafleet.limits" $sources.limits) }}
             {{- if $sources.caBundle.configMap }}
             {{- $_ := set $env "SSL_CERT_FILE" "/etc/lorafleet-ca/ca.crt" }}
             {{- end }}
@@ -79,6 +78,9 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: store, mountPath: /var/lib/lorafleet}
+            {{- if .Values.tenants }}
+            - {name: tenants, mountPath: /etc/lorafleet-tenants, readOnly: true}
+            {{- end }}
             {{- if $sources.caBundle.configMap }}
             - {name: ca, mountPath: /etc/lorafleet-ca, readOnly: true}
             {{- end }}
@@ -87,6 +89,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if .Values.tenants }}
+        - {name: tenants, configMap: {name: {{ $name }}-tenants}}
+        {{- end }}
         {{- with $sources.caBundle.configMap }}
         - name: ca
           configMap:

@@ -52,6 +52,9 @@ spec:
             - {{ quote $pool.model }}
             - {{ print "--host=" $.Values.listenAddress | quote }}
             - --admin-token-file=/etc/lorafleet/token
+            {{- if $.Values.apiKeysSecret }}
+            - --api-keys-dir=/etc/lorafleet-keys
+            {{- end }}
             - --device={{ ternary "cpu" "cuda" (not $pod.gpus) }}
             {{- if $sharded }}
             - --tensor-parallel-size={{ int $pod.gpus }}
@@ -75,6 +78,7 @@ spec:
                 fieldRef: {fieldPath: metadata.name}
             - {name: HF_HOME, value: /models}
             {{- include "lorafleet.hubToken" $.Values.hubTokenSecret | nindent 12 }}
+            {{- include "lorafleet.requestLimits" $ | nindent 12 }}
             {{- with $pod.env }}{{ toYaml . | nindent 12 }}{{ end }}
           resources: {{ toJson $pod.resources }}
           {{- include "lorafleet.container" $ | nindent 10 }}
@@ -84,6 +88,9 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: models, mountPath: /models}
             - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+            {{- if $.Values.apiKeysSecret }}
+            - {name: keys, mountPath: /etc/lorafleet-keys, readOnly: true}
+            {{- end }}
             {{- if $sharded }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
@@ -92,6 +99,11 @@ spec:
         - {name: tmp, emptyDir: {}}
         - {{ merge (dict "name" "models") ($pod.modelCache | default (dict "emptyDir" dict)) | toJson }}
         {{- include "lorafleet.adminVolume" $ | nindent 8 }}
+        {{- with $.Values.apiKeysSecret }}
+        # A pod answers no tenant, so it gets only the keys for /metrics, if there are any.
+        - name: keys
+          secret: {secretName: {{ quote . }}, optional: true, items: [{key: _metrics, path: _metrics}]}
+        {{- end }}
         {{- if $vllm }}
         - {name: adapters, emptyDir: {}}
         - {name: vllm-tmp, emptyDir: {}}

@@ -13,7 +13,7 @@ spec:
     metadata:
       labels: {{- $selector | nindent 8 }}
         lorafleet.dev/router: "true"
-      annotations: {{ toJson $router.podAnnotations }}
+      annotations: {{ include "lorafleet.rolledWithTenants" (list . $router) }}
     spec:
       {{- include "lorafleet.podSpec" (list . $router) | nindent 6 }}
       {{- include "lorafleet.spread" $selector | nindent 6 }}
@@ -27,7 +27,13 @@ spec:
             - {{ print "--host=" .Values.listenAddress | quote }}
             - --log-format={{ .Values.logFormat }}
             - --admin-token-file=/etc/lorafleet/token
-          env: {{ toJson $router.env }}
+            {{- if .Values.tenants }}
+            - --tenants-file=/etc/lorafleet-tenants/tenants.yaml
+            {{- end }}
+            {{- if .Values.apiKeysSecret }}
+            - --api-keys-dir=/etc/lorafleet-keys
+            {{- end }}
+          env: {{ concat (include "lorafleet.requestLimits" . | fromYamlArray) $router.env | default list | toJson }}
           resources: {{ toJson $router.resources }}
           {{- include "lorafleet.container" . | nindent 10 }}
           {{- include "lorafleet.serving" (list 8000 "/ready" 120) | nindent 10 }}
@@ -35,9 +41,21 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+            {{- if .Values.tenants }}
+            - {name: tenants, mountPath: /etc/lorafleet-tenants, readOnly: true}
+            {{- end }}
+            {{- if .Values.apiKeysSecret }}
+            - {name: keys, mountPath: /etc/lorafleet-keys, readOnly: true}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- include "lorafleet.adminVolume" . | nindent 8 }}
+        {{- if .Values.tenants }}
+        - {name: tenants, configMap: {name: {{ include "lorafleet.name" . }}-tenants}}
+        {{- end }}
+        {{- with .Values.apiKeysSecret }}
+        - {name: keys, secret: {secretName: {{ quote . }}}}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

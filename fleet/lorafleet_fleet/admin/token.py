@@ -70,12 +70,14 @@ class AdminToken:
             self._tokens = parse_tokens(data)
 
 
-def parse_tokens(data: bytes) -> list[str]:
+def parse_tokens(data: bytes, shortest: int = 1) -> list[str]:
     # Files that were joined keep their BOMs. A space most likely means a comment.
     lines = [line.lstrip("\ufeff").strip() for line in decode(data, "replace").splitlines()]
     for number, line in enumerate(lines, 1):
         if not re.fullmatch("[!-~]*", line):
             raise ValueError(f"line {number} is not one token of printable ASCII with no spaces")
+        if 0 < len(line) < shortest:
+            raise ValueError(f"line {number} has fewer than {shortest} characters")
     if not (tokens := list(filter(None, lines))):
         raise ValueError("it is empty, and must hold one token on each line")
     return tokens

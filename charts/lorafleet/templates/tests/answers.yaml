@@ -17,9 +17,13 @@ spec:
           import json, sys
           from urllib.request import Request, urlopen
 
+          # The admin token sees every tenant's adapters, whatever keys there are.
+          token = open(sys.argv[2], encoding="utf-8-sig").read().split()[0]
+          headers = {"Content-Type": "application/json", "Authorization": "Bearer " + token}
+
           def call(path, body=None):
               data = body and json.dumps(body).encode()
-              request = Request(sys.argv[1] + path, data, {"Content-Type": "application/json"})
+              request = Request(sys.argv[1] + path, data, headers)
               return json.load(urlopen(request, timeout=60))
 
           names = [card["id"] for card in call("/v1/models")["data"]]
@@ -28,3 +32,7 @@ spec:
               reply = call("/v1/completions", {"model": name, "prompt": "Hello", "max_tokens": 2})
               print(name, "answers:", repr(reply["choices"][0]["text"]))
         - http://{{ include "lorafleet.name" . }}:{{ .Values.router.service.port }}
+        - /etc/lorafleet/token
+      volumeMounts:
+        - {name: admin, mountPath: /etc/lorafleet, readOnly: true}
+  volumes: {{- include "lorafleet.adminVolume" . | nindent 4 }}

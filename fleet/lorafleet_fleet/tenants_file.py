@@ -1,0 +1,50 @@
+"""Reads `--tenants-file`: a YAML mapping from each namespace to its grants and quota."""
+
+import re
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from lorafleet_adapters.refusal import printable
+from lorafleet_fleet import documents
+from lorafleet_fleet.documents import Document, Mistake
+from lorafleet_fleet.tenants import Tenant
+from lorafleet_fleet.web import StartupError, describe_problem
+
+_NAMESPACE = re.compile("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+def read_tenants(file: Path | None) -> dict[str, Tenant]:
+    try:
+        return _parse(file.read_bytes()) if file else {}
+    except (Mistake, OSError) as error:
+        raise StartupError(printable(f"cannot use the tenants in {file}: {error}")) from None
+
+
+def _parse(data: bytes) -> dict[str, Tenant]:
+    written = [document for document in documents.read(data) if document.value is not None]
+    if not written:  # taken at its word, a file in mid-write would unload every tenant's adapters
+        raise Mistake(1, "it is empty. For no tenants, write {}")
+    tenants: dict[str, Tenant] = {}
+    for document in written:
+        if not isinstance(document.value, dict):
+            raise document.mistake((), "it must map each namespace to its grants")
+        for name, fields in document.value.items():
+            if not (isinstance(name, str) and _NAMESPACE.fullmatch(name)):
+                problem = "a namespace is a-z and 0-9, with - inside, and in quotes if a number"
+                raise document.mistake([str(name)], problem)
+            if name in tenants:
+                raise document.mistake([name], f"{name!r} is given twice")
+            tenants[name] = _tenant(document, name, {} if fields is None else fields)
+    return tenants
+
+
+def _tenant(document: Document, name: str, fields: object) -> Tenant:
+    try:
+        return Tenant.model_validate(fields, strict=True, by_alias=True, by_name=False)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = (name, *first["loc"])
+        problem = "must be a mapping" if first["type"] == "model_type" else first["msg"]
+        described = describe_problem([{**first, "loc": place, "msg": problem}])
+        raise document.mistake(place, described) from None

@@ -1,0 +1,46 @@
+"""Holds each namespace to its `concurrentRequests`. A router counts only its own requests."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from fastapi import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lorafleet_fleet.tenants import Tenancy
+from lorafleet_fleet.web import ApiError
+
+_TAKEN = "lorafleet.quota"
+
+
+class Quotas:
+    def __init__(self, tenancy: Tenancy) -> None:
+        self._tenancy = tenancy
+        self._running: Counter[str] = Counter()
+
+    def take(self, scope: Scope, namespaces: Collection[str]) -> Response | None:
+        """Counts the request against each of them, or else gives its refusal."""
+        for namespace in sorted(namespaces):
+            most = self._tenancy.of(namespace).quota.concurrent_requests
+            if most is not None and self._running[namespace] >= most:
+                message = (
+                    f"The namespace {namespace} is at its quota of {most} concurrent requests. "
+                    "Try again when one has ended."
+                )
+                refusal = ApiError(429, "QuotaExceeded", message).response()
+                refusal.headers["Retry-After"] = "1"
+                return refusal
+        self._running.update(namespaces)
+        scope[_TAKEN].extend(namespaces)
+        return None
+
+    def releasing(self, app: ASGIApp) -> ASGIApp:
+        """Middleware, since a stream outlives its handler, and no way out gets past this."""
+
+        async def release_after(scope: Scope, receive: Receive, send: Send) -> None:
+            taken = scope[_TAKEN] = list[str]()
+            try:
+                await app(scope, receive, send)
+            finally:
+                self._running.subtract(taken)
+
+        return release_after
