@@ -182,9 +182,13 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
         assert [call(k, "/metrics", url=url).status_code for k in (key_a, scraper)] == [401, 200]
 
     # Not even an administrator can point a tenant's name at another's digest.
-    claim = json.dumps({"status": {"digest": a.get("lora", "sql")["status"]["digest"]}})
+    theirs = {"digest": a.get("lora", "sql")["status"]["digest"]}
+    claim = json.dumps({"status": theirs})
     forged = b.run("patch", "lora", "sql", "--subresource=status", "--type=merge", "-p", claim)
     assert "Only the lorafleet operator" in forged.stderr
+    b("patch", "lora", "sql", "--type=merge", "-p", json.dumps({"spec": theirs}))
+    eventually(lambda: outcome(b, "sql") == "DigestMismatch")
+    assert ask(key_b, "sql").headers["X-Lorafleet-Digest"] != theirs["digest"]
 
     home("patch", "secret", "keys", "-p", json.dumps({"stringData": {"team-a": key_a + "-new"}}))
     status = [*LORAFLEET, "status", "team-a/sql", "--json", "--url", router, "-n", NAMESPACE]
