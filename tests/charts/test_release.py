@@ -15,7 +15,6 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from lorafleet.commands.options import DEFAULT_MODEL
-from lorafleet_fleet.resource import PROGRESS
 from support import image, models
 from support.control_plane import CHART, ROOT, TOOLS, control_plane, manifest
 from support.hub import Hub
@@ -113,7 +112,6 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
     helm, home, node = cluster.helm, cluster.kubectl, cluster.node
     a, b = home.within("team-a"), home.within("team-b")
     key_a, key_b, scraper = (f"hunter2-{name}-0123456789" for name in ("a", "b", "scraper"))
-    home("delete", "lora", "--all")
     for tenant in (a, b):
         home("create", "namespace", tenant.namespace)
     keys = [f"team-a={key_a}", f"team-b={key_b}", f"_metrics={scraper}"]
@@ -121,18 +119,15 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
     for where, name in ((home, "default"), (a, "hub"), (a, "unlisted")):
         where("create", "secret", "generic", name, "--from-literal=HF_TOKEN=hunter2")
 
-    def apply(tenant, name, uri, secret=None):
-        source = {"uri": uri} | ({"secretRef": {"name": secret}} if secret else {})
-        tenant("apply", "-f", "-", body=manifest(name, None, source=source))
-
-    def outcome(tenant, name):
-        conditions = tenant.get("lora", name).get("status", {}).get("conditions", [])
-        ready = next((c["reason"] for c in conditions if c["type"] == "Ready"), None)
-        return ready if ready not in PROGRESS else None
+    def await_reason(tenant, name, reason):
+        shown = f"jsonpath={{.status.conditions[?(@.type=='Ready')].reason}}={reason}"
+        done = tenant.run("wait", f"--for={shown}", f"lora/{name}", "--timeout=100s")
+        assert done.returncode == 0, node.check() or tenant.get("lora", name)["status"]
 
     def call(key, path, body=None, url=None):
         url, headers = url or router, {"Authorization": f"Bearer {key}"}
-        return httpx.request("POST" if body else "GET", url + path, json=body, headers=headers)
+        method = "POST" if body else "GET"
+        return httpx.request(method, url + path, json=body, headers=headers, timeout=60)
 
     def ask(key, model, url=None):
         body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
@@ -152,7 +147,6 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
                 "team-b": {"bareNames": True, "volumes": True, "quota": {"adapters": 3}},
             },
         }
-        # A quota goes by age, and ties by name, so the one that is over it is last in both.
         objects = [
             (a, "sql", "hf://acme/sql", "hub", "Serving"),
             (a, "unlisted", "hf://acme/sql", "unlisted", "SourceForbidden"),
@@ -163,10 +157,11 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
             (b, "too-many", "./volumes/nfs/plain", None, "QuotaExceeded"),
         ]
         helm("install", "lorafleet", CHART, "--wait=legacy", "--timeout=240s", values=values)
-        for *fields, _ in objects:
-            apply(*fields)
-        for tenant, name, *_, reason in objects:
-            eventually(lambda t=tenant, n=name, r=reason: node.check() or outcome(t, n) == r)
+        home("delete", "lora", "--all")
+        for tenant, name, uri, secret, reason in objects:
+            source = {"uri": uri} | ({"secretRef": {"name": secret}} if secret else {})
+            tenant("apply", "-f", "-", body=manifest(name, None, source=source))
+            await_reason(tenant, name, reason)
 
     (router,) = node.endpoints("lorafleet")[1]
     for key, name, adapter in ((key_a, "team-a/sql", "rank1"), (key_b, "sql", "plain")):
@@ -187,7 +182,7 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
     forged = b.run("patch", "lora", "sql", "--subresource=status", "--type=merge", "-p", claim)
     assert "Only the lorafleet operator" in forged.stderr
     b("patch", "lora", "sql", "--type=merge", "-p", json.dumps({"spec": theirs}))
-    eventually(lambda: outcome(b, "sql") == "DigestMismatch")
+    await_reason(b, "sql", "DigestMismatch")
     assert ask(key_b, "sql").headers["X-Lorafleet-Digest"] != theirs["digest"]
 
     home("patch", "secret", "keys", "-p", json.dumps({"stringData": {"team-a": key_a + "-new"}}))
