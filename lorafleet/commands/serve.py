@@ -69,6 +69,7 @@ def serve(
     ] = 300,
     threads: Annotated[int | None, count("[default: the cores that it may use]")] = None,
     api_keys: options.ApiKeys = None,
+    api_keys_dir: options.ApiKeysDir = None,
     admin_token_file: options.TokenFile = None,
     handover_seconds: options.Handover = 0,
     log_format: options.LogFormat = "text",
@@ -107,7 +108,9 @@ def serve(
                 handover_seconds=handover_seconds,
                 step_timeout_seconds=step_timeout_seconds,
                 adapter_disk_bytes=adapter_disk_bytes,
-                door=DoorSettings(api_keys=api_keys or (), access_log=access_log),
+                door=DoorSettings(
+                    api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
+                ),
                 engine=EngineSettings(
                     dtype=dtype,
                     device=device,

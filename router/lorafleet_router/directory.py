@@ -156,7 +156,7 @@ class Directory:
                 if holders:
                     return None
                 self.balancer.spill(destination, destination.pool_pods)
-            why = self.why_not(name)
+            why = self.why_not(name, ask.namespaces)
             if self.ready and not destination:
                 if not why and not self.table:
                     raise ApiError(503, "no_pods", "No inference pod is ready yet.")
