@@ -1,19 +1,23 @@
-"""A chat template, rendered in transformers' sandbox. Importing this takes seconds."""
+"""A chat template is a stranger's program. transformers' sandbox runs it, in a process of its own.
 
-import contextlib
+The sandbox keeps it from Python's objects, and the process bounds its time and memory.
+"""
+
 import functools
+import os
 import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
+from lorafleet_adapters.expendable import Lost, Workers, work
+from lorafleet_adapters.refusal import printable
 
 Messages = Sequence[Mapping[str, Any]]
 
-RENDER_SECONDS = 2.0  # of the thread's own CPU time
+RENDER_SECONDS = 2.0  # of CPU time
+_MEMORY_BYTES = 512 << 20
+_LONGEST_OUTPUT = 1 << 24  # characters
 # The renderer takes these for itself, so a caller cannot have them as a template's variables.
 RESERVED = frozenset(
     {
@@ -28,6 +32,8 @@ RESERVED = frozenset(
 )
 _MARK = "Is this shown?"
 _QUESTION = {"role": "user", "content": _MARK}
+
+_workers = Workers(__name__)
 
 
 class TemplateFailure(Exception):
@@ -71,29 +77,37 @@ class ChatTemplate:
                 for m in messages
             ]
         options = {**self.special_tokens, "add_generation_prompt": True, **variables}
+        chat = [dict(message) for message in messages]
         try:
-            with _time_limit():
-                chats = [[dict(message) for message in messages]]
-                rendered = render_jinja_template(chats, chat_template=self.source, **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise TemplateFailure(str(error) or type(error).__name__) from error
-        return str(rendered[0][0])  # the prompts, and the first of those
+            prompt, problem = _workers.ask(RENDER_SECONDS, self.source, chat, options)
+        except RecursionError:
+            prompt, problem = None, "they are nested too deeply"
+        except Lost:
+            prompt, problem = None, f"it ran for more than {RENDER_SECONDS:g} seconds, or crashed"
+        if prompt is None:
+            raise TemplateFailure(problem)
+        return str(prompt)
 
 
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """A thread cannot be stopped from outside, so the template's own lines watch the clock."""
-    deadline, before = time.thread_time() + RENDER_SECONDS, sys.gettrace()
-
-    def watch(frame: FrameType, *_: object) -> Any:
-        if frame.f_code.co_filename != "<template>":
-            return None
-        if time.thread_time() > deadline:
-            raise TimeoutError(f"it ran for more than {RENDER_SECONDS:g} seconds")
-        return watch
-
-    sys.settrace(watch)
+def _run(
+    render: Callable[..., Any], source: str, chat: Messages, options: Mapping[str, Any]
+) -> tuple[str | None, str]:
+    """In the worker: the prompt, or why there is none."""
     try:
-        yield
-    finally:
-        sys.settrace(before)
+        (prompt,), _ = render([chat], chat_template=source, **options)
+    except MemoryError:
+        return None, f"it took more than {_MEMORY_BYTES >> 20} MiB of memory"
+    except Exception as error:  # a template is a program, and may raise anything
+        return None, printable(str(error) or type(error).__name__)
+    if len(prompt) > _LONGEST_OUTPUT:
+        return None, f"it wrote more than {_LONGEST_OUTPUT:,} characters"
+    return prompt, ""
+
+
+if __name__ == "__main__":
+    # With these, the import would take seconds and most of the memory.
+    sys.modules.update(dict.fromkeys(("torch", "PIL")))  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    work(functools.partial(_run, render_jinja_template), _MEMORY_BYTES)

@@ -4,9 +4,11 @@ import functools
 import os
 import re
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from lorafleet_adapters.refusal import Reason, Refusal
+
+T = TypeVar("T")
 
 VARIABLE = "LORAFLEET_ADAPTER_LIMITS"
 _UNITS = {None: 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
@@ -26,25 +28,29 @@ class Limits:
 
 
 def current() -> Limits:
-    return parse(os.environ.get(VARIABLE, ""))
+    return parse(Limits, VARIABLE, os.environ.get(VARIABLE, ""))
 
 
-@functools.lru_cache(maxsize=1)
-def parse(text: str) -> Limits:
-    """From `weightsBytes=32Gi,files=500000`."""
-    known = {_spelled(field.name): field for field in fields(Limits)}
+def parse(kind: type[T], variable: str, text: str) -> T:
+    """A dataclass of limits, from a variable's text such as `weightsBytes=32Gi,files=500000`."""
+    return cast(T, _parse(cast(Any, kind), variable, text))
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(kind: Any, variable: str, text: str) -> Any:
+    known = {spelled(field.name): field for field in fields(kind)}
     given: dict[str, Any] = {}
     for entry in filter(str.strip, text.split(",")):
         name, _, value = map(str.strip, entry.partition("="))
         if name not in known:
-            raise ValueError(f"{VARIABLE} has no limit {name!r}. It takes {', '.join(known)}.")
+            raise ValueError(f"{variable} has no limit {name!r}. It takes {', '.join(known)}.")
         parts = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,6})?)([KMG]i)?", value)
         number = float(parts[1]) * _UNITS[parts[2]] if parts else 0
         field = known[name]
         given[field.name] = int(number) if field.type is int else number
         if not given[field.name]:
-            raise ValueError(f"{name} in {VARIABLE} must be above 0, such as 500 or 32Gi.")
-    return Limits(**given)
+            raise ValueError(f"{name} in {variable} must be above 0, such as 500 or 32Gi.")
+    return kind(**given)
 
 
 def check(limit: str, count: int, what: str, remedy: str = "") -> None:
@@ -55,8 +61,8 @@ def check(limit: str, count: int, what: str, remedy: str = "") -> None:
 
 
 def exceeded(limit: str, problem: str, remedy: str = "") -> Refusal:
-    return Refusal(Reason.TOO_LARGE, f"{problem} (the limit {_spelled(limit)}). {remedy}".strip())
+    return Refusal(Reason.TOO_LARGE, f"{problem} (the limit {spelled(limit)}). {remedy}".strip())
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     return re.sub("_(.)", lambda letter: letter[1].upper(), name)

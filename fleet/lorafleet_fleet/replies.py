@@ -34,7 +34,7 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
         if task.cancel():
             await asyncio.wait([task])
     if task.cancelled():
-        raise ApiError(499, "cancelled", "The client closed the connection.")
+        raise ApiError.cancelled()
     return task.result()
 
 

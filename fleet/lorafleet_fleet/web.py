@@ -12,15 +12,17 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet_adapters.refusal import Reason, Refusal, printable
-from lorafleet_fleet import logs
+from lorafleet_fleet import logs, request_limits
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 << 20
+_RETRY_AFTER = {"Retry-After": "1"}
 _DRAIN_SECONDS = 25
 _REFUSAL_STATUS = {
     Reason.SOURCE_NOT_FOUND: 404,
@@ -59,9 +61,13 @@ class ApiError(Exception):
         )
         return cls(404, "model_not_found", message, "model")
 
+    @classmethod
+    def cancelled(cls) -> "ApiError":
+        return cls(499, "cancelled", "The client closed the connection.")
+
     def response(self) -> JSONResponse:
         logs.note(error=self.body["error"]["code"])
-        return JSONResponse(self.body, self.status)
+        return JSONResponse(self.body, self.status, _RETRY_AFTER if self.status == 429 else None)
 
 
 def describe_problem(errors: Sequence[Mapping[str, Any]]) -> str:
@@ -73,19 +79,33 @@ def describe_problem(errors: Sequence[Mapping[str, Any]]) -> str:
     return f"{where}: {error['msg'].removeprefix('Value error, ')}"
 
 
+class _BodyRefused(HTTPException):
+    """FastAPI lets no other kind of exception out of its reading of a body."""
+
+
 def _with_bounded_bodies(app: ASGIApp) -> ASGIApp:
     async def bounded(scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
+        body = bytearray()
 
-        async def counted() -> Message:
-            nonlocal size
+        def check_size(size: int) -> None:
+            if problem := request_limits.excess("body_bytes", size, "The body has over {} bytes"):
+                raise _BodyRefused(413, problem)
+
+        async def checked() -> Message:
+            if not body:
+                check_size(int(Headers(scope=scope).get("Content-Length", 0)))
             message = await receive()
-            size += len(message.get("body", b""))
-            if size > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is over {MAX_BODY_BYTES:,} bytes")
+            if message["type"] == "http.request":
+                body.extend(message.get("body", b""))
+                check_size(len(body))
+                if not message.get("more_body"):
+                    problem = request_limits.json_excess(bytes(body))
+                    body.clear()
+                    if problem:
+                        raise _BodyRefused(400, problem)
             return message
 
-        await app(scope, counted, send)
+        await app(scope, checked, send)
 
     return bounded
 
@@ -101,6 +121,14 @@ def create_app(title: str, check_health: Callable[[], None] = lambda: None) -> F
     @app.exception_handler(Refusal)
     async def refused(_: Request, refusal: Refusal) -> JSONResponse:
         return ApiError.of(refusal).response()
+
+    @app.exception_handler(_BodyRefused)
+    async def too_large(_: Request, error: _BodyRefused) -> JSONResponse:
+        return ApiError(error.status_code, "invalid_request", error.detail).response()
+
+    @app.exception_handler(ClientDisconnect)
+    async def left(*_: object) -> JSONResponse:
+        return ApiError.cancelled().response()
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> JSONResponse:

@@ -11,7 +11,7 @@ def run(start: Callable[[], Awaitable[None]], log_format: str = "text") -> None:
     import uvloop
 
     from lorafleet_adapters import limits
-    from lorafleet_fleet import logs
+    from lorafleet_fleet import logs, request_limits
     from lorafleet_fleet.web import StartupError, until_signalled
 
     logs.configure(log_format)
@@ -19,6 +19,7 @@ def run(start: Callable[[], Awaitable[None]], log_format: str = "text") -> None:
     async def main() -> None:
         try:
             limits.current()
+            request_limits.current()
         except ValueError as error:
             raise StartupError(str(error)) from None
         await until_signalled(start())

@@ -14,6 +14,7 @@ from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.threads import in_own_thread
+from lorafleet_fleet import request_limits
 from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.description import describe
 from lorafleet_server.engine import wire
@@ -108,6 +109,7 @@ class Embedded:
 async def embedded(
     name: str, revision: str | None, chat_template: str | None, settings: EngineSettings
 ) -> AsyncIterator[Embedded]:
+    request_limits.current()  # so that a bad value shows now
     async with contextlib.AsyncExitStack() as stack:
         engine = await stack.enter_async_context(engine_process())
         try:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from lorafleet_adapters import limits, patterns
+from lorafleet_adapters.expendable import Workers
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources import archives, files, folder, oci
 from lorafleet_adapters.sources.location import trusted_source
@@ -23,21 +24,25 @@ from support.models import CONFIG, WEIGHTS
 from support.sources import ADAPTER, tar, written, zipped
 
 
+def parse(text):
+    return limits.parse(limits.Limits, limits.VARIABLE, text)
+
+
 def test_limits_are_read_with_units_and_the_rest_stay():
-    found = limits.parse(" weightsBytes = 1.5Gi,stallSeconds=0.5,files=7,")
+    found = parse(" weightsBytes = 1.5Gi,stallSeconds=0.5,files=7,")
     assert found == limits.Limits(weights_bytes=3 << 29, stall_seconds=0.5, files=7)
 
 
 @pytest.mark.parametrize("text", ["weightBytes=1", "files=0", "files=-1", "files=1GB", "files"])
 def test_a_mistyped_limit_is_named(text):
     with pytest.raises(ValueError, match=text.partition("=")[0]):
-        limits.parse(text)
+        parse(text)
 
 
 def test_the_chart_and_the_docs_have_every_limit():
     schema = json.loads((ROOT / "charts/lorafleet/values.schema.json").read_text())
     names = schema["properties"]["sources"]["properties"]["limits"]["propertyNames"]["enum"]
-    found = limits.parse(",".join(f"{name}=7" for name in names))
+    found = parse(",".join(f"{name}=7" for name in names))
     assert set(dataclasses.astuple(found)) == {7}
     assert all(f"`{name}`" in (ROOT / "docs/adapters.md").read_text() for name in names)
 
@@ -60,6 +65,20 @@ def test_usual_patterns_are_not_taken_for_bombs():
     uuid = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     pattern = patterns.compiled(rf"{uuid} (\d{{1,3}}\.){{3}}\d+( \w+)+")
     assert pattern.fullmatch("123e4567-e89b-12d3-a456-426614174000 1.2.3.4 a b")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's memory")
+@pytest.mark.slow
+def test_what_jobs_leave_in_a_workers_cache_fails_no_later_one(tmp_path, monkeypatch):
+    (tmp_path / "hoarder.py").write_text(
+        "from lorafleet_adapters.expendable import work\n"
+        "cache = []\n"
+        "work(lambda: cache.append(bytes(40 << 20)) or len(cache), 256 << 20)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    workers = Workers("hoarder")
+    kept = [workers.ask(60) for _ in range(8)]
+    assert kept[:2] == [1, 2] and kept.count(1) > 1
 
 
 def header(name, size=0):

@@ -1,14 +1,170 @@
+import itertools
+import threading
+from collections import Counter
+
+import pytest
+import torch
+
+from lorafleet_server.engine import bind
 from lorafleet_server.engine.blocks import BlockPool
-from lorafleet_server.engine.request import Request, Sampling, Token
-from lorafleet_server.engine.scheduler import Scheduler
+from lorafleet_server.engine.request import EngineError, Request, Sampling, Token
+from lorafleet_server.engine.scheduler import PATIENCE, Scheduler
+from support import models
+from support.engines import BACKENDS, Driver, driver_on, prompt
+from support.processes import eventually
+
+
+class Rig:
+    """A scheduler with no model, and an arena that has room for so many adapters."""
+
+    def __init__(self, blocks=10_000, seats=8, step_tokens=64, room=100):
+        self.scheduler = Scheduler(BlockPool(blocks), self, seats, step_tokens, lambda *_: "")
+        self.users, self.room, self.outputs = Counter(), room, []
+        self.generated, self.computed = Counter(), Counter()  # tokens, by adapter
+        self._ids = itertools.count()
+
+    def is_measured(self, digest):
+        return True
+
+    is_ready = is_measured
+
+    def acquire(self, digest):
+        fits = self.users[digest] > 0 or len(+self.users) < self.room
+        self.users[digest] += fits
+        return fits
+
+    def release(self, digest):
+        self.users[digest] -= 1
+
+    def add(self, adapter, count=1, length=4, answer=4, urgent=False):
+        for number in itertools.islice(self._ids, count):
+            fields = {"prompt": [number] * length, "sampling": Sampling(max_tokens=answer)}
+            self.scheduler.add(Request(id=number, adapter=adapter, urgent=urgent, **fields))
+
+    def step(self, times=1):
+        for _ in range(times):
+            batch = self.scheduler.next_batch()
+            ending = [s for s, count in batch.items() if s.computed + count == len(s.tokens)]
+            self.generated.update(s.request.adapter for s in ending)
+            for sequence, count in batch.items():
+                self.computed[sequence.request.adapter] += count
+            self.outputs += self.scheduler.record(batch, dict.fromkeys(ending, Token(7)))
+
+    def seats(self):
+        return Counter(sequence.request.adapter for sequence in self.scheduler.running)
+
+    def finish(self):
+        while self.scheduler.sequences:
+            self.step()
+        assert not +self.users
 
 
 def test_a_prompt_that_is_pre_empted_in_its_prefill_does_not_count_its_own_work_as_cached():
-    scheduler, outputs = Scheduler(BlockPool(6), None, 2, 40, lambda *_: ""), []
-    for number, (prompt, length) in enumerate([([1] * 16, 3), (list(range(80)), 1)]):
-        scheduler.add(Request(id=number, prompt=prompt, sampling=Sampling(max_tokens=length)))
-    while scheduler.sequences:
-        batch = scheduler.next_batch()
-        ending = [s for s, count in batch.items() if s.computed + count == len(s.tokens)]
-        outputs += scheduler.record(batch, dict.fromkeys(ending, Token(7)))
-    assert scheduler.preemptions == 1 and [output.cached_tokens for output in outputs] == [0] * 4
+    rig = Rig(blocks=6, seats=2, step_tokens=40)
+    rig.add(None, length=16, answer=3)
+    rig.add(None, length=80, answer=1)
+    rig.finish()
+    assert rig.scheduler.preemptions == 1
+    assert [output.cached_tokens for output in rig.outputs] == [0] * 4
+
+
+@pytest.mark.parametrize("scarce", [{"seats": 8}, {"seats": 1}, {"blocks": 4}, {"room": 1}])
+def test_an_adapter_does_not_wait_for_the_end_of_anothers_flood(scarce):
+    rig = Rig(**scarce)
+    rig.add("flood", 1000)
+    rig.step(3)
+    rig.add("quiet", 2)
+    rig.step(PATIENCE + 12)
+    assert rig.generated["quiet"] == 8 and len(rig.scheduler.waiting) > 800
+    rig.finish()
+    assert rig.generated["flood"] == 4000
+
+
+@pytest.mark.parametrize("scarce", [{"seats": 8}, {"seats": 64, "blocks": 8 * 30}])
+def test_long_answers_give_up_seats_and_blocks_to_an_adapter_that_has_waited(scarce):
+    rig = Rig(step_tokens=4000, **scarce)
+    rig.add("flood", 20, length=400, answer=80)
+    rig.step(2)
+    rig.add("quiet", 20, length=400, answer=80)
+    rig.step(PATIENCE + 1)
+    assert rig.seats() == {"flood": 4, "quiet": 4}
+    rig.finish()
+    assert rig.generated == {"flood": 1600, "quiet": 1600}
+
+
+def test_requests_that_end_soon_are_not_pre_empted_for_fairness():
+    rig = Rig()
+    for adapter in "abc":
+        rig.add(adapter, 100, answer=PATIENCE - 2)
+        rig.step()
+    rig.finish()
+    assert rig.scheduler.preemptions == 0
+
+
+def test_adapters_take_turns_at_the_budget_for_prompts_and_a_probe_goes_first():
+    rig = Rig()
+    rig.add("long", 3, length=20_000)
+    rig.step(5)
+    rig.add("other", length=20_000)
+    rig.step(40)
+    assert (rig.computed["long"], rig.computed["other"]) == (25 * 64, 20 * 64)
+    rig.add("new", length=2, answer=1, urgent=True)
+    rig.step()
+    assert rig.generated == {"new": 1}
+
+
+def test_short_prompts_of_many_adapters_are_computed_in_order_and_not_all_at_once():
+    rig = Rig(seats=32, step_tokens=512)
+    for number in range(32):
+        rig.add(str(number), length=128, answer=64)
+    rig.step()
+    assert rig.computed == dict.fromkeys("0123", 128)
+    rig.step(8)
+    assert [*rig.generated] == [str(number) for number in range(32)]
+
+
+def test_a_full_cache_costs_the_adapter_with_the_most_seats():
+    rig = Rig(blocks=4)
+    rig.add("flood", 3, length=15, answer=8)
+    rig.step()
+    rig.add("quiet", length=8, answer=8)
+    rig.step(4)
+    assert rig.scheduler.preemptions > 0 and rig.generated["quiet"] == 4
+
+
+def test_a_request_that_leaves_while_its_adapter_loads_holds_nothing(base, adapters, monkeypatch):
+    gate, fill = threading.Event(), bind.fill
+    monkeypatch.setattr(bind, "fill", lambda *arguments: gate.wait(60) and fill(*arguments))
+    driver = Driver(base)
+    name, engine = driver.add(adapters["plain"]), driver.engine
+    answers = [driver.submit(prompt(0, 5), name) for _ in range(2)]
+    eventually(lambda: engine.step() or engine.adapters.residents)
+    assert not driver.holds_nothing()
+    for answer in answers:
+        engine.abort(answer.id)
+    assert driver.holds_nothing() and not engine.scheduler.waiting
+    engine.remove_adapter(driver.digests[name])
+    gate.set()
+    assert engine.stats().adapter_bytes_used == 0
+
+
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if isinstance(b, str)])
+def test_nan_spoils_neither_its_batch_nor_those_that_get_its_blocks(
+    base, adapters, oracles, backend
+):
+    driver, tolerance = driver_on(backend, base), models.TOLERANCE[backend.split("-")[1]]
+    bad, good = (driver.add(adapters[name]) for name in ("rank1", "plain"))
+    driver.bring_in(bad)
+    held = driver.engine.adapters
+    with torch.inference_mode():
+        held.weights.arena.fill_(torch.nan)  # as no file that passes validation could
+    driver.bring_in(good)
+    spoilt = [driver.submit(prompt(n, 15), bad) for n in range(3)]
+    beside = [driver.submit(prompt(0, 15), name) for name in (good, None)]
+    driver.step()
+    later = [driver.submit(prompt(n, 2), good) for n in range(3)]
+    driver.finish()
+    assert all(isinstance(answer.error, EngineError) for answer in spoilt)
+    for answer, name in zip([*beside, *later], [good, None, good, good, good], strict=True):
+        assert answer.distance(oracles[name]) < tolerance
+    assert driver.holds_nothing()

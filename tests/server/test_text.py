@@ -159,11 +159,30 @@ def test_a_text_far_beyond_the_context_is_refused_before_it_is_all_encoded(byte_
     assert len(byte_level.encode("x" * 200_000, context=200_001)) == 200_000
 
 
-def test_a_template_that_never_ends_is_stopped(base, monkeypatch):
-    monkeypatch.setattr(chat, "RENDER_SECONDS", 0.05)
-    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    with pytest.raises(InvalidRequest, match="ran for more than"):
-        Tokenizer(base, loops).encode_prompt(Chat(messages=[{"role": "user", "content": "hi"}]))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran"),
+        ("{{ 9 ** (9 ** 9) }}", "ran for more than"),
+        ("{{ 'a' * 10**10 }}", "MiB of memory"),
+        ("{{ 'a'.center(10**10) }}", "MiB of memory"),
+        ("{% set a = 'a' %}" + "{% set a = a ~ a %}" * 40 + "{{ a }}", "MiB of memory"),
+        ("{% for a in range(20) %}{{ 'a' * 10**6 }}{% endfor %}", "wrote more than"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_template_that_takes_too_much_fails_alone(base, monkeypatch, source, cause):
+    def render(template):
+        return Tokenizer(base, template).render(Chat(messages=[{"role": "user", "content": "hi"}]))
+
+    with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match=cause):
+        patch.setattr(chat, "RENDER_SECONDS", 0.1 if cause.startswith("ran") else 60)
+        patch.setattr(chat.ChatTemplate, "_takes_parts", False)  # which would try it twice more
+        render(source)
+    assert render("{{ messages[0].content }}") == "hi"
 
 
 def test_a_processors_template_is_the_bases_if_it_has_no_other(tmp_path):

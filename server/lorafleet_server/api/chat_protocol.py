@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.protocol import MOST_LOGPROBS, Generation
-from lorafleet_server.api.strict import Strict
+from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.api.tool_protocol import FunctionTool, ToolCall, ToolChoice, tool_use
 from lorafleet_server.text.job import Chat, Job
 from lorafleet_server.text.reply import ReplyShape
@@ -31,7 +31,7 @@ class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = Field([])
+    tool_calls: Many[ToolCall] = Field([])
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # vLLM's older name for it
@@ -65,8 +65,8 @@ class Message(Strict):
 class Conversation(Strict):
     """What the chat template is given, by a chat and by `/tokenize`."""
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[FunctionTool] = Field([])
+    messages: Many[Message] = Field(min_length=1)
+    tools: Many[FunctionTool] = Field([])
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
@@ -111,7 +111,7 @@ class ChatRequest(Generation, Conversation):
         chat = self.chat()
         job = self.job_for([chat], self.top_logprobs if self.logprobs else None)
         if job.max_tokens == 0:
-            name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+            name = job.max_tokens_name
             raise ApiError(400, "invalid_request", f"{name} must be 1 or more.", name)
         use = tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
         job, shape = plan_turn(job, chat, use, tokenizer)

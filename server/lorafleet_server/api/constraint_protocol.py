@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from lorafleet_fleet.web import ApiError
-from lorafleet_server.api.strict import Strict
+from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.text.job import Constraint
 
 ANY_OBJECT = {"type": "object"}
@@ -45,7 +45,7 @@ class StructuredOutputs(Strict):
     json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Many[str] | None = None
     grammar: str | None = None
 
 
@@ -60,7 +60,7 @@ class Constrained(Strict):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Many[str] | None = None
     guided_grammar: str | None = None
 
     def constraint(self) -> Constraint | None:

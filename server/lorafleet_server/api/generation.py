@@ -3,19 +3,23 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.web import ApiError
+from lorafleet_server.api.admission import Admission
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.metrics import PodMetrics
 from lorafleet_server.engine.client import EngineClient
 from lorafleet_server.engine.request import EngineError, InvalidRequest
-from lorafleet_server.text.choices import generate
+from lorafleet_server.text.choices import Choice, generate
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.preparation import prepare
 from lorafleet_server.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,25 +28,39 @@ class Generator:
     loader: EngineLoader
     holdings: Holdings
     metrics: PodMetrics
+    admission: Admission = field(default_factory=Admission)
 
     async def pieces(
-        self, model: str, digest: str | None, plan: Callable[[Tokenizer], Job]
+        self, model: str, digest: str | None, count: int, plan: Callable[[Tokenizer], Job]
     ) -> AsyncGenerator[Piece]:
-        """Of all the choices, as they come. Begin it with no await after `holdings.resolve`."""
-        with self.answering(digest):
+        """Of `count` choices, as they come. Begin it with no await after `holdings.resolve`."""
+
+        async def prepared() -> list[Choice]:
             tokenizer = await self.loader.tokenizer(digest)
             job = await asyncio.to_thread(plan, tokenizer)  # it may run the chat template
-            choices = await prepare(job, tokenizer, digest, self.engine.limits)
+            return await prepare(job, tokenizer, digest, self.engine.limits)
+
+        with self._answering(model, digest, count):
+            choices = await self.admission.in_turn(digest, prepared)
             with self.metrics.request(model, choices) as note:
                 async with contextlib.aclosing(generate(self.engine, choices)) as pieces:
                     async for piece in pieces:
                         note(piece)
                         yield piece
 
+    async def with_tokenizer(self, digest: str | None, work: Callable[[Tokenizer], T]) -> T:
+        """For a request that generates nothing. Call it with no await after `holdings.resolve`."""
+
+        async def done() -> T:
+            return await asyncio.to_thread(work, await self.loader.tokenizer(digest))
+
+        with self._answering(None, digest, 1):
+            return await self.admission.in_turn(digest, done)
+
     @contextlib.contextmanager
-    def answering(self, digest: str | None) -> Iterator[None]:
+    def _answering(self, model: str | None, digest: str | None, count: int) -> Iterator[None]:
         try:
-            with self.holdings.answering(digest):
+            with self.admission.place(model, digest, count), self.holdings.answering(digest):
                 yield
         except InvalidRequest as error:
             raise ApiError(400, "invalid_request", str(error), error.parameter) from error

@@ -61,7 +61,7 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
     async def respond(body: ResponsesRequest, request: Request) -> Response:
         reply = ResponseReply(body)
         digest, headers = await resolve(body.model, request)
-        pieces = generator.pieces(body.model, digest, reply.job)
+        pieces = generator.pieces(body.model, digest, 1, reply.job)
         if not body.stream:
             return JSONResponse(await reply.whole(pieces), headers=headers)
         events = reply.stream(pieces)
@@ -69,7 +69,7 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
 
     async def answer(body: Generation, request: Request, reply: Format) -> Response:
         digest, headers = await resolve(body.model, request)
-        pieces = generator.pieces(body.model, digest, reply.job)
+        pieces = generator.pieces(body.model, digest, body.choices, reply.job)
         if not body.stream:
             whole = [piece async for piece in pieces]
             data = await asyncio.to_thread(lambda: _encoded(reply.whole(whole)))

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.constraint_protocol import Constrained
-from lorafleet_server.api.strict import Strict
+from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.text.job import Job, Prompt
 
 MOST_LOGPROBS = 20
@@ -53,8 +53,8 @@ class Generation(Constrained):
     frequency_penalty: float | None = None
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field({})
     seed: int | None = None
-    stop: list[str] = Field([])
-    stop_token_ids: list[int] = Field([])
+    stop: Many[str] = Field([])
+    stop_token_ids: Many[int] = Field([])
     ignore_eos: bool = False
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
     add_special_tokens: bool | None = None
@@ -80,12 +80,17 @@ class Generation(Constrained):
             raise ApiError(400, "unsupported_parameter", message, "prompt_logprobs")
         return self
 
+    @property
+    def choices(self) -> int:
+        return self.n
+
     def job_for(self, prompts: list[Prompt], logprobs: int | None) -> Job:
         newer = self.max_completion_tokens
         return Job(
             prompts=prompts,
             n=self.n,
             max_tokens=self.max_tokens if newer is None else newer,
+            max_tokens_name="max_tokens" if newer is None else "max_completion_tokens",
             min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
@@ -128,11 +133,15 @@ class CompletionRequest(Generation):
             return prompt
         raise ValueError("must be a text, a list of token ids, or a list of either")
 
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
+
     def job(self) -> Job:
         job = self.job_for(list(self.prompt), self.logprobs)
         if job.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
-            message = "max_tokens may be 0 only with echo or prompt_logprobs."
-            raise ApiError(400, "invalid_request", message, "max_tokens")
+            message = f"{job.max_tokens_name} may be 0 only with echo or prompt_logprobs."
+            raise ApiError(400, "invalid_request", message, job.max_tokens_name)
         wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
         otherwise = 0 if job.max_tokens == 0 else None  # an engine must be asked for something
         scored = max((count for count in wanted if count is not None), default=otherwise)

@@ -16,7 +16,7 @@ from lorafleet_fleet.web import ApiError, describe_problem
 from lorafleet_server.api.chat_protocol import ChatRequest, Effort, text_of
 from lorafleet_server.api.constraint_protocol import JsonSchema
 from lorafleet_server.api.protocol import StreamOptions
-from lorafleet_server.api.strict import Strict
+from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.api.tool_protocol import Function, Mode, ToolName
 
 Json = dict[str, Any]
@@ -97,7 +97,7 @@ class Named(Strict):
 class Allowed(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[Named] = Field(min_length=1)
+    tools: Many[Named] = Field(min_length=1)
 
     def for_chat(self) -> Json:
         allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
@@ -135,9 +135,9 @@ class ResponsesRequest(Strict):
     }
 
     model: str
-    input: list[Item] = Field(min_length=1)
+    input: Many[Item] = Field(min_length=1)
     instructions: str | None = None
-    tools: list[Tool] = Field([])
+    tools: Many[Tool] = Field([])
     tool_choice: Mode | Named | Allowed = "auto"
     text: Text = Text()
     reasoning: Reasoning = Reasoning()

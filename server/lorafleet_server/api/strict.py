@@ -1,10 +1,15 @@
 """The base of every body: a field that is unknown, or that cannot be honoured, is refused."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lorafleet_fleet.web import ApiError
+
+T = TypeVar("T")
+
+# Refused at its first bad item, since a complaint for each of millions would take gigabytes.
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Strict(BaseModel):

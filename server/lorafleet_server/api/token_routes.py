@@ -1,16 +1,18 @@
 """vLLM's `/tokenize` and `/detokenize`, with an adapter's own tokens and template."""
 
-import asyncio
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Request
+from fastapi import APIRouter, Body, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
+from lorafleet_fleet.replies import while_connected
 from lorafleet_server.api.chat_protocol import Conversation
 from lorafleet_server.api.formats import Json, spelling
 from lorafleet_server.api.generation import Generator
-from lorafleet_server.api.strict import Strict
+from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text.tokenizer import Tokenizer
 
@@ -33,17 +35,17 @@ class TokenizeChat(_Tokenize, Conversation):
 
 class Detokenize(Strict):
     model: str | None = None
-    tokens: list[int]
+    tokens: Many[int]
 
 
 def token_routes(generator: Generator) -> APIRouter:
     routes, holdings, limits = APIRouter(), generator.holdings, generator.engine.limits
 
     @routes.post("/tokenize")
-    async def tokenize(fields: Annotated[dict[str, Any], Body()], request: Request) -> Json:
+    async def tokenize(fields: Annotated[dict[str, Any], Body()], request: Request) -> Response:
         body = _text_or_chat(fields)
 
-        def encode(tokenizer: Tokenizer) -> Json:
+        def encode(tokenizer: Tokenizer, _: str | None) -> Json:
             prompt = body.prompt if isinstance(body, TokenizeText) else body.chat()
             tokens = tokenizer.encode_prompt(prompt, body.add_special_tokens, _MOST_TOKENS)
             texts = (spelling(tokenizer.vocabulary.token_bytes(token)) for token in tokens)
@@ -54,20 +56,24 @@ def token_routes(generator: Generator) -> APIRouter:
                 "token_strs": list(texts) if body.return_token_strs else None,
             }
 
-        digest = await holdings.resolve(body.model or holdings.base.served_name, request)
-        with generator.answering(digest):
-            return await asyncio.to_thread(encode, await generator.loader.tokenizer(digest))
+        return await while_connected(request.receive, answer(body.model, request, encode))
 
     @routes.post("/detokenize")
-    async def detokenize(body: Detokenize, request: Request) -> Json:
-        digest = await holdings.resolve(body.model or holdings.base.served_name, request)
-        with generator.answering(digest):
-            tokenizer = await generator.loader.tokenizer(digest)
+    async def detokenize(body: Detokenize, request: Request) -> Response:
+        def decode(tokenizer: Tokenizer, digest: str | None) -> Json:
             size = max(tokenizer.vocabulary.size, limits.vocabulary(digest))
             if len(body.tokens) > _MOST_TOKENS or not all(0 <= t < size for t in body.tokens):
                 message = f"tokens must be at most {_MOST_TOKENS} ids from 0 to {size - 1}."
                 raise InvalidRequest("tokens", message)
-            return {"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens, True)}
+            return {"prompt": tokenizer.decode(body.tokens, True)}
+
+        return await while_connected(request.receive, answer(body.model, request, decode))
+
+    async def answer(
+        model: str | None, request: Request, work: Callable[[Tokenizer, str | None], Json]
+    ) -> Response:
+        digest = await holdings.resolve(model or holdings.base.served_name, request)
+        return await generator.with_tokenizer(digest, lambda own: JSONResponse(work(own, digest)))
 
     return routes
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from lorafleet_fleet.web import ApiError
-from lorafleet_server.api.strict import Strict
+from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.text.tool_grammar import Tool
 from lorafleet_server.text.turn import ToolUse
 
@@ -30,7 +30,7 @@ class FunctionTool(Strict):
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool] = Field(min_length=1)
+    tools: Many[FunctionTool] = Field(min_length=1)
 
 
 class AllowedChoice(Strict):

@@ -106,11 +106,15 @@ class Limits:
                 message = f"Token id {token!r} is outside the vocabulary of {size}."
                 raise InvalidRequest(parameter, message)
 
-    def check(self, prompt: list[int], sampling: Sampling, adapter: str | None) -> None:
-        """Raises for a request that could break a step, before it reaches the scheduler."""
+    def check(
+        self, prompt: list[int], sampling: Sampling, adapter: str | None, length: str = "max_tokens"
+    ) -> None:
+        """Raises for a request that could break a step, before it reaches the scheduler.
+
+        `length` is the caller's name for `max_tokens`.
+        """
         if not prompt:
             raise InvalidRequest("prompt", "The prompt has no tokens.")
-        self.check_tokens("prompt", prompt, adapter)
         self.check_tokens("logit_bias", sampling.logit_bias, adapter)
         if not all(-100 <= bias <= 100 for bias in sampling.logit_bias.values()):
             raise InvalidRequest("logit_bias", "Each logit_bias must be from -100 to 100.")
@@ -119,10 +123,11 @@ class Limits:
         fewest = 0 if sampling.max_tokens == 0 and sampling.prompt_logprobs is not None else 1
         if room < fewest:
             raise InvalidRequest("prompt", f"{context}, and the prompt alone has {len(prompt)}.")
+        self.check_tokens("prompt", prompt, adapter)
         if not fewest <= sampling.max_tokens <= room:
             raise InvalidRequest(
-                "max_tokens",
-                f"{context} and the prompt has {len(prompt)}, so max_tokens must be from 1 to "
+                length,
+                f"{context} and the prompt has {len(prompt)}, so {length} must be from 1 to "
                 f"{room}, not {sampling.max_tokens}.",
             )
         most = min(self.vocabulary(adapter), self.vocab_size)
@@ -131,7 +136,7 @@ class Limits:
             ("top_p", 0 < sampling.top_p <= 1, "above 0, and at most 1"),
             ("top_k", sampling.top_k >= 0, "0 or more"),
             ("min_p", 0 <= sampling.min_p <= 1, "from 0 to 1"),
-            ("min_tokens", 0 <= sampling.min_tokens <= sampling.max_tokens, "from 0 to max_tokens"),
+            ("min_tokens", 0 <= sampling.min_tokens <= sampling.max_tokens, f"from 0 to {length}"),
             ("repetition_penalty", 1e-3 <= sampling.repetition_penalty <= 1e3, "0.001 to 1000"),
             ("presence_penalty", -2 <= sampling.presence_penalty <= 2, "from -2 to 2"),
             ("frequency_penalty", -2 <= sampling.frequency_penalty <= 2, "from -2 to 2"),

@@ -1,17 +1,25 @@
-"""Chooses each step's tokens: running requests first, then those that wait. No tensors here."""
+"""Chooses each step's tokens, so that no adapter starves another. No tensors here.
 
+A free seat goes to the adapter that has the fewest, and adapters take turns at the step's budget
+for prompts. Within an adapter, requests go in order.
+"""
+
+import heapq
+import math
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.blocks import BlockPool
+from lorafleet_server.engine.lines import Line, Lines
 from lorafleet_server.engine.request import EngineError, Failure, Output, Request, Token
 from lorafleet_server.engine.sequence import Sequence
 
-_PROBE_PATIENCE = 2000  # steps that a probe waits for room before others must wait behind it
+# Steps that a request waits for room to come free, before others must give theirs up.
+PATIENCE, _PROBE_PATIENCE = 32, 2000
 SCORED_TOKENS = 256  # of prompts in a step, since each has logits as wide as the vocabulary
 
 
@@ -36,7 +44,7 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self.sequences: dict[int, Sequence] = {}
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Lines()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._adapters = adapters
@@ -45,6 +53,11 @@ class Scheduler:
         self._scoring_cost = -(-step_tokens // SCORED_TOKENS)
         self._regime = regime
         self._failures: list[Failure] = []
+        self._steps = 0
+        self._seats: Counter[str | None] = Counter()  # running requests, by adapter
+        self._turns: dict[
+            str | None, int
+        ] = {}  # at the prompts' budget: in order, and what is spent
 
     @property
     def can_run(self) -> bool:
@@ -52,15 +65,14 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         sequence = Sequence(request, self._regime(len(request.prompt), len(request.prompt)))
-        sequence.patience = _PROBE_PATIENCE if request.urgent else 0
+        sequence.due = self._steps + (_PROBE_PATIENCE if request.urgent else PATIENCE)
         self.sequences[request.id] = sequence
-        self.waiting.insert(0 if request.urgent else len(self.waiting), sequence)
+        self.waiting.append(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """The one way out, so that blocks and the adapter are always released, and only once."""
         del self.sequences[sequence.request.id]
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self.blocks.release(sequence.blocks)
+        (self._unseat if sequence.blocks else self.waiting.remove)(sequence)
         if sequence.holds_adapter and sequence.request.adapter:
             self._adapters.release(sequence.request.adapter)
 
@@ -74,15 +86,18 @@ class Scheduler:
         return failures
 
     def next_batch(self) -> Batch:
-        had_room = self._grow_running()
-        # One token each first, so that no prefill starves a decode.
-        batch = {sequence: 1 for sequence in self.running if not sequence.is_paused}
-        budget = self._step_tokens - len(batch)
-        for sequence in batch:
+        self._steps += 1
+        if self._grow_running() and self.waiting:
+            self._admit()
+        batch: Batch = {}
+        prompts: dict[str | None, list[Sequence]] = {}
+        for sequence in self.running:
             if sequence.computed + 1 < len(sequence.tokens):
-                budget = self._extend(batch, sequence, budget)
-        if had_room:
-            self._admit(batch, budget)
+                prompts.setdefault(sequence.request.adapter, []).append(sequence)
+            elif not sequence.is_paused:
+                batch[sequence] = 1  # first, so that no prefill starves a decode
+        if prompts:
+            self._prefill(batch, prompts)
         return batch
 
     def record(self, batch: Batch, tokens: dict[Sequence, Token | None]) -> list[Output]:
@@ -121,56 +136,109 @@ class Scheduler:
                 self.finish(sequence)
             elif regime != sequence.regime:
                 sequence.regime, sequence.keys = regime, []
-                self.running.remove(sequence)
                 self._preempt(sequence)
         return outputs
 
-    def _extend(self, batch: Batch, sequence: Sequence, budget: int) -> int:
-        """Gives it as much more of its prompt as the budget allows, and returns what is left."""
-        cost, has = self._scoring_cost if sequence.scored else 1, batch.get(sequence, 0)
-        more = min(-(-budget // cost), len(sequence.tokens) - sequence.computed - has)
-        batch[sequence] = has + more
-        return max(0, budget - more * cost)
+    def _prefill(self, batch: Batch, prompts: dict[str | None, list[Sequence]]) -> None:
+        """A turn lasts for a step's worth of tokens, so that a short prompt is seldom split."""
+        budget = whole = self._step_tokens - len(batch)
+        going_on = {adapter: n for adapter, n in self._turns.items() if adapter in prompts}
+        probes = {adapter: 0 for adapter, own in prompts.items() if own[0].request.urgent}
+        self._turns = probes | going_on
+        for adapter in prompts:
+            self._turns.setdefault(adapter, 0)
+        for adapter in list(self._turns):
+            for sequence in prompts[adapter]:
+                if not budget:
+                    break
+                cost = self._scoring_cost if sequence.scored else 1
+                batch[sequence] = min(-(-budget // cost), len(sequence.tokens) - sequence.computed)
+                spent = min(budget, batch[sequence] * cost)
+                budget -= spent
+                self._turns[adapter] += spent
+            if self._turns[adapter] >= whole:
+                del self._turns[adapter]
+                self._turns[adapter] = 0
 
     def _grow_running(self) -> bool:
-        """Gives each its next block, at the cost of the youngest. False if any was pre-empted."""
+        """Gives each its next block, at the cost of others. False if any was pre-empted."""
         before = self.preemptions
-        for sequence in self.running:  # pre-emption takes from the end, so this may shrink
+        for sequence in list(self.running):
             while 0 < len(sequence.blocks) < sequence.blocks_needed:
                 if self.blocks.can_allocate(1):
                     sequence.blocks += self.blocks.allocate(1)
                 else:
-                    self._preempt(self.running.pop())
+                    self._preempt(self._least_deserving())
         return self.preemptions == before
 
+    def _least_deserving(self) -> Sequence:
+        """The youngest of the adapter with the most seats. The oldest of all always goes on."""
+        most = max(self._seats.values())
+        return next(s for s in reversed(self.running) if self._seats[s.request.adapter] == most)
+
     def _preempt(self, sequence: Sequence) -> None:
-        self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
-        self.waiting.appendleft(sequence)
+        self._unseat(sequence)
+        sequence.computed, sequence.due = 0, self._steps + PATIENCE
+        self.waiting.put_back(sequence)
         self.preemptions += 1
 
-    def _admit(self, batch: Batch, budget: int) -> None:
-        # Once one adapter finds no room, later ones may not take room or keep it taken.
-        arena_is_full = False
-        for sequence in list(self.waiting):
-            if not budget or len(self.running) >= self._max_sequences + sequence.request.urgent:
+    def _unseat(self, sequence: Sequence) -> None:
+        adapter = sequence.request.adapter
+        self.running.remove(sequence)
+        self._seats[adapter] -= 1
+        if not self._seats[adapter]:
+            del self._seats[adapter]
+        self.blocks.release(sequence.blocks)
+        sequence.blocks = []
+
+    def _admit(self) -> None:
+        def rank(line: Line) -> tuple[bool, int, int, Line]:
+            return not line.urgent, self._seats.get(line.adapter, 0), line.since, line
+
+        # A request starts only when its prompt is nearly due, and so finds earlier ones cached.
+        backlog: Counter[str | None] = Counter()
+        for sequence in self.running:
+            if (left := len(sequence.tokens) - sequence.computed) > 1:
+                backlog[sequence.request.adapter] += left
+        # Once an adapter finds no room in the arena, later tickets may not take room or keep it.
+        last_ticket = math.inf
+        heapq.heapify(order := [rank(line) for line in self.waiting])
+        while order:
+            line = heapq.heappop(order)[-1]
+            sequence, seats = line.sequences[0], self._max_sequences + line.urgent
+            is_full = len(self.running) >= min(seats, self._step_tokens)
+            if is_full and not self._may_displace(sequence):
                 return
-            if digest := sequence.request.adapter:
+            if backlog[line.adapter] >= self._step_tokens:
+                continue
+            if digest := line.adapter:
                 try:
-                    may_take = not sequence.holds_adapter and not arena_is_full
+                    may_take = not sequence.holds_adapter and sequence.ticket <= last_ticket
                     if may_take and self._adapters.is_measured(digest):
                         sequence.holds_adapter = self._adapters.acquire(digest)
-                        arena_is_full = not sequence.holds_adapter and sequence.patience <= 0
-                        sequence.patience -= 1
+                        if not sequence.holds_adapter and self._steps >= sequence.due:
+                            last_ticket = -1
+                        elif not sequence.holds_adapter and not line.urgent:
+                            last_ticket = min(last_ticket, line.since)
                     if not (sequence.holds_adapter and self._adapters.is_ready(digest)):
                         continue
                 except Exception as error:  # whatever is wrong with an adapter, it fails alone
                     failed = Refusal(Reason.LOAD_FAILED, f"{type(error).__name__}: {error}", True)
-                    self.fail([sequence], error if isinstance(error, Refusal) else failed)
+                    self.fail(line.sequences, error if isinstance(error, Refusal) else failed)
                     continue
-            if not self._start(sequence):
-                return
-            budget = self._extend(batch, sequence, budget)
+            while len(self.running) >= min(seats, self._step_tokens) or not self._start(sequence):
+                if not self._may_displace(sequence):
+                    return
+                self._preempt(self._least_deserving())
+            self.waiting.advance(line)
+            backlog[line.adapter] += len(sequence.tokens) - sequence.computed
+            if line.sequences:
+                heapq.heappush(order, rank(line))
+
+    def _may_displace(self, sequence: Sequence) -> bool:
+        """Whether it has waited long, and another adapter would still have as many seats."""
+        own = self._seats.get(sequence.request.adapter, 0)
+        return self._steps >= sequence.due and max(self._seats.values(), default=0) > own + 1
 
     def _start(self, sequence: Sequence) -> bool:
         shared = self.blocks.find(map(sequence.key, range(sequence.first_logits // BLOCK_TOKENS)))
@@ -182,6 +250,6 @@ class Scheduler:
         if sequence.queue_seconds is None:  # after a pre-emption, the cache has its own work
             sequence.queue_seconds = time.monotonic() - sequence.arrived
             sequence.cached = sequence.computed
-        self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._seats[sequence.request.adapter] += 1
         return True

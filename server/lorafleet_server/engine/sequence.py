@@ -23,7 +23,8 @@ class Sequence:
         self.blocks: list[int] = []
         self.keys: list[bytes] = []
         self.holds_adapter = False
-        self.patience = 0
+        self.ticket = 0  # its place in the order of arrival
+        self.due = 0  # the step from which it may take room from others
         self.steers = request.sampling.steers
         self.mask = request.sampling.first_mask  # for its next token, once it has come
         self.missed_mask = False  # a step has ended without it

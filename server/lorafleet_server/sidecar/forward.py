@@ -20,18 +20,26 @@ from lorafleet_fleet.replies import (
     while_connected,
 )
 from lorafleet_fleet.web import ApiError
+from lorafleet_server.api.admission import Admission
 from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.loader import BLANK, VllmLoader
 from lorafleet_server.sidecar.watch import give_up
+from lorafleet_server.text import sizes
 
 _DATA = b"data: "
+_CONSTRAINTS = {
+    *("response_format", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+}
 
 
 class Generation(BaseModel, extra="allow"):
     """vLLM checks the rest."""
 
     model: str
+    n: int | None = None
     stream: bool | None = None
     echo: bool | None = None
     prompt_logprobs: int | None = None
@@ -45,6 +53,37 @@ class Generation(BaseModel, extra="allow"):
             raise ApiError(400, "unsupported_parameter", message, name)
         return self
 
+    @model_validator(mode="after")
+    def _is_within_the_limits(self) -> Self:
+        fields = self.model_extra or {}
+        try:
+            sizes.check_choices(1 if self.n is None else self.n, len(self._prompts))
+            sizes.check_prompt(max(map(_characters, self._prompts), default=0), "prompt")
+            sizes.check_prompt(_characters(fields.get("messages")), "messages")
+            for name in _CONSTRAINTS & fields.keys():
+                sizes.check_schema(len(json.dumps(fields[name], separators=(",", ":"))), name)
+        except InvalidRequest as error:
+            raise ApiError(400, "invalid_request", str(error), error.parameter) from error
+        return self
+
+    @property
+    def choices(self) -> int:
+        return (self.n or 1) * len(self._prompts)
+
+    @property
+    def _prompts(self) -> list[Any]:
+        given = (self.model_extra or {}).get("prompt")
+        is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+        return list(given or ()) if is_batch else [given]
+
+
+def _characters(given: Any) -> int:
+    """Of a text, of messages, or of a message's parts."""
+    if isinstance(given, list):
+        items = (item for item in given if isinstance(item, dict))
+        return sum(_characters(item.get("content", item.get("text"))) for item in items)
+    return len(given) if isinstance(given, str) else 0
+
 
 class _Lost(Gone):
     """vLLM no longer has the adapter. It shows before any of the answer does."""
@@ -55,6 +94,7 @@ class Forwarder:
         self._vllm = vllm
         self._loader = loader
         self._holdings = holdings
+        self._admission = Admission()
 
     def routes(self, pod_name: str) -> APIRouter:
         routes, started = APIRouter(), int(time.time())
@@ -92,7 +132,11 @@ class Forwarder:
         self, path: str, body: Generation, digest: str | None
     ) -> AsyncGenerator[bytes]:
         """The whole reply, or its events."""
-        with self._holdings.answering(digest), self._as_api_errors(body.model, digest):
+        with (
+            self._admission.place(body.model, digest, body.choices),
+            self._holdings.answering(digest),
+            self._as_api_errors(body.model, digest),
+        ):
             try:
                 async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
                     async for piece in pieces:

@@ -37,8 +37,7 @@ class Guide:
         """`vocab_size` is the model's, which need not be its tokenizer's."""
         try:
             grammar = _grammar(constraint)
-            if len(grammar.encode()) > grammar_trial.LONGEST:
-                raise ValueError(grammar_trial.TOO_LONG)
+            grammar_trial.check_size(grammar)
         except (ValueError, TypeError, RecursionError) as error:
             raise _refusal(constraint.parameter, str(error)) from error
         with _building:

@@ -38,6 +38,7 @@ class Job:
     prompts: Sequence[Prompt]
     n: int = 1
     max_tokens: int | None = None
+    max_tokens_name: str = "max_tokens"  # as the caller spelt it, for a refusal
     default_max_tokens: int | None = None  # if the context has that room; else the model's, or all
     min_tokens: int = 0
     temperature: float | None = None

@@ -9,9 +9,9 @@ from lorafleet_server.engine.request import InvalidRequest, Limits, Sampling
 from lorafleet_server.text.choices import Choice
 from lorafleet_server.text.guide import Guide
 from lorafleet_server.text.job import Chat, Job
+from lorafleet_server.text.sizes import check_choices
 from lorafleet_server.text.tokenizer import Tokenizer
 
-MOST_PER_PROMPT, MOST_CHOICES = 128, 2048
 _MOST_SCORES = 1 << 21  # log-probabilities of prompts in one reply, at some 70 bytes each
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOKEN_IDS = 64, 256, 1024
 # What the model's generation config may set, and the value if it does not.
@@ -49,7 +49,7 @@ def _choices(
     for given in job.prompts:
         prompt = tokenizer.encode_prompt(given, job.add_special_tokens, limits.max_model_len)
         sampling = _sampling(job, tokenizer, limits.max_model_len - len(prompt), mask)
-        limits.check(prompt, sampling, adapter)
+        limits.check(prompt, sampling, adapter, job.max_tokens_name)
         if job.min_tokens and len(sampling.stop_tokens) >= limits.vocabulary(adapter):
             raise InvalidRequest("stop_token_ids", "stop_token_ids leaves min_tokens no token.")
         if job.prompt_logprobs is not None:
@@ -69,14 +69,9 @@ def _choices(
 
 
 def _check(job: Job) -> None:
+    check_choices(job.n, len(job.prompts))
     stops_fit = len(job.stop) <= _MOST_STOPS and all(0 < len(s) <= _LONGEST_STOP for s in job.stop)
     for name, valid, expected in (
-        ("n", 1 <= job.n <= MOST_PER_PROMPT, f"be from 1 to {MOST_PER_PROMPT}"),
-        (
-            "prompt",
-            len(job.prompts) * job.n <= MOST_CHOICES,
-            f"not ask for more than {MOST_CHOICES} choices in all",
-        ),
         ("stop", stops_fit, f"be at most {_MOST_STOPS} texts of 1 to {_LONGEST_STOP} characters"),
         *(
             (name, len(getattr(job, name)) <= _MOST_TOKEN_IDS, f"have at most {_MOST_TOKEN_IDS}")

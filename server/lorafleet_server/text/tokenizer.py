@@ -19,6 +19,7 @@ from lorafleet_server.models.config import ModelError
 from lorafleet_server.text import chatglm
 from lorafleet_server.text.job import Chat, Prompt
 from lorafleet_server.text.parsers import Parsers
+from lorafleet_server.text.sizes import check_prompt
 from lorafleet_server.text.tool_prompt import with_tools
 from lorafleet_server.text.vocabulary import FastVocabulary, Vocabulary, load_pretrained
 
@@ -88,6 +89,7 @@ class Tokenizer:
         if isinstance(prompt, list):
             return prompt
         if isinstance(prompt, str):
+            check_prompt(len(prompt), "prompt")
             return self.encode(prompt, add_special_tokens is not False, context)
         if prompt.add_generation_prompt and prompt.continue_final_message:
             problem = "continue_final_message needs add_generation_prompt to be false."
@@ -98,6 +100,7 @@ class Tokenizer:
 
     def render(self, prompt: Chat) -> str:
         assert self.template
+        _check_length(prompt)
         prompt = with_tools(prompt, self.template, self.parsers.tool_call_parser)
         if taken := sorted(RESERVED & prompt.template_kwargs.keys()):
             problem = f"chat_template_kwargs cannot set {taken[0]}."
@@ -115,6 +118,7 @@ class Tokenizer:
             )
         except TemplateFailure as error:
             raise InvalidRequest("messages", f"The chat template refused them: {error}") from error
+        check_prompt(len(text), "messages")
         return _valid(text, "messages")
 
     def shown_bytes(self, token: int, first: bool, with_special: bool = False) -> bytes:
@@ -128,6 +132,7 @@ class Tokenizer:
         return data.decode(errors="replace")
 
     def _without_template(self, chat: Chat) -> list[int]:
+        _check_length(chat)
         chat = with_tools(chat, None, self.parsers.tool_call_parser)
         for message in chat.messages:
             _valid(message["content"], "messages")
@@ -185,6 +190,10 @@ class Tokenizer:
                     f"base's tokenizer gives it {found}. Serve it on the base it was trained on."
                 )
         return vocabulary
+
+
+def _check_length(chat: Chat) -> None:
+    check_prompt(sum(len(message.get("content") or "") for message in chat.messages), "messages")
 
 
 def _without_developer(messages: Messages) -> Messages:

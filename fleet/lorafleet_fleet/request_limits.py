@@ -1,0 +1,55 @@
+"""How large a request may be, and how many may wait. One variable sets them for every server."""
+
+import itertools
+import json
+import os
+from dataclasses import dataclass
+
+from lorafleet_adapters import limits
+
+VARIABLE = "LORAFLEET_REQUEST_LIMITS"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_DESCENT = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord(":"): 0}
+
+
+@dataclass(frozen=True)
+class RequestLimits:
+    body_bytes: int = 16 << 20
+    json_depth: int = 100
+    json_parts: int = 250_000  # objects, arrays and fields, which cost far more than their bytes
+    prompt_characters: int = 8 << 20
+    n: int = 128
+    choices: int = 2048
+    schema_bytes: int = 1 << 20
+    queue_length: int = 4096
+
+
+def current() -> RequestLimits:
+    return limits.parse(RequestLimits, VARIABLE, os.environ.get(VARIABLE, ""))
+
+
+def excess(limit: str, count: int, what: str) -> str | None:
+    """The complaint, if `count` is past the limit. `{}` in `what` stands for the limit's value."""
+    if count > (most := getattr(current(), limit)):
+        return f"{what.format(f'{most:,}')} (the limit {limits.spelled(limit)})."
+    return None
+
+
+def json_excess(body: bytes) -> str | None:
+    """Found without parsing it, in time and memory that grow as its length does."""
+    if (encoding := json.detect_encoding(body)) != "utf-8":  # which json.loads would read too
+        body = body.decode(encoding, "replace").encode()
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    # Each quote that is left opens or closes a string. Most strings hold no mark, and go at once.
+    outside = bytearray()
+    marks, is_inside, step = marks.replace(b'""', b""), 0, 1 << 16
+    for start in range(0, len(marks), step):
+        pieces = marks[start : start + step].split(b'"')
+        outside += b"".join(pieces[is_inside::2])
+        is_inside = (is_inside + len(pieces) - 1) % 2
+    parts = sum(map(outside.count, b"[{:"))
+    if problem := excess("json_parts", parts, "The body has over {} objects, arrays and fields"):
+        return problem
+    # With more closing brackets than this, a parser has stopped already.
+    depths = itertools.accumulate(map(_DESCENT.__getitem__, outside[: 2 * parts]))
+    return excess("json_depth", max(depths, default=0), "The body is nested over {} levels deep")
