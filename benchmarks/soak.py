@@ -36,7 +36,7 @@ POD = ["--kv-cache-memory-bytes", "32M", "--adapter-memory-bytes", "6M", "--max-
 QUEUE, TOLERANCE = 256, models.TOLERANCE["float32"]
 NAMES, PROMPTS, CHURN_SECONDS = 8, 6, 3
 CALIBRATION_SECONDS, CALIBRATION_CLIENTS = 10, 48
-MOST_IN_FLIGHT, PATIENCE_SECONDS = 900, 120
+MOST_IN_FLIGHT = 900
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Soak:
         self.described = engines.description(base)
         self.draw, self.numbers = random.Random(0), itertools.count()
         self.names, self.folders = [], {"base": None}
+        self.patience = 120  # seconds after which a request has hung
         self.the_base = Name("base", ["base"], 0)
         self.counts, self.faults, self.answers = Counter(), Counter(), Answers()
         tokenizer, self.prompts = transformers.AutoTokenizer.from_pretrained(base), []
@@ -98,7 +99,7 @@ class Soak:
             path, body = "/v1/completions", body | {"prompt": prompt, "logprobs": 0}
         # A client leaves at any moment, or in mid-stream.
         kind, newest = draw.random(), name.newest_seen
-        seconds = draw.expovariate(2) if kind < 0.08 else PATIENCE_SECONDS
+        seconds = draw.expovariate(2) if (leaves := kind < 0.08) else self.patience
         try:
             async with asyncio.timeout(seconds), session.post(self.url + path, json=body) as reply:
                 if reply.status == 200 and body["stream"] and kind > 0.9:
@@ -107,7 +108,7 @@ class Soak:
                     return "aborted"
                 text = await reply.text()
         except TimeoutError:
-            return "aborted" if seconds < PATIENCE_SECONDS else self.fault("a request hung")
+            return "aborted" if leaves else self.fault("a request hung")
         except aiohttp.ClientError as error:
             return self.fault(f"the connection failed: {error!r}")
         if reply.status == 429:
@@ -163,6 +164,8 @@ class Soak:
         flying, connector = set(), aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector) as session:
             capacity = await self.capacity(session)
+            # The busy adapter may hold half the queue, and gets only an equal share of the pod.
+            self.patience += QUEUE * (NAMES + 1) / capacity
             stop = (due := time.monotonic()) + seconds
             async with asyncio.TaskGroup() as group:
                 group.create_task(every(CHURN_SECONDS, self.change))

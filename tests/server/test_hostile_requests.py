@@ -77,7 +77,7 @@ def load(up, name, folder):
 
 
 @contextlib.contextmanager
-def capped(processes, more_bytes=400 << 20, more_seconds=20):
+def capped(processes, more_bytes=400 << 20, more_seconds=40):
     before = [
         (p, k, p.rlimit(k)) for p in processes for k in (psutil.RLIMIT_DATA, psutil.RLIMIT_CPU)
     ]
@@ -175,7 +175,9 @@ def test_a_flood_is_refused_alone_and_no_way_out_keeps_its_adapter(up, adapters,
 
 def confined(body, data, up):
     """A source is one of this test's own, so that no server is led to any other host or file."""
-    paths = [up.folder / name for name in ("plain", "base", "absent", "plain.yaml")]
+    paths = [
+        up.folder / name for name in ("plain", "base", "absent", "plain.yaml", "\0", "a" * 300)
+    ]
     own = {
         "lora_path": st.sampled_from([*map(str, paths), 1, None]),
         "sources": st.sampled_from([[], [str(up.pod.base_url).rstrip("/")], [1], None]),

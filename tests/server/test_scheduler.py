@@ -113,6 +113,16 @@ def test_adapters_take_turns_at_the_budget_for_prompts_and_a_probe_goes_first():
     assert rig.generated == {"new": 1}
 
 
+def test_a_probe_gets_into_an_arena_that_a_flood_keeps_in_use():
+    rig = Rig(room=1)
+    for answer in range(1000):
+        rig.add("flood", answer=4 + answer % 7)
+    rig.step(3)
+    rig.add("new", answer=1, urgent=True)
+    rig.step(300)
+    assert rig.generated["new"] == 1 and len(rig.scheduler.waiting) > 500
+
+
 def test_short_prompts_of_many_adapters_are_computed_in_order_and_not_all_at_once():
     rig = Rig(seats=32, step_tokens=512)
     for number in range(32):

@@ -244,7 +244,7 @@ def _messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
             turn("reasoning", "content", "tool_calls")["reasoning"] = item.content or item.summary
         elif item.role == "assistant":
             turn("content")["content"] = item.content
-        elif item.role != "user" and [m["role"] for m in messages] == ["system"]:
+        elif item.role != "user" and [m["role"] for m in messages[:2]] == ["system"]:
             messages[0]["content"] += f"\n\n{item.content}"  # many templates take only one
         else:
             messages.append({"role": item.role, "content": item.content})

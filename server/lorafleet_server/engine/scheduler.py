@@ -19,7 +19,7 @@ from lorafleet_server.engine.request import EngineError, Failure, Output, Reques
 from lorafleet_server.engine.sequence import Sequence
 
 # Steps that a request waits for room to come free, before others must give theirs up.
-PATIENCE, _PROBE_PATIENCE = 32, 2000
+PATIENCE, _PROBE_PATIENCE = 32, 256
 SCORED_TOKENS = 256  # of prompts in a step, since each has logits as wide as the vocabulary
 
 
@@ -94,7 +94,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.computed + 1 < len(sequence.tokens):
                 prompts.setdefault(sequence.request.adapter, []).append(sequence)
-            elif not sequence.is_paused:
+            elif not (sequence.missed_mask and sequence.is_paused):  # which spares most the call
                 batch[sequence] = 1  # first, so that no prefill starves a decode
         if prompts:
             self._prefill(batch, prompts)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -84,23 +85,28 @@ def _tried(source: str, special_tokens: tuple[tuple[str, str], ...]) -> _Shows:
 
 
 def _as_fields(messages: Messages, form: ToolFormat) -> Iterator[Message]:
-    waiting: list[Message] = []  # calls that get a turn of their own, each before its result
+    # Calls that get a turn of their own, each before its result. Clients may repeat an id.
+    waiting: dict[str, deque[Message]] = defaultdict(deque)
+
+    def unanswered() -> Iterator[Message]:
+        yield from (_turn(call) for calls in waiting.values() for call in calls)
+        waiting.clear()
+
     for message in messages:
         if message["role"] == "tool":
             identity = form.template_id(message["tool_call_id"])
-            if answered := next((call for call in waiting if call["id"] == identity), None):
-                waiting.remove(answered)
-                yield _turn(answered)
+            if waiting.get(identity):
+                yield _turn(waiting[identity].popleft())
             yield {**message, "tool_call_id": identity}
             continue
-        yield from map(_turn, waiting)
-        waiting = []
+        yield from unanswered()
         calls = [c | {"id": form.template_id(c["id"])} for c in message.get("tool_calls", ())]
         if form.one_per_turn and len(calls) > 1:
-            waiting = calls
+            for call in calls:
+                waiting[call["id"]].append(call)
         else:
             yield {**message, "tool_calls": calls} if calls else message
-    yield from map(_turn, waiting)
+    yield from unanswered()
 
 
 def _turn(call: Message) -> Message:
