@@ -10,6 +10,7 @@ import itertools
 import json
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -275,6 +276,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     seconds = parser.parse_args().minutes * 60
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers end too
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="lorafleet-soak-"))
