@@ -36,7 +36,7 @@ SIZE = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 4}
 POD = ["--kv-cache-memory-bytes", "32M", "--adapter-memory-bytes", "6M", "--max-num-seqs", 48]
 QUEUE, TOLERANCE = 256, models.TOLERANCE["float32"]
 NAMES, PROMPTS, CHURN_SECONDS = 8, 6, 3
-CALIBRATION_SECONDS, CALIBRATION_CLIENTS = 10, 48
+CLIENTS, WARM_UP, CALIBRATION = 48, 100, 300  # to find the capacity; the last two are requests
 MOST_IN_FLIGHT = 900
 
 
@@ -138,14 +138,12 @@ class Soak:
         ends = []
 
         async def client():
-            while time.monotonic() < stop:
-                if await self.ask(session) in ("answered", "aborted"):
-                    ends.append(time.monotonic())
+            while len(ends) < WARM_UP + CALIBRATION:
+                await self.ask(session)
+                ends.append(time.monotonic())
 
-        start = time.monotonic() + 5  # after a warm-up
-        stop = start + CALIBRATION_SECONDS
-        await asyncio.gather(*(client() for _ in range(CALIBRATION_CLIENTS)))
-        return sum(start <= end < stop for end in ends) / CALIBRATION_SECONDS
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        return CALIBRATION / (ends[WARM_UP + CALIBRATION - 1] - ends[WARM_UP - 1])
 
     async def run(self, seconds, memory):
         """Returns the capacity."""
@@ -258,7 +256,7 @@ def soak(folder, seconds):
             ("Offered, in requests a second", f"{counts.total() / seconds:.1f}", None),
             ("Answered", counts["answered"], counts["answered"] > 0),
             ("Left by the client", counts["aborted"], None),
-            ("Refused with 429", counts["429"], None),
+            ("Refused with 429, which shows the overload", counts["429"], counts["429"] > 0),
             ("404, before a name's start or after its end", counts["404"], None),
             ("5xx, hangs, and answers of a wrong version", run.faults.total(), not run.faults),
             ("Versions that answered", f"{served} of {len(run.folders) - 1}", served > NAMES),
