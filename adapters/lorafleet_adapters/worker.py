@@ -16,7 +16,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.files import weights_in
 from lorafleet_adapters.validate import validate
 
-_SPARE_BYTES = 4 << 30  # with room for torch, which a pickle or a chat template brings in
+_SPARE_BYTES = 4 << 30  # with room for torch, which a pickle brings in
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
