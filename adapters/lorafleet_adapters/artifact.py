@@ -65,6 +65,8 @@ class Header:
     vocab_size: int | None
     text: Text
     shared_replace: bool
+    # Each tensor's dtype and shape, in the order of their bytes. The format allows no gaps.
+    stored: dict[str, tuple[str, Shape]]
 
     def key(self, module: str, part: str) -> str:
         shared = self.shared_replace and (module, part) == (HEAD, REPLACE)
@@ -94,12 +96,16 @@ def write(contents: Contents, path: Path) -> None:
 
 def read_header(path: Path) -> Header:
     shapes: dict[str, dict[str, Shape]] = {}
+    stored = {}
     try:
         with safe_open(path, "numpy") as file:
             metadata = json.loads((file.metadata() or {})[_METADATA])
-            for name in file.keys():  # noqa: SIM118
-                module, _, part = name.partition("/")
-                shapes.setdefault(module, {})[part] = tuple(file.get_slice(name).get_shape())
+            for name in file.offset_keys():
+                tensor = file.get_slice(name)
+                stored[name] = tensor.get_dtype(), tuple(tensor.get_shape())
+        for name in sorted(stored):
+            module, _, part = name.partition("/")
+            shapes.setdefault(module, {})[part] = stored[name][1]
         text = metadata.get("text", {})
         unknown = (set(metadata) - _FIELDS) | (set(text) - set(asdict(Text())))
         if metadata["format"] != FORMAT or unknown:
@@ -112,6 +118,6 @@ def read_header(path: Path) -> Header:
         if shared := bool(metadata.get("shared_replace")):
             shapes.setdefault(HEAD, {})[REPLACE] = shapes[EMBEDDING][REPLACE]
         vocab_size = int(metadata.get("vocab_size", 0)) or None
-        return Header(shapes, scales, vocab_size, Text(**text), shared)
+        return Header(shapes, scales, vocab_size, Text(**text), shared, stored)
     except (SafetensorError, *_MALFORMED) as error:
         raise invalid(f"{path.name} is not a lorafleet artifact: {error!r}") from error

@@ -1,3 +1,5 @@
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -23,6 +25,29 @@ def test_every_dtype_and_shape_reads_as_safetensors_reads_it(tmp_path):
     ours = {f"{m}/{part}": tensor for m in modules for part, tensor in file.parts(m).items()}
     del file
     torch.testing.assert_close(ours, load_file(tmp_path / "a"), rtol=0, atol=0)
+
+
+def by_hand(path, starts):
+    """Norms of one value each, which is its own place in the file."""
+    entries = {
+        f"{module}/replace": {"dtype": "F32", "shape": [1], "data_offsets": [4 * at, 4 * at + 4]}
+        for module, at in starts.items()
+    }
+    entries["__metadata__"] = {"lorafleet": json.dumps({"format": 1, "scales": {}})}
+    text, values = json.dumps(entries).encode(), np.arange(max(starts.values()) + 1, dtype="<f4")
+    path.write_bytes(len(text).to_bytes(8, "little") + text + values.tobytes())
+    return ArtifactFile(path, artifact.read_header(path))
+
+
+def test_tensors_may_lie_in_another_order_than_their_names_or_entries(tmp_path):
+    starts = {"c": 1, "a": 2, "b": 0}
+    file = by_hand(tmp_path / "a", starts)
+    assert {module: file.parts(module)["replace"].item() for module in starts} == starts
+
+
+def test_a_gap_between_tensors_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="is not a lorafleet artifact"):
+        by_hand(tmp_path / "a", {"a": 0, "b": 2})
 
 
 def test_another_dtype_is_refused_by_name(tmp_path):

@@ -3,7 +3,7 @@
 safetensors' own reader for torch is slower, and leaks 64 bytes for each tensor that it gives.
 """
 
-import json
+import math
 import mmap
 from pathlib import Path
 
@@ -28,20 +28,22 @@ class ArtifactFile:
     def __init__(self, path: Path, header: Header) -> None:
         self._header = header
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            self._entries, self._start = json.loads(file.read(length)), 8 + length
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._offsets: dict[str, int] = {}
+        offset = 8 + int.from_bytes(self._data[:8], "little")
+        for name, (dtype, shape) in header.stored.items():
+            if dtype not in _DTYPES:
+                raise invalid(f"the artifact's {name} is {dtype}.")
+            self._offsets[name] = offset
+            offset += math.prod(shape) * _DTYPES[dtype].itemsize
 
     def parts(self, module: str) -> dict[str, Tensor]:
         parts = self._header.shapes.get(module, ())
         return {part: self._tensor(self._header.key(module, part)) for part in parts}
 
     def _tensor(self, name: str) -> Tensor:
-        entry = self._entries[name]
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise invalid(f"the artifact's {name} is {entry['dtype']}.")
-        begin, end = entry["data_offsets"]
-        if not (count := (end - begin) // dtype.itemsize):
-            return torch.empty(entry["shape"], dtype=dtype)
-        flat = torch.frombuffer(self._data, dtype=dtype, count=count, offset=self._start + begin)
-        return flat.view(entry["shape"])
+        code, shape = self._header.stored[name]
+        dtype, offset = _DTYPES[code], self._offsets[name]
+        if not (count := math.prod(shape)):
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(self._data, dtype=dtype, count=count, offset=offset).view(shape)
