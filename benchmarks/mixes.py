@@ -88,7 +88,9 @@ def _against_the_base(folder, config, model, requests, prompt_tokens):
     with engines.lorafleet(folder, names=names, model=model) as engine:
         load.send(engine, workload.calls(names, requests, 0, 2, 16), requests)  # warm-up
         for label, models, adapters in (("The base", ["base"], 0), ("Distinct", names, requests)):
-            most = machine.limit(config, adapters, requests, prompt_tokens, attention=True)
+            most = limit.tokens_per_second(
+                machine.measure(), config, adapters, requests, prompt_tokens, attention=True
+            )
             calls = workload.calls(models, requests, 1, prompt_tokens=prompt_tokens)
             rate = load.send(engine, calls, requests)[0]
             print(f"  {label}: {rate:.1f}, which is {rate / most:.0%} of the limit of {most:.1f}.")

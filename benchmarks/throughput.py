@@ -70,8 +70,9 @@ def take_turns(running, results, turns, machine, config):
     seeds, limits = itertools.count(1), {name: [] for name in SCENARIOS}
     for (name, (models, count, at_once)), label in itertools.product(SCENARIOS.items(), turns):
         if label == OURS:
-            adapters = len(set(models) - {"base"})
-            limits[name].append(machine.limit(config, adapters, at_once, workload.PROMPT_TOKENS))
+            speed, adapters = machine.measure(), len(set(models) - {"base"})
+            most = limit.tokens_per_second(speed, config, adapters, at_once, workload.PROMPT_TOKENS)
+            limits[name].append(most)
         calls = workload.calls(models, count, next(seeds))
         rate, _ = load.send(running[label][name], calls, at_once)
         results[label].rates.setdefault(name, []).append(rate)
@@ -144,7 +145,8 @@ def main():
 
     print(f"\n{kernels}, {options.dtype}. Output tokens a second:\n")
     print_table(results, limits)
-    for unit, rates in (("GFLOP/s", machine.flops), ("GB/s read", machine.bandwidths)):
+    flops, bandwidths = zip(*machine.speeds, strict=True)
+    for unit, rates in (("GFLOP/s", flops), ("GB/s read", bandwidths)):
         print(f"{unit}: {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}")
     plot(results, limits, options.plot)
     print(f"The plot is {options.plot}")
