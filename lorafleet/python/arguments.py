@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
@@ -12,6 +12,8 @@ from lorafleet_server.text.job import Chat, Constraint, Job
 
 Prompt = str | list[int] | list[dict[str, Any]]  # a text, token ids, or a chat's messages
 Adapters = str | Sequence[str | None] | None
+
+_CONSTRAINTS: Final = ("json_schema", "regex", "choice")
 
 
 class Options(TypedDict, total=False):
@@ -76,25 +78,20 @@ def job_of(
         given["logit_bias"] = {
             int(token): float(bias) for token, bias in given["logit_bias"].items()
         }
-    kinds = [kind for kind in ("json_schema", "regex", "choice") if kind in given]
+    kinds = [kind for kind in _CONSTRAINTS if kind in given]
     if len(kinds) > 1:
         raise ValueError(f"An answer can have one constraint, not {' and '.join(kinds)}.")
-    for kind in ("json_schema", "regex", "choice"):
-        if kind in given:
-            given["constraint"] = Constraint(kind, given.pop(kind), kind)
+    for kind in kinds:
+        given["constraint"] = Constraint(kind, given.pop(kind), kind)
     given["logprobs"] = 0 if given.get("logprobs") else None
     variables = given.pop("chat_template_kwargs", {})
     return Job(prompts=[_prompt(prompt, variables) for prompt in prompts], **given), names
 
 
 def _plain(number: float) -> float:
-    return (
-        number
-        if isinstance(number, bool)
-        else int(number)
-        if isinstance(number, int)
-        else float(number)
-    )
+    if isinstance(number, bool):
+        return number
+    return int(number) if isinstance(number, int) else float(number)
 
 
 def _prompt(prompt: Any, variables: Mapping[str, Any]) -> str | list[int] | Chat:
