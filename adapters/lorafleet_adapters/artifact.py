@@ -5,7 +5,7 @@ safetensors, so that the engine can use it anywhere.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,11 @@ class Header:
     def key(self, module: str, part: str) -> str:
         shared = self.shared_replace and (module, part) == (HEAD, REPLACE)
         return _tensor_name(EMBEDDING if shared else module, part)
+
+    def adapted_shape(self, module: str, shape: Sequence[int]) -> list[int]:
+        """The base's `shape` of a module's weight, at this adapter's vocabulary size."""
+        resized = module in (EMBEDDING, HEAD) and self.vocab_size
+        return [resized or shape[0], *shape[1:]]
 
 
 def _tensor_name(module: str, part: str) -> str:

@@ -45,6 +45,10 @@ class BaseDescription:
     def vocab_size(self) -> int:
         return self.linears[HEAD][0]
 
+    def shapes(self) -> dict[str, list[int]]:
+        """Of every module's weight."""
+        return self.linears | self.other_weights
+
     def module_at(self, path: str) -> str:
         """Some architectures have their own names for the embedding and the head."""
         name = canonical(path)

@@ -8,13 +8,35 @@ from lorafleet_adapters.artifact import (
     LOW_RANK_B,
     LOW_RANK_BIAS,
     MAGNITUDE,
+    PARTS,
     REPLACE,
     ROW_IDS,
     ROWS,
+    Header,
     Shape,
 )
 from lorafleet_adapters.base import Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
+
+
+def check_artifact(header: Header, weights: Mapping[str, Sequence[int]], base: str) -> None:
+    """For a pod, whose engine trusts what it is given. `weights` has the shapes of its base."""
+    for module, parts in header.shapes.items():
+        if unknown := set(parts) - PARTS:
+            raise unsupported(f"{module} has the primitive {min(unknown)}", "Upgrade the pods.")
+        try:
+            if module not in weights:
+                raise Mismatch(f"this adapter changes {module}, which is not in")
+            check_shapes(module, parts, header.adapted_shape(module, weights[module]))
+        except Mismatch as difference:
+            raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base}.") from None
+        if LOW_RANK_A in parts and module not in header.scales:
+            raise invalid(f"the artifact has no scale for {module}.")
+    if (header.vocab_size or 0) > weights[EMBEDDING][0]:
+        for module in (EMBEDDING, HEAD):
+            if not {REPLACE, ROWS} & set(header.shapes.get(module, ())):
+                raise invalid(f"the artifact has no rows of {module} for its new tokens.")
 
 
 def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int]) -> None:

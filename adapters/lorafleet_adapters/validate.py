@@ -36,8 +36,7 @@ def validate(folder: Path, base: BaseDescription) -> tuple[Contents, Summary]:
     if base.vllm:
         ranks = {module: len(parts[module][LOW_RANK_A]) for module in scales}
         vllm.check_limits(ranks, text, base.vllm)
-    everything = (*base.linears, *base.other_weights)
-    paths = base.paths or {name: modules.spelled(name, like) for name in everything}
+    paths = base.paths or {name: modules.spelled(name, like) for name in base.shapes()}
     _refuse_what_is_missing(parts, paths, settings)
     untouched = (m for m in (*base.linears, EMBEDDING) if m not in parts)
     if absent := [m for m in untouched if settings.targets(paths[m]) or settings.saves(paths[m])]:
@@ -90,7 +89,7 @@ def _fit(
     size = vocabulary.size_of(whole, base)
     if size < min(base.vocab_size, base.tokenizer_size):
         raise Mismatch(f"this adapter's vocabulary has {size} tokens, and {base.vocab_size} in")
-    shapes = base.linears | base.other_weights
+    shapes = base.shapes()
     shapes |= {module: [size, shapes[module][1]] for module in (EMBEDDING, HEAD)}
 
     parts: dict[str, Parts] = {}

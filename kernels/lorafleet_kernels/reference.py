@@ -72,7 +72,7 @@ class Kernels:
         return layer
 
     def stack(self, stack: Stack) -> RunStack | None:
-        """None if the layers have to be run one operation at a time."""
+        """None if they must run one operation at a time. A stack's activations are fp32."""
         return None
 
     def packed_bytes(self, out_features: int, in_features: int) -> int:

@@ -32,9 +32,7 @@ USE_ITS_CONFIG = f"Use the {CONFIG} that was saved with these weights."
 @dataclass
 class Saved:
     path: str
-    parts: Parts = field(
-        default_factory=dict
-    )  # its weight and bias here are loaded over the base's
+    parts: Parts = field(default_factory=dict)  # a weight or a bias here replaces the base's
     own: Parts = field(default_factory=dict)  # a trained copy, from `modules_to_save`
 
 

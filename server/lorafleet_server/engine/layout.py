@@ -9,13 +9,11 @@ from torch import Tensor
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.artifact import LOW_RANK_A, REPLACE, ROWS, Header
-from lorafleet_adapters.base import Mismatch
-from lorafleet_adapters.modules import EMBEDDING, HEAD
-from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
-from lorafleet_adapters.shapes import check_shapes
+from lorafleet_adapters.modules import EMBEDDING
+from lorafleet_adapters.shapes import check_artifact
 from lorafleet_kernels.transfer import beside_steps
 from lorafleet_server.models.artifact_file import ArtifactFile
-from lorafleet_server.models.change import SQUARES, Base, Change, adapted_shape
+from lorafleet_server.models.change import SQUARES, Base, Change
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.shard import Shard
 
@@ -67,7 +65,8 @@ def read_layout(path: Path, decoder: Decoder) -> Layout:
     """Saved weights are compared with the base's here, and only what differs takes room."""
     layout = Layout(artifact.read_header(path), decoder.shard)
     header, weights, kernels = layout.header, decoder.weights, decoder.kernels
-    _check(header, decoder)
+    whole = decoder.shard.whole.shapes() if decoder.shard else weights.shapes
+    check_artifact(header, whole, "this pod's base")
     file = ArtifactFile(path, header)
     with beside_steps(kernels.device):
         for module, shapes in header.shapes.items():
@@ -91,7 +90,7 @@ def read_layout(path: Path, decoder: Decoder) -> Layout:
 def _bytes_of(module: str, layout: Layout, decoder: Decoder) -> dict[Piece, int]:
     parts, kernels = layout.header.shapes[module], decoder.kernels
     outputs, inputs = shape = decoder.weights.shapes[module]
-    adapted_rows = adapted_shape(module, shape, layout.header)[0]
+    adapted_rows = layout.header.adapted_shape(module, shape)[0]
     sizes, own = {}, len(layout.own_rows.get(module, ()))
     if own:
         sizes = {Piece.ROW_IDS: 8 * own, Piece.ROWS: kernels.packed_bytes(own, inputs)}
@@ -107,24 +106,3 @@ def _bytes_of(module: str, layout: Layout, decoder: Decoder) -> dict[Piece, int]
     if _AFFINE_PARTS & set(parts):
         sizes |= {Piece.GAIN: 4 * outputs} if module == EMBEDDING else {Piece.AFFINE: 8 * outputs}
     return sizes
-
-
-def _check(header: Header, decoder: Decoder) -> None:
-    """Checks each shape again, since the kernels trust the tables that come from here."""
-    whole = decoder.shard and decoder.shard.whole
-    shapes = whole.linears() | whole.other_weights() if whole else decoder.weights.shapes
-    for module, parts in header.shapes.items():
-        if unknown := set(parts) - artifact.PARTS:
-            raise unsupported(f"{module} has the primitive {min(unknown)}", "Upgrade the pods.")
-        try:
-            if module not in shapes:
-                raise Mismatch(f"{module} is not in")
-            check_shapes(module, parts, adapted_shape(module, shapes[module], header))
-        except Mismatch as difference:
-            raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} this pod's base.") from None
-        if LOW_RANK_A in parts and module not in header.scales:
-            raise invalid(f"the artifact has no scale for {module}.")
-    if (header.vocab_size or 0) > decoder.config.vocab_size:
-        for module in (EMBEDDING, HEAD):
-            if not {REPLACE, ROWS} & set(header.shapes.get(module, ())):
-                raise invalid(f"the artifact has no rows of {module} for its new tokens.")

@@ -22,7 +22,7 @@ from lorafleet_adapters.artifact import (
     ROWS,
     Header,
 )
-from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_adapters.modules import EMBEDDING
 
 SQUARES = "squares"  # a part that stands in for `Change.squares`, which a shard knows only in part
 _BLOCK_ELEMENTS = 1 << 22
@@ -36,18 +36,13 @@ class Base:
     device: torch.device
 
 
-def adapted_shape(module: str, shape: list[int], header: Header) -> list[int]:
-    resized = module in (EMBEDDING, HEAD) and header.vocab_size
-    return [resized or shape[0], *shape[1:]]
-
-
 class Change:
     """For a linear module or the embedding."""
 
     def __init__(
         self, module: str, parts: Mapping[str, Tensor], header: Header, base: Base
     ) -> None:
-        self.size = adapted_shape(module, base.shape, header)[0]
+        self.size = header.adapted_shape(module, base.shape)[0]
         self._parts = parts
         self._base = base
         self._scale = header.scales.get(module, 0.0)

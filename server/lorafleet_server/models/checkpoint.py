@@ -75,7 +75,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._config = config
-        self._shapes = config.linears() | config.other_weights()
+        self._shapes = config.shapes()
         self._biases = set(config.biases())
         self._modules: dict[str, _Module] = {}
         self._split: dict[str, Weights] = {}  # the parts of a fused layer that are yet to be read

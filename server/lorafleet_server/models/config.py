@@ -88,6 +88,10 @@ class ModelConfig:
     def other_weights(self) -> dict[str, list[int]]:
         return {EMBEDDING: [self.vocab_size, self.hidden_size]} | self.norms()
 
+    def shapes(self) -> dict[str, list[int]]:
+        """Of every module's weight."""
+        return self.linears() | self.other_weights()
+
     def rotary_regime(self, prompt_tokens: int, tokens: int) -> str:
         """Cached keys are good only for a sequence in the regime that they were rotated in."""
         return str([kind.rotary.regime(prompt_tokens, tokens) for kind in self.attention.values()])

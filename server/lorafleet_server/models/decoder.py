@@ -70,7 +70,7 @@ class Decoder:
         """All but the last, as one call. A shard cannot, since it sums with the others midway."""
         config, family, layers = self.config, self.config.family, self.weights.layers[:-1]
         split = any(len(product.layers) > 1 for layer in layers for product in layer.values())
-        if self.shard or split or not layers or self.down_factor != 1:
+        if self.shard or split or not layers:
             return None
         norms = (
             (ATTENTION_NORM, family.mlp_norm),

@@ -33,7 +33,7 @@ class Seat:
 
 class BaseWeights:
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self.shapes = config.linears() | config.other_weights()
+        self.shapes = config.shapes()
         self.module_numbers = {name: number for number, name in enumerate(config.linears())}
         self.seats: dict[str, Seat] = {}
         self._kernels = kernels

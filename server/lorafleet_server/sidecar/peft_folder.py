@@ -17,9 +17,8 @@ from safetensors.numpy import save
 
 from lorafleet_adapters import vllm
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, read_header
-from lorafleet_adapters.base import BaseDescription, Mismatch
-from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.shapes import check_shapes
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.shapes import check_artifact
 
 Pairs = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # A, and B times the scale, by module
 
@@ -27,15 +26,9 @@ Pairs = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # A, and B times the sc
 def pairs_in(artifact: Path, base: BaseDescription) -> Pairs:
     """Refuses an artifact that was validated for another pool, since vLLM would take it."""
     assert base.vllm
-    header, weights = read_header(artifact), base.linears | base.other_weights
+    header = read_header(artifact)
     vllm.check_parts(header.shapes)
-    try:
-        for module, parts in header.shapes.items():
-            if module not in weights:
-                raise Mismatch(f"this adapter changes {module}, which is not in")
-            check_shapes(module, parts, weights[module])
-    except Mismatch as difference:
-        raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base.name}.") from None
+    check_artifact(header, base.shapes(), base.name)
     ranks = {module: parts[LOW_RANK_A][0] for module, parts in header.shapes.items()}
     vllm.check_limits(ranks, header.text, base.vllm)
     with safe_open(artifact, "numpy") as file:

@@ -77,9 +77,8 @@ def main(pulse: socket.socket, links: Lanes[Connection]) -> None:
         os._exit(1)
 
     def lost(fault: Fault) -> None:
-        if (
-            not fault.has_exited and os.getppid() == leader
-        ):  # the pod notices only the leader's exit
+        # The pod notices only the leader's exit.
+        if not fault.has_exited and os.getppid() == leader:
             log.error("Stopping: %s.", fault.what)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(leader, signal.SIGKILL)
