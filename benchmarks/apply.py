@@ -1,6 +1,7 @@
 """The time from `kubectl apply` to a new adapter's first token, on a real API server."""
 
 import contextlib
+import io
 import statistics
 import sys
 import tempfile
@@ -27,8 +28,19 @@ def seconds_to_first_token(kubectl, router, name):
     return time.perf_counter() - start, applied - start
 
 
+@contextlib.contextmanager
+def quiet_unless_it_fails():
+    """The control plane prints its logs as it stops."""
+    try:
+        with contextlib.redirect_stdout(logs := io.StringIO()):
+            yield
+    except Exception:
+        print(logs.getvalue())
+        raise
+
+
 def main():
-    with contextlib.ExitStack() as stack:
+    with quiet_unless_it_fails(), contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         ranks = dict.fromkeys(workload.NAMES[: TRIALS + 1], workload.RANK)
         config = AutoConfig.from_pretrained(workload.MODEL)
