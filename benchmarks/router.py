@@ -18,7 +18,7 @@ import psutil
 import uvloop
 from aiohttp import web as aioweb
 
-from lorafleet_fleet import logs, web
+from lorafleet_fleet import lifecycle, logs
 from lorafleet_fleet.admin.messages import Activity, Base, Inventory, Usage
 from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.door import DoorSettings
@@ -99,8 +99,8 @@ async def measure(pod_url, router_url, process):
 
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (8 * STREAMS,) * 2)
-    listeners = [web.bind("127.0.0.1", 0) for _ in range(2)]
-    pod_url, router_url = (web.url_of(*listener.getsockname()) for listener in listeners)
+    listeners = [lifecycle.bind("127.0.0.1", 0) for _ in range(2)]
+    pod_url, router_url = (lifecycle.url_of(*listener.getsockname()) for listener in listeners)
     for listener in listeners:
         listener.listen()
     with tempfile.TemporaryDirectory() as folder:

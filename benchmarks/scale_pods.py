@@ -11,7 +11,7 @@ from fastapi import Request
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.store import Store
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle, web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.messages import Usage
 from lorafleet_fleet.admin.token import AdminToken
@@ -65,7 +65,7 @@ async def main(folder, count):
     async with contextlib.AsyncExitStack() as stack:
         admin = await stack.enter_async_context(admin_client(AdminToken(None, "127.0.0.1")))
         apps = [pod(folder / str(number), admin) for number in range(count)]
-        servers = [web.serving(app, web.bind("127.0.0.1", 0)) for app in apps]
+        servers = [lifecycle.serving(app, lifecycle.bind("127.0.0.1", 0)) for app in apps]
         urls = [await stack.enter_async_context(server) for server in servers]
         (folder / "new").write_text(json.dumps(urls))
         (folder / "new").replace(folder / "urls")

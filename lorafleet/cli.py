@@ -137,8 +137,8 @@ def operator(
     """Run the Kubernetes operator."""
     if admin_token_file and admin_token_secret:
         raise typer.BadParameter("give --admin-token-file or --admin-token-secret, not both")
+    from lorafleet_fleet.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
-    from lorafleet_fleet.web import bind
     from lorafleet_operator import handlers
     from lorafleet_operator.app import OperatorSettings
 
@@ -173,8 +173,8 @@ def router(
     """Run the endpoint that a cluster's clients use."""
     from lorafleet_fleet.door import DoorSettings
     from lorafleet_fleet.kube import KubeCluster
+    from lorafleet_fleet.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
-    from lorafleet_fleet.web import bind
     from lorafleet_router.app import route
 
     def start() -> Awaitable[None]:

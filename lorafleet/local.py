@@ -13,7 +13,7 @@ from prometheus_client.core import Metric
 from lorafleet.announce import announced
 from lorafleet.gather import gathered
 from lorafleet.supervisor import Supervisor
-from lorafleet_fleet import logs, web
+from lorafleet_fleet import lifecycle, logs
 from lorafleet_fleet.cluster import Member
 from lorafleet_fleet.door import DoorSettings
 from lorafleet_fleet.folder import FolderCluster
@@ -30,10 +30,10 @@ async def up(
     folder: Path, model: str, host: str, port: int, replicas: int, dtype: str, door: DoorSettings
 ) -> None:
     with contextlib.ExitStack() as stack:
-        public = stack.enter_context(web.bind(host, port))
-        private = stack.enter_context(web.bind("127.0.0.1", 0))
+        public = stack.enter_context(lifecycle.bind(host, port))
+        private = stack.enter_context(lifecycle.bind("127.0.0.1", 0))
         address, port = public.getsockname()[:2]
-        url = web.url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
+        url = lifecycle.url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
         token_file = stack.enter_context(announced(url))
         cluster = FolderCluster(folder)
         cluster.scan()
@@ -51,15 +51,15 @@ async def up(
 
         async def metrics() -> Iterable[Metric]:
             urls = {pod.name: pod.url for pod in cluster.members.values() if pod.pool}
-            return await gathered(urls | {"operator": web.url_of(*private.getsockname())})
+            return await gathered(urls | {"operator": lifecycle.url_of(*private.getsockname())})
 
         async def reconcile() -> None:
             await pods.started.wait()  # or every adapter would begin with a warning of NoPods
-            await web.first_to_end(
+            await lifecycle.first_to_end(
                 operate(cluster, private, settings), _greet(cluster, url, model, door)
             )
 
-        await web.first_to_end(
+        await lifecycle.first_to_end(
             cluster.watch(),
             pods.run(),
             route(cluster, public, token_file, door, metrics),

@@ -11,7 +11,7 @@ from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.location import shown, trusted_source
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet.web import StartupError
+from lorafleet_fleet.lifecycle import StartupError
 from lorafleet_server.description import describe
 from lorafleet_server.merge import merge
 from lorafleet_server.models.config import ModelError

@@ -9,7 +9,7 @@ import tempfile
 from asyncio.subprocess import Process
 from pathlib import Path
 
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle
 from lorafleet_fleet.cluster import Cluster, Member
 from lorafleet_server.engine.settings import usable_cores
 
@@ -34,19 +34,19 @@ class Supervisor:
         ]
 
     async def run(self) -> None:
-        await web.first_to_end(*map(self._keep_running, self._names))
+        await lifecycle.first_to_end(*map(self._keep_running, self._names))
 
     async def _keep_running(self, name: str) -> None:
         log.info("Starting %s. The first run downloads its model.", name)
         while True:
             status = await self._run_once(name)
             if not self.started.is_set():
-                raise web.StartupError(f"{name} did not start. Its own message is above.")
+                raise lifecycle.StartupError(f"{name} did not start. Its own message is above.")
             log.warning("%s ended with status %d, and is starting again.", name, status)
             await asyncio.sleep(1)
 
     async def _run_once(self, name: str) -> int:
-        with web.bind(_HOST, 0) as probe:
+        with lifecycle.bind(_HOST, 0) as probe:
             port = probe.getsockname()[1]
         with tempfile.TemporaryDirectory(dir=self._state, ignore_cleanup_errors=True) as scratch:
             process = await asyncio.create_subprocess_exec(
@@ -57,7 +57,7 @@ class Supervisor:
             try:
                 if await _listens(process, port):
                     self._cluster.members[name] = Member(
-                        name, web.url_of(_HOST, port), "default", ""
+                        name, lifecycle.url_of(_HOST, port), "default", ""
                     )
                     if all(pod in self._cluster.members for pod in self._names):
                         self.started.set()

@@ -29,7 +29,7 @@ class Bucket:
 
     async def upload(self, digest: str, store: Store) -> None:
         key = self._key(digest)
-        if not await asyncio.to_thread(_holds, store, digest):  # else it could replace a good copy
+        if not await asyncio.to_thread(store.holds, digest):  # else it could replace a good copy
             message = f"there is no intact copy of {digest} to upload to {self._place}."
             raise Refusal(Reason.LOAD_FAILED, message, retry=True)
         async with self._client() as client:
@@ -67,10 +67,3 @@ class Bucket:
         except OSError as error:
             message = f"an artifact could not be copied to or from {self._place}: {error.strerror}."
             raise Refusal(Reason.LOAD_FAILED, message, retry=True) from None
-
-
-def _holds(store: Store, digest: str) -> bool:
-    try:
-        return store.holds(digest)
-    except OSError:
-        return False

@@ -21,7 +21,7 @@ def is_intact(path: Path, digest: str) -> bool:
     """Reads the whole file, since a disk can damage it."""
     try:
         return digest_of(path) == digest
-    except FileNotFoundError:
+    except OSError:
         return False
 
 

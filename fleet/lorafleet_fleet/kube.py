@@ -7,7 +7,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +17,10 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import resource
 from lorafleet_fleet.cluster import Cluster, secret_keys
+from lorafleet_fleet.lifecycle import StartupError
 from lorafleet_fleet.mirror import Body, Mirror, parse_adapter, parse_member, version_of
-from lorafleet_fleet.resource import LoraAdapter, Status
+from lorafleet_fleet.resource import LoraAdapter, Status, timestamp
 from lorafleet_fleet.tenants import Tenancy, Tenant
-from lorafleet_fleet.web import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ class KubeCluster(Cluster):
         return True
 
     async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = timestamp()
         subject = {"apiVersion": resource.API_VERSION, "kind": resource.KIND, "uid": adapter.uid}
         event = {
             "metadata": {"generateName": f"{adapter.name}-"},

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from lorafleet_fleet import resource
 from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.lifecycle import url_of
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
-from lorafleet_fleet.web import url_of
 
 log = logging.getLogger(__name__)
 

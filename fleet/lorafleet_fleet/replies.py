@@ -13,10 +13,12 @@ from lorafleet_fleet.admin.messages import Base
 from lorafleet_fleet.web import ApiError
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 DIGEST_HEADER = "X-Lorafleet-Digest"
 POD_HEADER = "X-Lorafleet-Pod"
 BASE_DIGEST = "base"  # stands for no adapter in DIGEST_HEADER
+DONE = b"data: [DONE]\n\n"
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -46,6 +47,11 @@ _SAME_PLACE_MESSAGE = "a canary from the same place as spec.source needs spec.di
 _QUESTION_MESSAGE = "a check has either a prompt or messages"
 
 
+def timestamp() -> str:
+    """Now, as Kubernetes writes a time."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def _cel(rule: str, message: str) -> dict[str, Any]:
     return {"x-kubernetes-validations": [{"rule": rule, "message": message}]}
 
@@ -56,7 +62,7 @@ def _differ(field: str) -> str:
     return f"(has({ours}) && has({theirs}) ? {ours} != {theirs} : has({ours}) != has({theirs}))"
 
 
-class _Model(BaseModel):
+class Model(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
         validate_by_name=True,
@@ -66,14 +72,14 @@ class _Model(BaseModel):
     )
 
 
-class SecretRef(_Model):
+class SecretRef(Model):
     """A Secret in the same namespace."""
 
     name: str = Field(max_length=253, pattern="^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")
     """The Secret's name."""
 
 
-class SourceSpec(_Model):
+class SourceSpec(Model):
     """Where the adapter's files are."""
 
     model_config = ConfigDict(
@@ -152,7 +158,7 @@ class SourceSpec(_Model):
         return self
 
 
-class Message(_Model):
+class Message(Model):
     """One turn of a chat."""
 
     role: Literal["system", "user", "assistant"]
@@ -161,7 +167,7 @@ class Message(_Model):
     """The text."""
 
 
-class Check(_Model):
+class Check(Model):
     """A question, and what its greedy answer must hold."""
 
     model_config = ConfigDict(
@@ -184,7 +190,7 @@ class Check(_Model):
         return self
 
 
-class CanarySpec(_Model):
+class CanarySpec(Model):
     """A second version, which gets a share of the requests."""
 
     source: SourceSpec
@@ -192,7 +198,7 @@ class CanarySpec(_Model):
     """Its share. Requests with the same `user` all go the same way."""
 
 
-class Spec(_Model):
+class Spec(Model):
     """What to serve, and where."""
 
     model_config = ConfigDict(
@@ -249,7 +255,7 @@ class Spec(_Model):
         return max(1, min(self.replicas, pods))
 
 
-class Condition(_Model):
+class Condition(Model):
     """Ready and Available are always present; Reconciling and Stalled only while true."""
 
     type: str
@@ -266,7 +272,7 @@ class Condition(_Model):
     """When the condition's status last changed."""
 
 
-class PastVersion(_Model):
+class PastVersion(Model):
     """A version that has been served."""
 
     digest: str
@@ -298,7 +304,7 @@ class CanaryStatus(PastVersion):
     """Whether engine errors have ended it. It stays so until its source or the base changes."""
 
 
-class Status(_Model):
+class Status(Model):
     """What is being served. After a failed update, that is still the last good version."""
 
     observed_generation: int = -1

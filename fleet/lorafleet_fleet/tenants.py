@@ -4,21 +4,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field, field_validator
+
+from lorafleet_fleet.resource import Model
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel, validate_by_name=True, frozen=True, extra="forbid"
-    )
-
-
-class Quota(_Model):
+class Quota(Model):
     """None is no limit."""
 
     adapters: int | None = Field(default=None, ge=0)
-    bytes: int | None = Field(default=None, ge=0)  # of the artifacts that it serves, once each
+    bytes: int | None = Field(default=None, ge=0)  # of the artifacts that each object serves
     concurrent_requests: int | None = Field(default=None, ge=1)
 
     @field_validator("*", mode="before")
@@ -38,7 +33,7 @@ class Quota(_Model):
         return int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))
 
 
-class Tenant(_Model):
+class Tenant(Model):
     bare_names: bool = False  # or else its adapters are served as `namespace/name`
     operator_identity: bool = False  # the default Secret, the environment, the workload's identity
     volumes: bool = False  # file:// and ./ sources

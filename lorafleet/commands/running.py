@@ -1,5 +1,6 @@
 """Runs a command's coroutine, with logs and signals set up."""
 
+import gc
 import logging
 import sys
 from collections.abc import Awaitable, Callable
@@ -12,9 +13,10 @@ def run(start: Callable[[], Awaitable[None]], log_format: str = "text") -> None:
 
     from lorafleet_adapters import limits
     from lorafleet_fleet import logs, request_limits
-    from lorafleet_fleet.web import StartupError, until_signalled
+    from lorafleet_fleet.lifecycle import StartupError, until_signalled
 
     logs.configure(log_format)
+    gc.set_threshold(20_000)  # or a list of objects sets off collections over the whole fleet
 
     async def main() -> None:
         try:

@@ -13,7 +13,7 @@ from lorafleet.status.reach import Router
 from lorafleet_adapters.refusal import printable
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet.admin.overview import Overview
-from lorafleet_fleet.web import StartupError
+from lorafleet_fleet.lifecycle import StartupError
 
 _WATCH_SECONDS = 1.0
 

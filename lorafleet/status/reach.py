@@ -12,9 +12,9 @@ import urllib3
 from lorafleet.announce import running_ups
 from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
 from lorafleet_fleet.kube import log_in
+from lorafleet_fleet.lifecycle import StartupError
 from lorafleet_fleet.mirror import parse_member, port_of
 from lorafleet_fleet.resource import ROUTER_LABEL
-from lorafleet_fleet.web import StartupError
 
 PATH = "/admin/overview"
 _SECONDS = 20

@@ -13,7 +13,7 @@ from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle, web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
 from lorafleet_fleet.admin.token import AdminToken
@@ -47,7 +47,7 @@ async def operate(
     address = listener.getsockname()[0]
     if address in ("0.0.0.0", "::") and not settings.advertise_url:
         message = f"pods cannot reach the operator at {address}. Give its --advertise-url."
-        raise web.StartupError(message)
+        raise lifecycle.StartupError(message)
     token = AdminToken(settings.admin_token_file, address)
     async with contextlib.AsyncExitStack() as stack:
         in_bucket = "://" in (settings.store or "")
@@ -71,7 +71,7 @@ async def operate(
         secrets = Secrets(cluster, settings.default_secret, agenda)
         with _store_faults():
             bucket = Bucket(settings.store or "", secrets.defaults) if in_bucket else None
-        url = await stack.enter_async_context(web.serving(app, listener))
+        url = await stack.enter_async_context(lifecycle.serving(app, listener))
         url = (settings.advertise_url or url).rstrip("/")
 
         async def act() -> None:
@@ -106,4 +106,4 @@ def _store_faults() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
-        raise web.StartupError(f"cannot use that --store: {error}") from error
+        raise lifecycle.StartupError(f"cannot use that --store: {error}") from error

@@ -17,12 +17,19 @@ import kopf
 
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet.kube import KubeCluster
+from lorafleet_fleet.lifecycle import first_to_end, url_of
 from lorafleet_fleet.resource import GROUP, PLURAL, VERSION
 from lorafleet_fleet.tenants import Tenant
-from lorafleet_fleet.web import first_to_end, url_of
 from lorafleet_operator.app import OperatorSettings, operate
 from lorafleet_operator.lease import Lease
 from lorafleet_operator.token import SecretToken
+
+
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """`on.event` needs no diff, and kopf would copy each object to make one."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
 
 
 async def run(
@@ -66,6 +73,9 @@ async def _run(cluster: KubeCluster, listener: socket.socket, settings: Operator
         options.scanning.disabled = True  # so that a Role in one namespace is enough
         options.watching.server_timeout = 60
         options.watching.client_timeout = 90
+        options.watching.chunk_size = 250
+        options.queueing.idle_timeout = 0.1  # or each object's task holds its body for seconds
+        options.persistence.diffbase_storage = _NoDiffs()
         kopf.run(
             registry=registry,
             settings=options,

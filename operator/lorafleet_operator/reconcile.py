@@ -6,7 +6,6 @@ end of each is one more change.
 
 import asyncio
 from collections.abc import Collection, Iterable, Sequence
-from datetime import UTC, datetime
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
@@ -15,6 +14,7 @@ from lorafleet_fleet.admin.messages import Inventory, Names, Route
 from lorafleet_fleet.cluster import Cluster, Member
 from lorafleet_fleet.index import Index
 from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import timestamp
 from lorafleet_operator import metrics
 from lorafleet_operator.agenda import Agenda, Batch
 from lorafleet_operator.mover import Mover
@@ -97,7 +97,7 @@ class Reconciler:
             self._targets.unchecked,
             register.routed_since,
         )
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = timestamp()
         for uid, (target, *canary) in targets.items():
             status = next_status(adapters[uid], target, world, now, *canary)
             self._publisher.publish(adapters[uid], status)

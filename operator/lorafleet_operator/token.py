@@ -12,7 +12,7 @@ from kubernetes.client import ApiException
 
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet.kube import cause_of
-from lorafleet_fleet.web import StartupError
+from lorafleet_fleet.lifecycle import StartupError
 
 log = logging.getLogger(__name__)
 

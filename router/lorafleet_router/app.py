@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from lorafleet_fleet import logs, pools, web
+from lorafleet_fleet import lifecycle, logs, pools, web
 from lorafleet_fleet.admin.client import AdminClient, admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_report
 from lorafleet_fleet.admin.token import AdminToken
@@ -70,8 +70,7 @@ def create_app(
             to = directory.table.get(asked.model)
             # A base is nobody's, so its requests count against the namespaces of their key.
             payers = [to.namespace] if to and to.namespace is not None else asked.namespaces or ()
-            if refusal := quotas.take(scope, payers):
-                return refusal
+            quotas.take(scope, payers)
             return await while_connected(request.receive, proxy.forward(asked))
         except web.ApiError as error:
             if error.status >= 500:
@@ -109,11 +108,13 @@ async def route(
     """Runs until it is cancelled."""
     async with admin_client(AdminToken(token_file, listener.getsockname()[0])) as admin:
         directory = Directory(cluster, admin)
-        following = asyncio.create_task(web.first_to_end(directory.run(), directory.balancer.run()))
+        following = asyncio.create_task(
+            lifecycle.first_to_end(directory.run(), directory.balancer.run())
+        )
         app = create_app(cluster, directory, admin, more_metrics)
         app.add_middleware(Door, door, admin.token, cluster.tenancy.namespaces)
         try:
-            async with web.serving(app, listener):
+            async with lifecycle.serving(app, listener):
                 try:
                     await asyncio.shield(following)  # requests that are draining still need it
                 finally:

@@ -13,9 +13,10 @@ from lorafleet_fleet.admin.messages import Inventory, Names, Route, Split
 from lorafleet_fleet.admin.routes import unseen
 from lorafleet_fleet.changes import Changes, Tracked
 from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.lifecycle import first_to_end
 from lorafleet_fleet.replies import BASE_DIGEST
 from lorafleet_fleet.resource import CANARY_ERRORS
-from lorafleet_fleet.web import ApiError, first_to_end
+from lorafleet_fleet.web import ApiError
 from lorafleet_router.ask import Ask
 from lorafleet_router.balancer import Balancer
 from lorafleet_router.ledger import Ledger

@@ -5,12 +5,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 import prometheus_client as prometheus
 
 from lorafleet_fleet.admin.overview import LastError
 from lorafleet_fleet.metrics import SECONDS, Expiry
+from lorafleet_fleet.resource import timestamp
 from lorafleet_router.table import Destination
 
 OK, REFUSED, CANCELLED = "ok", "refused", "cancelled"
@@ -67,7 +67,7 @@ class Ledger:
                 )
                 self._whole.labels(name, to.digest).observe(now - entry.begun)
             if entry.outcome in (ENGINE_ERROR, FAILED, POD_LOST):
-                when = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+                when = timestamp()
                 self.last_errors[name] = LastError(
                     time=when, reason=entry.outcome, message=f"{pod}: {entry.message}"
                 )

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection
 
-from fastapi import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorafleet_fleet.tenants import Tenancy
@@ -17,8 +16,8 @@ class Quotas:
         self._tenancy = tenancy
         self._running: Counter[str] = Counter()
 
-    def take(self, scope: Scope, namespaces: Collection[str]) -> Response | None:
-        """Counts the request against each of them, or else gives its refusal."""
+    def take(self, scope: Scope, namespaces: Collection[str]) -> None:
+        """Counts the request against each of them, or refuses it."""
         for namespace in sorted(namespaces):
             most = self._tenancy.of(namespace).quota.concurrent_requests
             if most is not None and self._running[namespace] >= most:
@@ -26,12 +25,9 @@ class Quotas:
                     f"The namespace {namespace} is at its quota of {most} concurrent requests. "
                     "Try again when one has ended."
                 )
-                refusal = ApiError(429, "QuotaExceeded", message).response()
-                refusal.headers["Retry-After"] = "1"
-                return refusal
+                raise ApiError(429, "QuotaExceeded", message)
         self._running.update(namespaces)
         scope[_TAKEN].extend(namespaces)
-        return None
 
     def releasing(self, app: ASGIApp) -> ASGIApp:
         """Middleware, since a stream outlives its handler, and no way out gets past this."""

@@ -16,7 +16,7 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.temporary import temporary_folder
 from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet import logs, web
+from lorafleet_fleet import lifecycle, logs, web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.door import Door, DoorSettings
@@ -67,7 +67,7 @@ class PodSettings:
 
 async def run(settings: PodSettings) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(web.bind(settings.host, settings.port))
+        listener = stack.enter_context(lifecycle.bind(settings.host, settings.port))
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
         engine = await stack.enter_async_context(engine_process())
         tokenizer, base = await _load_base(settings, engine)
@@ -117,7 +117,7 @@ async def run(settings: PodSettings) -> None:
             return {"status": "ok"}  # it listens only once its base is loaded
 
         await serve_while(listening, app, listener, holdings, settings.handover_seconds)
-        raise web.StartupError("the engine's process has stopped, so this pod cannot answer.")
+        raise lifecycle.StartupError("the engine's process has stopped, so this pod cannot answer.")
 
 
 async def _load_base(
@@ -134,7 +134,7 @@ async def _load_base(
             engine.start(wire.Start(model.config, model.folder, settings.engine)),
         )
     except ModelError as error:
-        raise web.StartupError(f"cannot serve {settings.model}: {error}") from error
+        raise lifecycle.StartupError(f"cannot serve {settings.model}: {error}") from error
     for field, idle in _UNUSED_DEFAULTS.items():
         if (value := tokenizer.defaults.get(field)) not in (None, idle):
             log.warning("The model's default %s of %r is NOT applied.", field, value)
@@ -167,7 +167,7 @@ def _chat_template(given: str | None) -> str | None:
     try:
         return read_text(Path(given))
     except (OSError, Refusal) as error:
-        raise web.StartupError(
+        raise lifecycle.StartupError(
             f"--chat-template is no template or readable file: {error}"
         ) from error
 

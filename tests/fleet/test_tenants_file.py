@@ -1,8 +1,8 @@
 import pytest
 
+from lorafleet_fleet.lifecycle import StartupError
 from lorafleet_fleet.tenants import Quota, Tenant
 from lorafleet_fleet.tenants_file import read_tenants
-from lorafleet_fleet.web import StartupError
 
 SAVED = """\
 team-a:

@@ -1,7 +1,7 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle, web
 from lorafleet_fleet.admin.routes import admin_router
 from lorafleet_fleet.admin.token import AdminToken
 
@@ -45,5 +45,5 @@ def test_a_line_that_is_no_token_is_named_once_and_the_last_tokens_hold(tmp_path
 
 def test_an_empty_token_file_stops_the_start(tmp_path):
     (tmp_path / "token").write_text("\n")
-    with pytest.raises(web.StartupError, match="one token"):
+    with pytest.raises(lifecycle.StartupError, match="one token"):
         AdminToken(tmp_path / "token", "0.0.0.0")

@@ -11,7 +11,7 @@ import openai
 import uvicorn
 
 from lorafleet_adapters.artifact import Text
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle, web
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.openai_routes import openai_routes
 from lorafleet_server.engine.request import EngineError, Limits, Output, Token
@@ -116,9 +116,9 @@ def acting(base):
     actor, app = Actor(base), web.create_app("actor")
     app.include_router(openai_routes(Generator(actor, actor, actor, actor), "pod", {}))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-    with web.bind("127.0.0.1", 0) as listener:
+    with lifecycle.bind("127.0.0.1", 0) as listener:
         listener.listen()
-        url = f"{web.url_of(*listener.getsockname())}/v1"
+        url = f"{lifecycle.url_of(*listener.getsockname())}/v1"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         options = {"max_retries": 0, "timeout": 60, "_strict_response_validation": True}

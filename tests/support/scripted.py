@@ -9,7 +9,7 @@ from dataclasses import replace
 import httpx
 from aiohttp import web as aioweb
 
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle
 from lorafleet_fleet.admin.messages import Activity, Usage
 from lorafleet_fleet.door import DoorSettings
 from lorafleet_fleet.folder import FolderCluster
@@ -74,14 +74,14 @@ async def router(folder, *pods, canary=None, api_keys=()):
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             await aioweb.TCPSite(runner, "127.0.0.1", 0).start()
-            scripted.url = web.url_of(*runner.addresses[0])
+            scripted.url = lifecycle.url_of(*runner.addresses[0])
             cluster.members[number] = replace(pod(number, url=scripted.url), **scripted.member)
-        listener = web.bind("127.0.0.1", 0)
+        listener = lifecycle.bind("127.0.0.1", 0)
         listener.listen()
         task = asyncio.create_task(route(cluster, listener, None, DoorSettings(api_keys=api_keys)))
         stack.push_async_callback(asyncio.wait, [task])
         stack.callback(task.cancel)
-        async with httpx.AsyncClient(base_url=web.url_of(*listener.getsockname())) as client:
+        async with httpx.AsyncClient(base_url=lifecycle.url_of(*listener.getsockname())) as client:
             while not (await client.get("/ready")).is_success:
                 await asyncio.sleep(0.01)
             client.cluster = cluster

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lorafleet import cli, local
 from lorafleet.commands import serve
-from lorafleet_fleet import logs, web
+from lorafleet_fleet import lifecycle, logs
 from lorafleet_operator import metrics
 from lorafleet_server.sidecar import app as sidecar
 from lorafleet_server.sidecar.architecture import describe_any
@@ -48,10 +48,10 @@ def _look_at(names, command, scrape=True):
         yield await _for_ever()
 
     def run(start, *_, **__):
-        asyncio.run(web.first_to_end(start(), seen.wait()))
+        asyncio.run(lifecycle.first_to_end(start(), seen.wait()))
 
     with (
-        mock.patch.object(web, "serving", serving),
+        mock.patch.object(lifecycle, "serving", serving),
         mock.patch.object(cli, "run", run),
         mock.patch.object(serve, "run", run),
         # These would outlast the command.

@@ -4,9 +4,9 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, FailFast
 
 from lorafleet_adapters.base import BaseDescription
 
@@ -109,8 +109,8 @@ class Activity(Report):
 
 
 class PinRequest(BaseModel):
-    names: list[str] = []
-    sources: list[str] = []  # servers to pull the artifact from, in order
+    names: Annotated[list[str], FailFast()] = []
+    sources: Annotated[list[str], FailFast()] = []  # servers to pull the artifact from, in order
 
 
 class Route(BaseModel, frozen=True):

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from lorafleet_fleet.replies import Json
 from lorafleet_server.api.chat_protocol import ChatRequest
-from lorafleet_server.api.formats import Format, Json, finite, prompt_logprobs, spelling
+from lorafleet_server.api.formats import Format, finite, prompt_logprobs, spelling
 from lorafleet_server.api.tool_protocol import FunctionTool
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.reply import ReplyReader, ReplyShape

@@ -5,14 +5,13 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
+from lorafleet_fleet.replies import Json
 from lorafleet_server.api.protocol import CompletionRequest, Generation
 from lorafleet_server.engine.request import Token
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 Spell = Callable[[int], bytes]
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity

@@ -14,8 +14,10 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.replies import (
     BASE_DIGEST,
     DIGEST_HEADER,
+    DONE,
     POD_HEADER,
     EventStream,
+    Json,
     event,
     model_list,
     while_connected,
@@ -23,7 +25,7 @@ from lorafleet_fleet.replies import (
 from lorafleet_fleet.web import ApiError
 from lorafleet_server.api.chat_format import ChatFormat
 from lorafleet_server.api.chat_protocol import ChatRequest
-from lorafleet_server.api.formats import CompletionFormat, Format, Json
+from lorafleet_server.api.formats import CompletionFormat, Format
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.protocol import CompletionRequest, Generation
 from lorafleet_server.api.responses_protocol import ResponsesRequest
@@ -103,4 +105,4 @@ async def _events(pieces: AsyncGenerator[Piece], reply: Format) -> AsyncGenerato
                 yield event(chunk)
     for chunk in reply.last_chunks():
         yield event(chunk)
-    yield b"data: [DONE]\n\n"
+    yield DONE

@@ -3,11 +3,9 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from lorafleet_fleet.replies import Json
 from lorafleet_server.text.cursor import Part
-
-Json = dict[str, Any]
 
 # By the item's type: the prefix of its id, and the name of its deltas' events.
 _ITEMS = {
@@ -17,7 +15,7 @@ _ITEMS = {
 }
 
 
-class ResponseFormat:
+class ResponseEvents:
     """Events share nothing that changes later, so they may be written out at any time."""
 
     def __init__(self, echoed: Json) -> None:

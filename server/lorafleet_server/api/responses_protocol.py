@@ -12,14 +12,13 @@ from pydantic import (
     model_validator,
 )
 
+from lorafleet_fleet.replies import Json
 from lorafleet_fleet.web import ApiError, describe_problem
 from lorafleet_server.api.chat_protocol import ChatRequest, Effort, text_of
 from lorafleet_server.api.constraint_protocol import JsonSchema
 from lorafleet_server.api.protocol import StreamOptions
 from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.api.tool_protocol import Function, Mode, ToolName
-
-Json = dict[str, Any]
 
 _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background", "store")
 # The chat's parameters that go by another name here.

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import AsyncGenerator, Iterable, Iterator
 
-from lorafleet_fleet.replies import event
+from lorafleet_fleet.replies import DONE, Json, event
 from lorafleet_fleet.web import ApiError
-from lorafleet_server.api.formats import Json, Usage
-from lorafleet_server.api.responses_format import ResponseFormat
+from lorafleet_server.api.formats import Usage
+from lorafleet_server.api.responses_format import ResponseEvents
 from lorafleet_server.api.responses_protocol import ResponsesRequest, in_our_words
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.reply import ReplyReader
@@ -16,7 +16,7 @@ from lorafleet_server.text.tokenizer import Tokenizer
 class ResponseReply:
     def __init__(self, body: ResponsesRequest) -> None:
         self._chat = body.as_chat()
-        self._format = ResponseFormat(body.echoed(self._chat))
+        self._format = ResponseEvents(body.echoed(self._chat))
         self._usage = Usage()
 
     def job(self, tokenizer: Tokenizer) -> Job:
@@ -37,7 +37,7 @@ class ResponseReply:
         try:
             async with contextlib.aclosing(pieces):
                 async for piece in pieces:
-                    ending = b"data: [DONE]\n\n" if piece.finish_reason else b""
+                    ending = DONE if piece.finish_reason else b""
                     if data := _written(self._events(piece)) + ending:
                         yield data
         except ApiError as error:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from fastapi import FastAPI
 
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle
 from lorafleet_server.api.holdings import Holdings
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ async def serve_while(
     holdings: Holdings,
     handover_seconds: float,
 ) -> None:
-    async with web.serving(app, listener) as url:
+    async with lifecycle.serving(app, listener) as url:
         log.info("Serving %s at %s.", holdings.base.served_name, url)
         try:
             await asyncio.shield(engine)  # requests that are draining still need it

@@ -8,9 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
-from lorafleet_fleet.replies import while_connected
+from lorafleet_fleet.replies import Json, while_connected
 from lorafleet_server.api.chat_protocol import Conversation
-from lorafleet_server.api.formats import Json, spelling
+from lorafleet_server.api.formats import spelling
 from lorafleet_server.api.generation import Generator
 from lorafleet_server.api.strict import Many, Strict
 from lorafleet_server.engine.request import InvalidRequest

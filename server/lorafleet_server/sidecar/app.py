@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_fleet import web
+from lorafleet_fleet import lifecycle, web
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.door import Door, DoorSettings
@@ -35,7 +35,7 @@ class SidecarSettings:
 
 async def run(settings: SidecarSettings) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(web.bind(settings.host, settings.port))
+        listener = stack.enter_context(lifecycle.bind(settings.host, settings.port))
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
         vllm = VllmClient(settings.vllm_url)
         stack.push_async_callback(vllm.hang_up)
@@ -45,7 +45,9 @@ async def run(settings: SidecarSettings) -> None:
             loader = VllmLoader(vllm, folder, base)
             await loader.begin()
         except (Gone, Rejected, OSError) as error:
-            raise web.StartupError(f"cannot give vLLM an adapter in {folder}: {error}") from error
+            raise lifecycle.StartupError(
+                f"cannot give vLLM an adapter in {folder}: {error}"
+            ) from error
 
         store = stack.enter_context(temporary_folder("lorafleet-pod-"))
         peers = await stack.enter_async_context(admin_client(token))

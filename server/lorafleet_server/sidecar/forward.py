@@ -13,6 +13,7 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.replies import (
     BASE_DIGEST,
     DIGEST_HEADER,
+    DONE,
     POD_HEADER,
     EventStream,
     event,
@@ -163,7 +164,7 @@ class Forwarder:
                     for text in (e[len(_DATA) :] for e in events if e.startswith(_DATA)):
                         if text == b"[DONE]":
                             await reply.read()  # so that the connection can be used again
-                            yield b"data: [DONE]\n\n"
+                            yield DONE
                             return
                         if "error" in (chunk := json.loads(text)):
                             raise await self._vllm.fault(500, text.decode())

@@ -20,7 +20,7 @@ import numpy as np
 
 from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.modules import kind
-from lorafleet_fleet.web import StartupError
+from lorafleet_fleet.lifecycle import StartupError
 from lorafleet_server.sidecar import peft_folder
 from lorafleet_server.sidecar.client import Rejected, VllmClient
 from lorafleet_server.sidecar.peft_folder import Pairs

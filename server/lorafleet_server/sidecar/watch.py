@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.web import StartupError, first_to_end
+from lorafleet_fleet.lifecycle import StartupError, first_to_end
 from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.loader import VllmLoader
