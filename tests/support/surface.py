@@ -15,7 +15,7 @@ from lorafleet.commands import vllm_flags
 from lorafleet.python.arguments import Options
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet import replies, resource
+from lorafleet_fleet import replies, request_limits, resource
 from lorafleet_fleet.admin.overview import Overview
 from support.control_plane import CHART, ROOT
 
@@ -99,8 +99,9 @@ def _commands():
         yield f"serve {flag}", f"accepted {vllm_flags._ONLY.get(flag, '')}".strip()
     for short, flag in vllm_flags._SPELLINGS.items():
         yield f"serve {short}", f"as {flag}"
-    for name, default in dataclasses.asdict(limits.Limits()).items():
-        yield f"${limits.VARIABLE} {limits._spelled(name)}", f"default {default}"
+    for module in (limits, request_limits):
+        for limit in dataclasses.fields(module.current()):
+            yield f"${module.VARIABLE} {limits.spelled(limit.name)}", f"default {limit.default}"
 
 
 def _routes(servers):
