@@ -1,4 +1,4 @@
-"""The processes that validate. One costs a second to start, so quick jobs share one."""
+"""The processes that validate. One costs a second to start, so quick jobs share a few."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 
 MOST = 8
+_PROMPT = 2  # that start with no wait, or each reply's way through a busy loop would set the pace
 _SLOW_SECONDS = 0.4  # another starts once every job has taken this long for each worker
 _START_SECONDS = 2.0
 _IDLE_SECONDS = 30.0  # after which all but one end
@@ -58,7 +59,7 @@ class Workers:
             self._idle = [worker for worker in self._idle if worker.returncode is None]
             if self._idle:
                 return self._idle.pop()
-            all_slow_at = max(self._slow_at.values(), default=0)
+            all_slow_at = max(self._slow_at.values()) if len(self._slow_at) >= _PROMPT else 0
             may_grow = len(self._slow_at) < MOST
             if may_grow and all_slow_at <= asyncio.get_running_loop().time():
                 return None

@@ -27,6 +27,10 @@ class Pace:
         finally:
             del self._begun[job]
 
+    @property
+    def is_busy(self) -> bool:
+        return self.room() < _AT_ONCE // 2
+
     def room(self) -> int:
         since = asyncio.get_running_loop().time() - _SLOW_SECONDS
         latest = itertools.islice(reversed(self._begun.values()), _AT_ONCE)

@@ -122,7 +122,7 @@ class Mover:
                 self._uneven.add(name)
         crowded_out.difference_update(claims)
         moves: list[Move] = []
-        if pool:
+        if pool and claims:
             begun = self._begun_in(name)
             self._notice_room(name, free_bytes(pool.pods, begun))
             items = [wanted.get(digest) or Wanted(digest, 0, 0) for digest in claims]

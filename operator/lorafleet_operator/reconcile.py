@@ -27,7 +27,7 @@ from lorafleet_operator.targets import Targets
 from lorafleet_operator.version import Target
 from lorafleet_operator.world import World
 
-_GATHER_SECONDS = 0.005  # between passes, so that changes share one
+_GATHER_SECONDS = (0.005, 0.025)  # between passes, so that changes share one: if idle, if busy
 _BACKLOG_SECONDS = 0.25  # between looks for room, which a job also makes by growing old
 
 
@@ -66,7 +66,7 @@ class Reconciler:
                 if informed:
                     with metrics.passes.time():
                         self._reconcile()
-                await asyncio.sleep(_GATHER_SECONDS)
+                await asyncio.sleep(_GATHER_SECONDS[self._agenda.pace.is_busy])
                 if not (informed and self._agenda.has_backlog):
                     await cluster.changes.wait(seen)
                 elif not self._agenda.pace.room():

@@ -30,11 +30,11 @@ def run(play, monkeypatch, slow_seconds):
     return asyncio.run(main())
 
 
-def test_a_burst_of_quick_jobs_shares_one_worker(monkeypatch):
+def test_a_burst_of_quick_jobs_shares_two_workers(monkeypatch):
     async def play(pool):
         return await asyncio.gather(*(pool.ask({"seconds": 0}) for _ in range(50)))
 
-    assert len({reply["pid"] for reply in run(play, monkeypatch, slow_seconds=30)}) == 1
+    assert len({reply["pid"] for reply in run(play, monkeypatch, slow_seconds=30)}) == 2
 
 
 def test_slow_jobs_do_not_hold_up_a_quick_one(monkeypatch):
