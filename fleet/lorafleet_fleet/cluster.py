@@ -33,6 +33,7 @@ class Cluster(ABC):
         self.adapters: Tracked[LoraAdapter] = Tracked(self.changes)  # by UID
         self.members: Tracked[Member] = Tracked(self.changes)  # by UID
         self.listed = False  # whether both have been listed whole, so that absence means something
+        self.unread: set[str] = set()  # tenants that are left out of that, and may soon be back
 
     @abstractmethod
     async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:

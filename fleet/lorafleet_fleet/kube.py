@@ -29,6 +29,7 @@ _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 60
 _WATCHES_TO_A_LIST = 10
 _PAGE = 250
+_SHUT_OUT_SECONDS = 600  # after which a tenant that refuses us is taken to have no objects
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -57,6 +58,7 @@ class KubeCluster(Cluster):
             parse = functools.partial(parse_adapter, prefix=self.tenancy.prefix(name))
             self._mirrors[Feed(resource.PLURAL, name)] = Mirror(self.adapters, parse)
         self._unlisted = set(self._mirrors)
+        self._shut_out: dict[Feed, float] = {}  # since when
 
     def on_event(self, plural: str, kind: str | None, body: Body) -> None:
         self._mirrors[Feed(plural, body["metadata"]["namespace"])].apply_event(kind, body)
@@ -233,6 +235,17 @@ class KubeCluster(Cluster):
         asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
     def _has_listed(self, feed: Feed) -> None:
+        self._shut_out.pop(feed, None)
+        self._wait_no_more_for(feed, unread=False)
+
+    def _is_shut_out(self, feed: Feed) -> None:
+        mirror, now = self._mirrors[feed], time.monotonic()
+        if gone := now - self._shut_out.setdefault(feed, now) >= _SHUT_OUT_SECONDS:
+            mirror.clear()
+        self._wait_no_more_for(feed, unread=not (gone or mirror.listed_at))
+
+    def _wait_no_more_for(self, feed: Feed, unread: bool) -> None:
+        (self.unread.add if unread else self.unread.discard)(feed.namespace)
         self._unlisted.discard(feed)
         self.listed = not self._unlisted
         self.changes.notify()
@@ -245,7 +258,7 @@ class KubeCluster(Cluster):
         log.warning("Cannot list or watch %s in %s: %s.%s", *feed, cause, hint)
         if status != 403 or feed.namespace == self.namespace:
             return False
-        self._loop.call_soon_threadsafe(self._has_listed, feed)
+        self._loop.call_soon_threadsafe(self._is_shut_out, feed)
         return True
 
 

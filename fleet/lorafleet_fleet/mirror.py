@@ -49,6 +49,10 @@ class Mirror(Generic[T]):
                 del self._versions[uid]
                 self._items.pop(uid, None)
 
+    def clear(self) -> None:
+        while self._versions:
+            self._items.pop(self._versions.popitem()[0], None)
+
     def _apply(self, body: Body, version: int, deleted: bool) -> None:
         uid = body["metadata"]["uid"]
         if version < self._versions.get(uid, 0) + (not deleted):

@@ -132,6 +132,8 @@ class Mover:
                 route = Route(pool=name, digest=move.digest)
                 if claims[move.digest] or (routed is not None and route not in routed):
                     self._start(move, claims[move.digest], pool)
+            if crowded_out:  # so that room is noticed if one of those fails
+                self._free[name] = free_bytes(pool.pods, self._begun_in(name))
         for digest in claims:
             trouble = None
             if digest in crowded_out:
@@ -232,6 +234,8 @@ class Mover:
             job, pool = jobs[key], pools.get(name := key.move.pod.pool or "")
             if pool is None or key.move.pod not in pool.pods:
                 return False
+            if isinstance(key.move, Unload) and digest not in pool.pods[key.move.pod].pins:
+                return job.running
             current = job.outcome and key == self._attempt(key.move, claims.get(name, []), pool)
             return job.running or bool(current)
 

@@ -1,7 +1,8 @@
 """Each namespace's share of adapters and bytes. What is being served is never taken away."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.resource import LoraAdapter
@@ -43,16 +44,19 @@ class Quotas:
         most = self._tenancy.of(adapter.namespace).quota.bytes
         others = self._bytes[adapter.namespace] - self._charges[adapter.uid][1]
         served, fitted = served_versions(adapter), list[Target]()
-        for number, target in enumerate(targets):
+        for target in targets:
+            size = _need(served, [*fitted, target])
             is_new = isinstance(target, Version) and target.digest not in (v.digest for v in served)
-            # Where a target is missing, the version that is served in its place stays.
-            size = _size([*_kept(fitted, served), target, *served[number + 1 :]])
             if is_new and most is not None and others + size > most and size > _size(served):
                 problem = f"this needs {size:,} bytes, and its quota of {most:,} has too few left"
                 target = self._refuse(adapter, problem)
             fitted.append(target)
-        self._charge(adapter, max(_size(_kept(fitted, served)), _size(served)))
         return fitted
+
+    def settle(self, adapter: LoraAdapter, targets: Sequence[Target]) -> None:
+        """Charges an object for what it serves and for the targets that it is left with."""
+        if adapter.uid in self._charges:
+            self._charge(adapter, _need(served_versions(adapter), targets))
 
     def forget(self, uid: str) -> None:
         if uid in self._charges:
@@ -80,9 +84,10 @@ class Quotas:
             self._agenda.line_up(namespace, uid)
 
 
-def _kept(targets: list[Target], served: list[Version]) -> list[Target]:
-    places = [*served, None, None]
-    return [t if isinstance(t, Version) else v for t, v in zip(targets, places, strict=False)]
+def _need(served: Sequence[Version], targets: Sequence[Target]) -> int:
+    """The most that it may come to serve. Either version may be replaced, or fail to be."""
+    mains, canaries = ([None, *served[n : n + 1], *targets[n : n + 1]] for n in (0, 1))
+    return max(map(_size, itertools.product(mains, canaries)))
 
 
 def _size(targets: Iterable[Target]) -> int:

@@ -48,6 +48,7 @@ class Reconciler:
         self._pools: dict[str, Pool] = {}
         self._views: dict[Member, Names | None] = {}  # each router's
         self._routed: Index[Route] = Index()  # by name, wherever any router leads it
+        self._spared: dict[str, None] = {}
         self._turnover: tuple[int, int] | None = None
         self._read = -1  # the count of changes at which the objects were last read
 
@@ -84,6 +85,7 @@ class Reconciler:
             targets[uid] = self._targets.resolve(adapters[uid], self._pools, register.owners)
             self._supply.secrets.follow(uid, adapters[uid])
             self._consider(register.aim(uid, targets[uid]), batch)
+        self._spare_the_unseen(batch)
         for digest in batch.digests:
             peers = self._mover.peers(digest) if register.users(digest) else None
             self._supply.keeper.note(digest, peers)
@@ -106,21 +108,23 @@ class Reconciler:
         """What this pass looks at. The register is made complete first, so absence counts."""
         adapters, register, agenda = self._cluster.adapters, self._register, self._agenda
         batch, starting = agenda.take_due(), self._read < 0
-        changed = adapters.since(self._read)
+        woken, changed = list(batch.digests), adapters.since(self._read)
         self._read = self._cluster.changes.count
         if starting:
             for adapter in sorted(adapters.values(), key=lambda adapter: adapter.seniority):
                 self._note(adapter.uid, Batch())
                 if not adapter.status.digest:
                     agenda.line_up(adapter.namespace, adapter.uid)
+            register.award_names()
         else:
             changed = [*register.uids(), *adapters] if changed is None else changed
             for uid in dict.fromkeys([*batch.uids, *changed]):
                 self._note(uid, batch)
+            batch.uids |= dict.fromkeys(register.award_names())
         if self._turnover != (turnover := (self._pods.turnover, self._routers.turnover)):
             self._turnover = turnover
             self._look_at_everything()
-        for digest in batch.digests:
+        for digest in woken:
             batch.uids |= dict.fromkeys(register.users(digest))
         for uid in [uid for uid in batch.uids if uid in adapters and not self._has_begun(uid)]:
             agenda.line_up(adapters[uid].namespace, uid)
@@ -131,8 +135,8 @@ class Reconciler:
     def _note(self, uid: str, batch: Batch) -> None:
         adapter = self._cluster.adapters.get(uid)
         sent = self._publisher.unconfirmed(uid)
-        rivals, digests = self._register.note(uid, [adapter, *sent] if adapter else [])
-        batch.uids |= dict.fromkeys([uid, *rivals])
+        digests = self._register.note(uid, [adapter, *sent] if adapter else [])
+        batch.uids[uid] = None
         if adapter:
             self._quotas.note(adapter)
         else:
@@ -146,6 +150,15 @@ class Reconciler:
         batch.digests |= dict.fromkeys(filter(self._register.users, digests))
         if unused := [digest for digest in digests if not self._register.users(digest)]:
             self._agenda.sweep_digests(unused)
+
+    def _spare_the_unseen(self, batch: Batch) -> None:
+        """A digest that no known object uses may be that of a tenant whose list is refused."""
+        if self._cluster.unread:
+            for digest in [digest for digest in batch.digests if not self._register.users(digest)]:
+                self._spared[digest] = batch.digests.pop(digest)
+        elif self._spared:
+            self._agenda.sweep_digests(self._spared)
+            self._spared = {}
 
     def _has_begun(self, uid: str) -> bool:
         return self._register.has_aimed(uid) or bool(self._cluster.adapters[uid].status.digest)

@@ -25,12 +25,13 @@ class Register:
         self._aims: dict[str, list[Version]] = {}
         self._names: Index[str] = Index()
         self._digests: Index[str] = Index()
+        self._contested: dict[str, None] = {}
 
     def uids(self) -> list[str]:
         return list(self._forms)
 
-    def note(self, uid: str, forms: Sequence[LoraAdapter]) -> tuple[list[str], Collection[str]]:
-        """Returns the UIDs whose name has another owner now, and the digests that it had or has.
+    def note(self, uid: str, forms: Sequence[LoraAdapter]) -> Collection[str]:
+        """Returns the digests that it had or has. `award_names` must follow.
 
         `forms` has the object, then its writes that may have landed, which hold their names and
         versions too. It is empty for one that is gone.
@@ -44,8 +45,13 @@ class Register:
             if not before or _route(before[0]) != _route(forms[0]):
                 self.routed_since[uid] = forms[0].resource_version
         names = (name for form in forms for name in (form.wanted_name, form.status.served_name))
-        moved = [name for name in self._names.put(uid, filter(None, names)) if self._award(name)]
-        return [rival for name in moved for rival in self.named(name)], self._reindex(uid)
+        self._contested |= dict.fromkeys(self._names.put(uid, filter(None, names)))
+        return self._reindex(uid)
+
+    def award_names(self) -> list[str]:
+        """Once for all notes, as thousands may ask for one. Returns the UIDs that it concerns."""
+        names, self._contested = self._contested, {}
+        return [rival for name in filter(self._award, names) for rival in self.named(name)]
 
     def aim(self, uid: str, targets: Iterable[Target]) -> Collection[str]:
         """Takes the versions that its spec asks for. Returns the digests that it had or has."""

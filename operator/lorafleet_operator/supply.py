@@ -106,7 +106,7 @@ class Supply:
         return replace(
             source,
             secret=await self.secrets.of(adapter, spec),
-            defaults=await self.secrets.defaults() if tenant.operator_identity else {},
+            defaults=await self.secrets.defaults(),  # without `ambient`, only its addresses
             ambient=tenant.operator_identity,
             guard=self._guard,
         )

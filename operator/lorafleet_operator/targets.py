@@ -89,6 +89,7 @@ class Targets:
         targets: Sequence[Target] = (
             [refusal] if refusal else self._resolve(adapter, pools[adapter.spec.pool])
         )
+        self._quotas.settle(adapter, targets)
         self._keep_only(adapter.uid, self._keys)
         return targets
 

@@ -103,6 +103,36 @@ async def test_bytes_are_counted_with_canaries_and_an_update_fits_in_its_own_pla
 
 
 @simulated
+async def test_a_version_that_fails_its_check_is_not_charged_and_makes_no_room_for_a_canary(fleet):
+    await start(fleet, a=Tenant(quota=Quota(bytes=100)))
+    checks = [{"prompt": "hi", "matches": "good"}]
+    large, small = (fleet.push(f"rude{size}", "rude".ljust(size)) for size in (90, 10))
+    await refused(fleet, "a/rude", "CheckFailed", source=large, checks=checks)
+    await serving(fleet, "a/sql", source=fleet.push("one", "good one".ljust(90)))
+    canary = {"source": fleet.push("two", "good two".ljust(90))}
+    await refused(fleet, "a/sql", "CheckFailed", source=small, checks=checks, canary=canary)
+    await asyncio.sleep(5)
+    assert fleet.api.get("a/sql").status.canary is None
+
+
+@simulated
+async def test_nothing_is_removed_while_a_tenant_cannot_be_listed(fleet):
+    await start(fleet, a=Tenant())
+    await serving(fleet, "a/sql", source=fleet.push("a", "good a"))
+    fleet.kill(fleet.operators["operator-0"])
+    fleet.delete("a/sql")  # which to the next operator looks the same
+    fleet.start_operator("operator-0")
+    (operator,) = fleet.operators.values()
+    operator.view.unread.add("a")
+    await asyncio.sleep(30)
+    assert operator.store.digests() and fleet.holders("default", digest_of("good a"))
+    operator.view.unread.clear()
+    operator.view.changes.notify()
+    await fleet.settle()
+    assert not operator.store.digests()
+
+
+@simulated
 async def test_a_tenants_hanging_sources_do_not_hold_up_anothers_new_adapter(fleet):
     await start(fleet, a=Tenant(), b=Tenant())
     fleet.network.rules["hf://sim/slow"] = Fate(there=1000)

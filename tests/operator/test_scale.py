@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from lorafleet_operator import reconcile
+from lorafleet_operator import reconcile, register
 from support.simulation.script import reason, serving, simulated
 
 pytestmark = pytest.mark.slow
@@ -48,6 +48,17 @@ async def test_a_restart_fetches_nothing_moves_nothing_and_writes_nothing(fleet)
     await asyncio.sleep(30)
     assert fleet.operators["operator-0"].acting
     assert (fleet.api.version, fleet.judge.last_move, len(fleet.fetches)) == before
+
+
+@simulated
+async def test_a_name_that_many_ask_for_is_awarded_once_at_a_start(fleet):
+    await fleet.start(operators=0)
+    for number in range(50):
+        fleet.apply(f"n{number}", source={"uri": "hf://sim/none"}, served_name="one", pool="none")
+    with mock.patch.object(register, "name_owners", wraps=register.name_owners) as awarded:
+        fleet.start_operator("operator-0")
+        await fleet.until(lambda: awarded.called)
+    assert awarded.call_count < 10
 
 
 @simulated
