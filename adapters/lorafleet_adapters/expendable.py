@@ -17,7 +17,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from lorafleet_adapters.refusal import Reason, Refusal
+
 _MOST_WORKERS = 4
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)  # as when the whole container lacks memory
 _STACK_BYTES = 1 << 20  # less than a thread of ours has
 
 Worker = subprocess.Popen[bytes]
@@ -40,19 +43,27 @@ class Workers:
         """What the worker makes of it within that much CPU time. Any thread may ask."""
         data = pickle.dumps((seconds, job))
         with self._places:
-            worker = self._take()
-            assert worker.stdin and worker.stdout
-            with contextlib.suppress(BrokenPipeError):
-                worker.stdin.write(data)
-                worker.stdin.flush()
-            if not (line := worker.stdout.readline()).endswith(b"\n"):
+            for _ in range(2):
+                worker = self._take()
+                assert worker.stdin and worker.stdout
+                with contextlib.suppress(BrokenPipeError):
+                    worker.stdin.write(data)
+                    worker.stdin.flush()
+                if (line := worker.stdout.readline()).endswith(b"\n"):
+                    return self._read(worker, line)
                 worker.communicate()
-                raise Lost
-            reply, is_fit = json.loads(line)  # no pickle, since that process may have been led
-            if is_fit:
-                self._idle.append(worker)
-            else:
-                worker.communicate()
+                if worker.returncode <= 0 and -worker.returncode not in _FROM_OUTSIDE:
+                    raise Lost
+        # No verdict on the job, which a caller might remember.
+        message = f"a worker was killed or could not start (status {worker.returncode})."
+        raise Refusal(Reason.LOAD_FAILED, message, retry=True)
+
+    def _read(self, worker: Worker, line: bytes) -> Any:
+        reply, is_fit = json.loads(line)  # no pickle, since that process may have been led
+        if is_fit:
+            self._idle.append(worker)
+        else:
+            worker.communicate()
         return reply
 
     def _take(self) -> Worker:

@@ -13,7 +13,7 @@ from lorafleet_adapters.sources.location import Fetched, Source
 from lorafleet_adapters.store import Store
 from lorafleet_adapters.summary import Summary
 from lorafleet_adapters.threads import in_own_thread
-from lorafleet_adapters.workers import Workers
+from lorafleet_adapters.validators import Validators
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Prepared:
 class Pipeline:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._workers = Workers()
+        self._validators = Validators()
 
     async def prepare(self, source: Source, base: BaseDescription) -> Prepared:
         """Leaves the adapter's artifact in the store, or raises a `Refusal`."""
@@ -37,7 +37,7 @@ class Pipeline:
     async def validate(self, files: Fetched, base: BaseDescription) -> Prepared:
         with _disk_faults(), self.store.incoming() as output:
             job = {"folder": files.folder, "output": output, "base": dataclasses.asdict(base)}
-            reply = await self._workers.ask(job)
+            reply = await self._validators.ask(job)
             await in_own_thread(files.confirm)
             if "reason" in reply:
                 raise Refusal(Reason(reply["reason"]), reply["message"], reply.get("retry", False))
@@ -46,7 +46,7 @@ class Pipeline:
         return Prepared(digest, size, files.revision, Summary(**reply))
 
     async def close(self) -> None:
-        await self._workers.close()
+        await self._validators.close()
 
 
 @contextlib.contextmanager

@@ -113,8 +113,8 @@ def test_sources_that_hang_delay_no_other(hub, prepare, adapters, described):
 def test_a_worker_is_reused_and_one_that_hangs_is_replaced(prepare, adapters, monkeypatch):
     source = trusted_source(str(adapters["plain"]))
     first = prepare(source)
-    (worker,) = prepare.pipeline._workers._idle
-    assert prepare(source) == first and prepare.pipeline._workers._idle == [worker]
+    (worker,) = prepare.pipeline._validators._idle
+    assert prepare(source) == first and prepare.pipeline._validators._idle == [worker]
     os.kill(worker.pid, signal.SIGSTOP)
     with monkeypatch.context() as patch:
         patch.setenv(limits.VARIABLE, "validationSeconds=0.2")

@@ -253,6 +253,7 @@ def test_a_new_pod_of_the_same_pool_on_an_old_pods_address_counts_once(fleet, ku
     with fleet.keeps_serving(sql=oracles["plain"]):
         pod.restart(POD_NAME="pod-2").wait_ready()
         kubectl.add_pod("pod-2", {POOL: "default"}, pod)
+        eventually(lambda: "sql" in pod.models())
         fleet.apply("new", "./rank1", replicas="100%")
         assert fleet.status("new")["readyReplicas"] == 2  # though three Pods say Ready
         kubectl("delete", "pod", "pod-1")

@@ -69,7 +69,13 @@ def test_an_idle_pod_takes_a_request_with_more_choices_than_places(monkeypatch):
     monkeypatch.setenv(request_limits.VARIABLE, "queueLength=4")
     with contextlib.ExitStack() as stack:
         admission = Admission()
-        assert (flood(admission, stack, "a", choices=100), flood(admission, stack, "b")) == (1, 1)
+        assert (flood(admission, stack, "a", choices=100), flood(admission, stack, "b")) == (2, 1)
+
+
+def test_a_request_with_the_most_choices_gets_in_beside_other_traffic():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context((admission := Admission()).place("name", "a", 100))
+        assert flood(admission, stack, "a", choices=request_limits.current().choices) == 1
 
 
 def test_slow_work_holds_up_only_its_own_adapter_though_its_clients_leave():

@@ -178,3 +178,13 @@ def test_nan_spoils_neither_its_batch_nor_those_that_get_its_blocks(
     for answer, name in zip([*beside, *later], [good, None, good, good, good], strict=True):
         assert answer.distance(oracles[name]) < tolerance
     assert driver.holds_nothing()
+
+
+def test_a_prompt_that_would_not_fit_anyway_pre_empts_no_one():
+    rig = Rig(blocks=100, seats=16, step_tokens=256)
+    for adapter in "abcd":
+        rig.add(adapter, 3, length=16, answer=2 * PATIENCE)
+    rig.step()
+    rig.add("large", length=97 * 16 - 1, answer=1)
+    rig.finish()
+    assert (rig.scheduler.preemptions, rig.generated["large"]) == (0, 1)

@@ -1,6 +1,7 @@
 """Real processes on loopback."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -17,10 +18,15 @@ import openai
 LORAFLEET = [sys.executable, "-m", "lorafleet"]
 
 
+# Each of pytest's workers walks a range of its own, so no two servers are promised one port.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
+_STEPS = itertools.count(random.SystemRandom().randrange(2500))
+
+
 def free_port(host="127.0.0.1"):
     """Below the kernel's own choices, one of which could take it before its server has started."""
     while True:
-        port = random.SystemRandom().randrange(10_000, 32_768)
+        port = 10_000 + 2500 * _WORKER + next(_STEPS) % 2500
         with contextlib.suppress(OSError), socket.create_server((host, port)):
             return port
 

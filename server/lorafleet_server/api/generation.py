@@ -14,7 +14,7 @@ from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.metrics import PodMetrics
 from lorafleet_server.engine.client import EngineClient
 from lorafleet_server.engine.request import EngineError, InvalidRequest
-from lorafleet_server.text.choices import Choice, generate
+from lorafleet_server.text.choices import generate
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.preparation import prepare
 from lorafleet_server.text.tokenizer import Tokenizer
@@ -35,13 +35,17 @@ class Generator:
     ) -> AsyncGenerator[Piece]:
         """Of `count` choices, as they come. Begin it with no await after `holdings.resolve`."""
 
-        async def prepared() -> list[Choice]:
+        async def planned() -> tuple[Job, Tokenizer]:
             tokenizer = await self.loader.tokenizer(digest)
-            job = await asyncio.to_thread(plan, tokenizer)  # it may run the chat template
-            return await prepare(job, tokenizer, digest, self.engine.limits)
+            return await asyncio.to_thread(plan, tokenizer), tokenizer  # it may run the template
 
         with self._answering(model, digest, count):
-            choices = await self.admission.in_turn(digest, prepared)
+            line = (digest, "check") if model == digest else digest
+            job, tokenizer = await self.admission.in_turn(line, planned)
+            choices = await self.admission.in_turn(
+                (digest, "schema") if job.constraint else line,
+                lambda: prepare(job, tokenizer, digest, self.engine.limits),
+            )
             with self.metrics.request(model, choices) as note:
                 async with contextlib.aclosing(generate(self.engine, choices)) as pieces:
                     async for piece in pieces:

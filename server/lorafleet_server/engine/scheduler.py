@@ -236,12 +236,22 @@ class Scheduler:
                 heapq.heappush(order, rank(line))
 
     def _may_displace(self, sequence: Sequence) -> bool:
-        """Whether it has waited long, and another adapter would still have as many seats."""
-        own = self._seats.get(sequence.request.adapter, 0)
-        return self._steps >= sequence.due and max(self._seats.values(), default=0) > own + 1
+        """Whether it has waited long, and would fit with no adapter left with fewer seats."""
+        least = self._seats.get(sequence.request.adapter, 0) + 1
+        if self._steps < sequence.due or max(self._seats.values(), default=0) <= least:
+            return False
+        spare, seats = self.blocks.free + len(self._shared(sequence)), dict(self._seats)
+        for victim in reversed(self.running):
+            if seats[victim.request.adapter] > least:
+                seats[victim.request.adapter] -= 1
+                spare += len(victim.blocks)
+        return spare >= sequence.blocks_needed
+
+    def _shared(self, sequence: Sequence) -> list[int]:
+        return self.blocks.find(map(sequence.key, range(sequence.first_logits // BLOCK_TOKENS)))
 
     def _start(self, sequence: Sequence) -> bool:
-        shared = self.blocks.find(map(sequence.key, range(sequence.first_logits // BLOCK_TOKENS)))
+        shared = self._shared(sequence)
         new = sequence.blocks_needed - len(shared)
         if not self.blocks.can_allocate(new, shared):
             return False

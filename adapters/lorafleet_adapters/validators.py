@@ -18,7 +18,7 @@ _START_SECONDS = 2.0
 _IDLE_SECONDS = 30.0  # after which all but one end
 
 
-class Workers:
+class Validators:
     def __init__(self) -> None:
         self._idle: list[Process] = []
         self._slow_at: dict[object, float] = {}  # for each job under way

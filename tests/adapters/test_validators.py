@@ -2,7 +2,7 @@ import asyncio
 import sys
 from asyncio.subprocess import PIPE
 
-from lorafleet_adapters import workers
+from lorafleet_adapters import validators
 
 SLEEPER = """
 import json, os, sys, time
@@ -20,13 +20,13 @@ def run(play, monkeypatch, slow_seconds):
 
     async def main():
         try:
-            return await asyncio.wait_for(play(pool := workers.Workers()), 60)
+            return await asyncio.wait_for(play(pool := validators.Validators()), 60)
         finally:
             await pool.close()
 
-    monkeypatch.setattr(workers, "_start", start)
-    monkeypatch.setattr(workers, "_SLOW_SECONDS", slow_seconds)
-    monkeypatch.setattr(workers, "_START_SECONDS", 0)
+    monkeypatch.setattr(validators, "_start", start)
+    monkeypatch.setattr(validators, "_SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr(validators, "_START_SECONDS", 0)
     return asyncio.run(main())
 
 
