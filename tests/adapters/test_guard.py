@@ -2,6 +2,7 @@
 
 import pytest
 
+from lorafleet_adapters.sources.dialling import _exempts
 from lorafleet_adapters.sources.guard import Guard
 
 OWN_MACHINE = [
@@ -47,6 +48,26 @@ def test_a_listed_domain_never_leads_to_the_machine_itself():
 def test_a_network_is_allowed_or_taken_for_the_clusters():
     guard = Guard.parse(["10.0.0.0/8", "fd12::1"], cluster=["2606:4700::/32", "8.8.0.0/16"])
     assert permitted(guard) == ["10.96.0.1", "fd12::1", "::ffff:10.0.0.1", "172.32.0.1"]
+
+
+def test_only_a_network_inside_the_machines_own_ranges_opens_them():
+    wide = ["0.0.0.0/0", "::/0", "fd00::/8", "100.64.0.0/10", "100.100.100.200/31"]
+    assert permitted(Guard.parse(wide)) == [*INTERNAL, *PUBLIC]
+    narrow = Guard.parse([*wide, "169.254.170.0/24", "fd00:ec2::/32", "::1"])
+    assert permitted(narrow) == ["::1", "169.254.170.23", "fd00:ec2::254", *INTERNAL, *PUBLIC]
+
+
+@pytest.mark.parametrize("start", ["*", "a.*", "", "a/b", "::ffff:10.0.0.1%25", "::1%a"])
+def test_only_a_plain_name_is_under_a_domain(start):
+    guard, host = Guard.parse(["*.ml.svc"]).confined_to(["http://*.ml.svc"]), f"{start}.ml.svc"
+    assert permitted(guard, host) == PUBLIC and not guard.lists(host, 80)
+    assert guard.strays(host, 80) and not guard.strays("a_1.b-2.ml.svc", 80)
+    assert _exempts(".ml.svc", "a.ml.svc", 80) and not _exempts(".ml.svc", host, 80)
+
+
+def test_an_address_is_under_no_domain():
+    assert not Guard.parse(["*.0.1"]).lists("10.0.0.1", 80)
+    assert _exempts("10.0.0.1:80", "10.0.0.1", 80) and not _exempts(".0.1", "10.0.0.1", 80)
 
 
 def test_a_confined_client_strays_anywhere_else():

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.guard import Guard, is_name
 from lorafleet_adapters.sources.keys import basic
 
 _CONNECT_SECONDS = 5.0
@@ -103,7 +103,8 @@ def _exempts(entry: str, host: str, port: int) -> bool:
         return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
     domain = f".{entry.lstrip('*.')}"
     names = (f".{host}", f".{host}:{port}")
-    return entry == "*" or (bool(entry) and any(name.endswith(domain) for name in names))
+    matches = any(name.endswith(domain) if is_name(host) else name == domain for name in names)
+    return entry == "*" or (bool(entry) and matches)
 
 
 def _joined(host: str, port: int) -> str:

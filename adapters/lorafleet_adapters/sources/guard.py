@@ -60,20 +60,34 @@ class Guard:
     def permits(self, host: str, port: int, address: str) -> bool:
         """Whether to connect to this address, which the host's name has given."""
         found = _unwrapped(ipaddress.ip_address(address))
-        if _within(found, self.networks) or self.hosts & {(host, port), (host, None)}:
+        if not host.startswith("*") and self.hosts & {(host, port), (host, None)}:
             return True
-        if _within(found, _OWN_MACHINE):  # others may be able to add a name to a listed domain
-            return False
+        # A wide network holds these by accident, and others may add a name to a listed domain.
+        if _within(found, _OWN_MACHINE):
+            return _within(found, filter(_is_own_machine, self.networks))
+        if _within(found, self.networks):
+            return True
         public = found.is_global and (found.version == 4 or found in _UNICAST)
         internal = not public or _within(found, (*_INTERNAL, *self.cluster))
         return not internal or self.lists(host, port)
 
 
+def is_name(host: str) -> bool:
+    """Not a pattern, nor what a resolver could read as an address, as it does a final number."""
+    labels = re.fullmatch(r"(?:[\w-]+\.)*([\w-]+)\.?", host, re.ASCII)
+    return labels is not None and not re.fullmatch(r"(?i)[0-9]+|0x[0-9a-f]*", labels[1])
+
+
 def _among(hosts: frozenset[Host], host: str, port: int) -> bool:
     return any(
-        only in (None, port) and (host.endswith(name[1:]) if name[0] == "*" else host == name)
+        is_name(host) and host.endswith(name[1:]) if name[0] == "*" else host == name
         for name, only in hosts
+        if only in (None, port)
     )
+
+
+def _is_own_machine(network: Network) -> bool:
+    return any(network[0] in own and network[-1] in own for own in _OWN_MACHINE)
 
 
 def _hosts_of(urls: Iterable[str | None]) -> frozenset[Host]:
