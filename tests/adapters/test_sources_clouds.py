@@ -1,17 +1,21 @@
 """Object stores against stand-ins: who signs, with what, and what a fault means."""
 
+import asyncio
 import base64
 import json
 import subprocess
 
 import pytest
+from obstore.store import S3Store
 
 from lorafleet_adapters import limits
+from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources import fetching
+from lorafleet_adapters.sources.cloud_faults import explained
 from lorafleet_adapters.sources.clouds import Access, Place
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.sources.keys import Settings
+from lorafleet_adapters.sources.keys import Keys, Settings, endpoint_in
 from support.sites import Site
 from support.sources import (
     ADAPTER,
@@ -281,6 +285,91 @@ def test_a_source_that_is_not_ambient_is_a_stranger(site, monkeypatch, google_ke
     assert site.authorizations() == {None}
     for request in site.requests:
         assert request.path.startswith("/ml1") and HIDDEN not in f"{request.query}{request.headers}"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("own", [False, True], ids=["none", "keyless"])
+def test_a_stranger_has_the_default_secrets_settings_and_none_of_its_keys(
+    site, certificate, google_key, scheme, own
+):
+    keyless = {f"{cloud}_SKIP_SIGNATURE": "0" for cloud in ("AWS", "GOOGLE", "AZURE")}
+    secret = keyless if own else None
+    with Site(certificate) as default:
+        defaults = AWS | {
+            **dict.fromkeys(("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL"), default.url),
+            **dict.fromkeys(("AWS_SESSION_TOKEN", "AZURE_CLIENT_SECRET"), HIDDEN),
+            "key.json": google_key,
+            "AZURE_STORAGE_CONNECTION_STRING": f"AccountName=acme;AccountKey={AZURE_KEY};"
+            f"SharedAccessSignature=sig={HIDDEN};BlobEndpoint={default.url}",
+            "ca.crt": certificate.authority.read_text(),
+        }
+        source = {"secret": secret, "defaults": defaults, "ambient": False, "guard": Guard()}
+        default.put("/ml1/sql", ADAPTER)
+        assert download(f"{scheme}://ml1/sql", **source)[0] == ADAPTER
+        default.intercept = lambda _: (403, {}, b"")
+        assert refusal(f"{scheme}://ml1/sql", **source).startswith("SourceForbidden")
+    assert default.authorizations() == {None} and not site.requests
+    assert not any(HIDDEN in f"{request.query}{request.headers}" for request in default.requests)
+
+
+def test_the_operators_s3_encryption_key_serves_only_its_own_sources(site, monkeypatch):
+    def sent(**source):
+        site.requests.clear()
+        assert download("s3://ml1/sql", **source)[0] == ADAPTER
+        return any("encryption" in str(request.headers).lower() for request in site.requests)
+
+    monkeypatch.setenv("AWS_SERVER_SIDE_ENCRYPTION", "sse-c")
+    monkeypatch.setenv("AWS_SSE_CUSTOMER_KEY_BASE64", base64.b64encode(bytes(32)).decode())
+    site.put("/ml1/sql", ADAPTER)
+    assert sent(defaults=AWS) and not sent(defaults=AWS, ambient=False)
+    assert not sent(secret=AWS | {"AWS_ENDPOINT_URL": site.url})
+    assert not sent(secret={"AWS_ENDPOINT_URL": site.url})
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "source"),
+    [
+        ("az", "AZURE_STORAGE_ENCRYPTION_KEY", {"ambient": False}),
+        ("az", "AZURE_ENCRYPTION_KEY", {"secret": {"AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY}}),
+        ("gs", "GOOGLE_BEARER_TOKEN", {"secret": {"GOOGLE_SKIP_SIGNATURE": "false"}}),
+    ],
+)
+def test_a_key_that_nothing_displaces_refuses_the_source(site, monkeypatch, scheme, name, source):
+    monkeypatch.setenv(name, HIDDEN)
+    assert f"{name} would be sent" in refusal(f"{scheme}://ml1/sql", **source)
+    assert not site.requests
+
+
+def test_azures_emulator_setting_lends_no_key(site, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_USE_EMULATOR", "true")
+    monkeypatch.setenv("AZURITE_BLOB_STORAGE_URL", site.url)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", AZURE_KEY)
+    site.put("/ml1/sql", ADAPTER)
+    assert download("az://ml1/sql", secret={"AZURE_STORAGE_SAS_TOKEN": "sig=a"})[0] == ADAPTER
+    assert site.authorizations() == {None}
+
+
+def test_an_endpoints_host_is_a_name_or_an_address():
+    def endpoint(host):
+        return endpoint_in([Keys({"URL": f"http://{host}:9000/a"})], "URL")
+
+    assert all(map(endpoint, ("127.0.0.1", "[::1]", "[::ffff:127.0.0.1]", "My_s3", "1.ml.svc.")))
+    numbers = ("127.0.0.999", "127.0.0.1.1", "127.0.0.09", "s3.1", "s3.0x1", "4294967296")
+    for host in (*numbers, "", "a..b", "a%b", "*.svc", "[::1%25lo]", "[::1]x", "[v1.a]", "a:1"):
+        with pytest.raises(Refusal, match="not a URL"):
+            endpoint(host)
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_panic_of_the_client_is_a_refusal(awaited):
+    async def head():
+        await store.head_async("a")
+
+    store = S3Store("ml1", endpoint="http://127.0.0.1:99999", skip_signature=True)
+    with pytest.raises(Refusal, match="cannot use the endpoint"), explained(Place("s3", "ml1", "")):
+        asyncio.run(head()) if awaited else store.head("a")
+    with pytest.raises(asyncio.CancelledError), explained(Place("s3", "ml1", "")):
+        raise asyncio.CancelledError
 
 
 def test_a_secret_cannot_name_a_local_file_or_ask_for_the_identity(site, google_key, tmp_path):

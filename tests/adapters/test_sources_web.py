@@ -135,6 +135,7 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(site, pauses)
         ({"secret": {"HTTP_BEARER_TOKEN": f"\ufeffBearer {HIDDEN}\r\n"}}, f"Bearer {HIDDEN}"),
         ({"secret": {"username": "me\n", "password": "pä ss\n"}}, basic("me", "pä ss")),
         ({"defaults": {"HTTP_BEARER_TOKEN": HIDDEN, "username": "me", "password": HIDDEN}}, None),
+        ({"defaults": {"HTTP_BEARER_TOKEN": HIDDEN, "password": HIDDEN}, "ambient": False}, None),
     ],
 )
 def test_only_an_objects_own_credentials_are_sent_and_only_to_its_host(site, fields, sent):

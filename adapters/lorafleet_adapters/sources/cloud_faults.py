@@ -14,6 +14,7 @@ _METADATA_SERVICE = "/latest/api/token|/latest/meta-data|/computeMetadata/|/iden
 _TOKEN_SERVICE = "AssumeRoleWithWebIdentity|/oauth2/|/v1/credentials"
 _WRONG_REGION = "redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint"
 _BAD_KEY = "ExpiredToken|InvalidToken|InvalidAccessKeyId|PublicAccessNotPermitted"
+_PANICS = ("PanicException", "RustPanic")  # of a plain call and an awaited one; neither is exported
 
 
 class WrongRegion(Refusal):
@@ -43,6 +44,11 @@ def explained(place: Place, building: bool = False) -> Iterator[None]:
             remedy = f"Check {CREDENTIALS[place.scheme]}, and the endpoint."
             raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} {remedy}") from None
         raise _explain(error, place) from None
+    except BaseException as error:
+        if type(error).__name__ not in _PANICS:
+            raise
+        cause = "its client cannot use the endpoint, or the answer"
+        raise transport.unavailable(str(place), cause) from None
 
 
 def _explain(error: Exception, place: Place) -> Refusal:

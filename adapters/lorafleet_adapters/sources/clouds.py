@@ -43,6 +43,7 @@ _S3_VIRTUAL_HOSTS = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
 _GCS_ENDPOINT = "GOOGLE_BASE_URL"
 _AZURE_ACCOUNT = ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
 _AZURE_ENDPOINT = "AZURE_STORAGE_ENDPOINT"
+_AZURE_ENCRYPTION = ("AZURE_STORAGE_ENCRYPTION_KEY", "AZURE_ENCRYPTION_KEY")
 _ENDPOINTS = {"s3": _S3_ENDPOINT, "gs": (_GCS_ENDPOINT,), "az": (_AZURE_ENDPOINT,)}
 _SETTINGS = _ENDPOINTS | {"az": (*_AZURE_ACCOUNT, _AZURE_ENDPOINT)}
 
@@ -171,6 +172,8 @@ def _s3(settings: Settings) -> Config:
         config["aws_endpoint_url_s3"] = endpoint
     if style := word_in(settings.layers, _S3_VIRTUAL_HOSTS):
         config["virtual_hosted_style_request"] = style
+    if not settings.ambient:  # displaces the environment's sse-c, and adds nothing to a read
+        config["server_side_encryption"] = "AES256"
     return config
 
 
@@ -217,7 +220,14 @@ def _azure(settings: Settings) -> Config:
     # An endpoint is one account's, so another account's is not inherited.
     layers = [keys for keys in layers if keys.text(*_AZURE_ACCOUNT) in (None, account)]
     endpoint = endpoint_in(layers, _AZURE_ENDPOINT) or f"https://{account}.blob.core.windows.net"
-    return {"account_name": account, "endpoint": endpoint}
+    config = {"account_name": account, "endpoint": endpoint}
+    if settings.ambient:
+        return config
+    for name in _AZURE_ENCRYPTION:
+        if Keys(os.environ).text(name):  # only another key would displace it
+            message = f"the operator's {name} would be sent for this source. Unset it."
+            raise Refusal(Reason.SOURCE_FORBIDDEN, message)
+    return config | {"use_emulator": "false"}  # which would sign with the environment's key
 
 
 def _azure_key(keys: Keys) -> Config | None:

@@ -6,13 +6,15 @@ A source that is not `ambient` never has the operator's.
 """
 
 import base64
+import ipaddress
 import os
 import re
 import ssl
 from collections.abc import Mapping
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sources.guard import is_name
 
 CA = "ca.crt"
 
@@ -89,13 +91,26 @@ def endpoint_in(layers: list[Keys], *names: str) -> str | None:
     url = text if "://" in text else f"https://{text}"
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        sound = parts.scheme in ("http", "https") and _has_host(parts) and parts.port != 0
     except ValueError:
         sound = False
     if not sound or re.search(r"""[@?#"<>\\^`{|}]""", url):
         message = f"{names[-1]} is not a URL like https://host:9000. Correct it."
         raise Refusal(Reason.SOURCE_NOT_FOUND, message)
     return url.rstrip("/")
+
+
+def _has_host(url: SplitResult) -> bool:
+    """Python's parser takes hosts on which obstore's panics, such as 127.0.0.999."""
+    host = re.sub(r":[0-9]*\Z", "", url.netloc)
+    try:
+        if inside := re.fullmatch(r"\[([^%]+)\]", host):
+            ipaddress.IPv6Address(inside[1])
+        elif not is_name(host):
+            ipaddress.IPv4Address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def basic(user: str, password: str) -> str:
