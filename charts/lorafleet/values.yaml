@@ -113,7 +113,7 @@ tenants: {}
 #    bareNames: false         # serve its adapters as `name`, and not `team-a/name`
 #    operatorIdentity: false  # let its sources use the default Secret and the workload's identity
 #    volumes: false           # let it read operator.volumes
-#    allowedSecrets: []       # as in `sources`, for its own namespace
+#    allowedSecrets: []       # if not empty, the only ones it may name. The release's are in `sources`
 #    quota: {adapters: 100, bytes: 10Gi, concurrentRequests: 32}  # the last is for each router
 
 # Changes to the limits on a request, for routers and pods, such as {bodyBytes: 32Mi, "n": 16}.
@@ -124,7 +124,8 @@ requestLimits: {}
 sources:
   # A Secret for the store, and for sources with no secretRef.
   defaultSecret: ""
-  # If not empty, the only Secrets that a secretRef may name. Otherwise any in the namespace.
+  # The Secrets that a secretRef in the release's namespace may name, beside defaultSecret, which
+  # it always may. If empty, any in that namespace.
   allowedSecrets: []
   # Sources reach only public addresses, the default endpoints, and these: host, host:port,
   # "*.domain", an address or a network.

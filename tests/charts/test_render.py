@@ -303,6 +303,7 @@ def test_with_keys_every_pod_is_closed_and_only_routers_get_the_tenants_keys():
         ({"sources": {"limits": {"weightBytes": 1}}}, "weightBytes"),
         ({"tenants": {"a": {"quota": {"adaptors": 1}}}}, "adaptors"),
         ({"tenants": {"a": {"quota": {"bytes": "1GB"}}}}, "1GB"),
+        ({"tenants": {"default": {"allowedSecrets": ["a"]}}}, "Set sources.allowedSecrets"),
         ({"tenants": {"a": None}}, "tenants/a"),
         ({"pools": {"default": {"replica": 2}}}, "replica"),
         ({"pools": {"big": {"replicas": 2}}}, "model"),

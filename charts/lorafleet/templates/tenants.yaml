@@ -1,6 +1,9 @@
 {{- $name := include "lorafleet.name" . }}
 {{- $home := .Release.Namespace }}
 {{- $guests := omit .Values.tenants $home }}
+{{- if (get .Values.tenants $home | default dict).allowedSecrets }}
+{{- fail (printf "tenants.%s.allowedSecrets does not apply to the release's own namespace. Set sources.allowedSecrets." $home) }}
+{{- end }}
 {{- if .Values.tenants }}
 apiVersion: v1
 kind: ConfigMap
