@@ -28,6 +28,7 @@ _LEASE_API = "coordination.k8s.io/v1"
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 60
 _WATCHES_TO_A_LIST = 10
+_SECONDS_FOR_EACH = 0.06  # between lists beside kopf, so that their cost does not grow
 _PAGE = 250
 _SHUT_OUT_SECONDS = 600  # after which a tenant that refuses us is taken to have no objects
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -76,7 +77,7 @@ class KubeCluster(Cluster):
         self._start_watching(feed for feed in self._mirrors if feed not in ours)
         while True:
             await self._catch_up(ours)
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(max(_WATCH_SECONDS, len(self.adapters) * _SECONDS_FOR_EACH))
 
     async def catch_up(self) -> None:
         """Returns once the mirror has all that happened before the call, whatever its watch has."""

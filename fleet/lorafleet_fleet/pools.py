@@ -1,7 +1,7 @@
 """Pods grouped into pools. A pool has one base: that of its oldest pod."""
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from lorafleet_fleet.admin.messages import Base, Inventory
 from lorafleet_fleet.cluster import Member
@@ -14,10 +14,20 @@ class Pool:
     base: Base
     pods: dict[Member, Inventory]  # oldest first; without those that leave or have another base
     going: Going
+    _pinned: dict[str, list[Member]] = field(default_factory=dict, repr=False, compare=False)
 
     def holders(self, digest: str) -> list[Member]:
+        if (pinned := self._pinned.get(digest)) is None:
+            pinned = [pod for pod, held in self.pods.items() if digest in held.pins]
+            if pinned:
+                self._pinned[digest] = pinned
         going = self.going.get(digest, ())
-        return [pod for pod, held in self.pods.items() if digest in held.pins and pod not in going]
+        return [pod for pod in pinned if pod not in going]
+
+    def look_again(self, digests: Iterable[str]) -> None:
+        """Must follow a change to an inventory."""
+        for digest in digests:
+            self._pinned.pop(digest, None)
 
 
 def group(inventories: Mapping[Member, Inventory], going: Going | None = None) -> dict[str, Pool]:

@@ -54,7 +54,8 @@ class Mover:
         self._releases: Jobs[Unload, None] = Jobs(agenda.wake_digest, agenda.pace)
         self._absences: Jobs[str, bool] = Jobs(agenda.wake_digest)
         self._begun: dict[str, list[Move]] = {}  # by digest
-        self._leavers: list[Member] = []
+        self._pools: list[Pool] = []
+        self._outside: dict[Member, Inventory] = {}  # pods that leave, or have another base
         # These are by pool.
         self._wanted: dict[str, dict[str, Wanted]] = defaultdict(dict)
         self._crowded_out: dict[str, set[str]] = defaultdict(set)
@@ -64,12 +65,15 @@ class Mover:
 
     def peers(self, digest: str) -> list[str]:
         """The URLs of the pods that can give it, in any pool, and leaving or not."""
-        going, reports = self.going.get(digest, ()), self._pods.reports
-        return [p.url for p, held in reports.items() if digest in held.pins and p not in going]
+        inside = (pod for pool in self._pools for pod in pool.holders(digest))
+        outside = (pod for pod, held in self._outside.items() if digest in held.pins)
+        return [pod.url for pod in (*inside, *outside)]
 
     def look_again(self, pools: Mapping[str, Pool]) -> None:
         """A pod has come or gone."""
-        self._leavers = [pod for pod in self._pods.reports if pod.leaving]
+        self._pools = list(pools.values())
+        inside = {pod for pool in self._pools for pod in pool.pods}
+        self._outside = {pod: held for pod, held in self._pods.reports.items() if pod not in inside}
         self._uneven = set(pools)
         self._rests.close()
         for digest in self._begun:
@@ -126,7 +130,7 @@ class Mover:
             begun = self._begun_in(name)
             self._notice_room(name, free_bytes(pool.pods, begun))
             items = [wanted.get(digest) or Wanted(digest, 0, 0) for digest in claims]
-            moves, lacking_room = place(items, pool.pods, begun)
+            moves, lacking_room = place(items, pool, begun)
             crowded_out |= lacking_room
             for move in moves:
                 route = Route(pool=name, digest=move.digest)
@@ -249,8 +253,8 @@ class Mover:
         """A pod that is leaving waits until it has no pins, so each goes once a peer has it."""
         moves = [
             Unload(pod, digest)
-            for pod in self._leavers
-            if digest in self._pods.reports[pod].pins and (pool := pools.get(pod.pool or ""))
+            for pod, held in self._outside.items()
+            if pod.leaving and digest in held.pins and (pool := pools.get(pod.pool or ""))
             if pool.holders(digest) or pod.pool not in claimed
         ]
         self._releases.keep_only(digest, moves)

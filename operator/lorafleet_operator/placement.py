@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.pools import Pool
 
 _SHIFTS_AT_ONCE = 8
 _TAKERS = 2  # the emptiest pods that are tried, since a search that fails reads every pin
@@ -47,10 +48,10 @@ def free_bytes(pods: Mapping[Member, Inventory], begun: Collection[Move]) -> dic
 
 
 def place(
-    wanted: Sequence[Wanted], pods: Mapping[Member, Inventory], begun: Collection[Move]
+    wanted: Sequence[Wanted], pool: Pool, begun: Collection[Move]
 ) -> tuple[list[Move], set[str]]:
     """The fewest moves that give these digests their replicas, and those that found no room."""
-    free = free_bytes(pods, begun)
+    free = free_bytes(pods := pool.pods, begun)
     counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
     busy: dict[str, dict[Member, Move]] = {item.digest: {} for item in wanted}
     for move in (move for move in begun if move.pod in pods):
@@ -61,7 +62,7 @@ def place(
     no_room = set()
     for item in wanted:
         digest, doing = item.digest, busy[item.digest]
-        pinned = [pod for pod, inventory in pods.items() if digest in inventory.pins]
+        pinned = pool.holders(digest)
         holders = [pod for pod in pinned if not isinstance(doing.get(pod), Unload)]
         holders = _spread(sorted(holders, key=lambda pod: counts[pod]), [])
         for pod in holders[item.replicas :]:

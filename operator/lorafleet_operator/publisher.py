@@ -15,7 +15,7 @@ from lorafleet_operator.version import Version
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 1.0  # progress that ends sooner is not worth a write
-_DOUBT_SECONDS = 90.0  # by when a list would have shown a write whose reply was lost
+_DOUBT_SECONDS = 90.0  # by when a watch would have shown a write whose reply was lost
 
 
 class Publisher:

@@ -41,13 +41,14 @@ class Quotas:
 
         A version that is being replaced is not counted beside its successor.
         """
-        most = self._tenancy.of(adapter.namespace).quota.bytes
+        if (most := self._most_bytes(adapter)) is None:
+            return targets
         others = self._bytes[adapter.namespace] - self._charges[adapter.uid][1]
         served, fitted = served_versions(adapter), list[Target]()
         for target in targets:
             size = _need(served, [*fitted, target])
             is_new = isinstance(target, Version) and target.digest not in (v.digest for v in served)
-            if is_new and most is not None and others + size > most and size > _size(served):
+            if is_new and others + size > most and size > _size(served):
                 problem = f"this needs {size:,} bytes, and its quota of {most:,} has too few left"
                 target = self._refuse(adapter, problem)
             fitted.append(target)
@@ -55,7 +56,7 @@ class Quotas:
 
     def settle(self, adapter: LoraAdapter, targets: Sequence[Target]) -> None:
         """Charges an object for what it serves and for the targets that it is left with."""
-        if adapter.uid in self._charges:
+        if adapter.uid in self._charges and self._most_bytes(adapter) is not None:
             self._charge(adapter, _need(served_versions(adapter), targets))
 
     def forget(self, uid: str) -> None:
@@ -64,6 +65,10 @@ class Quotas:
             self._adapters[namespace] -= 1
             self._bytes[namespace] -= size
             self._ask_again(namespace)
+
+    def _most_bytes(self, adapter: LoraAdapter) -> int | None:
+        tenant = self._tenancy.listed.get(adapter.namespace)
+        return tenant.quota.bytes if tenant else None
 
     def _charge(self, adapter: LoraAdapter, size: int) -> None:
         namespace = adapter.namespace

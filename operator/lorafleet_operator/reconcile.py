@@ -28,6 +28,7 @@ from lorafleet_operator.version import Target
 from lorafleet_operator.world import World
 
 _GATHER_SECONDS = (0.005, 0.025)  # between passes, so that changes share one: if idle, if busy
+_POLL_PAUSE_SECONDS = 0.5  # the replies to our own calls bring most changes first
 _BACKLOG_SECONDS = 0.25  # between looks for room, which a job also makes by growing old
 
 
@@ -38,7 +39,9 @@ class Reconciler:
         self._cluster = cluster
         self._supply = supply
         self._agenda = agenda
-        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes, self._pins_changed)
+        self._pods = Follower(
+            admin, "/inventory", Inventory, cluster.changes, self._pins_changed, _POLL_PAUSE_SECONDS
+        )
         self._routers = Follower(admin, "/names", Names, cluster.changes, self._names_changed)
         self._register = Register()
         self._quotas = Quotas(cluster.tenancy, agenda)
@@ -176,6 +179,8 @@ class Reconciler:
         self._mover.look_again(self._pools)
 
     def _pins_changed(self, digests: list[str]) -> None:
+        for pool in self._pools.values():
+            pool.look_again(digests)
         for digest in digests:
             self._agenda.wake_digest(digest)
 

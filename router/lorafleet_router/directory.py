@@ -90,7 +90,7 @@ class Directory:
         return self.table.set_pools(pools.group(self._pods.reports))
 
     def _pins_changed(self, digests: list[str]) -> None:
-        for name in self.table.leading_to(digests):
+        for name in self.table.pins_changed(digests):
             self._report(name)
 
     def _report(self, name: str) -> None:

@@ -69,7 +69,7 @@ class Table(Mapping[str, Destination]):
             for each in (self._pools, pools)
         )
         moved = [(before | after)[key] for key in before.keys() ^ after.keys()]
-        names = {*self._bases, *self.leading_to([d for held in moved for d in held.pins])}
+        names = {*self._bases, *self._leading_to([d for held in moved for d in held.pins])}
         self._pools.clear()
         self._pools.update(pools)
         self._last_bases |= {name: pool.base.names for name, pool in pools.items()}
@@ -91,8 +91,10 @@ class Table(Mapping[str, Destination]):
             self._award(name)
         return names
 
-    def leading_to(self, digests: Collection[str]) -> set[str]:
-        return {name for digest in digests for name in self._digests.owners(digest)}
+    def pins_changed(self, digests: Collection[str]) -> set[str]:
+        for pool in self._pools.values():
+            pool.look_again(digests)
+        return self._leading_to(digests)
 
     def asking_for(self, name: str) -> list[LoraAdapter]:
         return [adapter for adapter in self._named(name) if adapter.wanted_name == name]
@@ -115,6 +117,9 @@ class Table(Mapping[str, Destination]):
 
     def __bool__(self) -> bool:
         return bool(self._served or self._last_bases)
+
+    def _leading_to(self, digests: Collection[str]) -> set[str]:
+        return {name for digest in digests for name in self._digests.owners(digest)}
 
     def _named(self, name: str) -> list[LoraAdapter]:
         return [self._adapters[uid] for uid in self._names.owners(name) if uid in self._adapters]

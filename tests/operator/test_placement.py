@@ -3,10 +3,16 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorafleet_operator.placement import Load, Unload, Wanted, place, shifts
+from lorafleet_fleet.pools import group
+from lorafleet_operator import placement
+from lorafleet_operator.placement import Load, Unload, Wanted, shifts
 from support.fleets import inventory, pod
 
 A, B, C = pod(0), pod(1), pod(2)
+
+
+def place(wanted, pods, begun):
+    return placement.place(wanted, group(pods)["default"], begun)
 
 
 def test_copies_spread_evenly():
