@@ -16,6 +16,7 @@ from kubernetes.client import ApiException
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.threads import in_own_thread
 from lorafleet_fleet import resource
+from lorafleet_fleet.changes import Changes
 from lorafleet_fleet.cluster import Cluster, secret_keys
 from lorafleet_fleet.lifecycle import StartupError
 from lorafleet_fleet.mirror import Body, Mirror, parse_adapter, parse_member, version_of
@@ -58,10 +59,14 @@ class KubeCluster(Cluster):
         for name in self.tenancy.namespaces:
             parse = functools.partial(parse_adapter, prefix=self.tenancy.prefix(name))
             self._mirrors[Feed(resource.PLURAL, name)] = Mirror(self.adapters, parse)
+        self._relists = Changes()
         self._unlisted = set(self._mirrors)
         self._shut_out: dict[Feed, float] = {}  # since when
 
     def on_event(self, plural: str, kind: str | None, body: Body) -> None:
+        """An object from one of kopf's lists has no `kind`."""
+        if kind is None:
+            self._relists.notify()
         self._mirrors[Feed(plural, body["metadata"]["namespace"])].apply_event(kind, body)
 
     def watch(self) -> None:
@@ -69,15 +74,19 @@ class KubeCluster(Cluster):
         self._start_watching(self._mirrors)
 
     async def watch_beside_kopf(self) -> None:
-        """Lists our own namespace now and then, for what kopf misses. Runs until cancelled.
+        """Lists our own namespace now and then, and after kopf has: its lists show no deletions.
 
         Tenants are not left to kopf, which stops for good if one namespace refuses it.
         """
         ours = [feed for feed in self._mirrors if feed.namespace == self.namespace]
         self._start_watching(feed for feed in self._mirrors if feed not in ours)
         while True:
+            seen = self._relists.count
             await self._catch_up(ours)
-            await asyncio.sleep(max(_WATCH_SECONDS, len(self.adapters) * _SECONDS_FOR_EACH))
+            seconds = max(_WATCH_SECONDS, len(self.adapters) * _SECONDS_FOR_EACH)
+            await self._relists.wait(seen, seconds)
+            while seen != (seen := self._relists.count):  # until kopf's own list has ended
+                await asyncio.sleep(1)
 
     async def catch_up(self) -> None:
         """Returns once the mirror has all that happened before the call, whatever its watch has."""

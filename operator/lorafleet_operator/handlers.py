@@ -73,6 +73,7 @@ async def _run(cluster: KubeCluster, listener: socket.socket, settings: Operator
         options.scanning.disabled = True  # so that a Role in one namespace is enough
         options.watching.server_timeout = 60
         options.watching.client_timeout = 90
+        options.networking.error_backoffs = [2] * 45  # its own grow to 21 s, and delay a recovery
         options.watching.chunk_size = 250
         options.queueing.idle_timeout = 0.1  # or each object's task holds its body for seconds
         options.persistence.diffbase_storage = _NoDiffs()

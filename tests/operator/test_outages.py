@@ -65,7 +65,8 @@ def test_a_pod_and_an_adapter_deleted_while_the_watches_expire_are_let_go(fleet,
 
                 eventually(lambda: routed_to() == ["pod-0"])
                 eventually(lambda: fleet.router.models() == {"base", "sql"})
-                eventually(lambda: fleet.state("sql") == ("Serving", "True", 1), seconds=120)
+                # Sooner than the list that it makes each minute anyway.
+                eventually(lambda: fleet.state("sql") == ("Serving", "True", 1), seconds=45)
                 eventually(lambda: list(fleet.pods[0].pins()) == [fleet.status("sql")["digest"]])
                 kubectl.add_pod("pod-1", {"lorafleet.dev/pool": "default"}, fleet.pods[1])
                 eventually(lambda: fleet.state("sql") == ("Serving", "True", 2))
