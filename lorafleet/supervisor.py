@@ -61,11 +61,9 @@ class Supervisor:
                     )
                     if all(pod in self._cluster.members for pod in self._names):
                         self.started.set()
-                    self._cluster.changes.notify()
                 return await process.wait()
             finally:
                 self._cluster.members.pop(name, None)
-                self._cluster.changes.notify()
                 await _stop(process)
 
 
