@@ -1,14 +1,15 @@
 """Which pod gets a request: memory first, then a warm prefix, then a short queue."""
 
+import functools
 import hashlib
-from collections import OrderedDict
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lorafleet_fleet.cluster import Member
 
 _SLACK = 4  # requests that a queue may be longer by, before that outweighs a pod's caches
-_REMEMBERED_PREFIXES = 100_000
+_SLOTS = 262_139  # a prime, for 4 MB
 
 
 @dataclass(frozen=True)
@@ -37,22 +38,32 @@ def newcomer(digest: str, queues: Mapping[Member, int]) -> Member:
 
 
 class Prefixes:
-    """Where prompts were sent lately, as a guess at what the pods' KV caches hold."""
+    """Where prompts were sent lately, as a guess at what the pods' KV caches hold.
+
+    Its memory is fixed: each step of a prompt has one slot, and replaces whatever was there.
+    """
 
     def __init__(self) -> None:
-        self._pods: OrderedDict[tuple[str, int], tuple[Member, ...]] = OrderedDict()
+        self._keys = array("q", [0]) * _SLOTS
+        self._pods: list[tuple[Member, ...]] = [()] * _SLOTS
 
     def warmth(self, digest: str, prefixes: Sequence[int]) -> dict[Member, int]:
         found: dict[Member, int] = {}
         for steps, prefix in enumerate(prefixes, 1):
-            if not (pods := self._pods.get((digest, prefix))):
-                break
-            found |= dict.fromkeys(pods, steps)
+            if pods := self._get(hash((digest, prefix))):
+                found |= dict.fromkeys(pods, steps)
         return found
 
     def remember(self, digest: str, prefixes: Sequence[int], pod: Member) -> None:
-        for prefix in reversed(prefixes):  # so that a prompt is forgotten from its end
-            pods = self._pods.pop((digest, prefix), ())
-            self._pods[digest, prefix] = pods if pod in pods else (pod, *pods[:7])
-        while len(self._pods) > _REMEMBERED_PREFIXES:
-            self._pods.popitem(last=False)
+        for prefix in prefixes:
+            if pod not in (pods := self._get(key := hash((digest, prefix)))):
+                self._keys[key % _SLOTS], self._pods[key % _SLOTS] = key, _shared(pod, *pods[:7])
+
+    def _get(self, key: int) -> tuple[Member, ...]:
+        return self._pods[key % _SLOTS] if self._keys[key % _SLOTS] == key else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(*pods: Member) -> tuple[Member, ...]:
+    """One tuple for all the slots that have these pods."""
+    return pods
