@@ -9,6 +9,7 @@ import contextlib
 import io
 import json
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -40,6 +41,7 @@ FIGURES = {
     "Seconds until all are Ready": (".0f", 300),
     "Status writes for each": (".2f", 2.1),
     "Events": (".0f", 0),
+    "Median change meanwhile, seconds": (".2f", None),
     "Slowest change meanwhile, seconds": (".2f", 2),
     "A new object afterwards, seconds": (".2f", 2),
     "Operator and workers, CPU ms for each": (".1f", None),
@@ -120,6 +122,7 @@ class Run:
             "Seconds until all are Ready": last - begun,
             "Status writes for each": writes[STATUS] / (count + len(changes)),
             "Events": writes["events"],
+            "Median change meanwhile, seconds": statistics.median(changes),
             "Slowest change meanwhile, seconds": max(changes),
             "A new object afterwards, seconds": await self.create("afterwards"),
         }
@@ -221,7 +224,7 @@ def main():
                 print(logs.getvalue(), file=sys.stderr)
                 raise
     print("| |", *(f"{count:,} |" for count in options.adapters), "At most |")
-    print("|", "--- |" * (len(runs) + 2))
+    print("|", *["--- |"] * (len(runs) + 2))
     misses = 0
     for label, (form, most) in FIGURES.items():
         misses += (missed := most is not None and any(run[label] > most for run in runs))
