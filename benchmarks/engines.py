@@ -16,8 +16,8 @@ import psutil
 import workload
 
 from lorafleet_server.engine.settings import usable_cores
-from lorafleet_server.models.locate import locate
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 START_SECONDS = 900
 

@@ -14,15 +14,15 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorafleet_adapters import artifact
-from lorafleet_adapters.store import digest_of
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.storage.store import digest_of
+from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.description import describe
 from lorafleet_server.engine.core import Engine, load_decoder
 from lorafleet_server.engine.request import Request, Sampling
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.locate import locate
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 PLAIN, ROUNDS, STEPS = "Plain LoRA", 21, 5
 FEATURES = {

@@ -12,11 +12,11 @@ import torch
 import triton
 from gpu_rig import Rig, prompts
 
-from lorafleet_kernels.gpu.backend import TritonKernels
 from lorafleet_kernels.selftest import SelfTest
 from lorafleet_kernels.tables import Scoring
+from lorafleet_kernels.triton.backend import TritonKernels
 from lorafleet_server.engine.request import Sampling
-from lorafleet_server.engine.sampler import sample
+from lorafleet_server.engine.sampling.sampler import sample
 from lorafleet_server.engine.settings import usable_cores
 
 SHAPE, RANKS = (1000, 256, 528, 2, 4, 2), (16, 3, 80)

@@ -13,12 +13,12 @@ import torch
 import transformers
 
 from lorafleet_adapters import artifact, modules
-from lorafleet_adapters.store import digest_of
+from lorafleet_adapters.storage.store import digest_of
 from lorafleet_server.engine.core import Engine, load_decoder
 from lorafleet_server.engine.request import Failure, Request, Sampling
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.pretrained import model_config
+from lorafleet_server.models.families.pretrained import model_config
 
 _FIELDS = (
     "vocab_size",

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from transformers import AutoConfig
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.loading.locate import locate
 
 TRIALS, STREAMS, BUDGET = 15, 4, 32 << 20
 

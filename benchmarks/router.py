@@ -18,12 +18,13 @@ import psutil
 import uvloop
 from aiohttp import web as aioweb
 
-from lorafleet_fleet import lifecycle, logs
+from lorafleet_fleet import logs
 from lorafleet_fleet.admin.messages import Activity, Base, Inventory, Usage
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.door import DoorSettings
-from lorafleet_fleet.folder import FolderCluster
-from lorafleet_fleet.replies import event
+from lorafleet_fleet.cluster.folder import FolderCluster
+from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.serving import lifecycle
+from lorafleet_fleet.serving.authentication import DoorSettings
+from lorafleet_fleet.serving.replies import event
 from lorafleet_router.app import route
 
 REQUESTS, STREAMS, TOKENS = 2000, 1000, 100

@@ -10,13 +10,13 @@ import uvloop
 from fastapi import Request
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.store import Store
-from lorafleet_fleet import lifecycle, web
+from lorafleet_adapters.storage.store import Store
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.messages import Usage
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_server.api.admin_routes import admin_routes
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_fleet.serving import lifecycle, web
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.routes.admin import admin_routes
 
 WIDTH = 16
 BASE = BaseDescription(

@@ -12,7 +12,7 @@ from pathlib import Path
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import fetching, folder
 from lorafleet_adapters.sources.location import Source
-from lorafleet_fleet.folder import FolderCluster
+from lorafleet_fleet.cluster.folder import FolderCluster
 from lorafleet_fleet.resource import LoraAdapter, SourceSpec
 
 _LOOK_SECONDS = 1.0

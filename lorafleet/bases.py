@@ -11,7 +11,7 @@ from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.location import Fetched
-from lorafleet_fleet.web import describe_problem
+from lorafleet_fleet.serving.web import describe_problem
 
 
 class UnusableBase(Exception):
@@ -38,9 +38,9 @@ def description_of(base: str, revision: str | None) -> BaseDescription:
             raise UnusableBase(message) from error
     # These take seconds, which a saved description saves.
     from lorafleet_server.description import describe
-    from lorafleet_server.models.config import ModelError
-    from lorafleet_server.models.locate import locate_shapes
-    from lorafleet_server.text.tokenizer import Tokenizer
+    from lorafleet_server.models.families.config import ModelError
+    from lorafleet_server.models.loading.locate import locate_shapes
+    from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
     try:
         model = locate_shapes(base, revision)

@@ -13,15 +13,15 @@ from typing import Any
 from lorafleet import bases
 from lorafleet.bases import UnusableBase
 from lorafleet.subjects import Subject, subjects_in
-from lorafleet_adapters import lineage
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal, printable
 from lorafleet_adapters.sources.fetching import fetched
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet import manifest_tree
-from lorafleet_fleet.secret import SOURCE_LABEL
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.validation import lineage
+from lorafleet_adapters.workers.threads import in_own_thread
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL
+from lorafleet_fleet.manifests import discovery as manifest_tree
 
 Verdict = dict[str, Any]
 

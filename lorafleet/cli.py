@@ -83,7 +83,7 @@ def sidecar(
     """Make a stock vLLM an inference pod."""
     if not vllm_url.startswith(("http://", "https://")):
         raise typer.BadParameter("it must begin with http:// or https://", param_hint="--vllm-url")
-    from lorafleet_fleet.door import DoorSettings
+    from lorafleet_fleet.serving.authentication import DoorSettings
     from lorafleet_server.sidecar import app as sidecar
 
     settings = sidecar.SidecarSettings(
@@ -144,10 +144,10 @@ def operator(
     """Run the Kubernetes operator."""
     if admin_token_file and admin_token_secret:
         raise typer.BadParameter("give --admin-token-file or --admin-token-secret, not both")
-    from lorafleet_fleet.lifecycle import bind
+    from lorafleet_fleet.serving.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
-    from lorafleet_operator import handlers
     from lorafleet_operator.app import OperatorSettings
+    from lorafleet_operator.kube import handlers
 
     settings = OperatorSettings(
         admin_token_file=admin_token_file,
@@ -180,9 +180,9 @@ def router(
     access_log: AccessLog = True,
 ) -> None:
     """Run the endpoint that a cluster's clients use."""
-    from lorafleet_fleet.door import DoorSettings
-    from lorafleet_fleet.kube import KubeCluster
-    from lorafleet_fleet.lifecycle import bind
+    from lorafleet_fleet.cluster.kube import KubeCluster
+    from lorafleet_fleet.serving.authentication import DoorSettings
+    from lorafleet_fleet.serving.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
     from lorafleet_router.app import route
 

@@ -14,11 +14,12 @@ from lorafleet.announce import announced
 from lorafleet.arrivals import Arrivals
 from lorafleet.gather import gathered
 from lorafleet.supervisor import Supervisor
-from lorafleet_fleet import lifecycle, logs
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.door import DoorSettings
-from lorafleet_fleet.folder import FolderCluster
+from lorafleet_fleet import logs
+from lorafleet_fleet.cluster.folder import FolderCluster
+from lorafleet_fleet.cluster.state import Member
 from lorafleet_fleet.resource import PROGRESS
+from lorafleet_fleet.serving import lifecycle
+from lorafleet_fleet.serving.authentication import DoorSettings
 from lorafleet_operator.app import OperatorSettings, operate
 from lorafleet_router.app import route
 

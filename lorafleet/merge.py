@@ -5,19 +5,19 @@ import tempfile
 from pathlib import Path
 
 from lorafleet import bases
-from lorafleet_adapters.lineage import pinned_revision
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Refusal, printable
 from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.location import shown, trusted_source
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet.lifecycle import StartupError
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.validation.lineage import pinned_revision
+from lorafleet_adapters.workers.threads import in_own_thread
+from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server.description import describe
 from lorafleet_server.merge import merge
-from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.locate import locate
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,17 @@ from typing import Any
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.location import Source, shown, trusted_source
-from lorafleet_fleet import manifest_tree
-from lorafleet_fleet.cluster import secret_keys
-from lorafleet_fleet.manifest_tree import KUSTOMIZATION, NO_ADAPTER
-from lorafleet_fleet.manifests import Manifest, ManifestError, ManifestFile, parse, read_file
-from lorafleet_fleet.secret import SOURCE_LABEL
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL
+from lorafleet_fleet.cluster.state import secret_keys
+from lorafleet_fleet.manifests import discovery as manifest_tree
+from lorafleet_fleet.manifests.discovery import KUSTOMIZATION, NO_ADAPTER
+from lorafleet_fleet.manifests.manifest import (
+    Manifest,
+    ManifestError,
+    ManifestFile,
+    parse,
+    read_file,
+)
 
 STANDARD_INPUT = "-"
 

@@ -10,8 +10,9 @@ from asyncio.subprocess import PIPE, Process
 from pathlib import Path
 
 from lorafleet import lifeline
-from lorafleet_fleet import lifecycle, records
-from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet import pool_record as records
+from lorafleet_fleet.cluster.state import Cluster, Member
+from lorafleet_fleet.serving import lifecycle
 from lorafleet_server.engine.settings import usable_cores
 
 log = logging.getLogger(__name__)

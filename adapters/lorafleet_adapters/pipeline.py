@@ -14,12 +14,12 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.files import CONFIG, kept_in
 from lorafleet_adapters.sources.location import Fetched, Source
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.stored import NeedsSource, Stored
-from lorafleet_adapters.summary import Summary
-from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_adapters.threads import in_own_thread
-from lorafleet_adapters.validators import Validators
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.storage.temporary import temporary_folder
+from lorafleet_adapters.validation.stored import NeedsSource, Stored
+from lorafleet_adapters.validation.summary import Summary
+from lorafleet_adapters.workers.threads import in_own_thread
+from lorafleet_adapters.workers.validators import Validators
 
 # Raise it in a release that makes a better artifact of the same files. Every version that is
 # served is then checked again.

@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lorafleet_fleet.admin.messages import Base, Inventory
-from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.cluster.state import Member
 
 Going = Mapping[str, Container[Member]]  # by digest, the pods that were asked to give it up
 

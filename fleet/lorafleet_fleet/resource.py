@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from lorafleet_adapters.sources.location import shown
-from lorafleet_adapters.store import DIGEST_PATTERN
+from lorafleet_adapters.storage.store import DIGEST_PATTERN
 
 GROUP, VERSION, KIND, PLURAL = "lorafleet.dev", "v1alpha1", "LoraAdapter", "loraadapters"
 API_VERSION = f"{GROUP}/{VERSION}"

@@ -6,11 +6,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from lorafleet_adapters.refusal import printable
-from lorafleet_fleet import documents
-from lorafleet_fleet.documents import Document, Mistake
-from lorafleet_fleet.lifecycle import StartupError
+from lorafleet_fleet.manifests import documents
+from lorafleet_fleet.manifests.documents import Document, Mistake
+from lorafleet_fleet.serving.lifecycle import StartupError
+from lorafleet_fleet.serving.web import describe_problem
 from lorafleet_fleet.tenants import Tenant
-from lorafleet_fleet.web import describe_problem
 
 _NAMESPACE = re.compile("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 

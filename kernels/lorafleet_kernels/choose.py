@@ -87,6 +87,6 @@ def _candidates(
 
 
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
-    from lorafleet_kernels.gpu.backend import TritonKernels  # Triton exists only on Linux
+    from lorafleet_kernels.triton.backend import TritonKernels  # Triton exists only on Linux
 
     return TritonKernels(device, dtype)

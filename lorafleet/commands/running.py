@@ -12,8 +12,9 @@ def run(start: Callable[[], Awaitable[None]], log_format: str = "text") -> None:
     import uvloop
 
     from lorafleet_adapters import limits
-    from lorafleet_fleet import logs, request_limits
-    from lorafleet_fleet.lifecycle import StartupError, until_signalled
+    from lorafleet_fleet import logs
+    from lorafleet_fleet.serving import request_limits
+    from lorafleet_fleet.serving.lifecycle import StartupError, until_signalled
 
     logs.configure(log_format)
     gc.set_threshold(20_000)  # or a list of objects sets off collections over the whole fleet

@@ -9,7 +9,7 @@ from lorafleet import lifeline
 from lorafleet.commands import options, vllm_flags
 from lorafleet.commands.options import count, size
 from lorafleet.commands.running import run
-from lorafleet_server.text.parsers import Parsers, ReasoningParser, ToolParser
+from lorafleet_server.text.parsing.settings import Parsers, ReasoningParser, ToolParser
 
 _BY_TEMPLATE = "none turns it off. [default: what the chat template shows]"
 EXAMPLE = (
@@ -83,7 +83,7 @@ def serve(
         lifeline.hold()
         vllm_flags.log_notes(context)
         gc.disable()  # collections would take a quarter of these imports' time, and free little
-        from lorafleet_fleet.door import DoorSettings
+        from lorafleet_fleet.serving.authentication import DoorSettings
         from lorafleet_server import pod
         from lorafleet_server.engine.settings import EngineSettings
 

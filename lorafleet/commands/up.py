@@ -73,7 +73,7 @@ def up(
 ) -> None:
     """Run the whole system with no cluster. Edits to DIR's manifests apply live."""
     from lorafleet import local
-    from lorafleet_fleet.door import DoorSettings
+    from lorafleet_fleet.serving.authentication import DoorSettings
 
     door = DoorSettings(api_keys=api_keys or (), access_log=access_log)
     base = next(iter(context.meta[_BASE_NAMES] or ()), model)

@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
-from lorafleet_adapters import child_output
+from lorafleet_adapters.workers import output as child_output
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from rich.console import Console
 from lorafleet.status import tables
 from lorafleet.status.reach import Router
 from lorafleet_adapters.refusal import printable
-from lorafleet_adapters.threads import in_own_thread
+from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet.admin.overview import Overview
-from lorafleet_fleet.lifecycle import StartupError
+from lorafleet_fleet.serving.lifecycle import StartupError
 
 _WATCH_SECONDS = 1.0
 

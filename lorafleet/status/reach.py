@@ -12,10 +12,10 @@ import urllib3
 from lorafleet.announce import running_ups
 from lorafleet_adapters.refusal import printable
 from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
-from lorafleet_fleet.kube import log_in
-from lorafleet_fleet.lifecycle import StartupError
-from lorafleet_fleet.mirror import parse_member, port_of
+from lorafleet_fleet.cluster.kube import log_in
+from lorafleet_fleet.cluster.mirror import parse_member, port_of
 from lorafleet_fleet.resource import ROUTER_LABEL
+from lorafleet_fleet.serving.lifecycle import StartupError
 
 PATH = "/admin/overview"
 _SECONDS = 20

@@ -9,24 +9,24 @@ from pathlib import Path
 
 from prometheus_client.core import Metric
 
-from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_fleet import lifecycle, web
+from lorafleet_adapters.storage.bucket import Bucket
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.cluster import Cluster
-from lorafleet_fleet.metrics import offer_metrics
+from lorafleet_fleet.cluster.state import Cluster
+from lorafleet_fleet.serving import lifecycle, web
+from lorafleet_fleet.serving.metrics import offer_metrics
 from lorafleet_operator import metrics
-from lorafleet_operator.agenda import Agenda
-from lorafleet_operator.expiry import Expiry
-from lorafleet_operator.keeping import BucketKeeper, FolderKeeper, Keeper
+from lorafleet_operator.artifacts.expiry import Expiry
+from lorafleet_operator.artifacts.retention import BucketKeeper, FolderKeeper, Keeper
+from lorafleet_operator.artifacts.supply import Supply
+from lorafleet_operator.kube.secrets import Secrets
 from lorafleet_operator.reconcile import Reconciler
-from lorafleet_operator.secrets import Secrets
-from lorafleet_operator.supply import Supply
+from lorafleet_operator.work_queue import Agenda
 
 
 @dataclass(frozen=True, kw_only=True)

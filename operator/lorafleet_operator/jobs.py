@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_operator.agenda import Pace
+from lorafleet_operator.work_queue import Pace
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet.metrics import SECONDS
 from lorafleet_fleet.resource import LoraAdapter
+from lorafleet_fleet.serving.metrics import SECONDS
 
 registry = prometheus.CollectorRegistry()
 

@@ -11,24 +11,24 @@ from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route
-from lorafleet_fleet.cluster import Cluster, Member
-from lorafleet_fleet.index import Index
+from lorafleet_fleet.cluster.index import Index
+from lorafleet_fleet.cluster.state import Cluster, Member
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter, timestamp
 from lorafleet_operator import metrics
-from lorafleet_operator.agenda import Agenda, Batch
-from lorafleet_operator.inputs import migrated
-from lorafleet_operator.mover import Mover
-from lorafleet_operator.publisher import Publisher
-from lorafleet_operator.quotas import Quotas
-from lorafleet_operator.recorder import Recorder
-from lorafleet_operator.register import Register
-from lorafleet_operator.resolver import Resolver
-from lorafleet_operator.sharing import Sharing
-from lorafleet_operator.status import next_status
-from lorafleet_operator.supply import Supply
-from lorafleet_operator.targets import Targets
-from lorafleet_operator.version import Aims
+from lorafleet_operator.artifacts.supply import Supply
+from lorafleet_operator.index import Register
+from lorafleet_operator.placement.mover import Mover
+from lorafleet_operator.placement.sharing import Sharing
+from lorafleet_operator.resolve.inputs import migrated
+from lorafleet_operator.resolve.quotas import Quotas
+from lorafleet_operator.resolve.resolver import Resolver
+from lorafleet_operator.resolve.targets import Targets
+from lorafleet_operator.resolve.version import Aims
+from lorafleet_operator.status.conditions import next_status
+from lorafleet_operator.status.pool_records import Recorder
+from lorafleet_operator.status.publisher import Publisher
+from lorafleet_operator.work_queue import Agenda, Batch
 from lorafleet_operator.world import World
 
 _GATHER_SECONDS = (0.005, 0.025)  # between passes, so that changes share one: if idle, if busy

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.admin.messages import Names, Route
-from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.cluster.state import Member
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter
-from lorafleet_operator.version import Version
+from lorafleet_operator.resolve.version import Version
 
 # By UID and digest, the targets that have yet to pass their checks, and what kept the last try
 # from a pod.

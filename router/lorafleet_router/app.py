@@ -10,14 +10,15 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from lorafleet_fleet import lifecycle, logs, pools, web
+from lorafleet_fleet import logs, pools
 from lorafleet_fleet.admin.client import AdminClient, admin_client
 from lorafleet_fleet.admin.routes import admin_router, offer_report
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.cluster import Cluster
-from lorafleet_fleet.door import Door, DoorSettings, namespaces_of
-from lorafleet_fleet.metrics import Gauges, offer_metrics
-from lorafleet_fleet.replies import model_list, while_connected
+from lorafleet_fleet.cluster.state import Cluster
+from lorafleet_fleet.serving import lifecycle, web
+from lorafleet_fleet.serving.authentication import Door, DoorSettings, namespaces_of
+from lorafleet_fleet.serving.metrics import Gauges, offer_metrics
+from lorafleet_fleet.serving.replies import model_list, while_connected
 from lorafleet_router import ask, sight
 from lorafleet_router.directory import Directory
 from lorafleet_router.overview import offer_overview

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from lorafleet_fleet import web
+from lorafleet_fleet.serving import web
 
 _CHUNK, _CHUNKS = (
     256,

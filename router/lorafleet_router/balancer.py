@@ -9,9 +9,9 @@ from typing import TypeVar
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Activity, Inventory
-from lorafleet_fleet.changes import Changes
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.replies import BASE_DIGEST
+from lorafleet_fleet.cluster.changes import Changes
+from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.serving.replies import BASE_DIGEST
 from lorafleet_router import choice
 from lorafleet_router.table import Destination
 

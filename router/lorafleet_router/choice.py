@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.cluster.state import Member
 
 _SLACK = 4  # requests that a queue may be longer by, before that outweighs a pod's caches
 _SLOTS = 262_139  # a prime, for 4 MB

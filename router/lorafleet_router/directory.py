@@ -7,17 +7,18 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorafleet_fleet import lifecycle, pools
+from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route, Split
 from lorafleet_fleet.admin.routes import unseen
-from lorafleet_fleet.changes import Changes, Tracked
-from lorafleet_fleet.cluster import Cluster, Member
-from lorafleet_fleet.lifecycle import first_to_end
-from lorafleet_fleet.replies import BASE_DIGEST
+from lorafleet_fleet.cluster.changes import Changes, Tracked
+from lorafleet_fleet.cluster.state import Cluster, Member
 from lorafleet_fleet.resource import CANARY_ERRORS
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving import lifecycle
+from lorafleet_fleet.serving.lifecycle import first_to_end
+from lorafleet_fleet.serving.replies import BASE_DIGEST
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router.ask import Ask
 from lorafleet_router.balancer import Balancer
 from lorafleet_router.ledger import Ledger

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import prometheus_client as prometheus
 
 from lorafleet_fleet.admin.overview import LastError
-from lorafleet_fleet.metrics import SECONDS, Expiry
 from lorafleet_fleet.resource import timestamp
+from lorafleet_fleet.serving.metrics import SECONDS, Expiry
 from lorafleet_router.table import Destination
 
 OK, REFUSED, CANCELLED = "ok", "refused", "cancelled"

@@ -16,9 +16,9 @@ from lorafleet_fleet.admin.overview import (
     PodView,
     RouterView,
 )
-from lorafleet_fleet.cluster import Cluster, Member
+from lorafleet_fleet.cluster.state import Cluster, Member
 from lorafleet_fleet.resource import PROGRESS, LoraAdapter
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router.directory import Directory
 
 

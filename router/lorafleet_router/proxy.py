@@ -17,10 +17,10 @@ from fastapi import Response
 
 from lorafleet_fleet import logs
 from lorafleet_fleet.admin.client import CONNECT_SECONDS, AdminClient
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.door import REQUEST_ID_HEADER
-from lorafleet_fleet.replies import DIGEST_HEADER, POD_HEADER, EventStream
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.serving.authentication import REQUEST_ID_HEADER
+from lorafleet_fleet.serving.replies import DIGEST_HEADER, POD_HEADER, EventStream
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router import ledger, sight
 from lorafleet_router.ask import Ask
 from lorafleet_router.directory import Directory

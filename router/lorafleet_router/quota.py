@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_fleet.tenants import Tenancy
-from lorafleet_fleet.web import ApiError
 
 _TAKEN = "lorafleet.quota"
 

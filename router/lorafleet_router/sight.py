@@ -1,6 +1,6 @@
 """What a client's key lets it see: the bases, and its own namespaces' adapters."""
 
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router.directory import Directory
 from lorafleet_router.table import Destination
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from lorafleet_fleet.admin.messages import Base, Route
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.index import Index
+from lorafleet_fleet.cluster.index import Index
+from lorafleet_fleet.cluster.state import Member
 from lorafleet_fleet.pools import Pool
-from lorafleet_fleet.replies import BASE_DIGEST
 from lorafleet_fleet.resource import LoraAdapter
+from lorafleet_fleet.serving.replies import BASE_DIGEST
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from lorafleet_adapters.text import generation
 from lorafleet_adapters.text.behaviour import digest_of
 from lorafleet_adapters.text.files import DEFAULT
 from lorafleet_adapters.text.templates import digest_of_templates
-from lorafleet_server.models.locate import Model
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.models.loading.locate import Model
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
 class Layers(Protocol):

@@ -8,25 +8,25 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from dataclasses import replace
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.generation_config import not_applied
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.sources.location import trusted_source
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet import request_limits
-from lorafleet_server.api.loader import EngineLoader
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.storage.temporary import temporary_folder
+from lorafleet_adapters.text.generation_config import not_applied
+from lorafleet_adapters.workers.threads import in_own_thread
+from lorafleet_fleet.serving import request_limits
+from lorafleet_server.api.adapters.loader import EngineLoader
 from lorafleet_server.description import describe
-from lorafleet_server.engine import wire
-from lorafleet_server.engine.client import engine_process
+from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc.client import engine_process
 from lorafleet_server.engine.request import EngineError
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.choices import Choice, generate
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.preparation import prepare
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.text.generation import what_changes_tokens
 from lorafleet_kernels.weights import FourBit
-from lorafleet_server.models import pretrained
-from lorafleet_server.models.artifact_file import ArtifactFile
-from lorafleet_server.models.change import Base, Change
-from lorafleet_server.models.checkpoint import Checkpoint, Weights
-from lorafleet_server.models.config import ModelConfig
-from lorafleet_server.models.locate import Model
-from lorafleet_server.text.saving import write_tokenizer
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.lora.artifact_file import ArtifactFile
+from lorafleet_server.lora.change import Base, Change
+from lorafleet_server.models.families import pretrained
+from lorafleet_server.models.families.config import ModelConfig
+from lorafleet_server.models.loading.checkpoint import Checkpoint, Weights
+from lorafleet_server.models.loading.locate import Model
+from lorafleet_server.text.tokenization.saving import write_tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 SHARD_BYTES = 2 << 30
 

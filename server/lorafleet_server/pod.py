@@ -10,37 +10,44 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.generation_config import not_applied
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.reading.text import read_text
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_adapters.threads import in_own_thread
-from lorafleet_fleet import lifecycle, records, web
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.storage.temporary import temporary_folder
+from lorafleet_adapters.text.generation_config import not_applied
+from lorafleet_adapters.workers.threads import in_own_thread
+from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.door import Door, DoorSettings
-from lorafleet_fleet.metrics import offer_metrics
-from lorafleet_server.api.admin_routes import admin_routes
+from lorafleet_fleet.serving import lifecycle, web
+from lorafleet_fleet.serving.authentication import Door, DoorSettings
+from lorafleet_fleet.serving.metrics import offer_metrics
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.loader import EngineLoader
 from lorafleet_server.api.generation import Generator
-from lorafleet_server.api.holdings import Holdings
-from lorafleet_server.api.load_routes import load_routes
-from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.metrics import PodMetrics
-from lorafleet_server.api.openai_routes import openai_routes
+from lorafleet_server.api.routes.admin import admin_routes
+from lorafleet_server.api.routes.load import load_routes
+from lorafleet_server.api.routes.openai import openai_routes
+from lorafleet_server.api.routes.tokenize import token_routes
 from lorafleet_server.api.serving import pod_name, serve_while
-from lorafleet_server.api.token_routes import token_routes
 from lorafleet_server.description import describe
-from lorafleet_server.engine import wire
-from lorafleet_server.engine.client import EngineClient, engine_process
+from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc.client import EngineClient, engine_process
 from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.identity import hash_weights
-from lorafleet_server.models.locate import Model, commit_of, locate, small_files, with_tokenizer
-from lorafleet_server.text.parsers import Parsers
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading.identity import hash_weights
+from lorafleet_server.models.loading.locate import (
+    Model,
+    commit_of,
+    locate,
+    small_files,
+    with_tokenizer,
+)
+from lorafleet_server.text.parsing.settings import Parsers
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@ import signal
 
 import pytest
 
-from lorafleet_adapters.expendable import Lost, Workers
 from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.workers.pool import Lost, Workers
 
 DYING = """
 import os, pathlib
-from lorafleet_adapters.expendable import work
+from lorafleet_adapters.workers.pool import work
 
 def do(path, signals):
     lives = pathlib.Path(path)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorafleet_adapters import artifact
-from lorafleet_adapters.store import Store
+from lorafleet_adapters.storage.store import Store
 from support import models
 from support.engines import Driver
 

@@ -11,13 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from lorafleet_adapters import artifact, patterns
+from lorafleet_adapters import artifact
 from lorafleet_adapters.reading import config, fields, keys
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import archives, clouds, files, transport
 from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.scratch import Scratch
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.validation import patterns
+from lorafleet_adapters.validation.validate import validate
 from support.fuzz import EXAMPLES, JSON, damaged, made_of
 from support.models import CONFIG, WEIGHTS
 from support.sources import ADAPTER, look, tar, written, zipped

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.validation.validate import validate
 from support import models
 from support.engines import description, digest
 from support.models import CONFIG, WEIGHTS

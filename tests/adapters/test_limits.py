@@ -12,13 +12,14 @@ import time
 import pytest
 import torch
 
-from lorafleet_adapters import limits, patterns
-from lorafleet_adapters.expendable import Workers
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources import archives, files, folder, oci
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.sources.scratch import Scratch
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.validation import patterns
+from lorafleet_adapters.validation.validate import validate
+from lorafleet_adapters.workers.pool import Workers
 from support import models
 from support.control_plane import ROOT
 from support.models import CONFIG, WEIGHTS
@@ -73,7 +74,7 @@ def test_usual_patterns_are_not_taken_for_bombs():
 @pytest.mark.slow
 def test_what_jobs_leave_in_a_workers_cache_fails_no_later_one(tmp_path, monkeypatch):
     (tmp_path / "hoarder.py").write_text(
-        "from lorafleet_adapters.expendable import work\n"
+        "from lorafleet_adapters.workers.pool import work\n"
         "cache = []\n"
         "work(lambda: cache.append(bytes(40 << 20)) or len(cache), 256 << 20)"
     )

@@ -8,8 +8,8 @@ import pytest
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.location import trusted_source
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.stored import NeedsSource, Stored
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.validation.stored import NeedsSource, Stored
 from support import models
 from support.engines import description
 

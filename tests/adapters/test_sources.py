@@ -15,7 +15,7 @@ from lorafleet_adapters.sources import files, folder
 from lorafleet_adapters.sources.fetching import fetched, look
 from lorafleet_adapters.sources.location import Source, trusted_source
 from lorafleet_adapters.sources.revisions import changed_files
-from lorafleet_adapters.store import Store
+from lorafleet_adapters.storage.store import Store
 from support import models
 from support.hub import Hub
 from support.models import CONFIG, WEIGHTS

@@ -8,14 +8,14 @@ from datetime import timedelta
 import obstore
 import pytest
 
-from lorafleet_adapters.bucket import Bucket
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.location import Source, trusted_source
 from lorafleet_adapters.sources.revisions import changed_files
-from lorafleet_adapters.store import Store, file_name
+from lorafleet_adapters.storage.bucket import Bucket
+from lorafleet_adapters.storage.store import Store, file_name
 from support.control_plane import TOOLS
 from support.registry import oras_push, registry
 from support.s3 import BUCKET, s3_server

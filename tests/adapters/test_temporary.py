@@ -1,6 +1,6 @@
 import tempfile
 
-from lorafleet_adapters.temporary import temporary_folder
+from lorafleet_adapters.storage.temporary import temporary_folder
 
 
 def test_a_folder_that_is_in_use_or_not_ours_stays_and_an_abandoned_one_goes(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import sys
 
 PROGRAM = """
 import os, sys
-from lorafleet_adapters.threads import lasting_pool
+from lorafleet_adapters.workers.threads import lasting_pool
 
 pool = lasting_pool(1, "test")
 pool.submit(int).result()

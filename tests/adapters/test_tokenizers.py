@@ -15,9 +15,9 @@ from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.modules import kind
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.store import digest_of
+from lorafleet_adapters.storage.store import digest_of
 from lorafleet_adapters.text import loader
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.validation.validate import validate
 from support import tokenizing
 from support.tokenizing import CHATML, Base, adapter
 

@@ -17,11 +17,12 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoTokenizer
 
-from lorafleet_adapters import artifact, lineage
+from lorafleet_adapters import artifact
 from lorafleet_adapters.reading import config, fields, matching
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.store import digest_of
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.storage.store import digest_of
+from lorafleet_adapters.validation import lineage
+from lorafleet_adapters.validation.validate import validate
 from support import models
 from support.engines import digest
 from support.models import CONFIG, WEIGHTS

@@ -2,7 +2,7 @@ import asyncio
 import sys
 from asyncio.subprocess import PIPE
 
-from lorafleet_adapters import validators
+from lorafleet_adapters.workers import validators
 
 SLEEPER = """
 import json, os, sys, time

@@ -8,15 +8,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from lorafleet_adapters import validators, worker_memory, worker_process
-from lorafleet_adapters.expendable import Lost, Workers
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_server.engine.budget import spare_host_bytes
+from lorafleet_adapters.workers import memory as worker_memory
+from lorafleet_adapters.workers import process as worker_process
+from lorafleet_adapters.workers import validators
+from lorafleet_adapters.workers.pool import Lost, Workers
+from lorafleet_server.engine.cache.budget import spare_host_bytes
 
 MIB = 1 << 20
 GROWING = """
 import json, os, sys, time
-from lorafleet_adapters.expendable import work
+from lorafleet_adapters.workers.pool import work
 
 kept = []
 

@@ -17,8 +17,8 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from lorafleet.commands.options import DEFAULT_MODEL
-from lorafleet_adapters.store import Store
-from lorafleet_fleet.records import commit_key
+from lorafleet_adapters.storage.store import Store
+from lorafleet_fleet.pool_record import commit_key
 from support import image, models
 from support.control_plane import CHART, ROOT, TOOLS, control_plane, manifest
 from support.hub import Hub

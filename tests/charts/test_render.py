@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from lorafleet_adapters.limits import Limits, spelled
-from lorafleet_fleet.request_limits import RequestLimits
+from lorafleet_fleet.serving.request_limits import RequestLimits
 from lorafleet_fleet.tenants import Quota, Tenant
 from lorafleet_fleet.tenants_file import read_tenants
 from support.control_plane import CHART, ROOT, TOOLS

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorafleet_fleet import kube
+from lorafleet_fleet.cluster import kube
 from lorafleet_fleet.tenants import Tenancy, Tenant
 from support.control_plane import manifest
 from support.fleets import adapter, serving

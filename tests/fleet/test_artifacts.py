@@ -3,7 +3,7 @@ import asyncio
 import httpx
 from fastapi import APIRouter
 
-from lorafleet_adapters.store import Store
+from lorafleet_adapters.storage.store import Store
 from lorafleet_fleet.admin.routes import offer_artifacts
 
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from lorafleet_fleet.changes import Changes
+from lorafleet_fleet.cluster.changes import Changes
 
 
 def test_a_wait_that_is_cancelled_just_as_a_change_comes_ends_cancelled():

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.folder import FolderCluster
-from lorafleet_fleet.manifests import ManifestError, read_file
+from lorafleet_fleet.cluster.folder import FolderCluster
+from lorafleet_fleet.manifests.manifest import ManifestError, read_file
 from lorafleet_fleet.resource import Status
 from support.control_plane import manifest
 from support.fuzz import EXAMPLES, damaged

@@ -5,9 +5,10 @@ import pytest
 from fastapi import Request
 from fastapi.testclient import TestClient
 
-from lorafleet_fleet import keys, web
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.door import Door, DoorSettings, namespaces_of
+from lorafleet_fleet.serving import api_keys as keys
+from lorafleet_fleet.serving import web
+from lorafleet_fleet.serving.authentication import Door, DoorSettings, namespaces_of
 
 OLD, NEW, BOTH, SCRAPER = (f"hunter2-{name}-0123456789" for name in ("old", "new", "both", "prom"))
 ALL, OUT = None, 401

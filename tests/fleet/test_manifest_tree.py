@@ -7,8 +7,8 @@ import pytest
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources import folder
 from lorafleet_adapters.sources.location import Source
-from lorafleet_fleet.folder import FolderCluster
-from lorafleet_fleet.manifests import ManifestError, parse
+from lorafleet_fleet.cluster.folder import FolderCluster
+from lorafleet_fleet.manifests.manifest import ManifestError, parse
 from support.control_plane import manifest
 from support.repositories import OTHERS, SQL, write
 

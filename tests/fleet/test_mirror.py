@@ -1,4 +1,4 @@
-from lorafleet_fleet.mirror import Mirror, parse_adapter, parse_member
+from lorafleet_fleet.cluster.mirror import Mirror, parse_adapter, parse_member
 
 
 def body(uid, version, **metadata):

@@ -7,7 +7,7 @@ import pytest
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Base
-from lorafleet_fleet.mirror import parse_member
+from lorafleet_fleet.cluster.mirror import parse_member
 from support.fleets import inventory, pod
 
 PARTS = dict.fromkeys(["weights", "tokenizer", "chat template", "generation config"], "one")

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorafleet_adapters.store import Store
+from lorafleet_adapters.storage.store import Store
 from lorafleet_fleet.admin.messages import PinRequest, Usage
-from lorafleet_fleet.changes import Changes, Tracked
-from lorafleet_server.api.admin_routes import Reports
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_fleet.cluster.changes import Changes, Tracked
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.routes.admin import Reports
 from support.simulation.processes import BASE
 
 

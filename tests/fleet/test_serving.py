@@ -10,9 +10,9 @@ import httpx
 import pytest
 from fastapi import Response
 
-from lorafleet_fleet import lifecycle, request_limits, web
-from lorafleet_fleet.readers import read_ahead
-from lorafleet_fleet.replies import EventStream, event
+from lorafleet_fleet.serving import lifecycle, request_limits, web
+from lorafleet_fleet.serving.replies import EventStream, event
+from lorafleet_fleet.serving.slow_readers import read_ahead
 from support.scripted import run
 
 

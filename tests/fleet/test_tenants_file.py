@@ -1,6 +1,6 @@
 import pytest
 
-from lorafleet_fleet.lifecycle import StartupError
+from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_fleet.tenants import Quota, Tenant
 from lorafleet_fleet.tenants_file import read_tenants
 

@@ -1,9 +1,9 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from lorafleet_fleet import lifecycle, web
 from lorafleet_fleet.admin.routes import admin_router
 from lorafleet_fleet.admin.token import AdminToken
+from lorafleet_fleet.serving import lifecycle, web
 
 
 def status(token, sent=None):

@@ -12,8 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lorafleet_kernels.gpu import attention, four_bit, lora, pointwise
-from lorafleet_kernels.gpu.backend import PROMPT_CHUNK
+from lorafleet_kernels.triton import attention, four_bit, lora, pointwise
+from lorafleet_kernels.triton.backend import PROMPT_CHUNK
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 FIXED = {

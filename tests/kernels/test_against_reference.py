@@ -27,7 +27,7 @@ def build(name):
     variant, dtype = name.split("-")
     if variant != "triton":
         return CpuKernels(variant, DTYPES[dtype], threads=2)
-    from lorafleet_kernels.gpu.backend import TritonKernels
+    from lorafleet_kernels.triton.backend import TritonKernels
 
     return TritonKernels(torch.device("cuda" if GPU else "cpu"), DTYPES[dtype])
 
@@ -85,7 +85,7 @@ def test_attention_with_a_sliding_window_or_capped_scores(check, cap, window):
 
 @pytest.mark.parametrize("window", [NO_WINDOW, 200])
 def test_a_long_context_is_split_between_programs_beside_short_ones(triton, monkeypatch, window):
-    monkeypatch.setattr("lorafleet_kernels.gpu.attention._MOST_SPLITS", 2)
+    monkeypatch.setattr("lorafleet_kernels.triton.attention._MOST_SPLITS", 2)
     spans = [(127, 1), (128, 1), (270, 1), (3, 65)]
     triton.attention(2, 1, 16, spans, Scoring(0.4, window=window))
 
@@ -95,7 +95,7 @@ def test_norms_and_the_gate_span_several_programs(triton):
 
 
 def test_gpus_whose_tensor_cores_triton_cannot_use_give_prompts_to_torch(triton, monkeypatch):
-    from lorafleet_kernels.gpu import attention, four_bit, prefill
+    from lorafleet_kernels.triton import attention, four_bit, prefill
 
     triton.kernels.tensor_cores = False
     monkeypatch.setattr(prefill, "QUERIES", 16)

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from lorafleet import arrivals
-from lorafleet_fleet.folder import FolderCluster
-from lorafleet_fleet.lifecycle import first_to_end
+from lorafleet_fleet.cluster.folder import FolderCluster
 from lorafleet_fleet.resource import Condition, SourceSpec, Status
+from lorafleet_fleet.serving.lifecycle import first_to_end
 from support.control_plane import manifest
 from support.hub import Hub
 

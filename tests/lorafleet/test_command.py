@@ -18,7 +18,7 @@ from support.control_plane import ROOT
 
 def test_help_the_router_and_the_operator_import_no_torch():
     modules = "lorafleet.cli, lorafleet.check, lorafleet.local, lorafleet_router.app"
-    modules += ", lorafleet_operator.handlers"
+    modules += ", lorafleet_operator.kube.handlers"
     code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 

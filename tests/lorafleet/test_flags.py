@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lorafleet import cli
 from lorafleet_server import pod as pod_module
-from lorafleet_server.engine.budget import spare_device_bytes
+from lorafleet_server.engine.cache.budget import spare_device_bytes
 from support import models
 from support.models import answers_as
 from support.processes import LORAFLEET, Server, eventually, traffic

@@ -5,9 +5,9 @@ from dataclasses import replace
 from lorafleet_adapters.refusal import invalid
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names, Split
-from lorafleet_operator.inputs import asked
-from lorafleet_operator.status import next_status
-from lorafleet_operator.version import Aims, Version, suspension
+from lorafleet_operator.resolve.inputs import asked
+from lorafleet_operator.resolve.version import Aims, Version, suspension
+from lorafleet_operator.status.conditions import next_status
 from lorafleet_operator.world import World
 from support.fleets import adapter, inventory, pod
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import kubernetes
 import pytest
 
-from lorafleet_operator.token import SecretToken
+from lorafleet_operator.kube.token import SecretToken
 from support import models
 from support.models import answers_as
 from support.processes import eventually, traffic

@@ -12,7 +12,7 @@ import signal
 import psutil
 import pytest
 
-from lorafleet_adapters.store import OWNERS, Store, file_name
+from lorafleet_adapters.storage.store import OWNERS, Store, file_name
 from support import models
 from support.fronts import Garbler
 from support.models import answers_as

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet_fleet.pools import group
-from lorafleet_operator import placement
-from lorafleet_operator.placement import Load, Unload, Wanted, shifts
+from lorafleet_operator.placement import plan as placement
+from lorafleet_operator.placement.plan import Load, Unload, Wanted, shifts
 from support.fleets import inventory, pod
 
 A, B, C = pod(0), pod(1), pod(2)

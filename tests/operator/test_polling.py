@@ -7,7 +7,7 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources.fetching import look
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.sources.revisions import of_files
-from lorafleet_operator.polling import Poll
+from lorafleet_operator.resolve.polling import Poll
 from support.models import CONFIG, WEIGHTS
 
 DOWN = Refusal(Reason.SOURCE_UNAVAILABLE, "it is down")

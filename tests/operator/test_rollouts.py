@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 
-from lorafleet_adapters.bucket import Bucket
-from lorafleet_adapters.store import Store, digests_among
-from lorafleet_operator import expiry, keeping
+from lorafleet_adapters.storage.bucket import Bucket
+from lorafleet_adapters.storage.store import Store, digests_among
+from lorafleet_operator.artifacts import expiry
+from lorafleet_operator.artifacts import retention as keeping
 from support import models
 from support.models import answers_as
 from support.processes import eventually, traffic

@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 
-from lorafleet_operator import reconcile, register
+from lorafleet_operator import index as register
+from lorafleet_operator import reconcile
 from support.simulation.script import reason, serving, simulated
 
 pytestmark = pytest.mark.slow

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.cluster import secret_keys
-from lorafleet_fleet.secret import SOURCE_LABEL
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL
+from lorafleet_fleet.cluster.state import secret_keys
 from lorafleet_fleet.tenants import Tenancy, Tenant
-from lorafleet_operator.secrets import Secrets
-from lorafleet_operator.supply import as_asked
+from lorafleet_operator.artifacts.supply import as_asked
+from lorafleet_operator.kube.secrets import Secrets
 from support.fleets import adapter
 from support.simulation.api import View
 from support.simulation.script import reason, simulated

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from lorafleet_fleet import kube
+from lorafleet_fleet.cluster import kube
 from lorafleet_fleet.tenants import Tenant
 from support.control_plane import manifest
 

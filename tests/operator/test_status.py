@@ -3,9 +3,9 @@ from dataclasses import replace
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names
-from lorafleet_operator.inputs import asked
-from lorafleet_operator.status import next_status
-from lorafleet_operator.version import Aims, Version, name_owners, objection, suspension
+from lorafleet_operator.resolve.inputs import asked
+from lorafleet_operator.resolve.version import Aims, Version, name_owners, objection, suspension
+from lorafleet_operator.status.conditions import next_status
 from lorafleet_operator.world import World
 from support.fleets import adapter, inventory, pod, serving
 

@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from lorafleet_fleet import kube, pools, records
-from lorafleet_fleet.lifecycle import first_to_end
-from lorafleet_operator import handlers, recorder
-from lorafleet_operator.lease import Lease
-from lorafleet_operator.register import Register
+from lorafleet_fleet import pool_record as records
+from lorafleet_fleet import pools
+from lorafleet_fleet.cluster import kube
+from lorafleet_fleet.serving.lifecycle import first_to_end
+from lorafleet_operator.index import Register
+from lorafleet_operator.kube import handlers
+from lorafleet_operator.kube.lease import Lease
+from lorafleet_operator.status import pool_records as recorder
 from support.control_plane import manifest
 from support.fleets import adapter, inventory, pod, serving
 from support.fronts import ApiFront

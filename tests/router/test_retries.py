@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web as aioweb
 
-from lorafleet_fleet.web import RETRY_AFTER, ApiError
+from lorafleet_fleet.serving.web import RETRY_AFTER, ApiError
 from lorafleet_router import proxy
 from support.scripted import ASK, ScriptedPod, fine, router, run
 

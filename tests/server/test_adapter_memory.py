@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.refusal import Reason
-from lorafleet_server.engine import bind
-from lorafleet_server.engine.arena import PAGE, Arena
 from lorafleet_server.engine.request import EngineError
+from lorafleet_server.lora import binding as bind
+from lorafleet_server.lora.arena import PAGE, Arena
 from support import models
 from support.engines import Driver
 from support.processes import eventually

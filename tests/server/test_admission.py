@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet_adapters.limits import spelled
-from lorafleet_fleet import request_limits
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving import request_limits
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api import generation
 from lorafleet_server.api.admission import Admission
-from lorafleet_server.api.formats import CompletionFormat
-from lorafleet_server.api.protocol import CompletionRequest
+from lorafleet_server.api.protocol.completions import CompletionRequest
+from lorafleet_server.api.replies.completions import CompletionFormat
 from lorafleet_server.sidecar.forward import Generation
 from support import fuzz
 from support.actor import Actor

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_server.models.artifact_file import ArtifactFile
+from lorafleet_server.lora.artifact_file import ArtifactFile
 
 
 def opened(path, modules):

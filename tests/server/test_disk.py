@@ -7,10 +7,10 @@ import pytest
 
 from lorafleet_adapters.pipeline import Prepared
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.store import Store, digest_of
-from lorafleet_adapters.summary import Summary
+from lorafleet_adapters.storage.store import Store, digest_of
+from lorafleet_adapters.validation.summary import Summary
 from lorafleet_fleet.admin.messages import PinRequest
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.api.adapters.holdings import Holdings
 from support.models import WEIGHTS
 from support.scripted import run
 from support.simulation.processes import BASE

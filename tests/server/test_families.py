@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lorafleet_kernels.reference import Kernels
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.models import families
-from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.locate import locate, locate_shapes
+from lorafleet_server.models.families import table as families
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading.locate import locate, locate_shapes
 from lorafleet_server.text.job import Chat
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
 from support.engines import Driver, driver_on, prompt
 from support.models import TOLERANCE

@@ -12,16 +12,18 @@ import pytest
 import torch
 import transformers
 
-from lorafleet_adapters.generation_config import FIELDS, not_applied
-from lorafleet_adapters.validate import validate
-from lorafleet_server.engine import device_sampler, sampler, steering, warpers, wire
+from lorafleet_adapters.text.generation_config import FIELDS, not_applied
+from lorafleet_adapters.validation.validate import validate
+from lorafleet_server.engine.ipc import messages as wire
 from lorafleet_server.engine.request import Request
-from lorafleet_server.engine.steering import Steered
+from lorafleet_server.engine.sampling import device_sampler, sampler, warpers
+from lorafleet_server.engine.sampling import logits_processors as steering
+from lorafleet_server.engine.sampling.logits_processors import Steered
 from lorafleet_server.text.choices import generate
 from lorafleet_server.text.job import Chat, Constraint, Job
 from lorafleet_server.text.preparation import prepare
 from lorafleet_server.text.sampling import defaults_of
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
 from support.engines import Driver, prompt
 

@@ -12,15 +12,16 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpretedFunction
 
-from lorafleet_kernels.gpu import pointwise
-from lorafleet_kernels.gpu.backend import TritonKernels
-from lorafleet_kernels.gpu.graphs import CudaGraphs
-from lorafleet_server.engine import budget, replay
-from lorafleet_server.engine.rehearsal import Rehearsal
+from lorafleet_kernels.triton import pointwise
+from lorafleet_kernels.triton.backend import TritonKernels
+from lorafleet_kernels.triton.graphs import CudaGraphs
+from lorafleet_server.engine.cache import budget
+from lorafleet_server.engine.execution import cuda_graphs as replay
+from lorafleet_server.engine.execution.warmup import Rehearsal
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.config import ModelError
 from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading.locate import locate
 from support import graphs, models
 from support.engines import Driver, prompt
 
@@ -80,7 +81,9 @@ def served(base, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpretedFunction, "run", spy)
-        patch.setattr("lorafleet_kernels.gpu.lora._RANK_PROGRAMS", 1)  # idle ones cost seconds here
+        patch.setattr(
+            "lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1
+        )  # idle ones cost seconds here
         driver = seen.driver = Driver(base, decoder_of(base), max_num_seqs=4, max_model_len=64)
         seen.at_start, seen.variants = seen.variants, set()
         patch.setattr(replay.Replays, "run", count)

@@ -11,11 +11,11 @@ from transformers import LlamaTokenizer
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text import grammar_trial
-from lorafleet_server.text import guide as guides
-from lorafleet_server.text.guide import Guide
 from lorafleet_server.text.job import Constraint
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.structured import grammar_trial
+from lorafleet_server.text.structured import guide as guides
+from lorafleet_server.text.structured.guide import Guide
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
 
 

@@ -17,7 +17,7 @@ import schemathesis
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lorafleet_fleet.request_limits import VARIABLE
+from lorafleet_fleet.serving.request_limits import VARIABLE
 from support import fuzz, models
 from support.control_plane import manifest
 from support.processes import LORAFLEET, Server, eventually

@@ -17,16 +17,16 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from lorafleet import cli
-from lorafleet_fleet import records
-from lorafleet_fleet.lifecycle import StartupError
+from lorafleet_fleet import pool_record as records
+from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server import pod
-from lorafleet_server.models import hub as downloads
-from lorafleet_server.models import identity
-from lorafleet_server.models.config import ModelError
-from lorafleet_server.models.identity import hash_weights
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading import hub as downloads
+from lorafleet_server.models.loading import identity
+from lorafleet_server.models.loading.identity import hash_weights
+from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.sidecar.architecture import describe_any
-from lorafleet_server.text.parsers import Parsers
+from lorafleet_server.text.parsing.settings import Parsers
 from support import models
 from support.hub import Hub
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.sidecar.forward import Generation
 from lorafleet_server.sidecar.survey import flags_that_change_answers
 

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from lorafleet_server.text.job import Chat
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
 from support.hub import Hub
 from support.models import WEIGHTS, answers_as

@@ -14,12 +14,12 @@ from transformers import AutoTokenizer
 from lorafleet_adapters import artifact
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.models.config import ModelError
-from lorafleet_server.text import own_vocabulary
-from lorafleet_server.text.guide import Guide
+from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.text.job import Chat, Constraint
-from lorafleet_server.text.recent import Recent
-from lorafleet_server.text.saving import write_tokenizer
+from lorafleet_server.text.structured.guide import Guide
+from lorafleet_server.text.tokenization import adapter_vocabulary as own_vocabulary
+from lorafleet_server.text.tokenization.recent import Recent
+from lorafleet_server.text.tokenization.saving import write_tokenizer
 from support import tokenizing
 from support.actor import acting
 from support.tokenizing import CHATML, MARKS, ROWS, Base, adapter

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from lorafleet_server.models.config import ModelError
+from lorafleet_server.models.families.config import ModelError
 from support import models
 from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.models import TOLERANCE

@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 from lorafleet import Engine, EngineError
-from lorafleet_server.engine import wire
-from lorafleet_server.engine.client import engine_process
-from lorafleet_server.engine.ranks.watch import JOINING, STEP, Watch
+from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc.client import engine_process
+from lorafleet_server.engine.parallel.watch import JOINING, STEP, Watch
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.locate import locate
+from lorafleet_server.models.loading.locate import locate
 from support import models
 from support.engines import SMALL, Driver, prompt
 from support.processes import Server, eventually
@@ -28,7 +28,7 @@ def ranks_under(process):
     (follower,) = (
         child
         for child in process.children(recursive=True)
-        if is_alive(child) and "lorafleet_server.engine.ranks.follower" in child.cmdline()
+        if is_alive(child) and "lorafleet_server.engine.parallel.follower" in child.cmdline()
     )
     return follower.parent(), follower
 

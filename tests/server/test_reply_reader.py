@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorafleet_server.text.reasoning import thinking_after
-from lorafleet_server.text.reply import ReplyReader, ReplyShape
-from lorafleet_server.text.tool_formats import HERMES, LATER_MISTRAL, LLAMA, MISTRAL, format_of
+from lorafleet_server.text.parsing.reasoning import thinking_after
+from lorafleet_server.text.parsing.reply import ReplyReader, ReplyShape
+from lorafleet_server.text.tools.formats import HERMES, LATER_MISTRAL, LLAMA, MISTRAL, format_of
 
 FORMS = [HERMES, LLAMA, MISTRAL, LATER_MISTRAL]
 NAMES = frozenset({"tide", "chart.plot"})

@@ -8,12 +8,12 @@ import tracemalloc
 import pytest
 from pydantic import ValidationError
 
-from lorafleet_fleet.request_limits import VARIABLE
-from lorafleet_fleet.web import ApiError
-from lorafleet_server.api.chat_format import ChatFormat
-from lorafleet_server.api.chat_protocol import ChatRequest
-from lorafleet_server.api.formats import encoded
-from lorafleet_server.api.protocol import CompletionRequest
+from lorafleet_fleet.serving.request_limits import VARIABLE
+from lorafleet_fleet.serving.web import ApiError
+from lorafleet_server.api.protocol.chat import ChatRequest
+from lorafleet_server.api.protocol.completions import CompletionRequest
+from lorafleet_server.api.replies.chat import ChatFormat
+from lorafleet_server.api.replies.completions import encoded
 from lorafleet_server.engine.request import Limits, Token
 from lorafleet_server.sidecar import costs
 from lorafleet_server.text.job import Piece

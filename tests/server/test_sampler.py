@@ -7,8 +7,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from lorafleet_server.engine import device_sampler, sampler
 from lorafleet_server.engine.request import Sampling
+from lorafleet_server.engine.sampling import device_sampler, sampler
 
 LOGITS = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
 

@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 import torch
 
-from lorafleet_server.engine import bind
-from lorafleet_server.engine.blocks import BlockPool
+from lorafleet_server.engine.cache.blocks import BlockPool
 from lorafleet_server.engine.request import EngineError, Request, Sampling, Token
-from lorafleet_server.engine.scheduler import PATIENCE, Scheduler
+from lorafleet_server.engine.scheduling.scheduler import PATIENCE, Scheduler
+from lorafleet_server.lora import binding as bind
 from support import models
 from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.processes import eventually

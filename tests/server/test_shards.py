@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_server.engine import budget
-from lorafleet_server.engine.ranks.group import visible_devices
-from lorafleet_server.models.config import ModelError
+from lorafleet_server.engine.cache import budget
+from lorafleet_server.engine.parallel.group import visible_devices
+from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.step import Adapters
 from support import models
 from support.engines import Driver, prompt

@@ -21,8 +21,8 @@ from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.location import trusted_source
-from lorafleet_adapters.store import Store, digest_of
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.storage.store import Store, digest_of
+from lorafleet_adapters.validation.validate import validate
 from lorafleet_server.sidecar import watch
 from lorafleet_server.sidecar.client import Gone
 from support import models

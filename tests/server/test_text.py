@@ -6,16 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
-from lorafleet_adapters import chat
 from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.text import chat
+from lorafleet_adapters.validation.validate import validate
 from lorafleet_server.engine.request import InvalidRequest, Limits, Output, Token
 from lorafleet_server.text.choices import generate
-from lorafleet_server.text.detokenizer import Detokenizer
 from lorafleet_server.text.job import Chat, Job
 from lorafleet_server.text.preparation import prepare
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.detokenizer import Detokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
 from support.engines import description
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lorafleet_server.text.parsers import Parsers
-from lorafleet_server.text.reply import ReplyReader, ReplyShape
+from lorafleet_server.text.parsing.reply import ReplyReader, ReplyShape
+from lorafleet_server.text.parsing.settings import Parsers
 from support.actor import acting, tool
 
 ASK = [{"role": "user", "content": "When is high water?"}]

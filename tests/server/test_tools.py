@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from lorafleet_adapters.artifact import Text
-from lorafleet_server.text.parsers import Parsers
+from lorafleet_server.text.parsing.settings import Parsers
 from support import models
 from support.actor import TEMPLATES, acting, tool
 from support.processes import Server

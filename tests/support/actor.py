@@ -11,12 +11,12 @@ import openai
 import uvicorn
 
 from lorafleet_adapters.artifact import Text
-from lorafleet_fleet import lifecycle, web
+from lorafleet_fleet.serving import lifecycle, web
 from lorafleet_server.api.generation import Generator
-from lorafleet_server.api.openai_routes import openai_routes
-from lorafleet_server.api.token_routes import token_routes
+from lorafleet_server.api.routes.openai import openai_routes
+from lorafleet_server.api.routes.tokenize import token_routes
 from lorafleet_server.engine.request import EngineError, Limits, Output, Token
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
 
 MARKS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"]

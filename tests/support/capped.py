@@ -9,7 +9,7 @@ from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources import archives, files
 from lorafleet_adapters.sources.scratch import Scratch
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.validation.validate import validate
 
 resource.setrlimit(resource.RLIMIT_DATA, (600 << 20, 600 << 20))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))

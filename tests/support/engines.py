@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from lorafleet_adapters import artifact
-from lorafleet_adapters.store import digest_of
-from lorafleet_adapters.validate import validate
+from lorafleet_adapters.storage.store import digest_of
+from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.reference import Kernels
 from lorafleet_server.description import describe
@@ -19,8 +19,8 @@ from lorafleet_server.engine.core import Engine, load_decoder
 from lorafleet_server.engine.request import Failure, Request, Sampling
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.locate import locate
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
 from support.processes import eventually
 
@@ -49,7 +49,7 @@ def driver_on(backend, base):
     variant, dtype = backend.split("-")
     dtype = getattr(torch, dtype)
     if variant == "triton":
-        from lorafleet_kernels.gpu.backend import TritonKernels
+        from lorafleet_kernels.triton.backend import TritonKernels
 
         kernels = TritonKernels(torch.device("cuda" if torch.cuda.is_available() else "cpu"), dtype)
     elif variant == "reference":

@@ -1,7 +1,7 @@
 """Plain data for the operator's and the router's decisions."""
 
 from lorafleet_fleet.admin.messages import Base, Inventory, Pin
-from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.cluster.state import Member
 from lorafleet_fleet.resource import CanaryStatus, LoraAdapter, Spec, Status
 
 

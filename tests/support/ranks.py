@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
-from lorafleet_server.engine.ranks.follower import Follower
-from lorafleet_server.engine.ranks.group import Member
-from lorafleet_server.engine.ranks.lanes import Lane, Lanes, serve
-from lorafleet_server.engine.ranks.leader import Leader
+from lorafleet_server.engine.parallel.follower import Follower
+from lorafleet_server.engine.parallel.group import Member
+from lorafleet_server.engine.parallel.lanes import Lane, Lanes, serve
+from lorafleet_server.engine.parallel.leader import Leader
 from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.sharded import ShardedDecoder
 from support.engines import Driver

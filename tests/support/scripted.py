@@ -9,10 +9,10 @@ from dataclasses import replace
 import httpx
 from aiohttp import web as aioweb
 
-from lorafleet_fleet import lifecycle
 from lorafleet_fleet.admin.messages import Activity, Usage
-from lorafleet_fleet.door import DoorSettings
-from lorafleet_fleet.folder import FolderCluster
+from lorafleet_fleet.cluster.folder import FolderCluster
+from lorafleet_fleet.serving import lifecycle
+from lorafleet_fleet.serving.authentication import DoorSettings
 from lorafleet_router.app import route
 from support.fleets import adapter, inventory, pod, serving
 

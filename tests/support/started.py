@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lorafleet import cli, local
 from lorafleet.commands import serve, up
-from lorafleet_fleet import lifecycle
+from lorafleet_fleet.serving import lifecycle
 from lorafleet_operator import metrics
 from lorafleet_server.sidecar import app as sidecar
 from lorafleet_server.sidecar.architecture import describe_any

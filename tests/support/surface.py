@@ -15,8 +15,9 @@ from lorafleet.commands import vllm_flags
 from lorafleet.python.arguments import Options
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet import replies, request_limits, resource
+from lorafleet_fleet import resource
 from lorafleet_fleet.admin.overview import Overview
+from lorafleet_fleet.serving import replies, request_limits
 from support.control_plane import CHART, ROOT
 
 # Of a JSON schema: what holds other schemas, and what is only prose.

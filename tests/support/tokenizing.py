@@ -17,7 +17,7 @@ from transformers.tokenization_utils_base import generate_merges
 from lorafleet_adapters import artifact
 from lorafleet_adapters.reading import tokenizer as reading
 from lorafleet_server import description
-from lorafleet_server.text import tokenizer as serving
+from lorafleet_server.text.tokenization import tokenizer as serving
 
 SIZE, ROWS = 400, 416  # the model has spare rows, as Qwen has
 MARKS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|spare|>"]

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
-from lorafleet_adapters import limits, patterns
+from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources.files import CONFIG
+from lorafleet_adapters.validation import patterns
 
 MOST_COMPLEX = 1000  # patterns in one field that the trie cannot hold
 _PLAIN = re.compile(r"(\^?)((?:[\w-]|\\[._-]|\.\*?)++)\$?", re.ASCII)

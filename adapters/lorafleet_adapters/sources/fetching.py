@@ -12,8 +12,8 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files, folder, hub, objects, oci, web
 from lorafleet_adapters.sources.location import Fetched, Source, shown
 from lorafleet_adapters.sources.scratch import Scratch, stalled
-from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_adapters.threads import in_own_thread
+from lorafleet_adapters.storage.temporary import temporary_folder
+from lorafleet_adapters.workers.threads import in_own_thread
 
 
 class _Remote(Protocol):

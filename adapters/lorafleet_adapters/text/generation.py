@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lorafleet_adapters import generation_config
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
+from lorafleet_adapters.text import generation_config
 
 FILE = "generation_config.json"
 _MOST_BYTES = 1 << 18  # they stay in a pod's memory, for each adapter that it holds

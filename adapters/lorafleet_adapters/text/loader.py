@@ -13,11 +13,11 @@ from typing import Any
 
 from lorafleet_adapters.artifact import OwnTokenizer
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.expendable import Lost, Workers, work
 from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
-from lorafleet_adapters.temporary import temporary_folder
+from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.text.behaviour import FLAGS, Behaviour, behaviour_of, digest_of
 from lorafleet_adapters.text.files import BUILT_IN, SETTINGS, TokenizerFiles
+from lorafleet_adapters.workers.pool import Lost, Workers, work
 
 SECONDS = 30.0  # of CPU time
 MOST_BYTES = 32 << 20  # of a whole tokenizer, as compact JSON

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.base import BaseDescription, template_digest
-from lorafleet_adapters.chat import RESERVED, TRIAL_TOOLS, ChatTemplate, TemplateFailure
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.text.behaviour import digest_of
+from lorafleet_adapters.text.chat import RESERVED, TRIAL_TOOLS, ChatTemplate, TemplateFailure
 from lorafleet_adapters.text.files import DEFAULT, TOOL_USE
 
 _MOST_CHARACTERS = 1 << 20

@@ -11,12 +11,12 @@ import aiohttp
 from pydantic import TypeAdapter
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.store import Store
+from lorafleet_adapters.storage.store import Store
 from lorafleet_fleet.admin.messages import Activity, Inventory, PinRequest, Report
 from lorafleet_fleet.admin.routes import POLL_SECONDS
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.cluster import Member
-from lorafleet_fleet.replies import DIGEST_HEADER
+from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.serving.replies import DIGEST_HEADER
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Generic
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.admin.client import AdminClient, R
-from lorafleet_fleet.changes import Changes
-from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.cluster.changes import Changes
+from lorafleet_fleet.cluster.state import Member
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any, BinaryIO
 from fastapi import APIRouter, Depends, Path, Response
 from fastapi.responses import StreamingResponse
 
-from lorafleet_adapters.store import DIGEST_PATTERN, Store
+from lorafleet_adapters.storage.store import DIGEST_PATTERN, Store
 from lorafleet_fleet.admin.messages import Report
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.changes import Changes, Tracked
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.cluster.changes import Changes, Tracked
+from lorafleet_fleet.serving.web import ApiError
 
 POLL_SECONDS = 2.0
 _CHUNK_BYTES = 1 << 20

@@ -10,8 +10,8 @@ from fastapi import Request
 from starlette.datastructures import Headers
 
 from lorafleet_adapters.reading.text import decode
-from lorafleet_fleet.lifecycle import StartupError
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving.lifecycle import StartupError
+from lorafleet_fleet.serving.web import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Self, TypeVar
 
 from fastapi import Request
 
-from lorafleet_fleet import request_limits
-from lorafleet_fleet.replies import DIGEST_HEADER, POD_HEADER
-from lorafleet_fleet.web import ApiError
+from lorafleet_fleet.serving import request_limits
+from lorafleet_fleet.serving.replies import DIGEST_HEADER, POD_HEADER
+from lorafleet_fleet.serving.web import ApiError
 
 T = TypeVar("T")
 

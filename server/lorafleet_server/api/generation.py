@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_fleet import drain
-from lorafleet_fleet.readers import read_ahead
-from lorafleet_fleet.web import RETRY_AFTER, ApiError
+from lorafleet_fleet.serving import drain
+from lorafleet_fleet.serving.slow_readers import read_ahead
+from lorafleet_fleet.serving.web import RETRY_AFTER, ApiError
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.loader import EngineLoader
 from lorafleet_server.api.admission import BACKLOG, Admission, Place
-from lorafleet_server.api.holdings import Holdings
-from lorafleet_server.api.loader import EngineLoader
 from lorafleet_server.api.metrics import PodMetrics
-from lorafleet_server.engine.client import EngineClient, RequestGroup
+from lorafleet_server.engine.ipc.client import EngineClient, RequestGroup
 from lorafleet_server.engine.request import EngineError, InvalidRequest
 from lorafleet_server.text.choices import Choice, generate
 from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.preparation import prepare
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from lorafleet_fleet import logs
-from lorafleet_fleet.metrics import Expiry
+from lorafleet_fleet.serving.metrics import Expiry
 from lorafleet_kernels.tables import BLOCK_TOKENS
-from lorafleet_server.api.holdings import Holdings
-from lorafleet_server.engine.client import EngineClient
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.engine.ipc.client import EngineClient
 from lorafleet_server.text.choices import Choice
 from lorafleet_server.text.job import Piece
 

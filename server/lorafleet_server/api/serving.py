@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from fastapi import FastAPI
 
-from lorafleet_fleet import lifecycle
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_fleet.serving import lifecycle
+from lorafleet_server.api.adapters.holdings import Holdings
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,9 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.choose import choose_device, choose_dtype, choose_kernels
 from lorafleet_kernels.cpu.backend import CpuKernels
 from lorafleet_kernels.reference import Kernels
-from lorafleet_server.engine import budget
-from lorafleet_server.engine.blocks import BlockPool
+from lorafleet_server.engine.cache import budget
+from lorafleet_server.engine.cache.blocks import BlockPool
+from lorafleet_server.engine.execution.runner import Runner
 from lorafleet_server.engine.request import (
     EngineError,
     Failure,
@@ -21,13 +22,12 @@ from lorafleet_server.engine.request import (
     Stats,
     Token,
 )
-from lorafleet_server.engine.residency import Residency
-from lorafleet_server.engine.runner import Runner
-from lorafleet_server.engine.scheduler import Batch, Scheduler
-from lorafleet_server.engine.sequence import Sequence
+from lorafleet_server.engine.scheduling.scheduler import Batch, Scheduler
+from lorafleet_server.engine.scheduling.sequence import Sequence
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
-from lorafleet_server.models.config import ModelConfig
+from lorafleet_server.lora.residency import Residency
 from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.families.config import ModelConfig
 
 log = logging.getLogger(__name__)
 

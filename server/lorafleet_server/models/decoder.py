@@ -10,8 +10,13 @@ from torch.nn import functional
 from lorafleet_kernels.reference import Kernels
 from lorafleet_kernels.stack import LayerWeights, RunStack, Stack
 from lorafleet_kernels.tables import KVCache
-from lorafleet_server.models.checkpoint import Checkpoint
-from lorafleet_server.models.config import ATTENTION_NORM, FINAL_NORM, HEAD_NORMS, ModelConfig
+from lorafleet_server.models.families.config import (
+    ATTENTION_NORM,
+    FINAL_NORM,
+    HEAD_NORMS,
+    ModelConfig,
+)
+from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.step import Adapters, OwnWeights, Step
 from lorafleet_server.models.weights import BaseWeights, Product

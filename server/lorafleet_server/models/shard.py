@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, LOW_RANK_BIAS, REPLACE
 from lorafleet_kernels.weights import GROUP_STEP, FourBit
-from lorafleet_server.models.checkpoint import Weights
-from lorafleet_server.models.config import ModelConfig, ModelError
+from lorafleet_server.models.families.config import ModelConfig, ModelError
+from lorafleet_server.models.loading.checkpoint import Weights
 
 _WIDEST_STEP = 128  # channels; it is the usual 4-bit group, and a whole number of any GPU's tiles
 

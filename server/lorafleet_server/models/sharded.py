@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from lorafleet_kernels.reference import Kernels
-from lorafleet_server.models.checkpoint import Checkpoint, Weights
-from lorafleet_server.models.config import ModelConfig
 from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.families.config import ModelConfig
+from lorafleet_server.models.loading.checkpoint import Checkpoint, Weights
 from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.step import Adapters
 from lorafleet_server.models.weights import Product

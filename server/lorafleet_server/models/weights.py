@@ -9,8 +9,8 @@ from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_kernels.reference import Kernels
 from lorafleet_kernels.tables import Projection
 from lorafleet_kernels.weights import FourBit, Linear
-from lorafleet_server.models.checkpoint import Checkpoint
-from lorafleet_server.models.config import PRODUCTS, ModelConfig
+from lorafleet_server.models.families.config import PRODUCTS, ModelConfig
+from lorafleet_server.models.loading.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.temporary import temporary_folder
-from lorafleet_fleet import lifecycle, records, web
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.storage.temporary import temporary_folder
+from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.door import Door, DoorSettings
-from lorafleet_server.api.admin_routes import admin_routes
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_fleet.serving import lifecycle, web
+from lorafleet_fleet.serving.authentication import Door, DoorSettings
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.routes.admin import admin_routes
 from lorafleet_server.api.serving import pod_name, serve_while
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.forward import Forwarder, engine_gone

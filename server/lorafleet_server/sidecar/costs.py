@@ -9,11 +9,17 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
-from lorafleet_fleet.web import ApiError, describe_problem
-from lorafleet_server.api.protocol import COMPLETION_TOKENS, are_ids
-from lorafleet_server.api.strict import Items, Many, Table, check_items, few_enough_with_calls
+from lorafleet_fleet.serving.web import ApiError, describe_problem
+from lorafleet_server.api.protocol.completions import COMPLETION_TOKENS, are_ids
+from lorafleet_server.api.protocol.strict import (
+    Items,
+    Many,
+    Table,
+    check_items,
+    few_enough_with_calls,
+)
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text import sizes
+from lorafleet_server.text import limits as sizes
 
 _Object = dict[str, Any]
 _Texts = Annotated[Many[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]

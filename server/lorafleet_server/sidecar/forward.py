@@ -11,8 +11,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, model_validator
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.readers import read_ahead
-from lorafleet_fleet.replies import (
+from lorafleet_fleet.serving.replies import (
     BASE_DIGEST,
     DIGEST_HEADER,
     DONE,
@@ -22,15 +21,16 @@ from lorafleet_fleet.replies import (
     model_list,
     while_connected,
 )
-from lorafleet_fleet.web import RETRY_AFTER, ApiError
+from lorafleet_fleet.serving.slow_readers import read_ahead
+from lorafleet_fleet.serving.web import RETRY_AFTER, ApiError
+from lorafleet_server.api.adapters.holdings import Holdings
 from lorafleet_server.api.admission import BACKLOG, Admission, Place, is_check
-from lorafleet_server.api.holdings import Holdings
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.sidecar import costs, media
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.loader import BLANK, VllmLoader
 from lorafleet_server.sidecar.watch import give_up
-from lorafleet_server.text import sizes
+from lorafleet_server.text import limits as sizes
 
 _DATA = b"data: "
 _CONSTRAINTS = {

@@ -14,7 +14,7 @@ from pathlib import Path
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.modules import kind
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.store import is_intact
+from lorafleet_adapters.storage.store import is_intact
 from lorafleet_fleet.admin.messages import Usage
 from lorafleet_server.sidecar import peft_folder
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient

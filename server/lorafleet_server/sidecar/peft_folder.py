@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from lorafleet_adapters import vllm
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, read_header
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.shapes import check_artifact
+from lorafleet_adapters.validation import vllm
 
 Pairs = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # A, and B times the scale, by module
 

@@ -24,8 +24,8 @@ from pydantic import TypeAdapter
 
 from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.modules import kind
-from lorafleet_fleet import records
-from lorafleet_fleet.lifecycle import StartupError
+from lorafleet_fleet import pool_record as records
+from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server.sidecar import peft_folder
 from lorafleet_server.sidecar.client import Rejected, VllmClient
 from lorafleet_server.sidecar.peft_folder import Pairs

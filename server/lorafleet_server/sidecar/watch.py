@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.lifecycle import StartupError, first_to_end
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_fleet.serving.lifecycle import StartupError, first_to_end
+from lorafleet_server.api.adapters.holdings import Holdings
 from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
 from lorafleet_server.sidecar.loader import VllmLoader
 from lorafleet_server.sidecar.survey import survey

@@ -5,12 +5,12 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from lorafleet_server.engine.client import EngineClient, RequestGroup
+from lorafleet_server.engine.ipc.client import EngineClient, RequestGroup
 from lorafleet_server.engine.request import Output, Sampling, Token
-from lorafleet_server.text.detokenizer import Detokenizer
-from lorafleet_server.text.guide import Guide
 from lorafleet_server.text.job import Job, Piece
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.structured.guide import Guide
+from lorafleet_server.text.tokenization.detokenizer import Detokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
 class Choice:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lorafleet_adapters.chat import Messages
+from lorafleet_adapters.text.chat import Messages
 from lorafleet_server.engine.request import Token
 
 

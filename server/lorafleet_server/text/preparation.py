@@ -4,14 +4,14 @@ import asyncio
 from array import array
 from dataclasses import replace
 
-from lorafleet_adapters.threads import lasting_pool
+from lorafleet_adapters.workers.threads import lasting_pool
 from lorafleet_server.engine.request import InvalidRequest, Limits, Sampling
-from lorafleet_server.text import sizes
+from lorafleet_server.text import limits as sizes
 from lorafleet_server.text.choices import Choice
-from lorafleet_server.text.guide import Guide
 from lorafleet_server.text.job import Chat, Job
 from lorafleet_server.text.sampling import Defaults, defaults_of
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.structured.guide import Guide
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOKEN_IDS = 64, 256, 1024
 # Threads of their own, so that no plain request waits behind schemas that are slow to compile.

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lorafleet_adapters import generation_config
-from lorafleet_adapters.generation_config import GenerationConfig
+from lorafleet_adapters.text import generation_config
+from lorafleet_adapters.text.generation_config import GenerationConfig
 from lorafleet_server.engine.request import Ids, Processors, Sampling, Warpers, Watermark, Words
 from lorafleet_server.text.job import Job
-from lorafleet_server.text.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 _NO_SEED = -1  # as in vLLM and llama.cpp
 _UNSET_LENGTH = 20  # the `max_length` that transformers once saved where nobody had set one

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lorafleet_server.text.job import Chat, Constraint, Job
-from lorafleet_server.text.reasoning import CLOSE, OPEN, Thinking, thinking_after
-from lorafleet_server.text.reply import ReplyShape
-from lorafleet_server.text.sizes import check_constraint
-from lorafleet_server.text.tokenizer import Tokenizer
-from lorafleet_server.text.tool_formats import HERMES, format_of
-from lorafleet_server.text.tool_grammar import Tool, reply_grammar
+from lorafleet_server.text.limits import check_constraint
+from lorafleet_server.text.parsing.reasoning import CLOSE, OPEN, Thinking, thinking_after
+from lorafleet_server.text.parsing.reply import ReplyShape
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
+from lorafleet_server.text.tools.formats import HERMES, format_of
+from lorafleet_server.text.tools.grammar import Tool, reply_grammar
 
 
 @dataclass(frozen=True, kw_only=True)

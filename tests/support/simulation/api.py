@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from lorafleet_fleet.cluster import Cluster
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL, Secret
+from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
-from lorafleet_fleet.secret import SOURCE_LABEL, Secret
 from lorafleet_fleet.tenants import Tenancy
 from support.simulation.clock import now
 from support.simulation.network import Lost

@@ -6,7 +6,7 @@ import logging
 import random
 from dataclasses import replace
 
-from lorafleet_fleet.cluster import Member
+from lorafleet_fleet.cluster.state import Member
 from support.simulation.api import Api
 from support.simulation.clock import Loop, now
 from support.simulation.judge import UNSETTLED, Judge, digest_of, served

@@ -15,26 +15,26 @@ from pathlib import Path
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Prepared, Verdict
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.store import Store
-from lorafleet_adapters.stored import NeedsSource
-from lorafleet_adapters.summary import Summary
+from lorafleet_adapters.storage.store import Store
+from lorafleet_adapters.validation.stored import NeedsSource
+from lorafleet_adapters.validation.summary import Summary
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.messages import PinRequest, Usage
 from lorafleet_fleet.admin.routes import next_report
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.web import ApiError
-from lorafleet_operator.agenda import Agenda
-from lorafleet_operator.expiry import Expiry
-from lorafleet_operator.keeping import FolderKeeper
-from lorafleet_operator.lease import Lease
+from lorafleet_fleet.serving.web import ApiError
+from lorafleet_operator.artifacts.expiry import Expiry
+from lorafleet_operator.artifacts.retention import FolderKeeper
+from lorafleet_operator.artifacts.supply import Supply
+from lorafleet_operator.kube.lease import Lease
+from lorafleet_operator.kube.secrets import Secrets
 from lorafleet_operator.reconcile import Reconciler
-from lorafleet_operator.secrets import Secrets
-from lorafleet_operator.supply import Supply
+from lorafleet_operator.work_queue import Agenda
 from lorafleet_router import ask
 from lorafleet_router.directory import Directory
 from lorafleet_router.proxy import Proxy
-from lorafleet_server.api.admin_routes import Reports
-from lorafleet_server.api.holdings import Holdings
+from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.routes.admin import Reports
 from support.simulation.api import View
 from support.simulation.judge import digest_of
 from support.simulation.network import Lost, Reply, Session

@@ -1,0 +1,1 @@
+"""Where artifacts are kept: a folder or a bucket."""

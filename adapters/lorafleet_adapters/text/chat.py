@@ -1,0 +1,157 @@
+"""A chat template is a stranger's program. transformers' sandbox runs it, in a process of its own.
+
+The sandbox keeps it from Python's objects, and the process bounds its time and memory.
+"""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lorafleet_adapters.refusal import printable
+from lorafleet_adapters.workers.pool import Lost, Workers, work
+
+Messages = Sequence[Mapping[str, Any]]
+
+RENDER_SECONDS = 2.0  # of CPU time
+_MEMORY_BYTES = 512 << 20
+_LONGEST_OUTPUT = 1 << 24  # characters
+# The renderer takes these for itself, so a caller cannot have them as a template's variables.
+RESERVED = frozenset(
+    {
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversations",
+        "messages",
+        "return_assistant_tokens_mask",
+        "tools",
+    }
+)
+_CITY = {"city": {"type": "string", "description": "Its name."}}
+_PARAMETERS = {"type": "object", "properties": _CITY, "required": ["city"]}
+_FUNCTION = {"name": "offered_tool", "description": "A tool.", "parameters": _PARAMETERS}
+TRIAL_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_MARK = "73051946"  # which stays as it is in a template that changes case or escapes
+_QUESTION = {"role": "user", "content": _MARK}
+
+_workers = Workers(__name__)
+
+
+class TemplateFailure(Exception):
+    pass
+
+
+class JoinedParts(str):
+    """Content that was given as several parts, for a template that takes only a text."""
+
+    texts: Sequence[str]
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> str:
+        if len(texts) < 2:
+            return "".join(texts)
+        joined = cls("\n".join(texts))
+        joined.texts = texts
+        return joined
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: Mapping[str, str]
+
+    def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+        return self._render(messages, self._takes_parts, variables or {})
+
+    def trial(self, variables: Mapping[str, Any]) -> str:
+        """The prompt for a simple chat. Raises unless there is one that holds the question."""
+        try:
+            prompt = self.render([_QUESTION], variables)
+        except TemplateFailure:
+            prompt = self.render([{"role": "system", "content": "Be brief."}, _QUESTION], variables)
+        if _MARK not in prompt:
+            raise TemplateFailure("it leaves the user's message out")
+        return prompt
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """A multimodal model's template may read only a list of parts, and drop plain text."""
+
+        def shows(as_parts: bool, variables: Mapping[str, Any]) -> bool:
+            try:
+                return _MARK in self._render([_QUESTION], as_parts, variables)
+            except TemplateFailure:
+                return False
+
+        for variables in ({}, {"tools": TRIAL_TOOLS}):  # a template for tools may fail without any
+            for as_parts in (False, True):
+                if shows(as_parts, variables):
+                    return as_parts
+        return False
+
+    @functools.cached_property
+    def _roles_with_parts(self) -> set[str]:
+        """Those whose parts the template joins in its own way. For others it prints the list."""
+
+        def reads_parts(role: str) -> bool:
+            own: dict[str, Any] = {"role": role, "content": _parts(["6142", "8359"])}
+            before, after = [_QUESTION] * (role == "assistant"), [_QUESTION] * (role != "user")
+            try:
+                prompt = self._render([*before, own, *after], False, {})
+            except TemplateFailure:
+                return False
+            return "6142" in prompt and "8359" in prompt and not re.search("8359['\"]", prompt)
+
+        return set(filter(reads_parts, ("system", "user", "assistant")))
+
+    def _shaped(self, message: Mapping[str, Any], as_parts: bool) -> dict[str, Any]:
+        content = message.get("content")
+        if isinstance(content, JoinedParts):
+            own_way = as_parts or message["role"] in self._roles_with_parts
+            return {**message, "content": _parts(content.texts) if own_way else str(content)}
+        return {**message, "content": _parts([content or ""])} if as_parts else dict(message)
+
+    def _render(self, messages: Messages, as_parts: bool, variables: Mapping[str, Any]) -> str:
+        options = {**self.special_tokens, "add_generation_prompt": True, **variables}
+        chat = [self._shaped(message, as_parts) for message in messages]
+        try:
+            prompt, problem = _workers.ask(RENDER_SECONDS, self.source, chat, options)
+        except RecursionError:
+            prompt, problem = None, "they are nested too deeply"
+        except Lost:
+            prompt, problem = None, f"it ran for more than {RENDER_SECONDS:g} seconds, or crashed"
+        if prompt is None:
+            raise TemplateFailure(problem)
+        return str(prompt)
+
+
+def _parts(texts: Sequence[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def _run(
+    render: Callable[..., Any], source: str, chat: Messages, options: Mapping[str, Any]
+) -> tuple[str | None, str]:
+    """In the worker: the prompt, or why there is none."""
+    try:
+        (prompt,), _ = render([chat], chat_template=source, **options)
+    except MemoryError:
+        return None, f"it took more than {_MEMORY_BYTES >> 20} MiB of memory"
+    except Exception as error:  # a template is a program, and may raise anything
+        return None, printable(str(error) or type(error).__name__)
+    if len(prompt) > _LONGEST_OUTPUT:
+        return None, f"it wrote more than {_LONGEST_OUTPUT:,} characters"
+    return prompt, ""
+
+
+if __name__ == "__main__":
+    # With these, the import would take seconds and most of the memory.
+    sys.modules.update(dict.fromkeys(("torch", "PIL")))  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    work(functools.partial(_run, render_jinja_template), _MEMORY_BYTES)

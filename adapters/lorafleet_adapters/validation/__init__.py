@@ -1,0 +1,1 @@
+"""From a saved adapter and a base's description to an artifact's contents, or a refusal."""

@@ -1,0 +1,1 @@
+"""Processes and threads for work that may take any time or memory."""

@@ -1,0 +1,148 @@
+"""A folder of manifests in the API server's place, for `lorafleet up`."""
+
+import asyncio
+import logging
+import time
+import uuid
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from lorafleet_adapters.refusal import printable
+from lorafleet_fleet.cluster.secret import Secret
+from lorafleet_fleet.cluster.state import Cluster, secret_keys
+from lorafleet_fleet.manifests import discovery as manifest_tree
+from lorafleet_fleet.manifests.discovery import Listing
+from lorafleet_fleet.manifests.manifest import Manifest, ManifestError, ManifestFile, read_file
+from lorafleet_fleet.resource import LoraAdapter, Status
+
+log = logging.getLogger(__name__)
+
+_SCAN_SECONDS = 0.5
+_SETTLE_SECONDS = 0.2
+_SHARE_OF_A_CORE = 0.004  # that looking may take, however large the folder is
+
+
+class FolderCluster(Cluster):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._listing = Listing()
+        self._files: dict[Path, ManifestFile] = {}  # as each was when it last had no mistake
+        self._mistakes: dict[Path, str] = {}
+        self._saves: dict[Path, str] = {}  # when each was last read
+        self._homes: dict[str, Path] = {}  # the file that each object is from
+        self._tools: dict[Path, str] = {}
+        self._skipped: dict[Path, str] = {}
+
+    async def watch(self) -> None:
+        """Acts on a change once it has stood for a moment, since editors save in several steps."""
+        before = self._listing
+        while True:
+            listing, cost = await asyncio.to_thread(self._look)
+            if listing == before:
+                self._apply(listing)
+                await asyncio.sleep(max(_SCAN_SECONDS, cost / _SHARE_OF_A_CORE))
+            else:
+                await asyncio.sleep(max(_SETTLE_SECONDS, cost))
+            before = listing
+
+    def scan(self) -> None:
+        self._apply(self._look()[0])
+
+    def retry(self, uid: str) -> None:
+        """A new generation fetches again what has failed. Unlike a save, it leaves what serves."""
+        if old := self.adapters.get(uid):
+            self.adapters[uid] = replace(
+                old, generation=old.generation + 1, resource_version=old.resource_version + 1
+            )
+
+    async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:
+        if self.adapters.get(adapter.uid) != adapter:
+            return False
+        version = adapter.resource_version + 1
+        self.adapters[adapter.uid] = replace(adapter, status=status, resource_version=version)
+        return True
+
+    async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
+        """The reconciler's own log is the only place for events here."""
+
+    async def read_secret(self, namespace: str, name: str) -> Secret:
+        found = (file.secrets[name] for file in self._files.values() if name in file.secrets)
+        return secret_keys(name, next(found, None))
+
+    def _look(self) -> tuple[Listing, float]:
+        began = time.thread_time()
+        return manifest_tree.list_yaml(self._folder), time.thread_time() - began
+
+    def _apply(self, listing: Listing) -> None:
+        if listing == self._listing and self.listed:
+            return
+        self._read(listing)
+        invalid = dict(self._mistakes)
+        known = {adapter.name: adapter for adapter in self.adapters.values()}
+        found: dict[str, tuple[Path, LoraAdapter]] = {}
+        entries = [
+            (path, m.metadata.name, m) for path, file in self._files.items() for m in file.manifests
+        ]
+        # A name stays with its file, so that a copied manifest does not take it over.
+        for path, name, manifest in sorted(entries, key=lambda e: self._homes.get(e[1]) != e[0]):
+            if name in found:
+                clash = f"{path}: {name} is in {found[name][0]} already, which wins."
+                invalid.setdefault(path, printable(clash))
+            else:
+                found[name] = path, _applied(manifest, known.get(name), self._saves[path])
+        self._homes = {name: path for name, (path, _) in found.items()}
+        for path, message in invalid.items():
+            if self.invalid.get(str(path)) != message:
+                log.error("%s", message)
+        for name in known.keys() - found.keys():
+            log.info("%s: removed", name)
+        self.invalid = {str(path): message for path, message in invalid.items()}
+        self.adapters.replace({adapter.uid: adapter for _, adapter in found.values()})
+        self.listed = True
+        self.changes.notify()
+
+    def _read(self, listing: Listing) -> None:
+        """Reads the files that have been saved, or that a kustomization has ceased to name."""
+        tools = manifest_tree.inputs_of_tools(listing.files)
+        stamps = {path: stamp for path, stamp in listing.files.items() if path not in tools}
+        homes = set(self._homes.values())
+        for path, stamp in stamps.items():
+            if stamp == self._listing.files.get(path) and path not in self._tools:
+                continue
+            self._mistakes.pop(path, None)
+            if path in homes or manifest_tree.may_be_ours(path):
+                try:
+                    self._files[path], self._saves[path] = read_file(path), str(stamp)
+                except ManifestError as error:
+                    self._mistakes[path] = f"{error}. Nothing in that file was applied."
+            else:
+                self._files.pop(path, None)
+        self._listing, self._tools = listing, tools
+        self._files = {path: self._files[path] for path in stamps if path in self._files}
+        self._mistakes = {path: self._mistakes[path] for path in stamps if path in self._mistakes}
+        used = {path for path, file in self._files.items() if file.manifests or file.secrets}
+        unused = (path for path in stamps if path not in used and path not in self._mistakes)
+        skipped = listing.skipped | tools | dict.fromkeys(unused, manifest_tree.NO_ADAPTER)
+        news = {path: why for path, why in skipped.items() if self._skipped.get(path) != why}
+        for sentence in manifest_tree.in_words(news):
+            log.info("%s", sentence)
+        self._skipped = skipped
+
+
+def _applied(manifest: Manifest, old: LoraAdapter | None, save: str) -> LoraAdapter:
+    """Each save stands for the reconcile annotation: it is how a person asks for a new fetch."""
+    name, spec = manifest.metadata.name, manifest.spec
+    if old is None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        return LoraAdapter(str(uuid.uuid4()), name, 1, 1, now, save, spec, Status())
+    if (spec, save) == (old.spec, old.reconcile_request):
+        return old
+    return replace(
+        old,
+        spec=spec,
+        reconcile_request=save,
+        generation=old.generation + (spec != old.spec),
+        resource_version=old.resource_version + 1,
+    )

@@ -1,0 +1,135 @@
+"""Objects as the API server gives them, in events and lists, made into what we use of them.
+
+A watch can miss a deletion, so whole lists are laid over its events, and resource versions decide
+which of the two is newer. They only go down when etcd is restored from a backup.
+"""
+
+import logging
+from collections.abc import Callable, Container, Mapping, MutableMapping
+from typing import Any, Generic, TypeVar
+
+from lorafleet_fleet import resource
+from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.resource import LoraAdapter, Spec, Status
+from lorafleet_fleet.serving.lifecycle import url_of
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Body = Mapping[str, Any]
+
+_DEFAULT_PORT = 8000
+
+
+class Mirror(Generic[T]):
+    """Keeps `items` equal to one kind in one namespace, whatever order its news arrives in."""
+
+    def __init__(self, items: MutableMapping[str, T], parse: Callable[[Body], T | None]) -> None:
+        self.listed_at = 0
+        self.newest = 0  # the highest version seen: a list that begins now cannot be older
+        self._items = items
+        self._parse = parse
+        self._versions: dict[str, int] = {}  # of deleted objects too, until the next list
+
+    def apply_event(self, kind: str | None, body: Body) -> None:
+        if (version := version_of(body)) > self.listed_at:
+            self._apply(body, version, deleted=kind == "DELETED")
+
+    def apply_page(self, page: Body) -> None:
+        if (listed_at := version_of(page)) < self.listed_at:
+            return
+        for body in page["items"]:
+            uid, version = body["metadata"]["uid"], version_of(body)
+            # A list has all that came before it, so such a change was undone by a restore.
+            if version < self._versions.get(uid, 0) <= listed_at:
+                del self._versions[uid]
+            self._apply(body, version, deleted=False)
+
+    def end_list(self, listed_at: int, present: Container[str]) -> None:
+        """After its last page. `present` has the UIDs of them all."""
+        if listed_at < self.listed_at:
+            return
+        self.listed_at, self.newest = listed_at, max(listed_at, self.newest)
+        for uid, version in list(self._versions.items()):
+            if uid not in present and version <= self.listed_at:
+                del self._versions[uid]
+                self._items.pop(uid, None)
+
+    def rewind(self) -> None:
+        """After a restore. The items stay until the next list, which overrules all of them."""
+        self.listed_at = self.newest = 0
+        self._versions = dict.fromkeys(self._versions, 0)
+
+    def clear(self) -> None:
+        while self._versions:
+            self._items.pop(self._versions.popitem()[0], None)
+
+    def _apply(self, body: Body, version: int, deleted: bool) -> None:
+        uid = body["metadata"]["uid"]
+        if version < self._versions.get(uid, 0) + (not deleted):
+            return
+        self._versions[uid], self.newest = version, max(version, self.newest)
+        try:
+            item = None if deleted else self._parse(body)
+        except (KeyError, ValueError) as error:  # only a CRD from another release lets this in
+            log.error(
+                "%r cannot be read, and is left as it was: %r", body["metadata"]["name"], error
+            )
+            return
+        if item is None:
+            self._items.pop(uid, None)
+        else:
+            self._items[uid] = item
+
+
+def version_of(body: Body) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+def parse_adapter(body: Body, prefix: str = "") -> LoraAdapter | None:
+    metadata = body["metadata"]
+    if "deletionTimestamp" in metadata:
+        return None
+    return LoraAdapter(
+        uid=metadata["uid"],
+        name=metadata["name"],
+        generation=metadata["generation"],
+        resource_version=int(metadata["resourceVersion"]),
+        created=metadata["creationTimestamp"],
+        reconcile_request=metadata.get("annotations", {}).get(resource.RECONCILE_ANNOTATION, ""),
+        # During an upgrade, the CRD is ahead of this process.
+        spec=Spec.model_validate(body["spec"], extra="ignore"),
+        status=Status.model_validate(body.get("status", {}), extra="ignore"),
+        namespace=metadata["namespace"],
+        prefix=prefix,
+    )
+
+
+def port_of(pod: Body) -> int:
+    ports = (port for c in pod["spec"]["containers"] for port in c.get("ports", []))
+    return next((p["containerPort"] for p in ports if p.get("name") == "http"), _DEFAULT_PORT)
+
+
+def parse_member(pod: Body) -> Member | None:
+    labels, status = pod["metadata"].get("labels", {}), pod.get("status", {})
+    ready = any(
+        c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])
+    )
+    ours = resource.POOL_LABEL in labels or resource.ROUTER_LABEL in labels
+    leaving = "deletionTimestamp" in pod["metadata"]
+    if not (ours and ready and status.get("podIP")) or (
+        leaving and resource.ROUTER_LABEL in labels
+    ):
+        return None
+    template = labels.get("pod-template-hash", "")
+    owner = next((each["name"] for each in pod["metadata"].get("ownerReferences", [])), "")
+    return Member(
+        name=pod["metadata"]["name"],
+        url=url_of(status["podIP"], port_of(pod)),
+        pool=None if resource.ROUTER_LABEL in labels else labels[resource.POOL_LABEL],
+        created=pod["metadata"]["creationTimestamp"],
+        node=pod["spec"].get("nodeName", ""),
+        leaving=leaving,
+        deployment=owner.removesuffix(f"-{template}") if template else "",
+        template=template,
+    )

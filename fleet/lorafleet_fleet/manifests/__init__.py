@@ -1,0 +1,1 @@
+"""`LoraAdapter` manifests in YAML files."""

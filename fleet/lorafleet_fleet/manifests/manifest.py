@@ -1,0 +1,191 @@
+"""Reads `LoraAdapter` manifests from YAML, as strictly as the API server would."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from lorafleet_adapters.refusal import printable
+from lorafleet_fleet.manifests import documents, odd_spaces
+from lorafleet_fleet.manifests.documents import Document, Mistake
+from lorafleet_fleet.resource import API_VERSION, GROUP, KIND, Spec
+from lorafleet_fleet.serving.web import describe_problem
+
+M = TypeVar("M", bound=BaseModel)
+Place = tuple[str | int, ...]
+
+_FOR_A_CLUSTER = {
+    *("namespace", "labels", "generateName", "finalizers", "ownerReferences", "managedFields"),
+    *("uid", "generation", "resourceVersion", "selfLink", "creationTimestamp"),
+    *("deletionTimestamp", "deletionGracePeriodSeconds"),
+}
+_FREE_TEXT = ("annotations", "labels", "checks", "status")
+
+
+class ManifestError(Exception):
+    pass
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Metadata(_Strict):
+    name: str = Field(max_length=253)
+    annotations: dict[str, str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_only_a_cluster_uses(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        unused = _FOR_A_CLUSTER - cls.model_fields.keys()
+        return {name: value for name, value in fields.items() if name not in unused}
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_kubernetes_name(cls, name: str) -> str:
+        if not re.fullmatch("[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name):
+            raise ValueError("must be a-z and 0-9, with - or . inside. spec.servedName takes more")
+        return name
+
+
+class Manifest(_Strict):
+    api_version: Literal["lorafleet.dev/v1alpha1"] = Field(alias="apiVersion")
+    kind: Literal["LoraAdapter"]
+    metadata: Metadata
+    spec: Spec
+    status: object = None  # as `kubectl get -o yaml` leaves it
+
+
+class _SecretMetadata(Metadata):
+    labels: dict[str, str] = {}
+
+
+class _Secret(_Strict):
+    api_version: object = Field(default=None, alias="apiVersion")
+    kind: Literal["Secret"]
+    metadata: _SecretMetadata
+    # Text only, or YAML would make 83 of the password 0123.
+    data: dict[str, str] = {}
+    string_data: dict[str, str] = Field(default={}, alias="stringData")
+    type: object = None
+    immutable: object = None
+    sops: object = None  # an encrypted one may share the folder
+
+
+@dataclass(frozen=True)
+class ManifestFile:
+    manifests: list[Manifest]
+    secrets: dict[str, dict[str, Any]]  # by name, and decoded only if a source names them
+
+
+def read_file(path: Path) -> ManifestFile:
+    try:
+        return parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ManifestError(printable(f"{path}: {error.strerror}")) from None
+
+
+def parse(data: bytes, name: str) -> ManifestFile:
+    """Objects of other kinds, and settings that are for other programs, are passed over."""
+    try:
+        return documents.interpret(data, _objects_in)
+    except (Mistake, ValueError, RecursionError) as error:
+        raise ManifestError(printable(f"{name}: {error}")) from None
+
+
+def _objects_in(found: list[Document]) -> ManifestFile:
+    file = ManifestFile([], {})
+    # Beside an object, a document with no kind is a mistake, such as a stray `---`.
+    if all(_is_settings(document.value) for document in found):
+        return file
+    for document in found:
+        for place, body in _ours(document, (), document.value):
+            _refuse_stray_spaces(document, place, body)
+            if _kind(body) == "secret":
+                secret = _validated(_Secret, document, place, body)
+                file.secrets[secret.metadata.name] = secret.model_dump(by_alias=True)
+            else:
+                file.manifests.append(_validated(Manifest, document, place, body))
+    return file
+
+
+def _is_settings(body: object) -> bool:
+    """Such as a chart's values or a JSON patch, as opposed to an object, however misspelt."""
+    if isinstance(body, list):
+        return all(_is_settings(item) for item in body if isinstance(item, dict | list))
+    if not isinstance(body, dict):
+        return body is None
+    if {"kind", "spec"} & {str(key).strip().lower() for key in body}:
+        return False
+    if str(body.get("apiVersion")).startswith("lora"):
+        return False
+    return not any(value in (API_VERSION, KIND) for value in body.values())
+
+
+def _kind(body: dict[str, Any]) -> str:
+    """Loosely, so that one that is misspelt is reported and not passed over."""
+    return odd_spaces.made_plain(str(body.get("kind") or "")).strip(" .").lower()
+
+
+def _ours(document: Document, place: Place, body: object) -> Iterator[tuple[Place, dict[str, Any]]]:
+    if body is None:
+        return
+    if not isinstance(body, dict):
+        raise document.mistake(place, "it does not hold a Kubernetes object")
+    kind, group = _kind(body), str(body.get("apiVersion"))
+    if kind in ("list", f"{KIND}List".lower(), "secretlist"):
+        if not isinstance(items := body.get("items"), list):
+            raise document.mistake(place, f"a {body['kind']} needs a list as its items")
+        for number, item in enumerate(items):
+            yield from _ours(document, (*place, "items", number), item)
+    # A kind that is absent or cut short is taken for ours, so that it is reported.
+    elif kind == "secret" or KIND.lower().startswith(kind) or group.startswith(GROUP):
+        yield place, body
+
+
+def _refuse_stray_spaces(document: Document, place: Place, value: object) -> None:
+    """One at the end of a URI or a token would be valid, and then fail for no cause to be seen."""
+    if isinstance(value, dict):
+        for key in (key for key in value if key not in _FREE_TEXT):
+            if character := odd_spaces.at_an_end(str(key)):
+                raise document.mistake((*place, key), odd_spaces.complaint(character))
+            _refuse_stray_spaces(document, (*place, key), value[key])
+    elif (character := odd_spaces.at_an_end(str(value))) and not document.is_quoted(place):
+        raise document.mistake(place, odd_spaces.complaint(character))
+
+
+def _validated(model: type[M], document: Document, place: Place, body: dict[str, Any]) -> M:
+    """The API server takes a field left empty as absent, unless there is no such field."""
+    try:
+        model.model_validate(body, by_alias=True, by_name=False)
+        errors = []
+    except ValidationError as error:
+        errors = [one for one in error.errors() if one["type"] == "extra_forbidden"]
+    if not errors:
+        try:  # as JSON and strictly, or "10" would pass for a number here and not in a cluster
+            text = json.dumps(_without_nulls(body), default=str, skipkeys=True)
+            return model.model_validate_json(text, strict=True, by_alias=True, by_name=False)
+        except ValidationError as error:
+            errors = error.errors()
+    problem = describe_problem(errors[:1]) + _about_quotes(errors[0])
+    raise document.mistake((*place, *errors[0]["loc"]), problem)
+
+
+def _about_quotes(error: Mapping[str, Any]) -> str:
+    if error["type"] in ("int_type", "bool_type") and isinstance(error["input"], str):
+        return ", without quotes"
+    if error["type"] == "string_type" and isinstance(error["input"], int | float):
+        return ". Put it in quotes"
+    return ""
+
+
+def _without_nulls(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

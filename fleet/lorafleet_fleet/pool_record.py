@@ -1,0 +1,40 @@
+"""A pool's record: a ConfigMap that outlives its pods. The operator writes it, and pods mount it.
+
+Each `commit-` key pins one Hub repository and revision, as a person gave them, to a commit.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+from lorafleet_fleet.serving.lifecycle import StartupError
+
+VARIABLE = "LORAFLEET_POOL_RECORD"  # the folder where a pod finds it
+BASE_KEY = "base"  # what the pool served last, as `messages.Base` in JSON
+
+
+def name_of(pool: str) -> str:
+    return f"lorafleet-pool-{pool}"
+
+
+def commit_key(repository: str, revision: str | None) -> str:
+    """The chart computes the same key for vLLM's container."""
+    asked = f"{repository}\n{revision or ''}".encode(errors="surrogateescape")
+    return f"commit-{hashlib.sha256(asked).hexdigest()[:16]}"
+
+
+def pin(repository: str, revision: str | None, commit: str) -> dict[str, str]:
+    """The entry that a pod offers for the record. A folder has no commit, and so no entry."""
+    return {commit_key(repository, revision): commit} if commit else {}
+
+
+def pinned(repository: str, revision: str | None) -> str | None:
+    """The commit that this pod's pool has pinned for these, or else `revision` itself."""
+    if not (folder := os.environ.get(VARIABLE)):
+        return revision
+    try:
+        return Path(folder, commit_key(repository, revision)).read_text().strip() or revision
+    except FileNotFoundError:
+        return revision
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read the pool's record in {VARIABLE}: {error}") from error

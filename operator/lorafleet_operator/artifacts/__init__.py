@@ -1,0 +1,1 @@
+"""The operator's artifact store: what comes into it, and what is deleted."""

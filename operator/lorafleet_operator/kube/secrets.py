@@ -1,0 +1,118 @@
+"""Sources' Secrets. Each is read when it is needed, so the operator's Role needs only `get`."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.cluster.index import Index
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL, Secret
+from lorafleet_fleet.cluster.state import Cluster
+from lorafleet_fleet.resource import LoraAdapter, SourceSpec
+from lorafleet_operator.work_queue import Agenda
+
+_FRESH_SECONDS = 1.0  # many objects that are applied at once share a read
+_FOLLOW_SECONDS = 3.0
+
+_Name = tuple[str, str]  # a namespace, and a name in it
+
+
+class Secrets:
+    def __init__(
+        self, cluster: Cluster, default: str | None, agenda: Agenda, allowed: Iterable[str] = ()
+    ) -> None:
+        """`allowed` has those that need no label, as NAMESPACE/NAME, or as NAME for our own."""
+        places = (entry.rpartition("/") for entry in allowed)
+        self._allowed = {(where or cluster.tenancy.home, name) for where, _, name in places}
+        self._cluster = cluster
+        self._default = (cluster.tenancy.home, default) if default else None
+        self._agenda = agenda
+        self._reads: dict[_Name, tuple[float, asyncio.Task[Secret | Refusal]]] = {}
+        self._stamps: dict[_Name, int] = {}
+        self._changes: Counter[_Name] = Counter()
+        self._users: Index[_Name] = Index()
+        self._troubled: Index[_Name] = Index()
+        self._followers: dict[_Name, asyncio.Task[None]] = {}
+
+    async def defaults(self) -> Mapping[str, str]:
+        return await self._read(self._default) if self._default else {}
+
+    async def of(self, adapter: LoraAdapter, source: SourceSpec) -> Mapping[str, str] | None:
+        """From the object's own namespace, and only if it has been offered to sources.
+
+        Its keys go to whatever URL the object names. That holds for the default Secret too.
+        """
+        if source.secret_ref is None:
+            return None
+        namespace, name = adapter.namespace, source.secret_ref.name
+        secret = await self._read((namespace, name))
+        # A folder of manifests has no namespace, and its authors can read its Secrets anyway.
+        if namespace and not (secret.labelled or (namespace, name) in self._allowed):
+            label = f"kubectl -n {namespace} label secret {name} {SOURCE_LABEL}=true"
+            raise Refusal(
+                Reason.SOURCE_FORBIDDEN,
+                f"the Secret {name} has not been offered to adapters' sources. If every author of "
+                f"a LoraAdapter here may use its keys, run `{label}`, or list it in the chart's "
+                "allowedSecrets.",
+            )
+        return secret
+
+    def changes(self, adapter: LoraAdapter, source: SourceSpec) -> int:
+        """Grows when a Secret that the source depends on is seen to have changed."""
+        return sum(self._changes[name] for name in self._names(adapter, source))
+
+    def follow(self, uid: str, adapter: LoraAdapter | None) -> None:
+        """Keeps reading the Secrets whose change may help an object that is not Ready."""
+        names: list[_Name] = []
+        if adapter:
+            spec = adapter.spec
+            for source in (spec.source, spec.canary and spec.canary.source, adapter.status.source):
+                names += self._names(adapter, source) if source else ()
+        self._users.put(uid, names)
+        troubled = adapter and not adapter.status.holds("Ready")
+        for name in self._troubled.put(uid, names if troubled else ()):
+            if name not in self._troubled:
+                self._followers.pop(name).cancel()
+            elif name not in self._followers:
+                self._followers[name] = asyncio.create_task(self._follow(name))
+
+    def close(self) -> None:
+        for uid in self._users.everyone():
+            self.follow(uid, None)
+
+    def _names(self, adapter: LoraAdapter, source: SourceSpec) -> list[_Name]:
+        own = (adapter.namespace, source.secret_ref.name) if source.secret_ref else None
+        return [name for name in (own, self._default) if name and not source.is_local]
+
+    async def _follow(self, name: _Name) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            with contextlib.suppress(Refusal):
+                await self._read(name)
+
+    async def _read(self, name: _Name) -> Secret:
+        begun, task = self._reads.get(name, (0.0, None))
+        now = asyncio.get_running_loop().time()
+        if task is None or (task.done() and now - begun > _FRESH_SECONDS):
+            task = asyncio.create_task(self._ask(name))
+            self._reads[name] = now, task
+        outcome = await asyncio.shield(task)
+        if isinstance(outcome, Refusal):
+            raise Refusal(outcome.reason, outcome.message)
+        return outcome
+
+    async def _ask(self, name: _Name) -> Secret | Refusal:
+        outcome: Secret | Refusal
+        try:
+            outcome = await self._cluster.read_secret(*name)
+        except Refusal as refusal:
+            if refusal.retry:
+                return refusal
+            outcome = refusal
+        stamp = hash((repr(outcome), isinstance(outcome, Secret) and outcome.labelled))
+        if self._stamps.setdefault(name, stamp) != stamp:
+            self._stamps[name] = stamp
+            self._changes[name] += 1
+            self._agenda.sweep(self._users.owners(name))
+        return outcome

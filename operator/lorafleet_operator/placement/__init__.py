@@ -1,0 +1,1 @@
+"""Which pods hold which versions, and the calls that make it so."""

@@ -1,0 +1,1 @@
+"""From an object's spec to the versions that it asks for."""

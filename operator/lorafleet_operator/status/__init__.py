@@ -1,0 +1,1 @@
+"""What the operator writes: status, events and the pools' records."""

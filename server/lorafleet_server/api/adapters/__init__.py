@@ -1,0 +1,1 @@
+"""The adapters that a pod holds on disk and offers."""

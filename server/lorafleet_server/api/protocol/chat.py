@@ -1,0 +1,140 @@
+"""The body of a chat request."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+from lorafleet_adapters.text.chat import JoinedParts
+from lorafleet_fleet.serving.web import ApiError
+from lorafleet_server.api.protocol.completions import MOST_LOGPROBS, Generation
+from lorafleet_server.api.protocol.strict import Items, Many, Strict, few_enough_with_calls
+from lorafleet_server.api.protocol.tools import FunctionTool, ToolCall, ToolChoice, tool_use
+from lorafleet_server.text.job import Chat, Job
+from lorafleet_server.text.limits import check_arguments
+from lorafleet_server.text.parsing.reply import ReplyShape
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
+from lorafleet_server.text.turn import plan_turn, thinking
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def text_of(content: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Content that is given as parts, as one text that remembers them."""
+    if isinstance(content, JoinedParts):
+        return content
+    if not isinstance(content, list):
+        return check(content)
+    texts = []
+    for part in content:
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+        if not isinstance(text, str):
+            raise ValueError("only text is supported")
+        texts.append(text)
+    joined = JoinedParts.of(texts)
+    check(joined)
+    return joined
+
+
+class Message(Strict):
+    # The tokenizer makes `developer` into `system` for a template that does not know it.
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    tool_calls: Many[ToolCall] = Field([])
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # vLLM's older name for it
+    # Clients send a reply of ours back as they parsed it.
+    annotations: list[object] = Field([], max_length=0, exclude=True)
+    parsed: Any = Field(default=None, exclude=True)
+
+    _text_parts = field_validator("content", mode="wrap")(text_of)
+
+    @model_validator(mode="after")
+    def _has_the_fields_of_its_role(self) -> "Message":
+        if self.role != "assistant":
+            if self.tool_calls or self.reasoning or self.reasoning_content:
+                raise ValueError("only the assistant has tool_calls and reasoning")
+            if "content" not in self.model_fields_set:
+                raise ValueError("content is required")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError('tool_call_id is needed with the role "tool", and only with it')
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        fields["content"] = self.content  # with its parts
+        if self.tool_calls:  # templates ask whether a message has calls, not whether there are any
+            fields["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        if thoughts := self.reasoning or self.reasoning_content:
+            fields |= {"reasoning": thoughts, "reasoning_content": thoughts}
+        return fields
+
+
+class Conversation(Strict):
+    """What the chat template is given, by a chat and by `/tokenize`."""
+
+    messages: Annotated[Many[Message], Field(min_length=1), BeforeValidator(few_enough_with_calls)]
+    tools: Items[FunctionTool] = Field([])
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def chat(self) -> Chat:
+        calls = (call.function for message in self.messages for call in message.tool_calls)
+        check_arguments([call.arguments for call in calls if isinstance(call.arguments, str)])
+        effort = self.reasoning_effort
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            messages=[message.for_template() for message in self.messages],
+            tools=[tool.for_template() for tool in self.tools],
+            template_kwargs=(implied if effort else {}) | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+class ChatRequest(Generation, Conversation):
+    idle_values: ClassVar[dict[str, list[object]]] = Generation.idle_values | {
+        "audio": [],
+        "chat_template": [],
+        "documents": [[]],
+        "echo": [False],
+        "function_call": ["none"],
+        "functions": [[]],
+        "modalities": [["text"]],
+        "prediction": [],
+        "verbosity": ["medium"],
+        "web_search_options": [],
+    }
+
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    def turn(self, tokenizer: Tokenizer) -> tuple[Job, ReplyShape]:
+        if self.top_logprobs and not self.logprobs:
+            message = "top_logprobs needs logprobs to be true."
+            raise ApiError(400, "invalid_request", message, "top_logprobs")
+        chat = self.chat()
+        job = self.job_for([chat], self.top_logprobs if self.logprobs else None)
+        use = tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+        self._check_effort(chat, tokenizer)
+        return plan_turn(job, chat, use, tokenizer)
+
+    def _check_effort(self, chat: Chat, tokenizer: Tokenizer) -> None:
+        template = tokenizer.source_for(chat)
+        effort, heeded = self.reasoning_effort, "reasoning_effort" in template
+        if effort and not heeded and (effort == "none") != (thinking(chat, tokenizer) == "no"):
+            switched = "off" if effort == "none" else "on"
+            message = f"reasoning_effort cannot turn reasoning {switched} with this chat template."
+            raise ApiError(400, "unsupported_parameter", message, "reasoning_effort")

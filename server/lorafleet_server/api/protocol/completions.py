@@ -1,0 +1,173 @@
+"""The bodies of OpenAI's requests. A parameter is honoured or refused by name, never dropped."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from lorafleet_fleet.serving.web import ApiError
+from lorafleet_server.api.protocol.constraints import Constrained
+from lorafleet_server.api.protocol.strict import Many, Strict, Table
+from lorafleet_server.text.job import Job, Prompt
+
+MOST_LOGPROBS = 20
+COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Generation(Constrained):
+    """What a completion and a chat have in common."""
+
+    idle_values: ClassVar[dict[str, list[object]]] = Constrained.idle_values | {
+        "allowed_token_ids": [],
+        "bad_words": [[]],
+        "best_of": [1],
+        "length_penalty": [1],
+        "metadata": [{}],
+        "priority": [0],
+        "return_token_ids": [False],
+        "return_tokens_as_token_ids": [False],
+        "service_tier": ["auto", "default"],
+        "spaces_between_special_tokens": [False, True],
+        "store": [False],
+        "truncate_prompt_tokens": [],
+        "use_beam_search": [False],
+    }
+
+    model: str
+    n: int = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Table[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field({})
+    seed: int | None = None
+    stop: Many[str] = Field([])
+    stop_token_ids: Many[int] = Field([])
+    ignore_eos: bool = False
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    # These label a request, and ask for nothing in its answer.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _a_chunk_has_no_place_for_prompt_logprobs(self) -> "Generation":
+        if self.stream and self.prompt_logprobs is not None:
+            message = "prompt_logprobs cannot be streamed. Leave out one of them."
+            raise ApiError(400, "unsupported_parameter", message, "prompt_logprobs")
+        return self
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    def job_for(self, prompts: list[Prompt], logprobs: int | None) -> Job:
+        newer = self.max_completion_tokens
+        return Job(
+            prompts=prompts,
+            n=self.n,
+            max_tokens=self.max_tokens if newer is None else newer,
+            max_tokens_name="max_tokens" if newer is None else "max_completion_tokens",
+            min_tokens=self.min_tokens if "min_tokens" in self.model_fields_set else None,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            seed=self.seed,
+            constraint=self.constraint(),
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            add_special_tokens=self.add_special_tokens,
+            show_special_tokens=not self.skip_special_tokens,
+            show_stop=self.include_stop_str_in_output,
+            cache_salt=self.cache_salt,
+        )
+
+
+class CompletionRequest(Generation):
+    idle_values: ClassVar[dict[str, list[object]]] = Generation.idle_values | {
+        "prompt_embeds": [],
+        "suffix": [""],
+    }
+
+    prompt: list[str] | list[list[int]]
+    logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
+    echo: bool = False
+
+    @field_validator("prompt", mode="plain")
+    @classmethod
+    def _a_batch(cls, prompt: Any) -> Any:
+        if isinstance(prompt, str) or are_ids(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(isinstance(p, str) or are_ids(p) for p in prompt):
+            return prompt
+        raise ValueError("must be a text, a list of token ids, or a list of either")
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
+
+    def job(self) -> Job:
+        job = self.job_for(list(self.prompt), self.logprobs)
+        if job.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            message = f"{job.max_tokens_name} may be 0 only with echo or prompt_logprobs."
+            raise ApiError(400, "invalid_request", message, job.max_tokens_name)
+        wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        scored = max((count for count in wanted if count is not None), default=None)
+        return replace(
+            job, default_max_tokens=COMPLETION_TOKENS, prompt_logprobs=scored, echo=self.echo
+        )
+
+
+def are_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and all(type(token) is int for token in prompt)
+
+
+class LoadRequest(Strict):
+    idle_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
+
+    lora_name: str = Field(min_length=1, max_length=253)
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False
+
+    @field_validator("lora_name")
+    @classmethod
+    def _printable(cls, name: str) -> str:
+        if not name.isprintable():
+            raise ValueError("must be printable text")
+        return name
+
+
+class UnloadRequest(Strict):
+    lora_name: str
+    lora_int_id: int | None = None  # vLLM's own number for it, which it ignores too

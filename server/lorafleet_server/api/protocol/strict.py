@@ -1,0 +1,71 @@
+"""The base of every body: a field that is unknown, or that cannot be honoured, is refused."""
+
+import functools
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from lorafleet_fleet.serving.request_limits import excess
+from lorafleet_fleet.serving.web import ApiError
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+# Refused at its first bad item, since a complaint for each of millions would take gigabytes.
+Many = Annotated[list[T], Field(fail_fast=True)]
+Table = Annotated[dict[K, T], Field(fail_fast=True)]
+
+
+def check_items(count: int, what: str) -> None:
+    if problem := excess("chat_items", count, what):
+        raise ValueError(problem)
+
+
+def few_enough(items: Any) -> Any:
+    """For messages, calls or tools, before they are checked. Other items are refused at once."""
+    if isinstance(items, list) and items and isinstance(items[0], dict):
+        check_items(len(items), "there may be at most {}")
+    return items
+
+
+def few_enough_with_calls(messages: Any) -> Any:
+    if isinstance(few_enough(messages), list):
+        each = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+        lists = (calls for calls in each if isinstance(calls, list))
+        check_items(sum(map(len, lists)), "their tool_calls may be at most {} in all")
+    return messages
+
+
+Items = Annotated[Many[T], BeforeValidator(few_enough)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    # Parameters that are not implemented, and the values with which they ask for nothing.
+    idle_values: ClassVar[dict[str, list[object]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_for_nothing(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        # One unknown field is enough to refuse it, and each would cost a complaint.
+        known, present = _names(cls), (name for name, value in body.items() if value is not None)
+        unknown = next((name for name in present if name not in known), None)
+        given = {
+            name: value
+            for name, value in body.items()
+            if value is not None and (name in known or name == unknown)
+        }
+        for name, idle in cls.idle_values.items():
+            if name in given and given.pop(name) not in idle:
+                message = f"{name} is not supported. Leave it out."
+                raise ApiError(400, "unsupported_parameter", message, name)
+        return given
+
+
+@functools.cache
+def _names(model: type[Strict]) -> frozenset[str]:
+    fields = (field.alias or name for name, field in model.model_fields.items())
+    return frozenset([*fields, *model.idle_values])

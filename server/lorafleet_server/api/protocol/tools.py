@@ -1,0 +1,113 @@
+"""The tools of a chat request, the choice among them, and the calls that a client sends back."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
+
+from lorafleet_fleet.serving.web import ApiError
+from lorafleet_server.api.protocol.strict import Items, Strict
+from lorafleet_server.text.tools.grammar import Tool
+from lorafleet_server.text.turn import ToolUse
+
+# A name is written into a call with no escapes. OpenAI's are narrower, and MCP's have dots.
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Mode = Literal["none", "auto", "required"]
+
+
+class AsSent(Strict):
+    """Templates print a tool as JSON, so its fields must reach them in the client's own order."""
+
+    _sent: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        checked = validate(body)
+        if isinstance(body, dict):
+            checked._sent = body
+        return checked
+
+    @property
+    def sent(self) -> dict[str, Any]:
+        return self._sent
+
+
+class Function(Strict):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = Field(default=False, exclude=True)
+
+
+class FunctionTool(AsSent):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        return (
+            self.sent
+            if self.sent.get("type")
+            else {"type": self.type, "function": self.sent["function"]}
+        )
+
+
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: Items[FunctionTool] = Field(min_length=1)
+
+
+class AllowedChoice(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+ToolChoice = Mode | FunctionTool | AllowedChoice
+
+
+class Called(Strict):
+    name: str
+    arguments: Any = Field({})
+    parsed_arguments: Any = Field(default=None, exclude=True)  # the `openai` client's own copy
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates write an object as JSON themselves. A call that was cut short stays text."""
+        arguments = self.arguments
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments or "{}")
+        return {"name": self.name, "arguments": arguments}
+
+
+class ToolCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: Called
+    index: int | None = Field(default=None, exclude=True)  # left over from a stream
+
+    def for_template(self) -> dict[str, Any]:
+        return {"id": self.id, "type": self.type, "function": self.function.for_template()}
+
+
+def tool_use(offered: Sequence[FunctionTool], choice: ToolChoice, parallel: bool) -> ToolUse:
+    functions = (tool.function for tool in offered)
+    tools = {f.name: Tool(f.name, f.parameters, f.strict) for f in functions}
+    if len(tools) < len(offered):
+        raise ApiError(400, "invalid_request", "Two tools have the same name.", "tools")
+    mode: Mode
+    if isinstance(choice, FunctionTool):
+        mode, chosen, parallel = "required", [choice], False
+    elif isinstance(choice, AllowedChoice):
+        mode, chosen = choice.allowed_tools.mode, choice.allowed_tools.tools
+    else:
+        mode, chosen = choice, [] if choice == "none" else list(offered)
+    names = dict.fromkeys(tool.function.name for tool in chosen)
+    if unknown := [name for name in names if name not in tools]:
+        message = f"tool_choice names {unknown[0]!r}, which is not in tools."
+        raise ApiError(400, "invalid_request", message, "tool_choice")
+    if mode == "required" and not names:
+        message = "tool_choice asks for a call, and there are no tools."
+        raise ApiError(400, "invalid_request", message, "tool_choice")
+    return ToolUse(tools=[tools[n] for n in names], required=mode == "required", parallel=parallel)

@@ -1,0 +1,1 @@
+"""The bodies of replies, whole or streamed."""

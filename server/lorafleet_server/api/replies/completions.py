@@ -1,0 +1,219 @@
+"""Pieces as OpenAI's replies, whole or in chunks: what all kinds share, and a completion."""
+
+import functools
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from lorafleet_fleet.serving.replies import Json
+from lorafleet_server.api.protocol.completions import CompletionRequest, Generation
+from lorafleet_server.engine.request import Token
+from lorafleet_server.text.job import Job, Piece
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
+
+Spell = Callable[[int], bytes]
+Describe = Callable[[Token], Json | None]
+Each = Callable[[Describe, Iterable[Token]], list[object]]
+
+_IMPOSSIBLE = -9999.0  # JSON has no minus infinity
+
+
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    def __init__(self) -> None:
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self._counted: set[int] = set()
+
+    def add(self, piece: Piece) -> None:
+        self.completion_tokens += piece.token is not None
+        if piece.prompt_index not in self._counted:
+            self._counted.add(piece.prompt_index)
+            self.prompt_tokens += len(piece.prompt)
+            self.cached_tokens += piece.cached_tokens
+
+    def json(self) -> Json:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+
+
+def _now(describe: Describe, tokens: Iterable[Token]) -> list[object]:
+    return list(map(describe, tokens))
+
+
+def _once_written(describe: Describe, tokens: Iterable[Token]) -> list[object]:
+    """As objects, log-probabilities take several times the memory of their JSON."""
+    return [functools.partial(describe, token) for token in tokens]
+
+
+def encoded(reply: Json) -> bytes:
+    """A choice at a time, and a token's log-probabilities at a time."""
+    encode = json.JSONEncoder(
+        ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=lambda later: later()
+    ).encode
+    parts = [part for choice in reply.pop("choices") for part in (b",", encode(choice).encode())]
+    return b"".join([encode(reply)[:-1].encode(), b',"choices":[', *parts[1:], b"]}"])
+
+
+class Format(ABC):
+    """One reply. It is given its pieces either all at once or one by one."""
+
+    prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, body: Generation) -> None:
+        identity = f"{self.prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": identity, "created": int(time.time()), "model": body.model}
+        self._stream = body.stream_options
+        self._usage = Usage()
+        self._each: Each = _now if body.stream else _once_written
+
+    @abstractmethod
+    def job(self, tokenizer: Tokenizer) -> Job:
+        """Called first, once the adapter's own tokenizer and template are known."""
+
+    @abstractmethod
+    def choice(self, pieces: Sequence[Piece]) -> Json:
+        """A whole choice, from all its pieces."""
+
+    @abstractmethod
+    def deltas(self, piece: Piece) -> list[Json]:
+        """The choice of each chunk that a piece gives."""
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        """To be written by `encoded`."""
+        by_choice = defaultdict(list)
+        for piece in pieces:
+            self._usage.add(piece)
+            by_choice[piece.index].append(piece)
+        choices = [self.choice(by_choice[index]) for index in sorted(by_choice)]
+        return self._reply(self.whole_kind, choices, with_usage=True)
+
+    def chunks(self, piece: Piece) -> list[Json]:
+        self._usage.add(piece)
+        counted = self._stream.continuous_usage_stats
+        return [self._reply(self.chunk_kind, [delta], counted) for delta in self.deltas(piece)]
+
+    def last_chunks(self) -> list[Json]:
+        return [self._reply(self.chunk_kind, [], True)] if self._stream.include_usage else []
+
+    def usage(self) -> Json:
+        return self._usage.json()
+
+    def _reply(self, kind: str, choices: list[Json], with_usage: bool) -> Json:
+        reply = self._head | {"object": kind, "choices": choices}
+        return reply | {"usage": self.usage()} if with_usage else reply
+
+
+class CompletionFormat(Format):
+    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionRequest) -> None:
+        super().__init__(body)
+        self._body = body
+        self._characters: Counter[int] = Counter()  # by choice
+
+    def job(self, tokenizer: Tokenizer) -> Job:
+        self._tokenizer = tokenizer
+        return self._body.job()
+
+    def choice(self, pieces: Sequence[Piece]) -> Json:
+        body, first = self._body, pieces[0]
+        text = "".join(piece.text for piece in pieces)
+        tokens, offsets = [piece.token for piece in pieces if piece.token], []
+        if body.echo and first.index not in self._characters:
+            given = body.prompt[first.prompt_index]
+            echo = given if isinstance(given, str) else self._tokenizer.decode(given, True)
+            self._characters[first.index], text = len(echo), echo + text
+            if body.logprobs is not None:
+                offsets = _offsets(echo, map(first.token_bytes, first.prompt))
+        logprobs = None
+        if body.logprobs is not None:
+            echoed = first.prompt_logprobs if offsets else ()
+            for token in tokens:
+                offsets.append(self._characters[first.index])
+                shown = self._tokenizer.shown_bytes(token.id, False, not body.skip_special_tokens)
+                self._characters[first.index] += _characters(shown)
+            logprobs = _logprobs([*echoed, *tokens], first.token_bytes, body.logprobs, self._each)
+            logprobs["text_offset"] = offsets
+        choice = {
+            "index": first.index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": pieces[-1].finish_reason,
+            "stop_reason": pieces[-1].stop_reason,
+        }
+        return choice | prompt_logprobs(first, body.prompt_logprobs)
+
+    def deltas(self, piece: Piece) -> list[Json]:
+        return [self.choice([piece])]
+
+
+def _logprobs(tokens: Sequence[Token], spell: Spell, count: int, each: Each) -> Json:
+    def likeliest(token: Token) -> Json | None:
+        if token.logprob is None:
+            return None
+        found: Json = {}
+        for i, logprob in [*token.alternatives[:count], (token.id, token.logprob)]:
+            found.setdefault(spelling(spell(i)), finite(logprob))  # two may be spelt alike
+        return found
+
+    return {
+        "tokens": [spelling(spell(token.id)) for token in tokens],
+        "token_logprobs": [finite(token.logprob) for token in tokens],
+        "top_logprobs": each(likeliest, tokens),
+    }
+
+
+def _offsets(text: str, tokens: Iterable[bytes]) -> list[int]:
+    """A tokenizer may add a token or a space that the text lacks, and those take no room."""
+    data, place, characters, offsets = text.encode(), 0, 0, []
+    for token in tokens:
+        offsets.append(characters)
+        forms = (token, token.removeprefix(b" "))
+        found = next((form for form in forms if data.startswith(form, place)), b"")
+        place, characters = place + len(found), characters + _characters(found)
+    return offsets
+
+
+def _characters(data: bytes) -> int:
+    """Each character has exactly one byte that is not a continuation."""
+    return sum(byte >> 6 != 2 for byte in data)
+
+
+def prompt_logprobs(first: Piece, count: int | None) -> Json:
+    """vLLM's field, if it was asked for: each place's own token and likeliest ones, by id."""
+
+    def place(token: Token) -> Json | None:
+        if token.logprob is None:
+            return None
+        likeliest = [(i, p, rank) for rank, (i, p) in enumerate(token.alternatives[:count], 1)]
+        return {
+            str(i): {
+                "logprob": finite(logprob),
+                "rank": rank,
+                "decoded_token": spelling(first.token_bytes(i)),
+            }
+            for i, logprob, rank in [(token.id, token.logprob, token.rank), *likeliest]
+        }
+
+    return {} if count is None else {"prompt_logprobs": _once_written(place, first.prompt_logprobs)}
+
+
+def spelling(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _IMPOSSIBLE)

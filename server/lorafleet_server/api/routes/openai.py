@@ -1,0 +1,101 @@
+"""The routes that clients use."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_fleet.serving.replies import (
+    BASE_DIGEST,
+    DIGEST_HEADER,
+    DONE,
+    POD_HEADER,
+    EventStream,
+    event,
+    model_list,
+    while_connected,
+)
+from lorafleet_fleet.serving.web import ApiError
+from lorafleet_server.api.admission import is_check
+from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.protocol.chat import ChatRequest
+from lorafleet_server.api.protocol.completions import CompletionRequest, Generation
+from lorafleet_server.api.protocol.responses import ResponsesRequest
+from lorafleet_server.api.replies.chat import ChatFormat
+from lorafleet_server.api.replies.completions import CompletionFormat, Format, encoded
+from lorafleet_server.api.replies.responses import ResponseReply
+from lorafleet_server.text.job import Piece
+
+
+def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Refusal]) -> APIRouter:
+    """`refused` has the names from the command line that could not be loaded."""
+    routes, holdings, started = APIRouter(prefix="/v1"), generator.holdings, int(time.time())
+
+    @routes.get("/models")
+    async def models() -> dict[str, Any]:
+        return model_list(holdings.models(), started)
+
+    @routes.get("/models/{name:path}")
+    async def model(name: str) -> Any:
+        for card in (await models())["data"]:
+            if card["id"] == name:
+                return card
+        raise ApiError.no_model(name, why_not(name))
+
+    @routes.post("/completions")
+    async def completions(body: CompletionRequest, request: Request) -> Response:
+        return await while_connected(request.receive, answer(body, request, CompletionFormat(body)))
+
+    @routes.post("/chat/completions")
+    async def chat(body: ChatRequest, request: Request) -> Response:
+        return await while_connected(request.receive, answer(body, request, ChatFormat(body)))
+
+    @routes.post("/responses")
+    async def responses(body: ResponsesRequest, request: Request) -> Response:
+        return await while_connected(request.receive, respond(body, request))
+
+    async def respond(body: ResponsesRequest, request: Request) -> Response:
+        reply = ResponseReply(body)
+        digest, headers = await resolve(body.model, request)
+        pieces = generator.pieces(body.model, digest, 1, reply.job, is_check(body.model, request))
+        if not body.stream:
+            return JSONResponse(await reply.whole(pieces), headers=headers)
+        events = reply.stream(pieces)
+        return EventStream(await anext(events), events, headers)
+
+    async def answer(body: Generation, request: Request, reply: Format) -> Response:
+        digest, headers = await resolve(body.model, request)
+        checking = is_check(body.model, request)
+        pieces = generator.pieces(body.model, digest, body.choices, reply.job, checking)
+        if not body.stream:
+            whole = [piece async for piece in pieces]
+            data = await asyncio.to_thread(lambda: encoded(reply.whole(whole)))
+            return Response(data, headers=headers, media_type="application/json")
+        events = _events(pieces, reply)
+        # Waiting for the first lets an early fault have its own status.
+        return EventStream(await anext(events), events, headers)
+
+    async def resolve(model: str, request: Request) -> tuple[str | None, dict[str, str]]:
+        """The digest that answers, and the headers that say so."""
+        digest = await holdings.resolve(model, request, why_not(model))
+        return digest, {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
+
+    def why_not(model: str) -> str:
+        return f"It was refused: {refused[model]}" if model in refused else ""
+
+    return routes
+
+
+async def _events(pieces: AsyncGenerator[Piece], reply: Format) -> AsyncGenerator[bytes]:
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            for chunk in reply.chunks(piece):
+                yield event(chunk)
+    for chunk in reply.last_chunks():
+        yield event(chunk)
+    yield DONE

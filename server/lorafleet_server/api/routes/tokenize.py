@@ -1,0 +1,89 @@
+"""vLLM's `/tokenize` and `/detokenize`, with an adapter's own tokens and template."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+
+from lorafleet_fleet.serving.replies import Json, while_connected
+from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.protocol.chat import Conversation
+from lorafleet_server.api.protocol.strict import Many, Strict
+from lorafleet_server.api.replies.completions import spelling
+from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.text import limits as sizes
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
+
+_MOST_TOKENS = 1 << 20  # a text may be longer than the context, since callers measure it to cut it
+
+
+class _Tokenize(Strict):
+    model: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(_Tokenize):
+    prompt: str
+
+
+class TokenizeChat(_Tokenize, Conversation):
+    pass
+
+
+class Detokenize(Strict):
+    model: str | None = None
+    tokens: Many[int]
+
+
+def token_routes(generator: Generator) -> APIRouter:
+    routes, holdings, limits = APIRouter(), generator.holdings, generator.engine.limits
+
+    @routes.post("/tokenize")
+    async def tokenize(fields: Annotated[dict[str, Any], Body()], request: Request) -> Response:
+        body = _text_or_chat(fields)
+
+        def encode(tokenizer: Tokenizer, _: str | None) -> Json:
+            prompt = body.prompt if isinstance(body, TokenizeText) else body.chat()
+            tokens = tokenizer.encode_prompt(prompt, body.add_special_tokens, _MOST_TOKENS)
+            texts = (spelling(tokenizer.vocabulary.token_bytes(token)) for token in tokens)
+            return {
+                "count": len(tokens),
+                "max_model_len": limits.max_model_len,
+                "tokens": tokens,
+                "token_strs": list(texts) if body.return_token_strs else None,
+            }
+
+        return await while_connected(request.receive, answer(body.model, request, encode))
+
+    @routes.post("/detokenize")
+    async def detokenize(body: Detokenize, request: Request) -> Response:
+        def decode(tokenizer: Tokenizer, digest: str | None) -> Json:
+            size = max(tokenizer.vocabulary.size, limits.vocabulary(digest))
+            if len(body.tokens) > _MOST_TOKENS or not all(0 <= t < size for t in body.tokens):
+                message = f"tokens must be at most {_MOST_TOKENS} ids from 0 to {size - 1}."
+                raise InvalidRequest("tokens", message)
+            spell = tokenizer.vocabulary.token_bytes
+            sizes.check_echo(sizes.decoded_length(body.tokens, spell), "tokens")
+            return {"prompt": tokenizer.decode(body.tokens, True)}
+
+        return await while_connected(request.receive, answer(body.model, request, decode))
+
+    async def answer(
+        model: str | None, request: Request, work: Callable[[Tokenizer, str | None], Json]
+    ) -> Response:
+        digest = await holdings.resolve(model or holdings.base.served_name, request)
+        return await generator.with_tokenizer(digest, lambda own: JSONResponse(work(own, digest)))
+
+    return routes
+
+
+def _text_or_chat(fields: dict[str, Any]) -> TokenizeText | TokenizeChat:
+    """Chosen here, since a union's complaint would name its members and not the field."""
+    try:
+        return (TokenizeChat if "messages" in fields else TokenizeText).model_validate(fields)
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from error

@@ -1,0 +1,1 @@
+"""The KV cache: how large it is, and who holds which part of it."""

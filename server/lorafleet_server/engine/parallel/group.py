@@ -1,0 +1,73 @@
+"""What every rank does to start: it loads its shard, and joins the others for all-reduces."""
+
+import functools
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+
+from lorafleet_server.engine.core import load_decoder
+from lorafleet_server.engine.parallel.watch import STARTING_SECONDS
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.shard import Shard
+from lorafleet_server.models.sharded import ShardedDecoder
+
+
+@dataclass(frozen=True)
+class Member:
+    shard: Shard
+    folder: Path
+    settings: EngineSettings  # with the device and the dtype that the leader chose
+    meeting: Path  # a folder that only this user can open
+
+    def load(self) -> ShardedDecoder:
+        build = functools.partial(ShardedDecoder, shard=self.shard)
+        decoder = load_decoder(self.shard.config, self.folder, self.settings, build)
+        assert isinstance(decoder, ShardedDecoder)
+        return decoder
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        distributed.all_reduce(tensor)
+
+    def join(self) -> None:
+        """Neither library asks a peer who it is, so neither may be reached from the network."""
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        os.environ.pop("NCCL_COMM_ID", None)
+        # Many hosts and containers offer NVLink's multicast and cannot bind it, which ends a start.
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        os.environ.update(
+            GLOO_SOCKET_IFNAME=loopback,
+            NCCL_SOCKET_IFNAME=f"={loopback}",
+            NCCL_NET="Socket",  # GPUs of one machine still talk directly, or in shared memory
+            NCCL_RAS_ENABLE="0",  # its port is fixed, and nothing here reads it
+        )
+        on_gpus, size = self.settings.device == "cuda", self.shard.size
+        store = distributed.FileStore(str(self.meeting / "store"), size)  # type: ignore[attr-defined]
+        distributed.init_process_group(
+            "nccl" if on_gpus else "gloo",
+            store=store,
+            rank=self.shard.rank,
+            world_size=size,
+            # For the start. After that the watch comes first, and says what happened.
+            timeout=timedelta(seconds=self.settings.distributed_timeout_seconds + STARTING_SECONDS),
+            device_id=torch.device("cuda", 0) if on_gpus else None,
+        )
+        # NCCL takes its memory at the first sum, which must come before the budget is made.
+        ones = torch.ones(1 << 20, device=self.settings.device)
+        self.all_reduce(ones)
+        if not ones.eq(size).all():
+            raise ModelError("the ranks' all-reduce gives wrong sums. Try NCCL_P2P_DISABLE=1.")
+
+
+def visible_devices(listed: str | None, count: int, rank: int) -> str:
+    """CUDA_VISIBLE_DEVICES with the rank's own GPU first, which makes it every thread's default.
+
+    The others stay in the list, so that NCCL can reach them directly.
+    """
+    devices = listed.split(",")[:count] if listed else [str(number) for number in range(count)]
+    return ",".join(devices[rank:] + devices[:rank])

@@ -1,0 +1,109 @@
+"""Changes to the logits before a token is chosen, in transformers' order, for all rows at once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from lorafleet_kernels.transfer import upload
+from lorafleet_server.engine.request import Sampling
+from lorafleet_server.engine.sampling import processor_state as processors
+
+Edit = tuple[int, ArrayLike, ArrayLike]  # a row, token ids, and a value for each or one for all
+
+
+@dataclass(frozen=True)
+class Steered:
+    """A row whose request asks for a change."""
+
+    row: int
+    rule: Sampling
+    tokens: Sequence[int]  # the prompt, and then the answer so far
+    prompt_tokens: int
+    mask: bytes | None = None  # a bit for each token that is allowed
+
+    @property
+    def so_far(self) -> tuple[Sequence[int], int]:
+        return self.tokens, self.prompt_tokens
+
+
+def steer(logits: Tensor, rows: Sequence[Steered]) -> None:
+    _penalise(logits, rows)
+    configured = [(steered, own) for steered in rows if (own := steered.rule.processors)]
+    if not configured:
+        _mask(logits, rows)
+        return
+    # Bans can leave no token, above all beside a constraint. They then give way for this step.
+    places = upload([steered.row for steered, _ in configured], logits.device)
+    unbanned = logits[places]
+    _ban(logits, [(s.row, processors.banned(own, *s.so_far)) for s, own in configured])
+    for steered, own in configured:
+        processors.override(logits[steered.row], own, *steered.so_far, steered.rule.max_tokens)
+    _ban(logits, [(s.row, processors.suppressed(own, *s.so_far)) for s, own in configured])
+    _mask(logits, rows)
+    _mask(unbanned, [replace(steered, row=row) for row, (steered, _) in enumerate(configured)])
+    banned = logits[places]
+    is_stuck = banned.amax(dim=1, keepdim=True) <= torch.finfo(logits.dtype).min
+    logits[places] = torch.where(is_stuck, unbanned, banned, out=banned)
+
+
+def _penalise(logits: Tensor, rows: Sequence[Steered]) -> None:
+    biases: list[Edit] = []
+    prompt_repeats: list[Edit] = []
+    repeats: list[Edit] = []
+    costs: list[Edit] = []
+    for steered in rows:
+        row, rule, answer = steered.row, steered.rule, steered.tokens[steered.prompt_tokens :]
+        if rule.logit_bias:
+            biases.append((row, list(rule.logit_bias), list(rule.logit_bias.values())))
+        if own := rule.processors:
+            for words in own.sequence_bias:
+                due = processors.completed(words.ids, steered.tokens)
+                biases.append((row, words.ids[due, -1], words.biases[due]))
+            if own.encoder_repetition_penalty != 1:
+                prompt = steered.tokens[: steered.prompt_tokens]
+                prompt_repeats.append((row, prompt, 1 / own.encoder_repetition_penalty))
+        if rule.repetition_penalty != 1:
+            repeats.append((row, steered.tokens, rule.repetition_penalty))
+        if rule.presence_penalty or rule.frequency_penalty:  # as OpenAI's, of the answer alone
+            ids, counts = np.unique(answer, return_counts=True)
+            costs.append((row, ids, rule.presence_penalty + rule.frequency_penalty * counts))
+        if len(answer) < rule.min_tokens:
+            costs.append((row, [t for t in rule.stop_tokens if 0 <= t < logits.shape[1]], np.inf))
+    if biases:
+        logits.index_put_(*_gather(biases, logits), accumulate=True)
+    for edits in filter(None, (prompt_repeats, repeats)):
+        places, values = _gather(edits, logits)
+        before = logits[places]
+        logits[places] = torch.where(before < 0, before * values, before / values)
+    if costs:
+        places, values = _gather(costs, logits)
+        logits.index_put_(places, -values, accumulate=True)
+
+
+def _ban(logits: Tensor, bans: Sequence[tuple[int, Iterable[ArrayLike]]]) -> None:
+    if edits := [(row, ids, -np.inf) for row, groups in bans for ids in groups]:
+        logits.index_put_(*_gather(edits, logits))
+
+
+def _mask(logits: Tensor, rows: Sequence[Steered]) -> None:
+    if masks := {steered.row: steered.mask for steered in rows if steered.mask is not None}:
+        allowed = np.stack([_unpack(mask, logits.shape[1]) for mask in masks.values()])
+        masked, keep = upload(list(masks), logits.device), upload(allowed, logits.device)
+        logits[masked] = logits[masked].masked_fill_(~keep, -torch.inf)
+
+
+def _gather(edits: Sequence[Edit], logits: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    ids = [np.asarray(edit[1], np.int64) for edit in edits]
+    rows = np.repeat([edit[0] for edit in edits], [len(some) for some in ids])
+    values = [np.full(len(i), edit[2], np.float32) for i, edit in zip(ids, edits, strict=True)]
+    places = upload(np.stack([rows, np.concatenate(ids)]), logits.device)
+    return (places[0], places[1]), upload(np.concatenate(values), logits.device)
+
+
+def _unpack(mask: bytes, width: int) -> NDArray[np.bool_]:
+    """Another row's adapter may have widened the logits; the bits that are missing are zeros."""
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=width, bitorder="little").view(bool)

@@ -1,0 +1,1 @@
+"""Which requests run in each step. No tensors here."""

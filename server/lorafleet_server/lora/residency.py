@@ -1,0 +1,168 @@
+"""Which adapters are in the arena. The least recently used goes first, and never one in use."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.storage.store import is_intact
+from lorafleet_kernels.memory import lasting
+from lorafleet_kernels.tables import LoraWeights
+from lorafleet_kernels.transfer import staged
+from lorafleet_server.lora import binding as bind
+from lorafleet_server.lora.arena import Arena, paged
+from lorafleet_server.lora.layout import Layout, read_layout
+from lorafleet_server.models.decoder import Decoder
+
+
+@dataclass
+class Resident:
+    sizes: list[int]
+    offsets: list[int]
+    bound: Future[bind.Bound]
+    users: int = 0
+    slot: int = -1  # held only while in use, so the tables do not limit what is resident
+    in_tables: bool = False
+
+
+class Residency:
+    def __init__(
+        self, decoder: Decoder, budget_bytes: int, slots: int, on_progress: Callable[[], None]
+    ) -> None:
+        modules = len(decoder.weights.module_numbers)
+        device, dtype = decoder.kernels.device, decoder.kernels.dtype
+        self.cold_starts = self.evictions = 0
+        self._decoder = decoder
+        self._on_progress = on_progress
+        self._arena = Arena(budget_bytes // dtype.itemsize)
+        self.weights = LoraWeights(
+            lasting((self._arena.capacity,), dtype, device),
+            torch.zeros(slots, modules, 4, dtype=torch.int64, device=device),
+            torch.zeros(slots, modules, device=device),
+        )
+        self._free_slots = list(range(slots))
+        self._paths: dict[str, Path] = {}
+        self._verified: set[str] = set()
+        self.residents: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
+        self._layouts: dict[str, Future[Layout]] = {}  # of those that are about to come in
+        self._reader = ThreadPoolExecutor(1, "layout")
+        # One thread, so pages freed in mid-fill are safe to reuse: the next fill comes after.
+        self._filler = ThreadPoolExecutor(1, "fill")
+
+    @property
+    def used_bytes(self) -> int:
+        return (self._arena.capacity - self._arena.free) * self.weights.arena.itemsize
+
+    def add(self, digest: str, path: Path, verified: bool = False) -> None:
+        """A `verified` file is not hashed again for its first load."""
+        self._paths[digest] = path
+        if verified and digest not in self.residents and digest not in self._layouts:
+            self._verified.add(digest)
+
+    def remove(self, digest: str) -> None:
+        self._paths.pop(digest, None)
+        self._verified.discard(digest)
+        self._layouts.pop(digest, None)
+        if digest in self.residents:
+            self._evict(digest)
+
+    def is_measured(self, digest: str) -> bool:
+        """Whether it is known what room the adapter needs. Raises what finding that out raised."""
+        if digest in self.residents:
+            return True
+        if digest not in self._paths:
+            raise Refusal(Reason.LOAD_FAILED, f"{digest} is not loaded.")
+        if (layout := self._layouts.get(digest)) is None:
+            layout = self._reader.submit(self._measure, digest, self._paths[digest])
+            self._layouts[digest] = layout
+            layout.add_done_callback(lambda _: self._on_progress())
+        if not layout.done():
+            return False
+        if error := layout.exception():
+            del self._layouts[digest]
+            raise error
+        return True
+
+    def acquire(self, digest: str) -> bool:
+        """Holds a measured adapter until `release`, and brings it in. False: no room just now."""
+        resident = self.residents.get(digest)
+        if resident is None or not resident.users:
+            if not self._free_slots or not (resident := resident or self._admit(digest)):
+                return False
+            resident.slot, resident.in_tables = self._free_slots.pop(), False
+        resident.users += 1
+        return True
+
+    def is_ready(self, digest: str) -> bool:
+        """For a held adapter. Raises what its load raised."""
+        resident = self.residents[digest]
+        if resident.bound.done() and not resident.in_tables:
+            bound, tables = resident.bound.result(), self.weights
+            for table, row in ((tables.places, bound.places), (tables.scales, bound.scales)):
+                table[resident.slot].copy_(staged(row, table.device), non_blocking=True)
+            resident.in_tables = True
+        return resident.in_tables
+
+    def release(self, digest: str) -> None:
+        resident = self.residents[digest]
+        resident.users -= 1
+        self.residents.move_to_end(digest)
+        if not resident.users:
+            self._free_slots.append(resident.slot)
+            if resident.bound.done() and resident.bound.exception():
+                self._evict(digest)
+
+    def _verify(self, digest: str, path: Path) -> None:
+        if digest in self._verified:
+            self._verified.discard(digest)
+        elif not is_intact(path, digest):  # it may have lain on disk for months
+            message = f"this pod's copy of {digest} is damaged or gone."
+            raise Refusal(Reason.DIGEST_MISMATCH, message, retry=True)
+
+    def _measure(self, digest: str, path: Path) -> Layout:
+        self._verify(digest, path)
+        return read_layout(path, self._decoder)
+
+    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> bind.Bound:
+        return bind.fill(self.weights.arena, offsets, path, layout, self._decoder)
+
+    def _admit(self, digest: str) -> Resident | None:
+        layout = self._layouts[digest].result()
+        sizes = list(layout.sizes.values())
+        if (offsets := self._make_room(sizes)) is None:
+            return None
+        del self._layouts[digest]
+        self.cold_starts += 1
+        by_piece = dict(zip(layout.sizes, offsets, strict=True))
+        bound = self._filler.submit(self._fill, digest, by_piece, self._paths[digest], layout)
+        bound.add_done_callback(lambda _: self._on_progress())
+        self.residents[digest] = Resident(sizes, offsets, bound)
+        return self.residents[digest]
+
+    def _make_room(self, sizes: list[int]) -> list[int] | None:
+        needed, itemsize = sum(map(paged, sizes)), self.weights.arena.itemsize
+        if needed > self._arena.capacity:
+            raise Refusal(
+                Reason.TOO_LARGE,
+                f"the adapter takes {needed * itemsize:,} bytes of memory, and the pod has "
+                f"{self._arena.capacity * itemsize:,} for adapters. Raise --adapter-memory-bytes.",
+            )
+        held = sum(sum(map(paged, r.sizes)) for r in self.residents.values() if r.users)
+        if needed > self._arena.capacity - held:
+            return None
+        idle = iter([digest for digest, resident in self.residents.items() if not resident.users])
+        while needed > self._arena.free or (offsets := self._arena.allocate(sizes)) is None:
+            if (oldest := next(idle, None)) is None:
+                return None
+            self._evict(oldest)
+            self.evictions += 1
+        return offsets
+
+    def _evict(self, digest: str) -> None:
+        resident = self.residents.pop(digest)
+        resident.bound.cancel()
+        self._arena.release(resident.offsets, resident.sizes)

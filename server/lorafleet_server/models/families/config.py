@@ -1,0 +1,97 @@
+"""The numbers that the decoder needs. Plain data, which crosses between processes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.tables import Scoring
+from lorafleet_server.models.families.table import Family
+from lorafleet_server.models.layers.rotary import Rotary
+
+# A layer's linears, in groups that share an input and run as one product.
+PRODUCTS = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+ATTENTION_NORM, FINAL_NORM = "input_layernorm", "norm"
+HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+
+
+class ModelError(Exception):
+    """The base model cannot be served. The message is for the person who started the pod."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    scoring: Scoring
+    rotary: Rotary
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: Family
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layer_types: tuple[str, ...]
+    attention: Mapping[str, Attention]  # by the layer's type
+    default_context: int
+    longest_context: int  # more than the default where rotary scaling stretches it
+    norm_eps: float
+    gelu: bool
+    logit_cap: float
+    tied_head: bool
+    biased: tuple[str, ...]  # such as "q_proj"
+    checkpoint_dtype: str
+    quantisation: str | None  # one of `quantised.READERS`
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_types)
+
+    def linears(self) -> dict[str, list[int]]:
+        """[outputs, inputs] by canonical name. The order numbers the modules for the kernels."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes = {
+            "qkv": ([q, hidden], [kv, hidden], [kv, hidden]),
+            "out": ([hidden, q],),
+            "gate_up": ([inner, hidden], [inner, hidden]),
+            "down": ([hidden, inner],),
+        }
+        return {
+            f"layers.{layer}.{name}": shape
+            for layer in range(self.layers)
+            for group, names in PRODUCTS.items()
+            for name, shape in zip(names, shapes[group], strict=True)
+        } | {HEAD: [self.vocab_size, hidden]}
+
+    def biases(self) -> list[str]:
+        return [name for name in self.linears() if name.rpartition(".")[2] in self.biased]
+
+    def norms(self) -> dict[str, list[int]]:
+        family = self.family
+        widths = dict.fromkeys(
+            (ATTENTION_NORM, family.mlp_norm, *family.output_norms), self.hidden_size
+        ) | dict.fromkeys(HEAD_NORMS if family.head_norms else (), self.head_dim)
+        return {
+            f"layers.{layer}.{name}": [width]
+            for layer in range(self.layers)
+            for name, width in widths.items()
+        } | {FINAL_NORM: [self.hidden_size]}
+
+    def other_weights(self) -> dict[str, list[int]]:
+        return {EMBEDDING: [self.vocab_size, self.hidden_size]} | self.norms()
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Of every module's weight."""
+        return self.linears() | self.other_weights()
+
+    def rotary_regime(self, prompt_tokens: int, tokens: int) -> str:
+        """Cached keys are good only for a sequence in the regime that they were rotated in."""
+        return str([kind.rotary.regime(prompt_tokens, tokens) for kind in self.attention.values()])

@@ -1,0 +1,1 @@
+"""Finds a base's files, and reads its weights."""

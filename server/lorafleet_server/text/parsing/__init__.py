@@ -1,0 +1,1 @@
+"""Takes a chat's reply apart as it is written."""

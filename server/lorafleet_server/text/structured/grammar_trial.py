@@ -1,0 +1,64 @@
+"""A caller's grammar is first compiled in a process that can be lost.
+
+llguidance recurses along a chain of references, so a long one overflows the stack and ends the
+process. Some short patterns take it minutes, and a thread cannot be stopped.
+"""
+
+import functools
+
+from llguidance import LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+
+from lorafleet_adapters.workers.pool import Lost, Workers, work
+from lorafleet_fleet.serving.request_limits import excess
+from lorafleet_server.text.structured import grammar_walk
+
+SECONDS = 5  # of CPU time
+_TOO_HARD = "it is nested too deeply, or takes too long to compile. Simplify it."
+_MEMORY_BYTES = 1 << 30
+_KEPT_BYTES = 64 << 20  # a worker that a grammar leaves this much larger is replaced
+
+_workers = Workers(__name__)
+
+
+def check_size(text: str) -> None:
+    if problem := excess("schema_bytes", len(text.encode()), "it has more than {} bytes"):
+        raise ValueError(problem)
+
+
+@functools.lru_cache(32)
+def check(grammar: str) -> None:
+    """Raises a `ValueError` unless it can be enforced to the end. Any thread may ask."""
+    check_size(grammar)
+    _ask("check", grammar)
+
+
+@functools.lru_cache(32)
+def as_lark(text: str) -> str:
+    """From Lark or GBNF. llguidance does this in Python, and may hold the GIL for minutes."""
+    check_size(text)
+    return _ask("convert", text)
+
+
+def _ask(task: str, text: str) -> str:
+    try:
+        succeeded, result = _workers.ask(SECONDS, task, text)
+    except Lost:
+        raise ValueError(_TOO_HARD) from None
+    if not succeeded:
+        raise ValueError(result)
+    return str(result)
+
+
+def _do(tokens: LLTokenizer, task: str, text: str) -> tuple[bool, str]:
+    if task == "check":
+        problem = grammar_walk.problem_with(text, tokens)
+        return not problem, problem or ""
+    try:
+        return True, any_to_lark(text)
+    except Exception as error:  # the reader of GBNF raises plain exceptions
+        return False, str(error)
+
+
+if __name__ == "__main__":
+    work(functools.partial(_do, grammar_walk.trial_tokens()), _MEMORY_BYTES, _KEPT_BYTES)

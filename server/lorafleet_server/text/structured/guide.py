@@ -1,0 +1,184 @@
+"""Holds an answer to a constraint: llguidance says which tokens may come next.
+
+It runs beside the tokenizer and not in the engine, which is sent a bit mask for each token. A mask
+is made while the engine runs that token's forward pass, and a slow one delays only its own answer.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_adapters.workers.threads import lasting_pool
+from lorafleet_server.engine.request import InvalidRequest
+from lorafleet_server.text.job import Constraint
+from lorafleet_server.text.structured import grammar_trial, grammar_walk
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
+from lorafleet_server.text.tokenization.vocabulary import Vocabulary
+
+_SPECIAL = b"\xff"  # llguidance's mark on a token that no text may match
+_LARGE_GRAMMAR = 1 << 16  # characters; its matcher may take tens of megabytes
+# Room for a model's own way of indenting, and none for blank space without end.
+_WHITESPACE = r"[ \n\r\t]{1,32}"
+_building = threading.Lock()  # so that requests that wait for one vocabulary share it
+# Threads of their own, so that no mask waits behind a long prompt or a schema being compiled, and
+# no cheap mask behind costly ones.
+_mask_threads = lasting_pool(None, "mask")
+_costly_mask_threads = lasting_pool(2, "costly-mask")
+_MASK_SECONDS, _BURST_SECONDS = 0.01, 0.25
+
+
+@dataclass
+class _Credit:
+    """A token bucket of CPU time, for one request's masks."""
+
+    seconds: float = _BURST_SECONDS
+
+    def spend(self, seconds: float) -> None:
+        left = self.seconds + _MASK_SECONDS - seconds
+        self.seconds = max(-_BURST_SECONDS, min(left, _BURST_SECONDS))
+
+
+class Guide:
+    """Its methods take from microseconds to seconds, mostly without the GIL."""
+
+    def __init__(self, matcher: LLMatcher, parameter: str) -> None:
+        self._matcher = matcher
+        self._parameter = parameter
+        self._shared = False
+        self._credit = _Credit()
+
+    @classmethod
+    def compile(cls, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int) -> "Guide":
+        """`vocab_size` is the model's, which need not be its tokenizer's."""
+        try:
+            grammar_trial.check(grammar := _grammar(constraint))
+            with _building:
+                tokens = _tokens(tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
+            matcher = (_large if len(grammar) > _LARGE_GRAMMAR else _small)(grammar, tokens)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _refusal(constraint.parameter, str(error)) from error
+        return cls(matcher.deep_copy(), constraint.parameter)
+
+    def copy(self) -> "Guide":
+        """Of one that has read no token. It takes memory only once its own answer begins."""
+        other = Guide(self._matcher, self._parameter)
+        other._shared, other._credit = True, self._credit
+        return other
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next."""
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise _refusal(self._parameter, self._matcher.get_error())
+        return mask
+
+    def mask_after(self, token: int) -> bytes | None:
+        """None once the answer is complete, and nothing more could follow."""
+        if self._shared:
+            self._matcher, self._shared = self._matcher.deep_copy(), False
+        self._matcher.consume_token(token)
+        mask = self.mask()
+        return None if self._matcher.is_stopped() else mask
+
+    async def next_mask(self, token: int) -> bytes | None:
+        """`mask_after`, on a thread."""
+
+        def timed() -> bytes | None:
+            begun = time.thread_time()
+            mask = self.mask_after(token)
+            self._credit.spend(time.thread_time() - begun)
+            return mask
+
+        def if_cheap() -> bytes | None:  # asked late, since a request's choices all queue at once
+            return timed() if self._credit.seconds > 0 else b""
+
+        loop = asyncio.get_running_loop()
+        mask = await loop.run_in_executor(_mask_threads, if_cheap)
+        return await loop.run_in_executor(_costly_mask_threads, timed) if mask == b"" else mask
+
+
+def _grammar(constraint: Constraint) -> str:
+    if constraint.kind == "json_schema":
+        return LLMatcher.grammar_from_json_schema(
+            constraint.value, {"whitespace_pattern": _WHITESPACE}
+        )
+    if constraint.kind == "choice":
+        if not constraint.value:
+            raise ValueError("there is nothing to choose from")
+        texts = (json.dumps(text, ensure_ascii=False) for text in constraint.value)
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
+    if constraint.kind == "regex":
+        return LLMatcher.grammar_from_regex(constraint.value)
+    return LLMatcher.grammar_from_lark(grammar_trial.as_lark(constraint.value))
+
+
+def _matcher(grammar: str, tokens: LLTokenizer) -> LLMatcher:
+    matcher = LLMatcher(tokens, grammar, log_level=0, limits=grammar_walk.limits(grammar))
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher
+
+
+# To be copied, since a client tends to send the same schema every time. No refused one is kept.
+_small, _large = functools.lru_cache(32)(_matcher), functools.lru_cache(4)(_matcher)
+
+
+def _refusal(parameter: str, cause: str) -> InvalidRequest:
+    return InvalidRequest(parameter, f"{parameter} cannot be enforced: {cause.strip()}")
+
+
+@functools.lru_cache(8)
+def _tokens(vocabulary: Vocabulary, stop_tokens: frozenset[int], vocab_size: int) -> LLTokenizer:
+    size = min(vocabulary.size, vocab_size)
+    # It needs an end token. A model with none is given one that it has no logit for.
+    ends = sorted(token for token in stop_tokens if 0 <= token < vocab_size) or [vocab_size]
+    spelling = _Spelling(vocabulary, size, ends)
+    return LLTokenizer(TokenizerWrapper(spelling), eos_token=ends)
+
+
+class _Spelling:
+    """A vocabulary as llguidance reads one, with the very bytes that an answer is made of."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, ends: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self.eos_token_id = ends[0]
+        self.tokens = [vocabulary.token_bytes(token) for token in range(size)]
+        self.tokens += [b""] * (ends[-1] + 1 - size)
+        for token in {*vocabulary.hidden, *ends}:
+            if token < len(self.tokens):
+                self.tokens[token] = _SPECIAL + self.tokens[token]
+        self._ids = {data: token for token, data in enumerate(self.tokens)}
+        self._longest = max(map(len, self.tokens))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Text that a grammar forces, in the tokens that the model is used to if they are exact."""
+        # After a line break, SentencePiece puts no space of its own before the text.
+        with contextlib.suppress(InvalidRequest, Refusal):  # from an adapter's own tokenizer
+            for before in ("", "\n"):
+                ids = self._vocabulary.encode(before + data.decode(), add_special_tokens=False)
+                parts = [self.tokens[i] if i < len(self.tokens) else _SPECIAL for i in ids]
+                for skipped in range(3):
+                    if b"".join(parts[skipped:]) == data:
+                        return ids[skipped:]
+        return self._longest_first(data)
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        ids, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + self._longest), start, -1)
+            if (end := next((e for e in ends if data[start:e] in self._ids), None)) is None:
+                break
+            ids.append(self._ids[data[start:end]])
+            start = end
+        return ids

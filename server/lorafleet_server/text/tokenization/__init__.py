@@ -1,0 +1,1 @@
+"""Between text and tokens, for a base or an adapter."""

@@ -1,0 +1,1 @@
+"""Tool calls: in the prompt, in the grammar and in the reply."""

@@ -1,0 +1,106 @@
+"""Finds the tool calls in an answer. Whatever is not a whole call of a known tool stays text."""
+
+import json
+import string
+from collections.abc import Collection
+
+from lorafleet_server.text.parsing.cursor import Cursor, Waiting
+from lorafleet_server.text.tools.formats import ToolFormat
+
+Call = tuple[str, str]  # a name, and arguments as JSON
+
+NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:/-"
+_FIELDS = {"name", "arguments", "parameters", "id", "type"}
+
+
+def read_calls(cursor: Cursor, form: ToolFormat, names: Collection[str]) -> Waiting[None]:
+    """A call is held back until it is whole, since a stream cannot take one back."""
+    called, spoken = False, False
+    while (yield from cursor.peek()):
+        start = cursor.at
+        # White space before a call, and after the last, only sets them apart.
+        yield from cursor.skip_any()
+        if called and not spoken and form.parser == "llama3_json":
+            yield from cursor.skip_any("; \n")
+        if called and not (yield from cursor.peek()):
+            return
+        attempt = cursor.at
+        calls = yield from _attempt(cursor, form, may_be_bare=not spoken)
+        if calls and all(name in names for name, _ in calls):
+            called = True
+            for name, arguments in calls:
+                cursor.give("call", name)
+                cursor.give("arguments", arguments)
+            continue
+        if cursor.at == attempt and (yield from cursor.peek()):
+            cursor.at += 1
+        spoken = True
+        cursor.give("text", cursor.since(start))
+
+
+def read_forced_calls(cursor: Cursor, form: ToolFormat) -> Waiting[None]:
+    """A grammar lets nothing but calls through, so their arguments can be given as they come."""
+    start, ending = cursor.at, ""
+    while (yield from cursor.peek()):
+        if not (yield from cursor.skip(form.middle)):
+            cursor.at += 1
+            continue
+        cursor.give("call", cursor.since(start).removesuffix(form.middle).rpartition(form.head)[2])
+        yield from cursor.json("arguments")
+        start, ending = cursor.at, form.tail + form.closing
+    if not ending.startswith(rest := cursor.since(start)):  # cut short before a name was whole
+        cursor.give("text", rest.removeprefix(form.tail + form.separator))
+
+
+def _attempt(cursor: Cursor, form: ToolFormat, may_be_bare: bool) -> Waiting[list[Call] | None]:
+    """Moves past all that looks like a call here."""
+    if not (yield from cursor.skip(form.marks[0])):
+        # Llama marks no call, so only an object that opens the answer is taken for one.
+        if form.parser == "llama3_json" and may_be_bare and (yield from cursor.peek()) == "{":
+            return _calls((yield from cursor.json()), marked=False)
+        return None
+    yield from cursor.skip_any()
+    if form.parser == "mistral" and (yield from cursor.peek()) not in ("[", "{"):
+        return (yield from _named_first(cursor))
+    calls = _calls((yield from cursor.json()), marked=True)
+    if form.parser == "hermes":
+        end = cursor.at
+        yield from cursor.skip_any()
+        if not (yield from cursor.skip(form.marks[1])):  # models often end their turn without it
+            cursor.at = end
+    return calls
+
+
+def _named_first(cursor: Cursor) -> Waiting[list[Call] | None]:
+    """`name[CALL_ID]id[ARGS]{...}`, where the id and the marks may be left out."""
+    start = cursor.at
+    yield from cursor.skip_any(NAME_CHARACTERS)
+    name = cursor.since(start)
+    if (yield from cursor.skip("[CALL_ID]")):
+        yield from cursor.skip_any(NAME_CHARACTERS)
+    yield from cursor.skip("[ARGS]")
+    if (yield from cursor.peek()) != "{":
+        return None
+    arguments = yield from cursor.json()
+    return _calls(f'{{"name": "{name}", "arguments": {arguments}}}', marked=True)
+
+
+def _calls(text: str, marked: bool) -> list[Call] | None:
+    try:
+        value = json.loads(text)
+        return [_call(one, marked) for one in (value if isinstance(value, list) else [value])]
+    except (ValueError, RecursionError):
+        return None
+
+
+def _call(value: object, marked: bool) -> Call:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("it names no tool")
+    arguments = value.get("arguments", value.get("parameters", {} if marked else None))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict) or value.keys() - _FIELDS:
+        raise ValueError("its arguments are not one object")
+    written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    written.encode()  # half a surrogate pair could not be sent
+    return value["name"], written

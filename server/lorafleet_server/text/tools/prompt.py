@@ -1,0 +1,197 @@
+"""Gives a template a chat's tools, calls and results. One that ignores tools gets them in words."""
+
+import functools
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lorafleet_adapters.text.chat import TRIAL_TOOLS, ChatTemplate, Messages, TemplateFailure
+from lorafleet_server.text.job import Chat
+from lorafleet_server.text.tools.formats import HERMES, ToolFormat
+
+Message = Mapping[str, Any]
+Render = Callable[[Chat], str]
+
+_DESCRIPTION = """\
+These tools are at your disposal. Each line gives a tool's name, purpose and parameters.
+
+{tools}
+
+To use a tool, write a call in exactly this form, with your own name and values:
+
+{example}
+
+You will then be given its result. If no tool is needed, answer in words."""
+# Without this, a small model repeats its call.
+_GO_ON = "\nIf that is enough, answer my question in plain words."
+
+
+@dataclass(frozen=True)
+class _Shows:
+    tools: bool = False
+    calls: bool = False  # and their results
+    system: bool = True
+
+
+def render_with_tools(
+    chat: Chat, template: ChatTemplate, is_for_tools: bool, form: ToolFormat | None, render: Render
+) -> str:
+    """A template that reads `tools` writes its own prompt, whatever its format for them is."""
+    if not _has_tools(chat):
+        return render(chat)
+    shows = _tried(template.source, tuple(template.special_tokens.items()))
+    form = form or HERMES
+    if is_for_tools or re.search(r"\btools\b", template.source):
+        try:
+            prompt, given = _first_accepted(chat, form, render)
+        except TemplateFailure:
+            if is_for_tools or shows.tools:  # and otherwise it may refuse tools as such
+                raise
+        else:
+            # Some show tools only after a system message, so this very chat decides.
+            if is_for_tools or not chat.tools or _depends_on_tools(prompt, given, render):
+                return prompt
+    return render(described(chat, form, shows))
+
+
+def described(chat: Chat, form: ToolFormat | None, shows: _Shows | None = None) -> Chat:
+    """The chat for a template that ignores `tools`, or for a model that has no template."""
+    if not _has_tools(chat):
+        return chat
+    form, shows = form or HERMES, shows or _Shows()
+    messages = list((_as_fields if shows.calls else _as_words)(chat.messages, form))
+    if not chat.tools:
+        return replace(chat, messages=messages)
+    description = _DESCRIPTION.format(
+        tools="\n".join(_json(tool.get("function", tool)) for tool in chat.tools),
+        example=form.written([("tool_name", '{"parameter": "value"}')]),
+    )
+    return replace(chat, messages=_led_by(description, messages, shows.system), tools=())
+
+
+def _has_tools(chat: Chat) -> bool:
+    return bool(chat.tools) or any(
+        m["role"] == "tool" or m.get("tool_calls") for m in chat.messages
+    )
+
+
+def _first_accepted(chat: Chat, form: ToolFormat, render: Render) -> tuple[str, Chat]:
+    """Calls go as they came. While the template refuses, they get its ids, a turn each, words."""
+    failure, tried = None, []
+    for rewritten in (
+        chat.messages,
+        _as_fields(chat.messages, replace(form, one_per_turn=False)),
+        _as_fields(chat.messages, replace(form, one_per_turn=True)),
+        _as_words(chat.messages, form),
+    ):
+        if (messages := list(rewritten)) not in tried:
+            tried.append(messages)
+            try:
+                return render(given := replace(chat, messages=messages)), given
+            except TemplateFailure as error:
+                failure = failure or error
+    assert failure
+    raise failure
+
+
+def _depends_on_tools(prompt: str, chat: Chat, render: Render) -> bool:
+    try:
+        return prompt != render(replace(chat, tools=()))
+    except TemplateFailure:
+        return True
+
+
+@functools.lru_cache(256)
+def _tried(source: str, special_tokens: tuple[tuple[str, str], ...]) -> _Shows:
+    template = ChatTemplate(source, dict(special_tokens))
+    question, identity = {"role": "user", "content": "Hello"}, "a12345678"
+    called = {"name": "called_tool", "arguments": {}}
+    call = {"id": identity, "type": "function", "function": called}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "content": "its_result", "tool_call_id": identity}
+
+    def shows(messages: Messages, *texts: str, tools: object = None) -> bool:
+        try:
+            prompt = template.render(messages, {"tools": tools})
+        except TemplateFailure:
+            return False
+        return all(text in prompt for text in texts)
+
+    system = [{"role": "system", "content": "an_instruction"}]
+    has_system = shows([*system, question], "an_instruction")
+    start = [*system, question] if has_system else [question]
+    return _Shows(
+        tools=shows(start, "offered_tool", tools=TRIAL_TOOLS),
+        calls=shows([*start, turn, result], "called_tool", "its_result"),
+        system=has_system,
+    )
+
+
+def _as_fields(messages: Messages, form: ToolFormat) -> Iterator[Message]:
+    # Calls that get a turn of their own, each before its result. Clients may repeat an id.
+    waiting: dict[str, deque[Message]] = defaultdict(deque)
+
+    def unanswered() -> Iterator[Message]:
+        yield from (_turn(call) for calls in waiting.values() for call in calls)
+        waiting.clear()
+
+    for message in messages:
+        if message["role"] == "tool":
+            identity = form.template_id(message["tool_call_id"])
+            if waiting.get(identity):
+                yield _turn(waiting[identity].popleft())
+            yield {**message, "tool_call_id": identity}
+            continue
+        yield from unanswered()
+        calls = [c | {"id": form.template_id(c["id"])} for c in message.get("tool_calls", ())]
+        if form.one_per_turn and len(calls) > 1:
+            for call in calls:
+                waiting[call["id"]].append(call)
+        else:
+            yield {**message, "tool_calls": calls} if calls else message
+    yield from unanswered()
+
+
+def _turn(call: Message) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _as_words(messages: Messages, form: ToolFormat) -> Iterator[Message]:
+    """Results join one user's message, since many templates need the roles to alternate."""
+    results: list[str] = []
+    names: dict[str, str] = {}  # by call's id
+    for message in messages:
+        if message["role"] == "tool":
+            # A model that was never taught tools would repeat any tags around a result.
+            tool = names.get(message["tool_call_id"], "A tool")
+            results.append(f"{tool} returned this: {message['content']}")
+            continue
+        if results and message["role"] == "user":
+            message = {**message, "content": "\n".join([*results, message["content"]])}
+        elif results:
+            yield {"role": "user", "content": "\n".join([*results, _GO_ON])}
+        results = []
+        plain = {name: value for name, value in message.items() if name != "tool_calls"}
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        if functions := [call["function"] for call in message.get("tool_calls", ())]:
+            calls = form.written([(f["name"], _json(f["arguments"])) for f in functions])
+            plain["content"] = "\n".join(filter(None, [message["content"], calls]))
+        yield plain
+    if results:
+        yield {"role": "user", "content": "\n".join([*results, _GO_ON])}
+
+
+def _led_by(description: str, messages: Sequence[Message], has_system: bool) -> list[Message]:
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [{**first, "content": f"{first['content']}\n\n{description}"}, *rest]
+    if has_system:
+        return [{"role": "system", "content": description}, *messages]
+    return [{**first, "content": f"{description}\n\n{first['content']}"}, *rest]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
