@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 
 from lorafleet_kernels.cpu import backend as cpu
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.selftest import SelfTest
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def choose_kernels(
     log.warning(
         "SLOW PATH: using the reference kernels. Answers are right, but several times slower."
     )
-    return Kernels(device, dtype)
+    return ReferenceKernels(device, dtype)
 
 
 def _candidates(

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     MATRIX_ALIGNMENT,
@@ -18,7 +19,7 @@ from lorafleet_kernels.tables import (
     group_by_adapter,
     plan_attention,
 )
-from lorafleet_kernels.weights import FourBit, Linear, pack_nibbles
+from lorafleet_kernels.weights import FourBit, PackedWeight, pack_nibbles
 
 # The largest error allowed, as a share of the largest value: a few roundings of each type.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -42,7 +43,7 @@ def _aligned(offset: int) -> int:
 class SelfTest:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        self.reference = Kernels(kernels.device, kernels.dtype)
+        self.reference = ReferenceKernels(kernels.device, kernels.dtype)
         self.reference.activation_dtype = kernels.activation_dtype
         self._generator = torch.Generator().manual_seed(0)
 
@@ -180,7 +181,7 @@ class SelfTest:
 
     def _product(
         self, x: Tensor, weight: Tensor | FourBit, bias: Tensor | None
-    ) -> tuple[Linear, Linear]:
+    ) -> tuple[PackedWeight, PackedWeight]:
         ours, plain = self.kernels.pack(weight, bias), self.reference.pack(weight, bias)
         self._compare("linear", self.kernels.linear(x, ours), self.reference.linear(x, plain))
         rows = slice(weight.shape[0] // 2, None)

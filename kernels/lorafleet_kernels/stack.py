@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
-from lorafleet_kernels.weights import Linear
+from lorafleet_kernels.weights import PackedWeight
 
 
 @dataclass(frozen=True)
 class LayerWeights:
-    products: Sequence[tuple[Linear, Projection]]  # qkv, out, gate and up, down
+    products: Sequence[tuple[PackedWeight, Projection]]  # qkv, out, gate and up, down
     gains: Sequence[Tensor]  # of the norms before attention and before the MLP
     output_gains: Sequence[Tensor]  # of those after them, if there are any
     head_gains: Sequence[Tensor]  # of q and k, if there are any

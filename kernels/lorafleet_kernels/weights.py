@@ -73,7 +73,7 @@ class FourBit:
 
 
 @dataclass(frozen=True)
-class Linear:
+class PackedWeight:
     """In the layout of the backend that packed it."""
 
     weight: Tensor | FourBit

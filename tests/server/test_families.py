@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families import table as families
@@ -186,7 +186,7 @@ def test_gemma_stays_finite_in_float16(family, activations, tmp_path):
     if activations == "as on a CPU":
         driver = Driver(base, dtype="float16")
     else:
-        kernels = Kernels(torch.device("cpu"), torch.float16)
+        kernels = ReferenceKernels(torch.device("cpu"), torch.float16)
         kernels.activation_dtype = torch.float16
         driver = Driver(base, Decoder(locate(str(base)).config, base, kernels))
     assert driver.ask(prompt(0, 20)).distance(model) < TOLERANCE["float16"]

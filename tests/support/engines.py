@@ -13,7 +13,7 @@ from lorafleet_adapters import artifact
 from lorafleet_adapters.storage.store import digest_of
 from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.description import describe
 from lorafleet_server.engine.core import Engine, load_decoder
 from lorafleet_server.engine.request import Failure, Request, Sampling
@@ -53,7 +53,7 @@ def driver_on(backend, base):
 
         kernels = TritonKernels(torch.device("cuda" if torch.cuda.is_available() else "cpu"), dtype)
     elif variant == "reference":
-        kernels = Kernels(torch.device("cpu"), dtype)
+        kernels = ReferenceKernels(torch.device("cpu"), dtype)
     else:
         kernels = CpuKernels(variant, dtype, threads=2)
     return Driver(base, Decoder(locate(str(base)).config, base, kernels))

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet_kernels.cpu import records
+from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.memory import Slabs
-from lorafleet_kernels.reference import Kernels
 from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
-from lorafleet_kernels.weights import FourBit, Linear
+from lorafleet_kernels.weights import FourBit, PackedWeight
 
 _NO_MODULES = Projection(0, ())
 
@@ -43,7 +43,7 @@ class CpuKernels(Kernels):
         self._panel: int = self._native.PANEL_COLUMNS
         self._step: int = self._native.DEPTH_STEP
 
-    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> Linear:
+    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
         """Panels of [in, PANEL_COLUMNS], in the order that `panels.h` reads them."""
         out_features, in_features = weight.shape
         spare_rows, spare_inputs = -out_features % self._panel, -in_features % self._step
@@ -59,7 +59,7 @@ class CpuKernels(Kernels):
                     .contiguous()
                 )
             )
-            return Linear(weight, bias, out_features, in_features)
+            return PackedWeight(weight, bias, out_features, in_features)
         weight = weight.to(self.dtype)
         if self.dtype == torch.float32 and _is_bfloat16(weight):
             weight = weight.bfloat16()  # the same numbers in half the memory traffic
@@ -67,14 +67,14 @@ class CpuKernels(Kernels):
             weight = functional.pad(weight, (0, spare_inputs, 0, spare_rows))
         panels = weight.reshape(-1, 2, self._panel // 2, weight.shape[1])
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        return Linear(panels.permute(order).contiguous(), bias, out_features, in_features)
+        return PackedWeight(panels.permute(order).contiguous(), bias, out_features, in_features)
 
     def packed_bytes(self, out_features: int, in_features: int) -> int:
         return super().packed_bytes(
             out_features + -out_features % self._panel, in_features + -in_features % self._step
         )
 
-    def unpack(self, layer: Linear, rows: slice) -> Tensor:
+    def unpack(self, layer: PackedWeight, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(layer.out_features)
         panels = slice(start // self._panel, -(-stop // self._panel))
         if isinstance(layer.weight, FourBit):
@@ -83,21 +83,21 @@ class CpuKernels(Kernels):
             weight = _by_row(layer)[panels].flatten(0, 2).float()
         return weight[start % self._panel :][: stop - start]
 
-    def rows(self, layer: Linear, ids: Tensor) -> Tensor:
+    def rows(self, layer: PackedWeight, ids: Tensor) -> Tensor:
         half = self._panel // 2
         return _by_row(layer)[ids // self._panel, ids // half % 2, ids % half].float().contiguous()
 
-    def keep(self, layer: Linear) -> Linear:
+    def keep(self, layer: PackedWeight) -> PackedWeight:
         weight, copy = layer.weight, self._slabs.copy
         kept = weight.map(copy) if isinstance(weight, FourBit) else copy(weight)
         return replace(layer, weight=kept)
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+    def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
         x = layer.weight.ordered(x) if isinstance(layer.weight, FourBit) else x
         return self._project(x, layer, _NO_MODULES, None)
 
     def project(
-        self, x: Tensor, layer: Linear, projection: Projection, batch: LoraBatch | None
+        self, x: Tensor, layer: PackedWeight, projection: Projection, batch: LoraBatch | None
     ) -> Tensor:
         if _reorders(layer):
             return super().project(x, layer, projection, batch)
@@ -196,7 +196,7 @@ class CpuKernels(Kernels):
         return out
 
     def _project(
-        self, x: Tensor, layer: Linear, projection: Projection, batch: LoraBatch | None
+        self, x: Tensor, layer: PackedWeight, projection: Projection, batch: LoraBatch | None
     ) -> Tensor:
         y = x.new_empty(x.shape[0], layer.out_features)
         tables = (records.product(layer, projection), records.adapters(batch))
@@ -204,12 +204,12 @@ class CpuKernels(Kernels):
         return y
 
 
-def _reorders(layer: Linear) -> bool:
+def _reorders(layer: PackedWeight) -> bool:
     """Whether it takes its inputs in another order than adapters do."""
     return isinstance(layer.weight, FourBit) and layer.weight.order is not None
 
 
-def _by_row(layer: Linear) -> Tensor:
+def _by_row(layer: PackedWeight) -> Tensor:
     """A view of unquantised panels as [panel, half, row in the half, input]."""
     assert isinstance(layer.weight, Tensor)
     order = (0, 3, 2, 1) if layer.weight.dtype == torch.bfloat16 else (0, 2, 3, 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lorafleet_kernels.stack import LayerWeights
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
-from lorafleet_kernels.weights import FourBit, Linear
+from lorafleet_kernels.weights import FourBit, PackedWeight
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FOUR_BIT = 3
@@ -21,7 +21,7 @@ def projection(of: Projection) -> bytes:
     return struct.pack("4q", of.first_module, *of.three_widths)
 
 
-def product(of: Linear, modules: Projection) -> bytes:
+def product(of: PackedWeight, modules: Projection) -> bytes:
     weight = of.weight
     if isinstance(weight, FourBit):
         parts = map(address, (weight.words, weight.scales, weight.zeros))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.tables import (
     CHUNK_TOKENS,
     AttentionBatch,
@@ -25,7 +25,7 @@ from lorafleet_kernels.tables import (
 from lorafleet_kernels.transfer import upload
 from lorafleet_kernels.triton import attention, four_bit, lora, pointwise, prefill
 from lorafleet_kernels.triton.graphs import CudaGraphs
-from lorafleet_kernels.weights import FourBit, Linear
+from lorafleet_kernels.weights import FourBit, PackedWeight
 
 PROMPT_CHUNK = 64  # tokens that share a load of an adapter's matrices, or of keys and values
 
@@ -68,7 +68,7 @@ class TritonKernels(Kernels):
         ]
         return replace(plan_attention(sequences, self.device, PROMPT_CHUNK), prompts=prompts)
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+    def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
         if not isinstance(layer.weight, FourBit):
             return super().linear(x, layer)
         in_torch = not self.tensor_cores and len(x) > PROMPT_CHUNK

@@ -9,7 +9,7 @@ import torch
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.choose import choose_device, choose_dtype, choose_kernels
 from lorafleet_kernels.cpu.backend import CpuKernels
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.cache.blocks import BlockPool
 from lorafleet_server.engine.execution.runner import Runner

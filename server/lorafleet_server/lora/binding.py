@@ -13,7 +13,7 @@ from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels.tables import NO_AFFINE
 from lorafleet_kernels.transfer import beside_steps, staged
-from lorafleet_kernels.weights import Linear
+from lorafleet_kernels.weights import PackedWeight
 from lorafleet_server.lora.artifact_file import ArtifactFile
 from lorafleet_server.lora.change import Change
 from lorafleet_server.lora.layout import Layout, Piece, change_of, own_gain
@@ -112,7 +112,7 @@ class _Binder:
             embedding.gain = self._put(EMBEDDING, Piece.GAIN, change.gain)
         return embedding
 
-    def _pack_rows(self, module: str, change: Change, ids: Tensor) -> Linear:
+    def _pack_rows(self, module: str, change: Change, ids: Tensor) -> PackedWeight:
         values = change.weight if module == EMBEDDING else change.merged
         blocks = []
         for rows in change.blocks():

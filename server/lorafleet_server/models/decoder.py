@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.stack import LayerWeights, RunStack, Stack
 from lorafleet_kernels.tables import KVCache
 from lorafleet_server.models.families.config import (

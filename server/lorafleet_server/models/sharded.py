@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families.config import ModelConfig
 from lorafleet_server.models.loading.checkpoint import Checkpoint, Weights

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.tables import AttentionBatch, LoraBatch
-from lorafleet_kernels.weights import Linear
+from lorafleet_kernels.weights import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -16,13 +16,13 @@ class OwnRows:
     """Outputs that an adapter computes from rows of its own, with all its primitives folded in."""
 
     columns: Tensor  # ascending, in the product's output
-    layer: Linear
+    layer: PackedWeight
     bias: Tensor
 
 
 @dataclass
 class OwnEmbedding:
-    rows: tuple[Tensor, Linear] | None = None  # ascending token ids, and their rows
+    rows: tuple[Tensor, PackedWeight] | None = None  # ascending token ids, and their rows
     low_rank: tuple[Tensor, Tensor, float] | None = None  # [tokens, rank], [rank, hidden], scale
     gain: Tensor | None = None
 

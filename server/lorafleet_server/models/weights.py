@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lorafleet_adapters.modules import EMBEDDING, HEAD
-from lorafleet_kernels.reference import Kernels
+from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.tables import Projection
-from lorafleet_kernels.weights import FourBit, Linear
+from lorafleet_kernels.weights import FourBit, PackedWeight
 from lorafleet_server.models.families.config import PRODUCTS, ModelConfig
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 
@@ -17,7 +17,7 @@ from lorafleet_server.models.loading.checkpoint import Checkpoint
 class Product:
     """Modules that share an input. They are one layer, unless they were quantised unalike."""
 
-    layers: list[Linear]
+    layers: list[PackedWeight]
     projection: Projection
 
 
@@ -27,7 +27,7 @@ class Seat:
 
     product: Product
     column: int  # its first, in the product's output
-    layer: Linear
+    layer: PackedWeight
     row: int  # its first, in that layer
 
 
@@ -78,10 +78,10 @@ class BaseWeights:
             read = [(weight, torch.cat(biases) if biases else None)]
         return self._seat(names, [self._pack(*weights) for weights in read])
 
-    def _pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> Linear:
+    def _pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
         return self._kernels.keep(self._kernels.pack(weight, bias))
 
-    def _seat(self, names: list[str], layers: list[Linear]) -> Product:
+    def _seat(self, names: list[str], layers: list[PackedWeight]) -> Product:
         widths = tuple(self.shapes[name][0] for name in names)
         product = Product(layers, Projection(self.module_numbers[names[0]], widths))
         for place, name in enumerate(names):

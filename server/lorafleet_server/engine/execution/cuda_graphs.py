@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.reference import Capture
+from lorafleet_kernels.interface import Capture
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     CHUNK_TOKENS,
