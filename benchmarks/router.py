@@ -21,7 +21,7 @@ from aiohttp import web as aioweb
 from lorafleet_fleet import logs
 from lorafleet_fleet.admin.messages import Activity, Base, Inventory, Usage
 from lorafleet_fleet.cluster.folder import FolderCluster
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving import lifecycle
 from lorafleet_fleet.serving.authentication import DoorSettings
 from lorafleet_fleet.serving.replies import event
@@ -65,7 +65,7 @@ async def router(listener, pod_url, folder):
     logs.configure("json")
     cluster = FolderCluster(folder)
     cluster.scan()
-    cluster.members["pod"] = Member("pod", pod_url, "default", "")
+    cluster.pods["pod"] = PodInfo("pod", pod_url, "default", "")
     await route(cluster, listener, None, DoorSettings())
 
 

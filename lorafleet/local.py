@@ -16,7 +16,7 @@ from lorafleet.gather import gathered
 from lorafleet.supervisor import Supervisor
 from lorafleet_fleet import logs
 from lorafleet_fleet.cluster.folder import FolderCluster
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.resource import PROGRESS
 from lorafleet_fleet.serving import lifecycle
 from lorafleet_fleet.serving.authentication import DoorSettings
@@ -47,7 +47,7 @@ async def up(
         cluster = FolderCluster(folder)
         cluster.scan()
         log.info("Watching %s, which has %d adapters.", folder, len(cluster.adapters))
-        cluster.members["router"] = Member("router", url, None, "")
+        cluster.pods["router"] = PodInfo("router", url, None, "")
         # As text, the router's line for a request is enough. JSON is for tools, which want both.
         quiet = [] if door.access_log and logs.is_json() else ["--no-access-log"]
         pods = Supervisor(cluster, [*serve_arguments, *quiet], replicas, token_file)
@@ -59,7 +59,7 @@ async def up(
         )
 
         async def metrics() -> Iterable[Metric]:
-            urls = {pod.name: pod.url for pod in cluster.members.values() if pod.pool}
+            urls = {pod.name: pod.url for pod in cluster.pods.values() if pod.pool}
             return await gathered(urls | {"operator": lifecycle.url_of(*private.getsockname())})
 
         async def reconcile() -> None:

@@ -11,8 +11,7 @@ from typing import Any
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.location import Source, shown, trusted_source
-from lorafleet_fleet.cluster.secret import SOURCE_LABEL
-from lorafleet_fleet.cluster.state import secret_keys
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL, parse_secret
 from lorafleet_fleet.manifests import discovery as manifest_tree
 from lorafleet_fleet.manifests.discovery import KUSTOMIZATION, NO_ADAPTER
 from lorafleet_fleet.manifests.manifest import (
@@ -166,7 +165,7 @@ def _sources_of(
             if body["metadata"]["labels"].get(SOURCE_LABEL) != "true":
                 unlabelled = asked.secret_ref.name
             try:
-                source = replace(source, secret=secret_keys(asked.secret_ref.name, body))
+                source = replace(source, secret=parse_secret(asked.secret_ref.name, body))
             except Refusal as refusal:
                 yield Unreadable(label, refusal.reason, refusal.message, file)
                 continue

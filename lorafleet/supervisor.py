@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lorafleet import lifeline
 from lorafleet_fleet import pool_record as records
-from lorafleet_fleet.cluster.state import Cluster, Member
+from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.serving import lifecycle
 from lorafleet_server.engine.settings import usable_cores
 
@@ -65,14 +65,14 @@ class Supervisor:
             )
             try:
                 if await _listens(process, port):
-                    self._cluster.members[name] = Member(
+                    self._cluster.pods[name] = PodInfo(
                         name, lifecycle.url_of(_HOST, port), _POOL, ""
                     )
-                    if all(pod in self._cluster.members for pod in self._names):
+                    if all(pod in self._cluster.pods for pod in self._names):
                         self.started.set()
                 return await process.wait()
             finally:
-                self._cluster.members.pop(name, None)
+                self._cluster.pods.pop(name, None)
                 await _stop(process)
 
 

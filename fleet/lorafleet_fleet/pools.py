@@ -8,29 +8,29 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lorafleet_fleet.admin.messages import Base, Inventory
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 
-Going = Mapping[str, Container[Member]]  # by digest, the pods that were asked to give it up
+Going = Mapping[str, Container[PodInfo]]  # by digest, the pods that were asked to give it up
 
 
 @dataclass(frozen=True)
 class Pool:
     base: Base  # with the largest context that any of its pods has
-    pods: dict[Member, Inventory]  # oldest first; only one of `others` has pods that leave
+    pods: dict[PodInfo, Inventory]  # oldest first; only one of `others` has pods that leave
     going: Going
-    shut_out: dict[Member, list[str]] = field(default_factory=dict)  # with what differs
+    excluded: dict[PodInfo, list[str]] = field(default_factory=dict)  # with what differs
     others: dict[str, "Pool"] = field(default_factory=dict)  # its other bases, by fingerprint
-    _pinned: dict[str, list[Member]] = field(default_factory=dict, repr=False, compare=False)
+    _pinned: dict[str, list[PodInfo]] = field(default_factory=dict, repr=False, compare=False)
 
-    def on(self, fingerprint: str | None) -> "Pool | None":
+    def for_base(self, fingerprint: str | None) -> "Pool | None":
         """The pods that can run a version that was made for this base."""
         return self if fingerprint == self.base.fingerprint else self.others.get(fingerprint or "")
 
-    def reachable(self) -> dict[Member, Inventory]:
+    def reachable(self) -> dict[PodInfo, Inventory]:
         """Every pod that some version may lead to."""
         return {p: held for each in (self, *self.others.values()) for p, held in each.pods.items()}
 
-    def holders(self, digest: str) -> list[Member]:
+    def holders(self, digest: str) -> list[PodInfo]:
         if (pinned := self._pinned.get(digest)) is None:
             pinned = [pod for pod, held in self.pods.items() if digest in held.pins]
             if pinned:
@@ -38,16 +38,16 @@ class Pool:
         going = self.going.get(digest, ())
         return [pod for pod in pinned if pod not in going]
 
-    def look_again(self, digests: Iterable[str]) -> None:
+    def invalidate(self, digests: Iterable[str]) -> None:
         """Must follow a change to an inventory."""
         for digest in digests:
             for each in (self, *self.others.values()):
                 each._pinned.pop(digest, None)
 
 
-def group(inventories: Mapping[Member, Inventory], going: Going | None = None) -> dict[str, Pool]:
+def group(inventories: Mapping[PodInfo, Inventory], going: Going | None = None) -> dict[str, Pool]:
     """The pools follow the inventories and `going` as they change, but not a pod's arrival."""
-    by_label: dict[str, dict[Member, Inventory]] = {}
+    by_label: dict[str, dict[PodInfo, Inventory]] = {}
     for pod in sorted(inventories, key=lambda pod: (pod.created, pod.name)):
         by_label.setdefault(pod.pool or "", {})[pod] = inventories[pod]
     return {
@@ -65,21 +65,21 @@ def differences(ours: Base, theirs: Base) -> list[str]:
     return sorted(parts)
 
 
-_Alike = tuple[Base, dict[Member, Inventory]]
+_Alike = tuple[Base, dict[PodInfo, Inventory]]
 
 
-def _pool(pods: Mapping[Member, Inventory], going: Going) -> Pool:
+def _pool(pods: Mapping[PodInfo, Inventory], going: Going) -> Pool:
     staying = {pod: held for pod, held in pods.items() if not pod.leaving}
     base, inside = _choose(_by_base(staying))
-    shut_out = {p: differences(base, held.base) for p, held in staying.items() if p not in inside}
+    excluded = {p: differences(base, held.base) for p, held in staying.items() if p not in inside}
     others: dict[str, Pool] = {}
     for other, alike in _by_base(staying | dict(pods)):  # with those that leave, which come last
         if other.fingerprint != base.fingerprint:
             others.setdefault(other.fingerprint, Pool(other, alike, going))
-    return Pool(base, inside, going, shut_out, others)
+    return Pool(base, inside, going, excluded, others)
 
 
-def _by_base(pods: Mapping[Member, Inventory]) -> list[_Alike]:
+def _by_base(pods: Mapping[PodInfo, Inventory]) -> list[_Alike]:
     """In the order of each base's oldest pod."""
     groups: list[_Alike] = []
     for pod, held in pods.items():
@@ -107,5 +107,5 @@ def _choose(groups: list[_Alike]) -> _Alike:
     return base, pods
 
 
-def _is_being_replaced(pod: Member, others: Collection[Member]) -> bool:
+def _is_being_replaced(pod: PodInfo, others: Collection[PodInfo]) -> bool:
     return any(o.deployment == pod.deployment and o.template != pod.template for o in others)

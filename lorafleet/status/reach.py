@@ -13,7 +13,7 @@ from lorafleet.announce import running_ups
 from lorafleet_adapters.refusal import printable
 from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
 from lorafleet_fleet.cluster.kube import log_in
-from lorafleet_fleet.cluster.mirror import parse_member, port_of
+from lorafleet_fleet.cluster.mirror import parse_pod, port_of
 from lorafleet_fleet.resource import ROUTER_LABEL
 from lorafleet_fleet.serving.lifecycle import StartupError
 
@@ -101,7 +101,7 @@ class _Namespace:
     def _router(self) -> Any:
         pods = self._call("list pods", self._api.list_namespaced_pod, label_selector=ROUTER_LABEL)
         for pod in pods["items"]:
-            if parse_member(pod):
+            if parse_pod(pod):
                 return pod
         raise StartupError(
             f"no router is ready in the namespace {self._name}. Give the operator's with "

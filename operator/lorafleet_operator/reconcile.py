@@ -12,7 +12,7 @@ from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route
 from lorafleet_fleet.cluster.index import Index
-from lorafleet_fleet.cluster.state import Cluster, Member
+from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter, timestamp
 from lorafleet_operator import metrics
@@ -56,7 +56,7 @@ class Reconciler:
         resolver = Resolver(supply, self._publisher, agenda, self._mover.peers)
         self._targets = Targets(admin, supply, resolver, self._quotas, agenda)
         self._pools: dict[str, Pool] = {}
-        self._views: dict[Member, Names | None] = {}  # each router's
+        self._views: dict[PodInfo, Names | None] = {}  # each router's
         self._routed: Index[Route] = Index()  # by name, wherever any router leads it
         self._spared: dict[str, None] = {}
         self._turnover: tuple[int, int] | None = None
@@ -66,13 +66,13 @@ class Reconciler:
         cluster, informed, seen = self._cluster, False, -1
         try:
             while True:
-                if cluster.members.since(seen) != []:
-                    self._pods.follow(m for m in cluster.members.values() if m.pool is not None)
-                    self._routers.follow(m for m in cluster.members.values() if m.pool is None)
+                if cluster.pods.since(seen) != []:
+                    self._pods.follow(m for m in cluster.pods.values() if m.pool is not None)
+                    self._routers.follow(m for m in cluster.pods.values() if m.pool is None)
                 seen = cluster.changes.count
                 # Until then, a missing object or pod may only be one that has not been seen yet.
                 informed = informed or (
-                    cluster.listed and self._pods.has_asked_all and self._routers.has_asked_all
+                    cluster.synced and self._pods.has_asked_all and self._routers.has_asked_all
                 )
                 if informed:
                     with metrics.passes.time():
@@ -171,7 +171,7 @@ class Reconciler:
 
     def _spare_the_unseen(self, batch: Batch) -> None:
         """A digest that no known object uses may be that of a tenant whose list is refused."""
-        if self._cluster.unread:
+        if self._cluster.unsynced_tenants:
             for digest in [digest for digest in batch.digests if not self._register.users(digest)]:
                 self._spared[digest] = batch.digests.pop(digest)
         elif self._spared:
@@ -185,10 +185,10 @@ class Reconciler:
         """A pod or a router has come, gone or started again."""
         self._pools = pools.group(self._pods.reports, self._mover.going)
         self._recorder.note(self._pools, self._pods.reports)
-        members = self._cluster.members.values()
+        members = self._cluster.pods.values()
         self._views = {m: self._routers.reports.get(m) for m in members if m.pool is None}
         known = (name for names in self._routers.reports.values() for name in names.read)
-        self._index_routes({*known, *self._routed.everyone()})
+        self._index_routes({*known, *self._routed.all_owners()})
         self._agenda.sweep(filter(self._has_begun, self._register.uids()))
         pinned = (digest for held in self._pods.reports.values() for digest in held.pins)
         self._agenda.sweep_digests(d for d in pinned if not self._register.users(d))
@@ -196,7 +196,7 @@ class Reconciler:
 
     def _pins_changed(self, digests: list[str]) -> None:
         for pool in self._pools.values():
-            pool.look_again(digests)
+            pool.invalidate(digests)
         for digest in digests:
             self._agenda.wake_digest(digest)
 

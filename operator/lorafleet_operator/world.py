@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.admin.messages import Names, Route
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter
 from lorafleet_operator.resolve.version import Version
@@ -18,7 +18,7 @@ Unchecked = Mapping[tuple[str, str], Refusal | None]
 @dataclass(frozen=True)
 class World:
     pools: Mapping[str, Pool]
-    routers: Mapping[Member, Names | None]  # None for one that does not answer
+    routers: Mapping[PodInfo, Names | None]  # None for one that does not answer
     troubles: Mapping[Route, Refusal]  # why a digest is short of replicas in a pool
     overdue: Collection[Route]  # those that no pod has held for a while
     unchecked: Unchecked
@@ -27,7 +27,7 @@ class World:
     def holders(self, version: Version) -> int:
         """With those that go on answering for it after its pool's base has changed."""
         pool = self.pools.get(version.pool)
-        pods = pool and pool.on(version.base_fingerprint)
+        pods = pool and pool.for_base(version.base_fingerprint)
         return len(pods.holders(version.digest)) if pods else 0
 
     def has_passed(self, adapter: LoraAdapter, version: Version, replicas: int) -> bool:

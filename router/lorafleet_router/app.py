@@ -99,7 +99,7 @@ def _pods(cluster: Cluster, directory: Directory) -> list[Metric]:
     for name in dict.fromkeys([*(a.spec.pool for a in cluster.adapters.values()), *found]):
         pool = found.get(name)
         inside.add_metric([name], len(pool.pods) if pool else 0)
-        outside.add_metric([name], len(pool.shut_out) if pool else 0)
+        outside.add_metric([name], len(pool.excluded) if pool else 0)
     return [inside, outside]
 
 

@@ -10,7 +10,7 @@ from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Activity, Inventory
 from lorafleet_fleet.cluster.changes import Changes
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving.replies import BASE_DIGEST
 from lorafleet_router import choice
 from lorafleet_router.table import Destination
@@ -34,12 +34,12 @@ class Balancer:
         self.activity = Follower(
             admin, "/activity", Activity, self._reported, pause=_REPORT_SECONDS
         )
-        self._own: Counter[Member] = Counter()
-        self._own_by_digest: Counter[tuple[Member, str]] = Counter()
-        self._others: dict[Member, tuple[str, int]] = {}  # a stamp, and other routers' requests
+        self._own: Counter[PodInfo] = Counter()
+        self._own_by_digest: Counter[tuple[PodInfo, str]] = Counter()
+        self._others: dict[PodInfo, tuple[str, int]] = {}  # a stamp, and other routers' requests
         self._prefixes = choice.Prefixes()
-        self._loads: dict[str, tuple[Member, asyncio.Task[None]]] = {}
-        self._resting: set[tuple[Member, str]] = set()
+        self._loads: dict[str, tuple[PodInfo, asyncio.Task[None]]] = {}
+        self._resting: set[tuple[PodInfo, str]] = set()
 
     async def run(self) -> None:
         try:
@@ -55,11 +55,11 @@ class Balancer:
             for _, task in self._loads.values():
                 task.cancel()
 
-    def holders(self, to: Destination) -> list[Member]:
+    def holders(self, to: Destination) -> list[PodInfo]:
         cached = (pod for pod in to.pool_pods if self._has_cached(pod, to.digest))
         return list(dict.fromkeys([*to.pods, *cached]))
 
-    def pick(self, to: Destination, pods: Sequence[Member], prefixes: Sequence[int]) -> Member:
+    def pick(self, to: Destination, pods: Sequence[PodInfo], prefixes: Sequence[int]) -> PodInfo:
         if all(pod.leaving for pod in pods):  # of an old base, and soon gone
             self.spill(to, [pod for pod in to.pool_pods if not pod.leaving])
         else:
@@ -82,7 +82,7 @@ class Balancer:
                 )
         return best.pod
 
-    def spill(self, to: Destination, pods: Collection[Member]) -> None:
+    def spill(self, to: Destination, pods: Collection[PodInfo]) -> None:
         """Has one of `pods` take a copy from a peer, in the background."""
         if to.digest == BASE_DIGEST or to.digest in self._loads:
             return
@@ -103,7 +103,7 @@ class Balancer:
             self._loads[to.digest] = pod, asyncio.create_task(self._load(pod, to.digest, peers))
 
     @contextlib.contextmanager
-    def using(self, pod: Member, digest: str) -> Iterator[None]:
+    def using(self, pod: PodInfo, digest: str) -> Iterator[None]:
         self._own[pod] += 1
         self._own_by_digest[pod, digest] += 1
         try:
@@ -112,7 +112,7 @@ class Balancer:
             _count_down(self._own, pod)
             _count_down(self._own_by_digest, (pod, digest))
 
-    async def _load(self, pod: Member, digest: str, peers: list[str]) -> None:
+    async def _load(self, pod: PodInfo, digest: str, peers: list[str]) -> None:
         try:
             known = self.activity.reports.get(pod)
             if report := await self._admin.cache(pod, digest, peers, known):
@@ -124,13 +124,13 @@ class Balancer:
         asyncio.get_running_loop().call_later(_REST_SECONDS, self._resting.discard, (pod, digest))
         self._offers.notify()
 
-    def _queue(self, pod: Member) -> int:
+    def _queue(self, pod: PodInfo) -> int:
         return self._own[pod] + (self._others[pod][1] if pod in self._others else 0)
 
-    def _has_cached(self, pod: Member, digest: str) -> bool:
+    def _has_cached(self, pod: PodInfo, digest: str) -> bool:
         return (report := self.activity.reports.get(pod)) is not None and digest in report.cached
 
-    def _in_memory(self, pod: Member, digest: str) -> bool:
+    def _in_memory(self, pod: PodInfo, digest: str) -> bool:
         if digest == BASE_DIGEST or self._own_by_digest[pod, digest]:  # or on its way there
             return True
         report = self.activity.reports.get(pod)

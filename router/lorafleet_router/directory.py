@@ -13,7 +13,7 @@ from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route, Split
 from lorafleet_fleet.admin.routes import unseen
 from lorafleet_fleet.cluster.changes import Changes, Tracked
-from lorafleet_fleet.cluster.state import Cluster, Member
+from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.resource import CANARY_ERRORS
 from lorafleet_fleet.serving import lifecycle
 from lorafleet_fleet.serving.lifecycle import first_to_end
@@ -43,7 +43,7 @@ class Directory:
         self.changes = Changes()
         self.ready = False
         self._closing = False
-        self._waits: dict[asyncio.Timeout, Member] = {}
+        self._waits: dict[asyncio.Timeout, PodInfo] = {}
         self._patience: dict[str, float | None] = {}  # by URL, which a pod keeps as it leaves
         self._longer_drain = max(0, lifecycle.drain_seconds() - _DRAIN_ALLOWED_FOR)
         self._cluster = cluster
@@ -54,7 +54,7 @@ class Directory:
         self.ledger = Ledger(self._report)
 
     @property
-    def inventories(self) -> Mapping[Member, Inventory]:
+    def inventories(self) -> Mapping[PodInfo, Inventory]:
         return self._pods.reports
 
     async def run(self) -> None:
@@ -64,15 +64,15 @@ class Directory:
         cluster, seen, turnover = self._cluster, -1, -1
         try:
             while True:
-                if cluster.members.since(seen) != []:
-                    self._pods.follow(m for m in cluster.members.values() if m.pool is not None)
+                if cluster.pods.since(seen) != []:
+                    self._pods.follow(m for m in cluster.pods.values() if m.pool is not None)
                 names = self.table.read(cluster.adapters.since(seen))
                 seen = cluster.changes.count
                 if turnover != (turnover := self._pods.turnover):
                     names |= self._regroup()
                 for name in names:
                     self._report(name)
-                self.ready = self.ready or (cluster.listed and self._pods.has_asked_all)
+                self.ready = self.ready or (cluster.synced and self._pods.has_asked_all)
                 self.changes.notify()
                 await cluster.changes.wait(seen)
         finally:
@@ -90,7 +90,7 @@ class Directory:
         self.balancer.activity.follow(
             p for p in self._pods.reports if p in reachable or not p.leaving
         )
-        self._patience = {pod.url: None for pod in self._cluster.members.values()}
+        self._patience = {pod.url: None for pod in self._cluster.pods.values()}
         self._patience |= {pod.url: 0 for pod in self._pods.frozen}
         for wait, pod in self._waits.items():
             if not wait.expired():
@@ -127,7 +127,7 @@ class Directory:
         self.changes.notify()
 
     @contextlib.asynccontextmanager
-    async def unless_frozen(self, pod: Member) -> AsyncIterator[None]:
+    async def unless_frozen(self, pod: PodInfo) -> AsyncIterator[None]:
         """An answer may take any time, so a wait ends only if the pod stops reporting too."""
         async with asyncio.timeout_at(self._end_of_patience(pod)) as wait:
             self._waits[wait] = pod
@@ -150,8 +150,8 @@ class Directory:
         )
 
     async def find(
-        self, ask: Ask, tried: Collection[tuple[Member, str]], deadline: float
-    ) -> tuple[Destination, Member] | None:
+        self, ask: Ask, tried: Collection[tuple[PodInfo, str]], deadline: float
+    ) -> tuple[Destination, PodInfo] | None:
         """A version and the best pod for it. While no pod has it, the request waits for one.
 
         None means that only pods that were `tried` for its digest have it.
@@ -176,14 +176,14 @@ class Directory:
                 raise ApiError(503, "no_pods", f"No pod can serve `{name}` just now. {why}".strip())
             await self.changes.wait(self.changes.count, min(1, deadline - loop.time()))
 
-    def for_a_larger_pod(self, ask: Ask, to: Destination, pod: Member, reply: bytes) -> Ask | None:
+    def for_a_larger_pod(self, ask: Ask, to: Destination, pod: PodInfo, reply: bytes) -> Ask | None:
         """The request to send again, if `reply` is a 400 that another pod's context may avoid."""
         context, largest = to.context_of(pod), (to.base and to.base.max_model_len) or 0
         if _TOO_LONG in reply and ask.outgrows < context < largest:
             return replace(ask, outgrows=context)
         return None
 
-    def _end_of_patience(self, pod: Member) -> float | None:
+    def _end_of_patience(self, pod: PodInfo) -> float | None:
         seconds = self._patience.get(pod.url, GONE_SECONDS + self._longer_drain)
         return None if seconds is None else asyncio.get_running_loop().time() + seconds
 
@@ -203,7 +203,7 @@ class Directory:
         return ""
 
 
-def _that_may_fit(ask: Ask, to: Destination, pods: Collection[Member]) -> Collection[Member]:
+def _that_may_fit(ask: Ask, to: Destination, pods: Collection[PodInfo]) -> Collection[PodInfo]:
     """If the pool's larger pods have gone meanwhile, any may give the refusal."""
     if ask.outgrows and ask.outgrows < ((to.base and to.base.max_model_len) or 0):
         return [pod for pod in pods if to.context_of(pod) > ask.outgrows]

@@ -16,7 +16,7 @@ from lorafleet_fleet.admin.overview import (
     PodView,
     RouterView,
 )
-from lorafleet_fleet.cluster.state import Cluster, Member
+from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.resource import PROGRESS, LoraAdapter
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router.directory import Directory
@@ -39,7 +39,7 @@ def offer_overview(
     async def overview(name: str | None = None) -> Response:
         if not directory.ready:
             raise ApiError(503, "not_ready", "The router has yet to list the cluster.")
-        members = sorted(cluster.members.values(), key=lambda m: (m.pool or "", m.name))
+        members = sorted(cluster.pods.values(), key=lambda m: (m.pool or "", m.name))
         pods, routers = [m for m in members if m.pool], [m for m in members if not m.pool]
         inventories = dict(directory.inventories)
         activity = await admin.ask_all(pods, "/activity", Activity)
@@ -60,7 +60,7 @@ def offer_overview(
             ]
             one.last_error = _last_error(adapter, one.routers)
         groups = pools.group(inventories).values()
-        shut_out = {pod: parts for pool in groups for pod, parts in pool.shut_out.items()}
+        shut_out = {pod: parts for pool in groups for pod, parts in pool.excluded.items()}
         states = [_pod(p, shut_out.get(p), inventories.get(p), activity.get(p)) for p in pods]
         invalid = [InvalidManifest(file=f, message=m) for f, m in sorted(cluster.invalid.items())]
         whole = Overview(adapters=views, pods=states, invalid_manifests=invalid or None)
@@ -90,8 +90,8 @@ def _adapter(adapter: LoraAdapter) -> AdapterView:
 
 def _holders(
     adapter: LoraAdapter,
-    inventories: Mapping[Member, Inventory],
-    activity: Mapping[Member, Activity],
+    inventories: Mapping[PodInfo, Inventory],
+    activity: Mapping[PodInfo, Activity],
 ) -> list[Holder]:
     status = adapter.status
     return [
@@ -120,7 +120,7 @@ def _last_error(adapter: LoraAdapter, routers: list[RouterView]) -> LastError | 
 
 
 def _pod(
-    pod: Member, differs: list[str] | None, inventory: Inventory | None, activity: Activity | None
+    pod: PodInfo, differs: list[str] | None, inventory: Inventory | None, activity: Activity | None
 ) -> PodView:
     view = PodView(name=pod.name, pool=pod.pool or "", node=pod.node, state="Unreachable")
     if pod.leaving:

@@ -17,7 +17,7 @@ from fastapi import Response
 
 from lorafleet_fleet import logs
 from lorafleet_fleet.admin.client import CONNECT_SECONDS, AdminClient
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving.authentication import REQUEST_ID_HEADER
 from lorafleet_fleet.serving.replies import DIGEST_HEADER, POD_HEADER, EventStream
 from lorafleet_fleet.serving.web import ApiError
@@ -81,7 +81,7 @@ class Proxy:
     async def forward(self, ask: Ask) -> Response:
         loop = asyncio.get_running_loop()
         deadline, failure, busy, deaths = None, "", None, 0
-        tried: set[tuple[Member, str]] = set()
+        tried: set[tuple[PodInfo, str]] = set()
         while deadline is None or loop.time() < deadline:
             try:
                 until = deadline or loop.time() + WAIT_SECONDS
@@ -124,7 +124,7 @@ class Proxy:
             ask, deadline = replace(ask, ticket=100), None
         raise ApiError(503, "no_pods", f"No pod answered for `{ask.model}`. The last was {failure}")
 
-    async def _try(self, ask: Ask, to: Destination, pod: Member) -> Response:
+    async def _try(self, ask: Ask, to: Destination, pod: PodInfo) -> Response:
         directory, url = self._directory, pod.url + ask.path
         sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest, POD_HEADER: pod.name}
         sent |= self._admin.token.headers() | {REQUEST_ID_HEADER: logs.request_id() or ""}
@@ -157,7 +157,7 @@ class Proxy:
 
 async def _relay(
     reply: aiohttp.ClientResponse,
-    pod: Member,
+    pod: PodInfo,
     directory: Directory,
     entry: ledger.Entry,
     cleanup: contextlib.AsyncExitStack,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lorafleet_fleet.admin.messages import Base, Route
 from lorafleet_fleet.cluster.index import Index
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter
 from lorafleet_fleet.serving.replies import BASE_DIGEST
@@ -30,7 +30,7 @@ class Destination:
         return Route(pool=self.pool, digest=self.digest)
 
     @property
-    def pods(self) -> list[Member]:
+    def pods(self) -> list[PodInfo]:
         """Those that have it pinned."""
         home = self._home()
         return (
@@ -38,7 +38,7 @@ class Destination:
         )
 
     @property
-    def pool_pods(self) -> Collection[Member]:
+    def pool_pods(self) -> Collection[PodInfo]:
         """Those that could take it."""
         return home.pods if (home := self._home()) else ()
 
@@ -46,14 +46,14 @@ class Destination:
     def base(self) -> Base | None:
         return home.base if (home := self._home()) else None
 
-    def context_of(self, pod: Member) -> int:
+    def context_of(self, pod: PodInfo) -> int:
         """0 if that is not known."""
         held = home.pods.get(pod) if (home := self._home()) else None
         return (held and held.base.max_model_len) or 0
 
     def _home(self) -> Pool | None:
         pool = self.pools.get(self.pool)
-        return pool and pool.on(self.fingerprint)
+        return pool and pool.for_base(self.fingerprint)
 
 
 class Table(Mapping[str, Destination]):
@@ -88,7 +88,7 @@ class Table(Mapping[str, Destination]):
     def read(self, uids: Collection[str] | None) -> set[str]:
         """Takes the objects that have changed, or None for all."""
         names: set[str] = set()
-        for uid in [*self._names.everyone(), *self._adapters] if uids is None else uids:
+        for uid in [*self._names.all_owners(), *self._adapters] if uids is None else uids:
             adapter = self._adapters.get(uid)
             own = (adapter.status.served_name, adapter.wanted_name) if adapter else ()
             names.update(self._names.put(uid, filter(None, own)))
@@ -98,7 +98,7 @@ class Table(Mapping[str, Destination]):
 
     def pins_changed(self, digests: Collection[str]) -> set[str]:
         for pool in self._pools.values():
-            pool.look_again(digests)
+            pool.invalidate(digests)
         return self._leading_to(digests)
 
     def asking_for(self, name: str) -> list[LoraAdapter]:

@@ -55,7 +55,7 @@ def test_a_new_tenants_statuses_are_erased_before_anyone_reads_them(kubectl, mon
 
         async def read():
             cluster = kube.KubeCluster("admitting", dict.fromkeys(tenants, Tenant()), admits)
-            await cluster.catch_up()
+            await cluster.resync()
             return {a.namespace: a.status.digest for a in cluster.adapters.values()}
 
         return asyncio.run(read())

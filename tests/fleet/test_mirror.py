@@ -1,4 +1,4 @@
-from lorafleet_fleet.cluster.mirror import Mirror, parse_adapter, parse_member
+from lorafleet_fleet.cluster.mirror import Mirror, parse_adapter, parse_pod
 
 
 def body(uid, version, **metadata):
@@ -53,14 +53,12 @@ def test_only_a_ready_pod_with_our_label_is_a_member():
             "status": {"podIP": "::1", "conditions": [{"type": "Ready", "status": ready}]},
         }
 
-    member = parse_member(pod({"lorafleet.dev/pool": "t4"}, "True"))
+    member = parse_pod(pod({"lorafleet.dev/pool": "t4"}, "True"))
     assert (member.url, member.pool) == ("http://[::1]:8000", "t4")
-    assert parse_member(pod({"lorafleet.dev/pool": "t4"}, "False")) is None
-    assert parse_member(pod({"app": "other"}, "True")) is None
-    assert parse_member(pod({"lorafleet.dev/pool": "t4"}, "True", deletionTimestamp="x")).leaving
-    assert (
-        parse_member(pod({"lorafleet.dev/router": "true"}, "True", deletionTimestamp="x")) is None
-    )
+    assert parse_pod(pod({"lorafleet.dev/pool": "t4"}, "False")) is None
+    assert parse_pod(pod({"app": "other"}, "True")) is None
+    assert parse_pod(pod({"lorafleet.dev/pool": "t4"}, "True", deletionTimestamp="x")).leaving
+    assert parse_pod(pod({"lorafleet.dev/router": "true"}, "True", deletionTimestamp="x")) is None
 
 
 def test_after_a_restore_the_list_overrules_all_that_was_known_and_events_count_again():

@@ -7,7 +7,7 @@ import pytest
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Base
-from lorafleet_fleet.cluster.mirror import parse_member
+from lorafleet_fleet.cluster.mirror import parse_pod
 from support.fleets import inventory, pod
 
 PARTS = dict.fromkeys(["weights", "tokenizer", "chat template", "generation config"], "one")
@@ -28,7 +28,7 @@ def numbers(pods):
 def test_a_pod_that_differs_in_one_part_is_shut_out_for_it(part):
     held = [reporting(PARTS), reporting(PARTS | {part: "two"}), reporting(PARTS)]
     pool = pools.group({pod(n): each for n, each in enumerate(held)})["default"]
-    assert (numbers(pool.pods), pool.shut_out) == ([0, 2], {pod(1): [part]})
+    assert (numbers(pool.pods), pool.excluded) == ([0, 2], {pod(1): [part]})
 
 
 def test_a_pod_that_reports_less_serves_beside_newer_ones_but_does_not_join_two_that_differ():
@@ -40,7 +40,7 @@ def test_a_pod_that_reports_less_serves_beside_newer_ones_but_does_not_join_two_
 
 def test_the_same_files_under_another_path_or_commit_are_one_base():
     moved = reporting(PARTS, name="/models/copy", description_hash="e", commits={"key": "abc"})
-    assert not pools.group({pod(0): reporting(PARTS), pod(1): moved})["default"].shut_out
+    assert not pools.group({pod(0): reporting(PARTS), pod(1): moved})["default"].excluded
 
 
 def test_a_rollout_hands_over_at_half_way_so_that_no_one_pod_has_all_the_traffic():
@@ -74,7 +74,7 @@ def test_a_pod_is_known_by_its_deployment_and_its_template():
     metadata = {"name": "a", "labels": labels, "creationTimestamp": ""}
     metadata["ownerReferences"] = [{"kind": "ReplicaSet", "name": "ai-default--t4-5d4f"}]
     status = {"podIP": "::1", "conditions": [{"type": "Ready", "status": "True"}]}
-    member = parse_member({"metadata": metadata, "spec": {"containers": []}, "status": status})
+    member = parse_pod({"metadata": metadata, "spec": {"containers": []}, "status": status})
     assert (member.deployment, member.template) == ("ai-default--t4", "5d4f")
 
 

@@ -124,10 +124,10 @@ async def test_nothing_is_removed_while_a_tenant_cannot_be_listed(fleet):
     fleet.delete("a/sql")  # which to the next operator looks the same
     fleet.start_operator("operator-0")
     (operator,) = fleet.operators.values()
-    operator.view.unread.add("a")
+    operator.view.unsynced_tenants.add("a")
     await asyncio.sleep(30)
     assert operator.store.digests() and fleet.holders("default", digest_of("good a"))
-    operator.view.unread.clear()
+    operator.view.unsynced_tenants.clear()
     operator.view.changes.notify()
     await fleet.settle()
     await fleet.until(lambda: not operator.store.digests(), seconds=GRACE_SECONDS + 60)

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.cluster.secret import SOURCE_LABEL
-from lorafleet_fleet.cluster.state import secret_keys
+from lorafleet_fleet.cluster.secret import SOURCE_LABEL, parse_secret
 from lorafleet_fleet.tenants import Tenancy, Tenant
 from lorafleet_operator.artifacts.supply import as_asked
 from lorafleet_operator.kube.secrets import Secrets
@@ -28,7 +27,7 @@ def labels(monkeypatch):
     """Those of every Secret in the simulation."""
 
     async def read_secret(self, namespace, name):
-        return secret_keys(name, {"metadata": {"labels": found}, "stringData": {"password": "p"}})
+        return parse_secret(name, {"metadata": {"labels": found}, "stringData": {"password": "p"}})
 
     found = {}
     monkeypatch.setattr(View, "read_secret", read_secret)
@@ -52,7 +51,7 @@ def labels(monkeypatch):
 def test_a_source_gets_a_secret_only_if_it_is_labelled_or_listed(namespace, name, label, used):
     async def read_secret(namespace, name):
         metadata = {"labels": {SOURCE_LABEL: label}} if label else {}
-        return secret_keys(name, {"metadata": metadata, "stringData": {"password": "p"}})
+        return parse_secret(name, {"metadata": metadata, "stringData": {"password": "p"}})
 
     cluster = SimpleNamespace(tenancy=Tenancy("ml"), read_secret=read_secret)
     subject = replace(

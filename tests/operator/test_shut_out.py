@@ -24,20 +24,20 @@ def test_a_tenant_that_refuses_us_holds_up_no_list_and_is_dropped_in_the_end(kub
         cluster = kube.KubeCluster(None, {"shut": Tenant()})
 
         async def until(titles, unread):
-            while ([a.title for a in cluster.adapters.values()], cluster.unread) != (
+            while ([a.title for a in cluster.adapters.values()], cluster.unsynced_tenants) != (
                 titles,
                 unread,
             ):
-                await cluster.catch_up()
+                await cluster.resync()
                 await asyncio.sleep(0.1)
-            assert cluster.listed
+            assert cluster.synced
 
         await until([], {"shut"})
         tenant("create", "rolebinding", *binding)
         await until(["shut/sql"], set())
         tenant("delete", "rolebinding", "reader")
         await asyncio.sleep(0.5)
-        await cluster.catch_up()
+        await cluster.resync()
         await asyncio.sleep(0.1)
         assert len(cluster.adapters) == 1
         monkeypatch.setattr(kube, "_SHUT_OUT_SECONDS", 0)

@@ -146,7 +146,7 @@ def test_a_record_keeps_its_pins_outlives_its_pods_and_a_stray_pod_gets_an_event
 
     async def play():
         cluster = kube.KubeCluster(None)
-        keeper, cluster.members["uid-1"] = recorder.Recorder(cluster), pod(1)
+        keeper, cluster.pods["uid-1"] = recorder.Recorder(cluster), pod(1)
 
         def note(*commits):
             held = {pod(n): inventory() for n in range(len(commits))}

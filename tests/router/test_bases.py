@@ -72,7 +72,7 @@ async def test_a_pod_with_another_template_is_shown_and_takes_over_with_no_failu
         metrics = (await client.get("/metrics")).text
         assert 'lorafleet_pool_other_base_pods{pool="default"} 1.0' in metrics
 
-        client.cluster.members[0] = replace(client.cluster.members[0], leaving=True)
+        client.cluster.pods[0] = replace(client.cluster.pods[0], leaving=True)
         assert await all_answer()
     assert (len(old.asked), len(new.asked), new.loads) == (16, 16, [[old.url]])
 
@@ -84,7 +84,7 @@ async def test_an_old_base_answers_for_a_version_until_its_status_has_moved(tmp_
     for pod in (first, last, new):
         pod.member = {"deployment": "a", "template": "new" if pod is new else "old"}
     async with router(tmp_path, first, last, new) as client:
-        members, adapters = client.cluster.members, client.cluster.adapters
+        members, adapters = client.cluster.pods, client.cluster.adapters
 
         async def asked():
             await asyncio.sleep(0.1)  # for the router to read the change

@@ -59,7 +59,7 @@ async def hangs(_):
 @run
 async def test_a_pod_that_freezes_does_not_keep_its_requests(tmp_path, monkeypatch, begun, fate):
     async def freezes(request):
-        frozen.fault, members = hangs, client.cluster.members
+        frozen.fault, members = hangs, client.cluster.pods
         members[0] = replace(members[0], leaving=fate == "leaves")
         if fate == "is gone":
             del members[0]

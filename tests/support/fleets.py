@@ -1,12 +1,12 @@
 """Plain data for the operator's and the router's decisions."""
 
 from lorafleet_fleet.admin.messages import Base, Inventory, Pin
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.resource import CanaryStatus, LoraAdapter, Spec, Status
 
 
 def pod(number, pool="default", url=None):
-    return Member(f"pod-{number}", url or f"pod-{number}", pool, f"time-{number}")
+    return PodInfo(f"pod-{number}", url or f"pod-{number}", pool, f"time-{number}")
 
 
 def inventory(*digests, free=100, fingerprint="base-1", boot_id="boot", version=0):

@@ -75,7 +75,7 @@ async def router(folder, *pods, canary=None, api_keys=()):
             stack.push_async_callback(runner.cleanup)
             await aioweb.TCPSite(runner, "127.0.0.1", 0).start()
             scripted.url = lifecycle.url_of(*runner.addresses[0])
-            cluster.members[number] = replace(pod(number, url=scripted.url), **scripted.member)
+            cluster.pods[number] = replace(pod(number, url=scripted.url), **scripted.member)
         listener = lifecycle.bind("127.0.0.1", 0)
         listener.listen()
         task = asyncio.create_task(route(cluster, listener, None, DoorSettings(api_keys=api_keys)))

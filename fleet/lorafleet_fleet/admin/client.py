@@ -15,7 +15,7 @@ from lorafleet_adapters.storage.store import Store
 from lorafleet_fleet.admin.messages import Activity, Inventory, PinRequest, Report
 from lorafleet_fleet.admin.routes import POLL_SECONDS
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving.replies import DIGEST_HEADER
 
 log = logging.getLogger(__name__)
@@ -49,11 +49,11 @@ class AdminClient:
             return TypeAdapter(kind).validate_json(await reply.read())
 
     async def ask_all(
-        self, members: Sequence[Member], path: str, kind: type[T], **query: str
-    ) -> dict[Member, T]:
+        self, members: Sequence[PodInfo], path: str, kind: type[T], **query: str
+    ) -> dict[PodInfo, T]:
         """The replies of those that answer at once."""
 
-        async def ask(member: Member) -> T | None:
+        async def ask(member: PodInfo) -> T | None:
             try:
                 async with asyncio.timeout(_GLANCE_SECONDS):
                     return await self.get(member.url, path, kind, **query)
@@ -71,7 +71,7 @@ class AdminClient:
             return Inventory.model_validate_json(await reply.read())
 
     async def cache(
-        self, pod: Member, digest: str, sources: list[str], known: Activity | None
+        self, pod: PodInfo, digest: str, sources: list[str], known: Activity | None
     ) -> Activity | None:
         """None if the pod does not take it in time, which is logged."""
         path, body = f"/cache/{digest}", PinRequest(sources=sources).model_dump()

@@ -12,7 +12,7 @@ from typing import Generic
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.admin.client import AdminClient, R
 from lorafleet_fleet.cluster.changes import Changes
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 
 log = logging.getLogger(__name__)
 
@@ -31,22 +31,22 @@ class Follower(Generic[R]):
     ) -> None:
         """`touch` gets the keys of each change. `pause` is the least time between two reports."""
         self.turnover = 0  # grows when a member or a whole report comes or goes
-        self.reports: dict[Member, R] = {}
-        self.silent: set[Member] = set()
-        self.frozen: set[Member] = set()  # silent, and not by refusing as one that drains does
+        self.reports: dict[PodInfo, R] = {}
+        self.silent: set[PodInfo] = set()
+        self.frozen: set[PodInfo] = set()  # silent, and not by refusing as one that drains does
         self._admin = admin
         self._path = path
         self._kind = kind
         self._changes = changes
         self._touch = touch
         self._pause = pause
-        self._tasks: dict[Member, asyncio.Task[None]] = {}
+        self._tasks: dict[PodInfo, asyncio.Task[None]] = {}
 
     @property
     def has_asked_all(self) -> bool:
         return all(member in self.reports or member in self.silent for member in self._tasks)
 
-    def follow(self, members: Iterable[Member]) -> None:
+    def follow(self, members: Iterable[PodInfo]) -> None:
         members = set(members)
         self.turnover += members != self._tasks.keys()
         for member in members - self._tasks.keys():
@@ -60,14 +60,14 @@ class Follower(Generic[R]):
         for member in members - self._tasks.keys():
             self._tasks[member] = asyncio.create_task(self._follow(member))
 
-    def refresh(self, member: Member, report: R) -> None:
+    def refresh(self, member: PodInfo, report: R) -> None:
         """Takes a report that came with another call, if it is the newer."""
         known = self.reports.get(member)
         if known and known.boot_id == report.boot_id and known.version < report.version:
             self._touch(known.absorb(report))
             self._changes.notify()
 
-    async def ask_again(self, member: Member) -> None:
+    async def ask_again(self, member: PodInfo) -> None:
         """Returns once the report is one that the member has made since this call."""
         while True:
             try:
@@ -76,7 +76,7 @@ class Follower(Generic[R]):
             except Refusal:
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _follow(self, member: Member) -> None:
+    async def _follow(self, member: PodInfo) -> None:
         while True:
             known = self.reports.get(member)
             try:

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from lorafleet_adapters.refusal import printable
-from lorafleet_fleet.cluster.secret import Secret
-from lorafleet_fleet.cluster.state import Cluster, secret_keys
+from lorafleet_fleet.cluster.secret import Secret, parse_secret
+from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.manifests import discovery as manifest_tree
 from lorafleet_fleet.manifests.discovery import Listing
 from lorafleet_fleet.manifests.manifest import Manifest, ManifestError, ManifestFile, read_file
@@ -69,14 +69,14 @@ class FolderCluster(Cluster):
 
     async def read_secret(self, namespace: str, name: str) -> Secret:
         found = (file.secrets[name] for file in self._files.values() if name in file.secrets)
-        return secret_keys(name, next(found, None))
+        return parse_secret(name, next(found, None))
 
     def _look(self) -> tuple[Listing, float]:
         began = time.thread_time()
         return manifest_tree.list_yaml(self._folder), time.thread_time() - began
 
     def _apply(self, listing: Listing) -> None:
-        if listing == self._listing and self.listed:
+        if listing == self._listing and self.synced:
             return
         self._read(listing)
         invalid = dict(self._mistakes)
@@ -100,7 +100,7 @@ class FolderCluster(Cluster):
             log.info("%s: removed", name)
         self.invalid = {str(path): message for path, message in invalid.items()}
         self.adapters.replace({adapter.uid: adapter for _, adapter in found.values()})
-        self.listed = True
+        self.synced = True
         self.changes.notify()
 
     def _read(self, listing: Listing) -> None:

@@ -28,7 +28,7 @@ class Index(Generic[K]):
     def owners(self, key: K) -> Collection[str]:
         return self._owners.get(key, ())
 
-    def everyone(self) -> list[str]:
+    def all_owners(self) -> list[str]:
         return list(self._keys)
 
     def __contains__(self, key: object) -> bool:

@@ -18,9 +18,9 @@ from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet import pool_record as records
 from lorafleet_fleet import resource
 from lorafleet_fleet.cluster.changes import Changes
-from lorafleet_fleet.cluster.mirror import Body, Mirror, parse_adapter, parse_member, version_of
-from lorafleet_fleet.cluster.secret import Secret
-from lorafleet_fleet.cluster.state import Cluster, Member, secret_keys
+from lorafleet_fleet.cluster.mirror import Body, Mirror, parse_adapter, parse_pod, version_of
+from lorafleet_fleet.cluster.secret import Secret, parse_secret
+from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.cluster.tenant_policy import AdmittedTenants
 from lorafleet_fleet.resource import LoraAdapter, Status, timestamp
 from lorafleet_fleet.serving.lifecycle import StartupError
@@ -63,7 +63,7 @@ class KubeCluster(Cluster):
         self._leases = (*_LEASE_API.split("/"), self.namespace, "leases")
         self._admitted = AdmittedTenants(self._custom, self.tenancy, admits)
         self._mirrors: dict[Feed, Mirror[Any]] = {
-            Feed("pods", self.namespace): Mirror(self.members, parse_member)
+            Feed("pods", self.namespace): Mirror(self.pods, parse_pod)
         }
         for name in self.tenancy.namespaces:
             self._mirrors[Feed(resource.PLURAL, name)] = Mirror(self.adapters, self._parse)
@@ -98,7 +98,7 @@ class KubeCluster(Cluster):
             while seen != (seen := self._relists.count):  # until kopf's own list has ended
                 await asyncio.sleep(1)
 
-    async def catch_up(self) -> None:
+    async def resync(self) -> None:
         """Returns once the mirror has all that happened before the call, whatever its watch has."""
         await self._catch_up(self._mirrors)
 
@@ -126,9 +126,9 @@ class KubeCluster(Cluster):
     async def post_event(self, adapter: LoraAdapter, reason: str, message: str) -> None:
         await self._post(_subject(adapter), "Normal", reason, message)
 
-    async def post_pod_warning(self, pod: Member, reason: str, message: str) -> None:
+    async def post_pod_warning(self, pod: PodInfo, reason: str, message: str) -> None:
         subject = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "namespace": self.namespace}
-        if uid := next((uid for uid, member in self.members.items() if member == pod), None):
+        if uid := next((uid for uid, member in self.pods.items() if member == pod), None):
             await self._post(subject | {"uid": uid}, "Warning", reason, message)
 
     async def _post(self, subject: Mapping[str, str], kind: str, reason: str, message: str) -> None:
@@ -161,7 +161,7 @@ class KubeCluster(Cluster):
         except Exception as error:
             status = getattr(error, "status", None)
             if status == 404:
-                return secret_keys(name, None)
+                return parse_secret(name, None)
             if status == 403:
                 message = (
                     f"the operator may not read the Secret {name}. Add it to the chart's "
@@ -170,7 +170,7 @@ class KubeCluster(Cluster):
                 raise Refusal(Reason.SOURCE_FORBIDDEN, message) from None
             message = f"the Secret {name} could not be read: {status or type(error).__name__}."
             raise Refusal(Reason.SOURCE_UNAVAILABLE, message) from None
-        return secret_keys(name, body)
+        return parse_secret(name, body)
 
     async def read_lease(self, name: str) -> Body | None:
         try:
@@ -306,9 +306,9 @@ class KubeCluster(Cluster):
         self._wait_no_more_for(feed, unread=not (gone or mirror.listed_at))
 
     def _wait_no_more_for(self, feed: Feed, unread: bool) -> None:
-        (self.unread.add if unread else self.unread.discard)(feed.namespace)
+        (self.unsynced_tenants.add if unread else self.unsynced_tenants.discard)(feed.namespace)
         self._unlisted.discard(feed)
-        self.listed = not self._unlisted
+        self.synced = not self._unlisted
         self.changes.notify()
 
     def _passes_over(self, feed: Feed, error: Exception) -> bool:

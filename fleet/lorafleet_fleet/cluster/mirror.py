@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any, Generic, TypeVar
 
 from lorafleet_fleet import resource
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
 from lorafleet_fleet.serving.lifecycle import url_of
 
@@ -110,7 +110,7 @@ def port_of(pod: Body) -> int:
     return next((p["containerPort"] for p in ports if p.get("name") == "http"), _DEFAULT_PORT)
 
 
-def parse_member(pod: Body) -> Member | None:
+def parse_pod(pod: Body) -> PodInfo | None:
     labels, status = pod["metadata"].get("labels", {}), pod.get("status", {})
     ready = any(
         c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])
@@ -123,7 +123,7 @@ def parse_member(pod: Body) -> Member | None:
         return None
     template = labels.get("pod-template-hash", "")
     owner = next((each["name"] for each in pod["metadata"].get("ownerReferences", [])), "")
-    return Member(
+    return PodInfo(
         name=pod["metadata"]["name"],
         url=url_of(status["podIP"], port_of(pod)),
         pool=None if resource.ROUTER_LABEL in labels else labels[resource.POOL_LABEL],

@@ -74,7 +74,7 @@ async def keep_watching(cluster: KubeCluster) -> None:
     # It would warn of the signals that we keep from it on purpose.
     logger = logging.getLogger("kopf._core.reactor.running")
     logger.addFilter(lambda record: "OS signals" not in record.getMessage())
-    while not cluster.listed:  # kopf looks for the CRD only when it starts
+    while not cluster.synced:  # kopf looks for the CRD only when it starts
         await cluster.changes.wait(cluster.changes.count)
     while True:
         stop = threading.Event()
@@ -89,7 +89,7 @@ async def keep_watching(cluster: KubeCluster) -> None:
         finally:
             stop.set()
         await asyncio.sleep(_PAUSE_SECONDS)
-        await cluster.catch_up()  # which also waits until the API server and the CRD are back
+        await cluster.resync()  # which also waits until the API server and the CRD are back
 
 
 def _run_kopf(cluster: KubeCluster, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:

@@ -54,7 +54,7 @@ class Lease:
         try:
             # In this very task, so that a process that wakes from a freeze makes no further pass.
             async with term:
-                await self._cluster.catch_up()  # or what the last holder did might be undone
+                await self._cluster.resync()  # or what the last holder did might be undone
                 await work()
         except TimeoutError:
             if not term.expired():

@@ -78,7 +78,7 @@ class Secrets:
                 self._followers[name] = asyncio.create_task(self._follow(name))
 
     def close(self) -> None:
-        for uid in self._users.everyone():
+        for uid in self._users.all_owners():
             self.follow(uid, None)
 
     def _names(self, adapter: LoraAdapter, source: SourceSpec) -> list[_Name]:

@@ -10,7 +10,7 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, PinRequest, Route
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 from lorafleet_operator.artifacts.supply import Supply
 from lorafleet_operator.index import Claim, Register
@@ -44,7 +44,7 @@ class Mover:
     ) -> None:
         self.troubles: dict[Route, Refusal] = {}  # as in `World`, as is `overdue`
         self.overdue: set[Route] = set()
-        self.going: dict[str, set[Member]] = {}  # as in `Pool`
+        self.going: dict[str, set[PodInfo]] = {}  # as in `Pool`
         self._admin = admin
         self._pods = pods
         self._supply = supply
@@ -55,11 +55,11 @@ class Mover:
         self._absences: Jobs[str, bool] = Jobs(agenda.wake_digest)
         self._begun: dict[str, list[Move]] = {}  # by digest
         self._pools: list[Pool] = []
-        self._outside: dict[Member, Inventory] = {}  # pods that leave, or have another base
+        self._outside: dict[PodInfo, Inventory] = {}  # pods that leave, or have another base
         # These are by pool.
         self._wanted: dict[str, dict[str, Wanted]] = defaultdict(dict)
         self._crowded_out: dict[str, set[str]] = defaultdict(set)
-        self._free: dict[str, dict[Member, int]] = {}
+        self._free: dict[str, dict[PodInfo, int]] = {}
         self._uneven: set[str] = set()  # that have changed since they were last evened out
         self._rests: Jobs[None, None] = Jobs(lambda _: agenda.sweep(()))
 
@@ -179,7 +179,7 @@ class Mover:
             if self._absences.ensure(digest, name, lambda: asyncio.sleep(GRACE_SECONDS, True)):
                 self.overdue.add(Route(pool=name, digest=digest))
 
-    def _notice_room(self, pool: str, free: dict[Member, int]) -> None:
+    def _notice_room(self, pool: str, free: dict[PodInfo, int]) -> None:
         before, self._free[pool] = self._free.get(pool, {}), free
         if self._crowded_out[pool] and any(n > before.get(pod, 0) for pod, n in free.items()):
             self._agenda.sweep_digests(self._crowded_out[pool])

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lorafleet_fleet.admin.messages import Inventory
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 
 _SHIFTS_AT_ONCE = 8
@@ -18,12 +18,12 @@ class Wanted:
     size_bytes: int
     replicas: int  # 0 for one that is not wanted
     names: frozenset[str] = frozenset()
-    barred: frozenset[Member] = frozenset()  # pods where loading it has failed
+    barred: frozenset[PodInfo] = frozenset()  # pods where loading it has failed
 
 
 @dataclass(frozen=True)
 class Load:
-    pod: Member
+    pod: PodInfo
     digest: str
     names: frozenset[str] = field(default=frozenset(), compare=False)
     size_bytes: int = field(default=0, compare=False)
@@ -31,14 +31,14 @@ class Load:
 
 @dataclass(frozen=True)
 class Unload:
-    pod: Member
+    pod: PodInfo
     digest: str
 
 
 Move = Load | Unload
 
 
-def free_bytes(pods: Mapping[Member, Inventory], begun: Collection[Move]) -> dict[Member, int]:
+def free_bytes(pods: Mapping[PodInfo, Inventory], begun: Collection[Move]) -> dict[PodInfo, int]:
     """Once the loads that have begun have ended."""
     free = {pod: inventory.free_bytes for pod, inventory in pods.items()}
     for move in begun:
@@ -53,7 +53,7 @@ def place(
     """The fewest moves that give these digests their replicas, and those that found no room."""
     free = free_bytes(pods := pool.pods, begun)
     counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
-    busy: dict[str, dict[Member, Move]] = {item.digest: {} for item in wanted}
+    busy: dict[str, dict[PodInfo, Move]] = {item.digest: {} for item in wanted}
     for move in (move for move in begun if move.pod in pods):
         counts[move.pod] += isinstance(move, Load) - (move.digest in pods[move.pod].pins)
         busy.get(move.digest, {})[move.pod] = move
@@ -88,13 +88,13 @@ def place(
     return [move for move in moves if move.pod not in busy[move.digest]], no_room
 
 
-def shifts(wanted: Mapping[str, Wanted], pods: Mapping[Member, Inventory]) -> list[Load]:
+def shifts(wanted: Mapping[str, Wanted], pods: Mapping[PodInfo, Inventory]) -> list[Load]:
     """Extra copies for the emptiest pods. `place` then gives up those on the fullest."""
     counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
     free, unmoved = free_bytes(pods, ()), dict(wanted)
     smallest = min((item.size_bytes for item in wanted.values()), default=0)
 
-    def helps(item: Wanted, giver: Member, taker: Member) -> bool:
+    def helps(item: Wanted, giver: PodInfo, taker: PodInfo) -> bool:
         if free[taker] < item.size_bytes or item.digest in pods[taker].pins or taker in item.barred:
             return False
         # Or the new copy would be the one to go, for sharing a node.
@@ -123,11 +123,11 @@ def shifts(wanted: Mapping[str, Wanted], pods: Mapping[Member, Inventory]) -> li
     return loads
 
 
-def _load(pod: Member, item: Wanted) -> Load:
+def _load(pod: PodInfo, item: Wanted) -> Load:
     return Load(pod, item.digest, item.names, item.size_bytes)
 
 
-def _spread(pods: Sequence[Member], holders: Sequence[Member]) -> list[Member]:
+def _spread(pods: Sequence[PodInfo], holders: Sequence[PodInfo]) -> list[PodInfo]:
     """The pods in their order, but one from each node before a second from any."""
     copies, turn = Counter(pod.node for pod in holders), {}
     for pod in pods:

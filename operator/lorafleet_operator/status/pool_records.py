@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.cluster.changes import Changes
-from lorafleet_fleet.cluster.state import Cluster, Member
+from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.pools import Pool
 
 log = logging.getLogger(__name__)
@@ -21,18 +21,18 @@ class Recorder:
         self._cluster = cluster
         self._changes = Changes()
         self._wanted: dict[str, dict[str, str]] = {}  # by pool
-        self._shut_out: dict[Member, str] = {}  # with why
-        self._told: dict[Member, str] = {}
+        self._shut_out: dict[PodInfo, str] = {}  # with why
+        self._told: dict[PodInfo, str] = {}
         self._faults: dict[str, str] = {}  # by pool, as last logged
         self._task: asyncio.Task[None] | None = None
 
-    def note(self, pools: Mapping[str, Pool], inventories: Mapping[Member, Inventory]) -> None:
+    def note(self, pools: Mapping[str, Pool], inventories: Mapping[PodInfo, Inventory]) -> None:
         """Takes the pools as they now are. The writes follow in the background."""
         wanted = {name: _entries(pool, inventories) for name, pool in pools.items()}
         shut_out = {
             pod: _why(name, pool, parts)
             for name, pool in pools.items()
-            for pod, parts in pool.shut_out.items()
+            for pod, parts in pool.excluded.items()
         }
         if (wanted, shut_out) != (self._wanted, self._shut_out):
             self._wanted, self._shut_out = wanted, shut_out
@@ -73,7 +73,7 @@ class Recorder:
         self._faults.pop(pool, None)
         return True
 
-    async def _warn(self, pod: Member, why: str) -> None:
+    async def _warn(self, pod: PodInfo, why: str) -> None:
         log.warning("%s: %s", pod.name, why)
         try:
             await self._cluster.post_pod_warning(pod, "OtherBase", why)
@@ -90,10 +90,10 @@ def changes_to(record: Mapping[str, str], entries: Mapping[str, str]) -> dict[st
     }
 
 
-def _entries(pool: Pool, inventories: Mapping[Member, Inventory]) -> dict[str, str]:
+def _entries(pool: Pool, inventories: Mapping[PodInfo, Inventory]) -> dict[str, str]:
     """A pod that is shut out may be the first of a rollout, whose later pods must be like it."""
     entries = {records.BASE_KEY: pool.base.model_dump_json()}
-    for pod in (*pool.pods, *pool.shut_out):
+    for pod in (*pool.pods, *pool.excluded):
         entries = inventories[pod].base.commits | entries
     return entries
 

@@ -11,12 +11,12 @@ from lorafleet_fleet.tenants import Tenancy
 from support.simulation.clock import now
 from support.simulation.network import Lost
 
-KINDS = ("adapters", "members")
+KINDS = ("adapters", "pods")
 
 
 class Api:
     def __init__(self, judge):
-        self.adapters, self.members, self.lease = {}, {}, None
+        self.adapters, self.pods, self.lease = {}, {}, None
         self.version = 0
         self.views, self.events = set(), []
         self.tenancy = Tenancy()
@@ -86,14 +86,14 @@ class View(Cluster):
         self._api, self._network, self._process = api, network, process
         self._seen, self._due = dict.fromkeys(KINDS, 0), dict.fromkeys(KINDS, 0.0)
 
-    async def catch_up(self):
+    async def resync(self):
         while True:
             with contextlib.suppress(Lost):
                 await self._call("LIST", lambda: None)
                 break
         for kind in KINDS:
             self._take(kind, self._api.version, getattr(self._api, kind))
-        self.listed = True
+        self.synced = True
         self.changes.notify()
         self._api.views.add(self)
 

@@ -6,7 +6,7 @@ import logging
 import random
 from dataclasses import replace
 
-from lorafleet_fleet.cluster.state import Member
+from lorafleet_fleet.cluster.state import PodInfo
 from support.simulation.api import Api
 from support.simulation.clock import Loop, now
 from support.simulation.judge import UNSETTLED, Judge, digest_of, served
@@ -75,7 +75,7 @@ class Fleet:
         router = self.routers[name] = Router(self, name)
         while not router.directory.ready:
             await asyncio.sleep(0.1)
-        if name not in self.api.members:
+        if name not in self.api.pods:
             self.judge.joined[name] = now()
         self._set_ready(router, None)
 
@@ -91,12 +91,12 @@ class Fleet:
             self.judge.pod_died(process)
         process.kill()
         if noticed:
-            self.api.put("members", process.name, None)
+            self.api.put("pods", process.name, None)
 
     async def drain(self, pod):
         self.judge.note(f"{pod.name} is leaving")
         pod.leaving = True
-        self.api.put("members", pod.name, replace(self.api.members[pod.name], leaving=True))
+        self.api.put("pods", pod.name, replace(self.api.pods[pod.name], leaving=True))
         await asyncio.sleep(5)
         await pod.holdings.hand_over(20)
         self.kill(pod, noticed=True)
@@ -136,13 +136,13 @@ class Fleet:
         return [p for p in self.live_pods() if p.pool == pool and digest in p.holdings.pins]
 
     def ready_routers(self):
-        routers = (router for name, router in self.routers.items() if name in self.api.members)
+        routers = (router for name, router in self.routers.items() if name in self.api.pods)
         return [router for router in routers if router.alive and router.directory.ready]
 
     def _set_ready(self, process, pool):
         self.judge.note(f"{process.name} is ready{f' in {pool}' if pool else ''}")
-        member = Member(process.name, process.url, pool, process.name, node=process.name)
-        self.api.put("members", process.name, member)
+        member = PodInfo(process.name, process.url, pool, process.name, node=process.name)
+        self.api.put("pods", process.name, member)
 
 
 def simulate(play, folder, seed=0):

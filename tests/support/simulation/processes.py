@@ -169,7 +169,7 @@ class Router(Process):
         super().__init__(fleet, name)
         self.directory = Directory(self.view, self.admin)
         self._proxy = Proxy(self.directory, self.admin)
-        for work in (self.view.catch_up(), self.directory.run(), self.directory.balancer.run()):
+        for work in (self.view.resync(), self.directory.run(), self.directory.balancer.run()):
             self.spawn(work)
 
     async def answer(self, route, digest, request):
@@ -203,7 +203,7 @@ class Operator(Process):
         super().__init__(fleet, name)
         self.store = _WatchedStore(folder or self.new_folder(), fleet.judge)
         self.acting = False
-        self.spawn(self.view.catch_up())
+        self.spawn(self.view.resync())
         self._main = self.spawn(Lease(self.view, name).lead(self._act))
 
     async def stop(self):
