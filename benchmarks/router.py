@@ -23,7 +23,7 @@ from lorafleet_fleet.admin.messages import Activity, Base, Inventory, Usage
 from lorafleet_fleet.cluster.folder import FolderCluster
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving import lifecycle
-from lorafleet_fleet.serving.authentication import DoorSettings
+from lorafleet_fleet.serving.authentication import AuthSettings
 from lorafleet_fleet.serving.replies import event
 from lorafleet_router.app import route
 
@@ -66,7 +66,7 @@ async def router(listener, pod_url, folder):
     cluster = FolderCluster(folder)
     cluster.scan()
     cluster.pods["pod"] = PodInfo("pod", pod_url, "default", "")
-    await route(cluster, listener, None, DoorSettings())
+    await route(cluster, listener, None, AuthSettings())
 
 
 async def measure(pod_url, router_url, process):

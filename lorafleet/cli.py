@@ -83,7 +83,7 @@ def sidecar(
     """Make a stock vLLM an inference pod."""
     if not vllm_url.startswith(("http://", "https://")):
         raise typer.BadParameter("it must begin with http:// or https://", param_hint="--vllm-url")
-    from lorafleet_fleet.serving.authentication import DoorSettings
+    from lorafleet_fleet.serving.authentication import AuthSettings
     from lorafleet_server.sidecar import app as sidecar
 
     settings = sidecar.SidecarSettings(
@@ -95,7 +95,7 @@ def sidecar(
         admin_token_file=admin_token_file,
         handover_seconds=handover_seconds,
         adapter_disk_bytes=adapter_disk_bytes,
-        door=DoorSettings(
+        auth=AuthSettings(
             api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
         ),
     )
@@ -181,7 +181,7 @@ def router(
 ) -> None:
     """Run the endpoint that a cluster's clients use."""
     from lorafleet_fleet.cluster.kube import KubeCluster
-    from lorafleet_fleet.serving.authentication import DoorSettings
+    from lorafleet_fleet.serving.authentication import AuthSettings
     from lorafleet_fleet.serving.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
     from lorafleet_router.app import route
@@ -189,10 +189,10 @@ def router(
     def start() -> Awaitable[None]:
         cluster = KubeCluster(namespace, read_tenants(tenants_file))
         cluster.watch()
-        door = DoorSettings(
+        auth = AuthSettings(
             api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
         )
-        return route(cluster, bind(host, port), admin_token_file, door)
+        return route(cluster, bind(host, port), admin_token_file, auth)
 
     run(start, log_format)
 
@@ -250,7 +250,7 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print JSON, for a pipeline.")] = False,
 ) -> None:
     """Give the operator's verdict, without the base's weights. Exits with 1 on a refusal."""
-    from lorafleet.check import check
+    from lorafleet.adapter_tools.check import check
 
     finish(lambda: check(targets, base, revision, local_root, as_json))
 
@@ -267,7 +267,7 @@ def merge(
     ] = "float32",
 ) -> None:
     """Write a base and an adapter as one model that transformers loads."""
-    from lorafleet import merge
+    from lorafleet.adapter_tools import merge
 
     async def start() -> bool:
         await merge.run(adapter, base, revision, dtype, output)

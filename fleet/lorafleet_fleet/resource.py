@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from lorafleet_adapters.sources.location import shown
+from lorafleet_adapters.sources.location import redacted
 from lorafleet_adapters.storage.store import DIGEST_PATTERN
 
 GROUP, VERSION, KIND, PLURAL = "lorafleet.dev", "v1alpha1", "LoraAdapter", "loraadapters"
@@ -113,9 +113,9 @@ class SourceSpec(Model):
     )
     """How often to look for a new version, such as 5m. Never, if absent."""
 
-    def shown(self) -> Self:
+    def redacted(self) -> Self:
         """Without a password or a signature."""
-        return self.model_copy(update={"uri": shown(self.uri)})
+        return self.model_copy(update={"uri": redacted(self.uri)})
 
     @property
     def place(self) -> tuple[str, str | None, str | None]:
@@ -351,10 +351,10 @@ class Status(Model):
     desired_replicas: int = Field(default_factory=int)
     """How many pods should."""
 
-    def shown(self) -> Self:
+    def redacted(self) -> Self:
         def clean(version: Any) -> Any:
             source = version and version.source
-            return version.model_copy(update={"source": source.shown()}) if source else version
+            return version.model_copy(update={"source": source.redacted()}) if source else version
 
         inner = {"canary": clean(self.canary), "history": [*map(clean, self.history)]}
         whole: Self = clean(self.model_copy(update=inner))

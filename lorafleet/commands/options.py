@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from lorafleet.commands import vllm_flags
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.network.guard import Guard
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Context, Option
 
-from lorafleet import lifeline
 from lorafleet.commands import options, vllm_flags
 from lorafleet.commands.options import count, size
 from lorafleet.commands.running import run
+from lorafleet.local import parent_pipe
 from lorafleet_server.text.parsing.settings import Parsers, ReasoningParser, ToolParser
 
 _BY_TEMPLATE = "none turns it off. [default: what the chat template shows]"
@@ -80,10 +80,10 @@ def serve(
     modules = vllm_flags.lora_modules(lora_modules or [])
 
     async def start() -> None:
-        lifeline.hold()
+        parent_pipe.exit_when_closed()
         vllm_flags.log_notes(context)
         gc.disable()  # collections would take a quarter of these imports' time, and free little
-        from lorafleet_fleet.serving.authentication import DoorSettings
+        from lorafleet_fleet.serving.authentication import AuthSettings
         from lorafleet_server import pod
         from lorafleet_server.engine.settings import EngineSettings
 
@@ -106,7 +106,7 @@ def serve(
                 handover_seconds=handover_seconds,
                 step_timeout_seconds=step_timeout_seconds,
                 adapter_disk_bytes=adapter_disk_bytes,
-                door=DoorSettings(
+                auth=AuthSettings(
                     api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
                 ),
                 engine=EngineSettings(

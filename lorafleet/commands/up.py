@@ -72,15 +72,15 @@ def up(
     access_log: options.AccessLog = True,
 ) -> None:
     """Run the whole system with no cluster. Edits to DIR's manifests apply live."""
-    from lorafleet import local
-    from lorafleet_fleet.serving.authentication import DoorSettings
+    from lorafleet.local import app
+    from lorafleet_fleet.serving.authentication import AuthSettings
 
-    door = DoorSettings(api_keys=api_keys or (), access_log=access_log)
+    auth = AuthSettings(api_keys=api_keys or (), access_log=access_log)
     base = next(iter(context.meta[_BASE_NAMES] or ()), model)
     arguments = [model, "--dtype", dtype, *context.meta[_FOR_PODS]]
 
     async def start() -> None:
         vllm_flags.log_notes(context)
-        await local.up(folder.absolute(), base, arguments, host, port, replicas, door)
+        await app.up(folder.absolute(), base, arguments, host, port, replicas, auth)
 
     run(start, log_format)

@@ -9,7 +9,7 @@ from typing import Any
 import kubernetes
 import urllib3
 
-from lorafleet.announce import running_ups
+from lorafleet.local.instances import running_ups
 from lorafleet_adapters.refusal import printable
 from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
 from lorafleet_fleet.cluster.kube import log_in

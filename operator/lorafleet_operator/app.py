@@ -10,16 +10,16 @@ from pathlib import Path
 from prometheus_client.core import Metric
 
 from lorafleet_adapters.pipeline import Pipeline
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.storage.bucket import Bucket
 from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_fleet.admin.client import admin_client
-from lorafleet_fleet.admin.routes import admin_router, offer_artifacts
+from lorafleet_fleet.admin.routes import add_artifacts_route, admin_router
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.serving import lifecycle, web
-from lorafleet_fleet.serving.metrics import offer_metrics
+from lorafleet_fleet.serving.metrics import add_metrics_route
 from lorafleet_operator import metrics
 from lorafleet_operator.artifacts.expiry import Expiry
 from lorafleet_operator.artifacts.retention import BucketKeeper, FolderKeeper, Keeper
@@ -62,7 +62,7 @@ async def operate(
         pipeline = Pipeline(Store(Path(folder)))
         stack.push_async_callback(pipeline.close)
         app, routes = web.create_app("lorafleet operator"), admin_router(token)
-        offer_artifacts(routes, pipeline.store)
+        add_artifacts_route(routes, pipeline.store)
         app.include_router(routes)
         acting = False
 
@@ -70,7 +70,7 @@ async def operate(
             # A standby has none, or sums would count each object twice.
             return await metrics.of_objects(cluster.adapters.values()) if acting else []
 
-        offer_metrics(app, metrics.registry, gauges)
+        add_metrics_route(app, metrics.registry, gauges)
         admin = await stack.enter_async_context(admin_client(token))
         agenda = Agenda(cluster.changes)
         secrets = Secrets(cluster, settings.default_secret, agenda, settings.allowed_secrets)

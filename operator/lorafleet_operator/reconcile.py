@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route
+from lorafleet_fleet.admin.watcher import ReportWatcher
 from lorafleet_fleet.cluster.index import Index
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.pools import Pool
@@ -43,10 +43,10 @@ class Reconciler:
         self._cluster = cluster
         self._supply = supply
         self._agenda = agenda
-        self._pods = Follower(
+        self._pods = ReportWatcher(
             admin, "/inventory", Inventory, cluster.changes, self._pins_changed, _POLL_PAUSE_SECONDS
         )
-        self._routers = Follower(admin, "/names", Names, cluster.changes, self._names_changed)
+        self._routers = ReportWatcher(admin, "/names", Names, cluster.changes, self._names_changed)
         self._register = Register()
         self._quotas = Quotas(cluster.tenancy, agenda)
         self._publisher = Publisher(cluster, agenda)
@@ -72,7 +72,7 @@ class Reconciler:
                 seen = cluster.changes.count
                 # Until then, a missing object or pod may only be one that has not been seen yet.
                 informed = informed or (
-                    cluster.synced and self._pods.has_asked_all and self._routers.has_asked_all
+                    cluster.synced and self._pods.has_polled_all and self._routers.has_polled_all
                 )
                 if informed:
                     with metrics.passes.time():

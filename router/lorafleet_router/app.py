@@ -12,18 +12,19 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from lorafleet_fleet import logs, pools
 from lorafleet_fleet.admin.client import AdminClient, admin_client
-from lorafleet_fleet.admin.routes import admin_router, offer_report
+from lorafleet_fleet.admin.routes import add_report_route, admin_router
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.serving import lifecycle, web
-from lorafleet_fleet.serving.authentication import Door, DoorSettings, namespaces_of
-from lorafleet_fleet.serving.metrics import Gauges, offer_metrics
+from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings, namespaces_of
+from lorafleet_fleet.serving.metrics import Gauges, add_metrics_route
 from lorafleet_fleet.serving.replies import model_list, while_connected
-from lorafleet_router import ask, sight
+from lorafleet_router import sight
 from lorafleet_router.directory import Directory
-from lorafleet_router.overview import offer_overview
+from lorafleet_router.overview import add_overview_routes
 from lorafleet_router.proxy import Proxy
 from lorafleet_router.quota import Quotas
+from lorafleet_router.request import parse_request
 
 
 def create_app(
@@ -64,7 +65,7 @@ def create_app(
     async def forward(request: Request) -> Response:
         scope, body = request.scope, await request.body()
         first_base = next((n for n, to in directory.table.items() if to.namespace is None), "")
-        asked = ask.read(scope["route"].path, body, first_base, namespaces_of(scope))
+        asked = parse_request(scope["route"].path, body, first_base, namespaces_of(scope))
         logs.note(model=asked.model[:300])
         try:
             sight.require(directory, asked.model, asked.namespaces)
@@ -75,16 +76,16 @@ def create_app(
             return await while_connected(request.receive, proxy.forward(asked))
         except web.ApiError as error:
             if error.status >= 500:
-                directory.ledger.unserved.inc()
+                directory.metrics.unserved.inc()
             raise
 
     async def gauges() -> list[Metric]:
         return [*_pods(cluster, directory), *(await more_metrics() if more_metrics else ())]
 
-    offer_metrics(app, directory.ledger.registry, gauges)
+    add_metrics_route(app, directory.metrics.registry, gauges)
     routes = admin_router(admin.token)
-    offer_overview(routes, cluster, directory, admin)
-    offer_report(routes, "/names", directory.names, directory.changes)
+    add_overview_routes(routes, cluster, directory, admin)
+    add_report_route(routes, "/names", directory.names, directory.changes)
     app.include_router(routes)
     return app
 
@@ -107,7 +108,7 @@ async def route(
     cluster: Cluster,
     listener: socket.socket,
     token_file: Path | None,
-    door: DoorSettings,
+    auth: AuthSettings,
     more_metrics: Gauges | None = None,
 ) -> None:
     """Runs until it is cancelled."""
@@ -117,7 +118,7 @@ async def route(
             lifecycle.first_to_end(directory.run(), directory.balancer.run())
         )
         app = create_app(cluster, directory, admin, more_metrics)
-        app.add_middleware(Door, door, admin.token, cluster.tenancy.namespaces)
+        app.add_middleware(AuthMiddleware, auth, admin.token, cluster.tenancy.namespaces)
         try:
             async with lifecycle.serving(app, listener):
                 try:

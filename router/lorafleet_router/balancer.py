@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Activity, Inventory
+from lorafleet_fleet.admin.watcher import ReportWatcher
 from lorafleet_fleet.cluster.changes import Changes
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving.replies import BASE_DIGEST
-from lorafleet_router import choice
+from lorafleet_router import policy
 from lorafleet_router.table import Destination
 
 K = TypeVar("K")
@@ -24,20 +24,20 @@ _HOT_REQUESTS = 2  # in flight, without which a crowded pod is some other adapte
 
 class Balancer:
     def __init__(
-        self, admin: AdminClient, inventories: Follower[Inventory], offers: Changes
+        self, admin: AdminClient, inventories: ReportWatcher[Inventory], offers: Changes
     ) -> None:
         """`offers` is told when a pod has taken a digest, or has failed to."""
         self._admin = admin
         self._inventories = inventories
         self._offers = offers
         self._reported = Changes()
-        self.activity = Follower(
+        self.activity = ReportWatcher(
             admin, "/activity", Activity, self._reported, pause=_REPORT_SECONDS
         )
         self._own: Counter[PodInfo] = Counter()
         self._own_by_digest: Counter[tuple[PodInfo, str]] = Counter()
         self._others: dict[PodInfo, tuple[str, int]] = {}  # a stamp, and other routers' requests
-        self._prefixes = choice.Prefixes()
+        self._prefixes = policy.Prefixes()
         self._loads: dict[str, tuple[PodInfo, asyncio.Task[None]]] = {}
         self._resting: set[tuple[PodInfo, str]] = set()
 
@@ -65,9 +65,9 @@ class Balancer:
         else:
             pods = [pod for pod in pods if not pod.leaving]
         warmth = self._prefixes.warmth(to.digest, prefixes)
-        best = choice.choose(
+        best = policy.choose(
             [
-                choice.Candidate(
+                policy.Candidate(
                     pod, self._in_memory(pod, to.digest), warmth.get(pod, 0), self._queue(pod)
                 )
                 for pod in pods
@@ -76,9 +76,9 @@ class Balancer:
         self._prefixes.remember(to.digest, prefixes, best.pod)
         if sum(self._own_by_digest[pod, to.digest] for pod in pods) >= _HOT_REQUESTS:
             shortest = min(map(self._queue, pods))
-            if choice.is_crowded(shortest, min(map(self._queue, to.pool_pods))):
+            if policy.is_crowded(shortest, min(map(self._queue, to.pool_pods))):
                 self.spill(
-                    to, [p for p in to.pool_pods if choice.is_crowded(shortest, self._queue(p))]
+                    to, [p for p in to.pool_pods if policy.is_crowded(shortest, self._queue(p))]
                 )
         return best.pod
 
@@ -99,7 +99,7 @@ class Balancer:
             if to.digest in inventory.pins or self._has_cached(pod, to.digest)
         ]
         if queues and peers:
-            pod = choice.newcomer(to.digest, queues)
+            pod = policy.newcomer(to.digest, queues)
             self._loads[to.digest] = pod, asyncio.create_task(self._load(pod, to.digest, peers))
 
     @contextlib.contextmanager

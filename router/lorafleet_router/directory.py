@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, Names, Route, Split
-from lorafleet_fleet.admin.routes import unseen
+from lorafleet_fleet.admin.routes import changed_keys
+from lorafleet_fleet.admin.watcher import ReportWatcher
 from lorafleet_fleet.cluster.changes import Changes, Tracked
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.resource import CANARY_ERRORS
@@ -19,9 +19,9 @@ from lorafleet_fleet.serving import lifecycle
 from lorafleet_fleet.serving.lifecycle import first_to_end
 from lorafleet_fleet.serving.replies import BASE_DIGEST
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_router.ask import Ask
 from lorafleet_router.balancer import Balancer
-from lorafleet_router.ledger import Ledger
+from lorafleet_router.metrics import RequestMetrics
+from lorafleet_router.request import ClientRequest
 from lorafleet_router.table import Destination, Table
 
 GONE_SECONDS = 90.0  # for a pod that is no longer ready to finish; its node may be gone too
@@ -47,11 +47,13 @@ class Directory:
         self._patience: dict[str, float | None] = {}  # by URL, which a pod keeps as it leaves
         self._longer_drain = max(0, lifecycle.drain_seconds() - _DRAIN_ALLOWED_FOR)
         self._cluster = cluster
-        self._pods = Follower(admin, "/inventory", Inventory, cluster.changes, self._pins_changed)
+        self._pods = ReportWatcher(
+            admin, "/inventory", Inventory, cluster.changes, self._pins_changed
+        )
         self._boot_id = uuid.uuid4().hex
         self._entries: Tracked[_Entry] = Tracked(self.changes)  # by name
         self.balancer = Balancer(admin, self._pods, self.changes)
-        self.ledger = Ledger(self._report)
+        self.metrics = RequestMetrics(self._report)
 
     @property
     def inventories(self) -> Mapping[PodInfo, Inventory]:
@@ -72,7 +74,7 @@ class Directory:
                     names |= self._regroup()
                 for name in names:
                     self._report(name)
-                self.ready = self.ready or (cluster.synced and self._pods.has_asked_all)
+                self.ready = self.ready or (cluster.synced and self._pods.has_polled_all)
                 self.changes.notify()
                 await cluster.changes.wait(seen)
         finally:
@@ -81,7 +83,7 @@ class Directory:
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
-            self.ledger.keep_only(self.table)
+            self.metrics.keep_only(self.table)
 
     def _regroup(self) -> set[str]:
         """A pod has come, gone or stopped answering. Returns the names that this concerns."""
@@ -107,13 +109,13 @@ class Directory:
         to, old = self.table.get(name), self._entries.get(name)
         trial = to.canary.trial if to and to.canary else None
         if old and old.trial and old.trial != trial:
-            self.ledger.canary_errors.pop(old.trial, None)
+            self.metrics.canary_errors.pop(old.trial, None)
         if to is None or to.digest == BASE_DIGEST:
             self._entries.put(name, None)
             return
         split = None
         if to.canary and trial and to.canary.pods:
-            errors = self.ledger.canary_errors[trial]
+            errors = self.metrics.canary_errors[trial]
             split = Split(
                 route=to.canary.route, percent=to.canary.percent, trial=trial, errors=errors
             )
@@ -137,7 +139,7 @@ class Directory:
                 del self._waits[wait]
 
     def names(self, after: str) -> Names:
-        only = unseen(after, self._boot_id, self._entries)
+        only = changed_keys(after, self._boot_id, self._entries)
         asked = self._entries if only is None else only
         entries = {name: self._entries[name] for name in asked if name in self._entries}
         return Names(
@@ -150,7 +152,7 @@ class Directory:
         )
 
     async def find(
-        self, ask: Ask, tried: Collection[tuple[PodInfo, str]], deadline: float
+        self, ask: ClientRequest, tried: Collection[tuple[PodInfo, str]], deadline: float
     ) -> tuple[Destination, PodInfo] | None:
         """A version and the best pod for it. While no pod has it, the request waits for one.
 
@@ -176,7 +178,9 @@ class Directory:
                 raise ApiError(503, "no_pods", f"No pod can serve `{name}` just now. {why}".strip())
             await self.changes.wait(self.changes.count, min(1, deadline - loop.time()))
 
-    def for_a_larger_pod(self, ask: Ask, to: Destination, pod: PodInfo, reply: bytes) -> Ask | None:
+    def for_a_larger_pod(
+        self, ask: ClientRequest, to: Destination, pod: PodInfo, reply: bytes
+    ) -> ClientRequest | None:
         """The request to send again, if `reply` is a 400 that another pod's context may avoid."""
         context, largest = to.context_of(pod), (to.base and to.base.max_model_len) or 0
         if _TOO_LONG in reply and ask.outgrows < context < largest:
@@ -187,9 +191,9 @@ class Directory:
         seconds = self._patience.get(pod.url, GONE_SECONDS + self._longer_drain)
         return None if seconds is None else asyncio.get_running_loop().time() + seconds
 
-    def _canary_for(self, ask: Ask, to: Destination) -> list[Destination]:
+    def _canary_for(self, ask: ClientRequest, to: Destination) -> list[Destination]:
         """It stops at its own count of errors, since the operator may be down."""
-        if to.canary is None or self.ledger.canary_errors[to.canary.trial or ""] >= CANARY_ERRORS:
+        if to.canary is None or self.metrics.canary_errors[to.canary.trial or ""] >= CANARY_ERRORS:
             return []
         return [to.canary] if ask.ticket < to.canary.percent else []
 
@@ -203,7 +207,9 @@ class Directory:
         return ""
 
 
-def _that_may_fit(ask: Ask, to: Destination, pods: Collection[PodInfo]) -> Collection[PodInfo]:
+def _that_may_fit(
+    ask: ClientRequest, to: Destination, pods: Collection[PodInfo]
+) -> Collection[PodInfo]:
     """If the pool's larger pods have gone meanwhile, any may give the refusal."""
     if ask.outgrows and ask.outgrows < ((to.base and to.base.max_model_len) or 0):
         return [pod for pod in pods if to.context_of(pod) > ask.outgrows]

@@ -22,17 +22,17 @@ from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router.directory import Directory
 
 
-def offer_overview(
+def add_overview_routes(
     routes: APIRouter, cluster: Cluster, directory: Directory, admin: AdminClient
 ) -> None:
     @routes.get("/view")
     async def view(name: str) -> RouterView:
-        found = RouterView(last_error=directory.ledger.last_errors.get(name))
+        found = RouterView(last_error=directory.metrics.last_errors.get(name))
         if to := directory.table.get(name):
             found.digest, found.pods = to.digest, len(directory.balancer.holders(to))
             if canary := to.canary:
                 found.canary_digest, found.canary_percent = canary.digest, canary.percent
-                found.canary_errors = directory.ledger.canary_errors[canary.trial or ""]
+                found.canary_errors = directory.metrics.canary_errors[canary.trial or ""]
         return found
 
     @routes.get("/overview")
@@ -84,7 +84,7 @@ def _adapter(adapter: LoraAdapter) -> AdapterView:
         served_name=status.served_name or adapter.wanted_name,
         pool=status.pool or adapter.spec.pool,
         up_to_date=status.observed_generation == adapter.generation,
-        status=status.shown(),
+        status=status.redacted(),
     )
 
 

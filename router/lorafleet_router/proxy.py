@@ -21,9 +21,9 @@ from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving.authentication import REQUEST_ID_HEADER
 from lorafleet_fleet.serving.replies import DIGEST_HEADER, POD_HEADER, EventStream
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_router import ledger, sight
-from lorafleet_router.ask import Ask
+from lorafleet_router import metrics, sight
 from lorafleet_router.directory import Directory
+from lorafleet_router.request import ClientRequest
 from lorafleet_router.table import Destination
 
 WAIT_SECONDS = 30.0  # for a lost adapter to be loaded on another pod
@@ -52,8 +52,8 @@ class _PodError:
             error = {}
         return cls(error.get("code"), str(error.get("message") or repr(data[:200])))
 
-    def record(self, entry: ledger.Entry) -> None:
-        entry.outcome = ledger.ENGINE_ERROR if self.code == "engine_error" else ledger.FAILED
+    def record(self, entry: metrics.Entry) -> None:
+        entry.outcome = metrics.ENGINE_ERROR if self.code == "engine_error" else metrics.FAILED
         entry.message = self.message
 
 
@@ -78,7 +78,7 @@ class Proxy:
         self._directory = directory
         self._admin = admin
 
-    async def forward(self, ask: Ask) -> Response:
+    async def forward(self, ask: ClientRequest) -> Response:
         loop = asyncio.get_running_loop()
         deadline, failure, busy, deaths = None, "", None, 0
         tried: set[tuple[PodInfo, str]] = set()
@@ -124,14 +124,14 @@ class Proxy:
             ask, deadline = replace(ask, ticket=100), None
         raise ApiError(503, "no_pods", f"No pod answered for `{ask.model}`. The last was {failure}")
 
-    async def _try(self, ask: Ask, to: Destination, pod: PodInfo) -> Response:
+    async def _try(self, ask: ClientRequest, to: Destination, pod: PodInfo) -> Response:
         directory, url = self._directory, pod.url + ask.path
         sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest, POD_HEADER: pod.name}
         sent |= self._admin.token.headers() | {REQUEST_ID_HEADER: logs.request_id() or ""}
         logs.note(digest=to.digest, pod=pod.name)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(directory.balancer.using(pod, to.digest))
-            entry = stack.enter_context(directory.ledger.entry(ask.model, to, pod.name))
+            entry = stack.enter_context(directory.metrics.entry(ask.model, to, pod.name))
             stack.enter_context(_noting_a_loss(entry))
             async with directory.unless_frozen(pod):
                 # Leaving this before the reply ends closes the connection, and the pod cancels.
@@ -146,7 +146,7 @@ class Proxy:
             if streamed:
                 events = _relay(reply, pod, directory, entry, stack.pop_all())
                 return EventStream(await anext(events), events, headers)
-            entry.outcome = ledger.OK if reply.status < 400 else ledger.REFUSED
+            entry.outcome = metrics.OK if reply.status < 400 else metrics.REFUSED
             if reply.status >= 400:
                 error = _PodError.read(body)
                 logs.note(error=error.code)
@@ -159,7 +159,7 @@ async def _relay(
     reply: aiohttp.ClientResponse,
     pod: PodInfo,
     directory: Directory,
-    entry: ledger.Entry,
+    entry: metrics.Entry,
     cleanup: contextlib.AsyncExitStack,
 ) -> AsyncGenerator[bytes]:
     """Whole events only, so that the error event of a broken stream can still be parsed."""
@@ -176,7 +176,7 @@ async def _relay(
                 if error := _ERROR_EVENT.search(events):
                     _PodError.read(error[1]).record(entry)
                 elif events.endswith(b"data: [DONE]") and not entry.message:
-                    entry.outcome = ledger.OK  # now, since a client may leave once it has this
+                    entry.outcome = metrics.OK  # now, since a client may leave once it has this
                 yield events + end
             if not entry.first_byte:
                 raise aiohttp.ClientError("its stream was empty")
@@ -187,11 +187,11 @@ async def _relay(
 
 
 @contextlib.contextmanager
-def _noting_a_loss(entry: ledger.Entry) -> Iterator[None]:
+def _noting_a_loss(entry: metrics.Entry) -> Iterator[None]:
     try:
         yield
     except _LOST as error:
-        entry.outcome, entry.message = ledger.POD_LOST, _cause(error)
+        entry.outcome, entry.message = metrics.POD_LOST, _cause(error)
         raise
 
 

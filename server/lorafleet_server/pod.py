@@ -21,8 +21,8 @@ from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving import lifecycle, web
-from lorafleet_fleet.serving.authentication import Door, DoorSettings
-from lorafleet_fleet.serving.metrics import offer_metrics
+from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings
+from lorafleet_fleet.serving.metrics import add_metrics_route
 from lorafleet_server.api.adapters.holdings import Holdings
 from lorafleet_server.api.adapters.loader import EngineLoader
 from lorafleet_server.api.generation import Generator
@@ -68,7 +68,7 @@ class PodSettings:
     handover_seconds: float
     step_timeout_seconds: float
     adapter_disk_bytes: int | None
-    door: DoorSettings
+    auth: AuthSettings
     engine: EngineSettings
 
 
@@ -106,8 +106,8 @@ async def run(settings: PodSettings) -> None:
         metrics = PodMetrics(engine, holdings, settings.engine.max_num_seqs)
         generator = Generator(engine, loader, holdings, metrics)
         app = web.create_app("lorafleet pod", check_engine)
-        offer_metrics(app, metrics.registry, metrics.gauges)
-        app.add_middleware(Door, settings.door, token)
+        add_metrics_route(app, metrics.registry, metrics.gauges)
+        app.add_middleware(AuthMiddleware, settings.auth, token)
         app.include_router(openai_routes(generator, pod_name(), refused))
         app.include_router(token_routes(generator))
         app.include_router(load_routes(holdings, pipeline, token))

@@ -14,14 +14,16 @@ from safetensors.numpy import load_file, save_file
 from lorafleet_adapters import artifact
 from lorafleet_adapters.reading import config, fields, keys
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import archives, clouds, files, transport
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources import archives, files
+from lorafleet_adapters.sources.buckets import clients
+from lorafleet_adapters.sources.network import transport
+from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.sources.scratch import Scratch
 from lorafleet_adapters.validation import patterns
 from lorafleet_adapters.validation.validate import validate
 from support.fuzz import EXAMPLES, JSON, damaged, made_of
 from support.models import CONFIG, WEIGHTS
-from support.sources import ADAPTER, look, tar, written, zipped
+from support.sources import ADAPTER, get_revision, tar, written, zipped
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(60 + EXAMPLES)]
 fuzz = settings(max_examples=EXAMPLES)
@@ -144,6 +146,6 @@ def test_a_uri_and_its_secret(tmp_path, monkeypatch, uri, subfolder, secret):
         raise Refusal(Reason.SOURCE_UNAVAILABLE, "nothing is sent")
 
     monkeypatch.setattr(transport.Transport, "_send", no_request)
-    monkeypatch.setattr(clouds.Access, "client", no_client)
+    monkeypatch.setattr(clients.Access, "client", no_client)
     with pytest.raises(Refusal):
-        look(uri, subfolder=subfolder, secret=secret, root=tmp_path, guard=Guard())
+        get_revision(uri, subfolder=subfolder, secret=secret, root=tmp_path, guard=Guard())

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lorafleet_adapters.sources.dialling import _exempts
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.network.connect import _exempts
+from lorafleet_adapters.sources.network.guard import Guard
 
 OWN_MACHINE = [
     *("127.0.0.1", "127.9.9.9", "0.0.0.0", "::", "::1", "fe80::1%eth0", "169.254.169.254"),

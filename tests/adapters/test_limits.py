@@ -14,12 +14,13 @@ import torch
 
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.sources import archives, files, folder, oci
+from lorafleet_adapters.sources import archives, files, folder
 from lorafleet_adapters.sources.location import trusted_source
+from lorafleet_adapters.sources.oci import image
 from lorafleet_adapters.sources.scratch import Scratch
 from lorafleet_adapters.validation import patterns
 from lorafleet_adapters.validation.validate import validate
-from lorafleet_adapters.workers.pool import Workers
+from lorafleet_adapters.workers.pool import WorkerPool
 from support import models
 from support.control_plane import ROOT
 from support.models import CONFIG, WEIGHTS
@@ -53,7 +54,7 @@ def test_the_chart_and_the_docs_have_every_limit():
 def test_a_lowered_limit_refuses_by_its_name(name, adapters, described, monkeypatch):
     monkeypatch.setenv(limits.VARIABLE, f"{name}=2")
     with pytest.raises(Refusal, match=rf"TooLarge: .* more than 2 \w+ \(the limit {name}\)"):
-        folder.look(trusted_source(str(adapters["plain"])))
+        folder.get_revision(trusted_source(str(adapters["plain"])))
         validate(adapters["plain"], described)
 
 
@@ -74,13 +75,13 @@ def test_usual_patterns_are_not_taken_for_bombs():
 @pytest.mark.slow
 def test_what_jobs_leave_in_a_workers_cache_fails_no_later_one(tmp_path, monkeypatch):
     (tmp_path / "hoarder.py").write_text(
-        "from lorafleet_adapters.workers.pool import work\n"
+        "from lorafleet_adapters.workers.pool import serve_jobs\n"
         "cache = []\n"
-        "work(lambda: cache.append(bytes(40 << 20)) or len(cache), 256 << 20)"
+        "serve_jobs(lambda: cache.append(bytes(40 << 20)) or len(cache), 256 << 20)"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    workers = Workers("hoarder")
-    kept = [workers.ask(60) for _ in range(8)]
+    workers = WorkerPool("hoarder")
+    kept = [workers.run(60) for _ in range(8)]
     assert kept[:2] == [1, 2] and kept.count(1) > 1
 
 
@@ -151,7 +152,7 @@ def test_ten_times_the_size_costs_about_ten_times_as_much(kind, adapters, descri
             validate(place, described)
         else:
             for _ in range(10):
-                oci._overlaid(dict.fromkeys(names), dict.fromkeys(f".wh.{n}y" for n in names))
+                image._overlaid(dict.fromkeys(names), dict.fromkeys(f".wh.{n}y" for n in names))
         return time.thread_time() - begun
 
     assert cost(10_000) < 30 * max(cost(1000), 0.01)

@@ -12,7 +12,7 @@ from lorafleet_adapters import limits
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files, folder
-from lorafleet_adapters.sources.fetching import fetched, look
+from lorafleet_adapters.sources.fetching import fetched, get_revision
 from lorafleet_adapters.sources.location import Source, trusted_source
 from lorafleet_adapters.sources.revisions import changed_files
 from lorafleet_adapters.storage.store import Store
@@ -51,7 +51,7 @@ def prepare(described, tmp_path):
 
 def reason_for(source):
     with pytest.raises(Refusal) as caught:
-        folder.look(source)
+        folder.get_revision(source)
     return caught.value.reason
 
 
@@ -176,11 +176,11 @@ def test_a_folders_revision_follows_its_adapters_files_only(tmp_path):
     source = trusted_source(str(written(tmp_path, ADAPTER)))
     served = download(source.uri, trusted=True)[1]
     written(tmp_path, {"optimizer.pt": b"state"})
-    assert asyncio.run(look(source)) == served
+    assert asyncio.run(get_revision(source)) == served
     written(tmp_path, {CONFIG: b'{"r": 16}'})
-    assert changed_files(served, folder.look(source)) == {CONFIG}
+    assert changed_files(served, folder.get_revision(source)) == {CONFIG}
     written(tmp_path, {WEIGHTS: b"longer than the first"})
-    assert changed_files(served, folder.look(source)) == {CONFIG, WEIGHTS}
+    assert changed_files(served, folder.get_revision(source)) == {CONFIG, WEIGHTS}
 
 
 def test_a_folder_that_changes_while_it_is_read_is_tried_again(

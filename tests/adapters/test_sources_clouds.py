@@ -11,11 +11,11 @@ from obstore.store import S3Store
 
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.sources.cloud_faults import explained
-from lorafleet_adapters.sources.clouds import Access, Place
+from lorafleet_adapters.sources.buckets.clients import Access, Place
+from lorafleet_adapters.sources.buckets.errors import explained
+from lorafleet_adapters.sources.credentials import Keys, Settings, endpoint_in
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.sources.keys import Keys, Settings, endpoint_in
+from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.sources.revisions import changed_files
 from support.sites import MODIFIED, Site
 from support.sources import (
@@ -25,7 +25,7 @@ from support.sources import (
     WEIGHTS,
     download,
     fetch,
-    look,
+    get_revision,
     refusal,
     within,
 )
@@ -73,9 +73,9 @@ def test_a_public_bucket_is_listed_by_pages_and_asks_for_no_identity(site, schem
     assert found == ADAPTER and site.files_read() == list(ADAPTER)
     assert all(request.path.startswith("/ml1") for request in site.requests)
     site.put("/ml1/run/checkpoint-9", {"optimizer.pt": b"later"})
-    assert look(f"{scheme}://ml1", subfolder="run/checkpoint-9") == served
+    assert get_revision(f"{scheme}://ml1", subfolder="run/checkpoint-9") == served
     site.put("/ml1/run/checkpoint-9", {CONFIG: b'{"r": 8}'})
-    assert changed_files(served, look(f"{scheme}://ml1/run")) == {CONFIG}
+    assert changed_files(served, get_revision(f"{scheme}://ml1/run")) == {CONFIG}
 
 
 @pytest.mark.parametrize("name", [CONFIG, WEIGHTS])

@@ -6,8 +6,9 @@ import huggingface_hub
 import pytest
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.sources import rate_limit, transport
+from lorafleet_adapters.sources.hub import rate_limit
 from lorafleet_adapters.sources.location import trusted_source
+from lorafleet_adapters.sources.network import transport
 from lorafleet_adapters.sources.revisions import changed_files
 from support.hub import Hub
 from support.sources import (
@@ -16,7 +17,7 @@ from support.sources import (
     WEIGHTS,
     download,
     fetch,
-    look,
+    get_revision,
     refusal,
     within,
     written,
@@ -37,7 +38,7 @@ def hub(site, monkeypatch, tmp_path):
 
 def test_a_look_follows_the_branch_and_a_pin_goes_back(hub, tmp_path):
     second = hub.publish("acme/sql", written(tmp_path / "repo", {"README.md": b"card"}))
-    assert look(URI, revision="main") == second and not hub.downloads
+    assert get_revision(URI, revision="main") == second and not hub.downloads
     assert changed_files(hub.first, second) is None
     assert fetch(URI, revision="main", pinned=hub.first) == (ADAPTER, hub.first)
 
@@ -80,18 +81,18 @@ def test_an_endpoint_that_is_no_hub_is_named(hub, body):
 
 def test_a_poll_is_one_head_of_a_file_and_no_call_of_the_api(hub, tmp_path):
     nested = hub.publish("acme/run", written(tmp_path / "run", within("checkpoint-9", ADAPTER)))
-    assert (look(URI), look("hf://acme/run")) == (hub.first, nested)
+    assert (get_revision(URI), get_revision("hf://acme/run")) == (hub.first, nested)
     moved = 307, {"Location": "/api/resolve-cache/x", "X-Repo-Commit": hub.first}, b""
     renamed = 307, {"Location": "/acme/sql/resolve/main/adapter_config.json"}, b""
     hub.intercept = lambda request: renamed if "/old/" in request.path else moved
-    assert look("hf://acme/old") == hub.first
+    assert get_revision("hf://acme/old") == hub.first
     assert [(r.method, "/resolve/" in r.path) for r in hub.requests] == [("HEAD", True)] * 4
     hub.intercept = lambda request: request.method == "HEAD" and (404, {}, b"")
-    assert look("hf://acme/run") == nested
+    assert get_revision("hf://acme/run") == nested
     hub.intercept = lambda _: None
     for uri, words in ((f"{URI}@typo", "no branch"), ("hf://acme/typo", "no repository")):
         with pytest.raises(Refusal, match=f"SourceNotFound: .*{words}"):
-            look(uri)
+            get_revision(uri)
 
 
 @pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=290'}, {"Retry-After": "290"}])
@@ -103,12 +104,12 @@ def test_one_429_stops_all_calls_with_that_token_for_as_long_as_it_says(
     for uri in (URI, URI, "hf://acme/other"):
         assert re.match(r"SourceUnavailable: .*HTTP 429.* 2\d\d s", refusal(uri))
         with pytest.raises(Refusal, match="HTTP 429"):
-            look(uri)
+            get_revision(uri)
     assert len(hub.requests) == 1
-    assert look(URI, secret={"HF_TOKEN": "other"}) == hub.first
+    assert get_revision(URI, secret={"HF_TOKEN": "other"}) == hub.first
     with Hub() as mirror:
         mirror.publish("acme/sql", tmp_path / "repo")
-        assert look(URI, secret={"HF_ENDPOINT": mirror.url}) == hub.first
+        assert get_revision(URI, secret={"HF_ENDPOINT": mirror.url}) == hub.first
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 290)
     monkeypatch.setattr(rate_limit, "time", later)
     assert fetch(URI)[0] == ADAPTER

@@ -10,11 +10,11 @@ import httpx
 import pytest
 
 from lorafleet_adapters import limits
-from lorafleet_adapters.sources import transport
+from lorafleet_adapters.sources.credentials import basic
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.gate import Gate
-from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.sources.keys import basic
+from lorafleet_adapters.sources.network import transport
+from lorafleet_adapters.sources.network.guard import Guard
+from lorafleet_adapters.sources.network.proxy import Gate
 from support.hub import Hub
 from support.processes import eventually, free_port
 from support.registry import push_files

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
+from lorafleet_adapters.sources.credentials import basic
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.keys import basic
 from support.registry import add, push, push_files, titled
 from support.sites import Site
 from support.sources import (

@@ -11,8 +11,8 @@ import pytest
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.guard import Guard
 from lorafleet_adapters.sources.location import Source, trusted_source
+from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.sources.revisions import changed_files
 from lorafleet_adapters.storage.bucket import Bucket
 from lorafleet_adapters.storage.store import Store, file_name
@@ -25,7 +25,7 @@ from support.sources import (
     UNNEEDED,
     WEIGHTS,
     fetch,
-    look,
+    get_revision,
     refusal,
     tar,
     within,
@@ -85,7 +85,7 @@ def test_a_prefix_is_followed_through_an_upload(s3, tmp_path):
     found, served = fetch(uri, secret=s3.secret, guard=Guard.parse(["127.0.0.1"]))
     assert found == ADAPTER
     s3.client.put(f"{prefix}/{CONFIG}", b'{"r": 8}')
-    assert changed_files(served, look(uri, defaults=s3.secret)) == {CONFIG}
+    assert changed_files(served, get_revision(uri, defaults=s3.secret)) == {CONFIG}
     s3.client.put(f"{prefix}/{WEIGHTS}", weights := os.urandom(6 << 20))  # in several parts
     found, seen = fetch(uri, secret=s3.secret)
     assert found[WEIGHTS] == weights and changed_files(served, seen) == {CONFIG, WEIGHTS}

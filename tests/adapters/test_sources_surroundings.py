@@ -8,7 +8,7 @@ from lorafleet_adapters.sources import folder
 from lorafleet_adapters.sources.files import CONFIG
 from support.hub import Hub
 from support.registry import push_files
-from support.sources import WEIGHTS, fetch, look, refusal, tar, within, written
+from support.sources import WEIGHTS, fetch, get_revision, refusal, tar, within, written
 
 pytest_plugins = ["support.no_cloud"]
 BARE = {CONFIG: b"{}", WEIGHTS: b"weights"}
@@ -59,7 +59,7 @@ def test_a_tokenizer_a_folder_away_is_found_and_is_part_of_the_revision(publish)
         assert found == BARE | extra, layout
         if layout == "mlflow":
             publish(within(layout, files | {"components/tokenizer/tokenizer.json": b"newer"}))
-            assert look(uri, **fields) != revision
+            assert get_revision(uri, **fields) != revision
 
 
 def test_a_gguf_adapter_is_named(publish):

@@ -10,10 +10,11 @@ import zipfile
 import pytest
 
 from lorafleet_adapters import limits
-from lorafleet_adapters.sources import fetching, transport
+from lorafleet_adapters.sources import fetching
+from lorafleet_adapters.sources.credentials import basic
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.keys import basic
-from lorafleet_adapters.sources.location import Source, shown
+from lorafleet_adapters.sources.location import Source, redacted
+from lorafleet_adapters.sources.network import transport
 from lorafleet_adapters.sources.revisions import changed_files
 from lorafleet_adapters.sources.scratch import Scratch
 from support.sites import MODIFIED, Site
@@ -25,7 +26,7 @@ from support.sources import (
     WEIGHTS,
     download,
     fetch,
-    look,
+    get_revision,
     refusal,
     tar,
     within,
@@ -62,9 +63,9 @@ def test_a_folders_revision_tells_new_weights_from_an_upload_under_way(site, val
     _, served = fetch(uri := f"{site.url}/sql")
     assert not changed_files(served, served)
     site.put("/sql", {CONFIG: b'{"r": 8}'})
-    assert changed_files(served, look(uri)) == {CONFIG}
+    assert changed_files(served, get_revision(uri)) == {CONFIG}
     site.put("/sql", {WEIGHTS: b"other weights"})
-    assert changed_files(served, look(uri)) == {CONFIG, WEIGHTS}
+    assert changed_files(served, get_revision(uri)) == {CONFIG, WEIGHTS}
 
 
 def test_a_date_of_this_very_second_is_not_trusted(site, pauses):
@@ -74,9 +75,9 @@ def test_a_date_of_this_very_second_is_not_trusted(site, pauses):
 
     site.validators, site.intercept = False, dated
     site.files["/sql.tar"] = tar(ADAPTER)
-    first = look(f"{site.url}/sql.tar")
+    first = get_revision(f"{site.url}/sql.tar")
     site.files["/sql.tar"] = tar(ADAPTER | {WEIGHTS: b"other weights"})
-    assert look(f"{site.url}/sql.tar") != first and pauses == [1, 1]
+    assert get_revision(f"{site.url}/sql.tar") != first and pauses == [1, 1]
 
 
 @pytest.mark.parametrize("validators", [True, False])
@@ -178,7 +179,7 @@ def test_a_cancelled_fetch_hangs_up_and_leaves_no_files(site, tmp_path, monkeypa
             ended.set()
 
     async def run():
-        task = asyncio.create_task(fetching.look(Source(f"{site.url}/sql.zip")))
+        task = asyncio.create_task(fetching.get_revision(Source(f"{site.url}/sql.zip")))
         await asyncio.to_thread(begun.wait, 60)
         task.cancel()
         await asyncio.wait([task])
@@ -288,4 +289,4 @@ def test_a_damaged_or_oversized_archive_is_refused(site, monkeypatch, data, expe
     ],
 )
 def test_a_uri_is_shown_without_what_may_be_a_credential(uri, expected):
-    assert shown(uri) == expected
+    assert redacted(uri) == expected

@@ -5,9 +5,9 @@ import sys
 
 PROGRAM = """
 import os, sys
-from lorafleet_adapters.workers.threads import lasting_pool
+from lorafleet_adapters.workers.threads import fork_safe_executor
 
-pool = lasting_pool(1, "test")
+pool = fork_safe_executor(1, "test")
 pool.submit(int).result()
 if not (child := os.fork()):
     sys.exit(pool.submit(int, "7").result(30))

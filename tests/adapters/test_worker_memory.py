@@ -12,13 +12,13 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.workers import memory as worker_memory
 from lorafleet_adapters.workers import process as worker_process
 from lorafleet_adapters.workers import validators
-from lorafleet_adapters.workers.pool import Lost, Workers
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
 from lorafleet_server.engine.cache.budget import spare_host_bytes
 
 MIB = 1 << 20
 GROWING = """
 import json, os, sys, time
-from lorafleet_adapters.workers.pool import work
+from lorafleet_adapters.workers.pool import serve_jobs
 
 kept = []
 
@@ -31,7 +31,7 @@ if sys.argv[1:]:
     for line in sys.stdin:
         print(json.dumps(do(**json.loads(line))), flush=True)
 else:
-    work(do, 2 << 30, kept_bytes=20 << 20)
+    serve_jobs(do, 2 << 30, kept_bytes=20 << 20)
 """
 
 
@@ -39,7 +39,7 @@ else:
 def workers(tmp_path, monkeypatch):
     (tmp_path / "growing.py").write_text(GROWING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    return Workers("growing")
+    return WorkerPool("growing")
 
 
 @pytest.fixture
@@ -61,11 +61,11 @@ def container(monkeypatch):
 
 def test_a_job_that_would_pass_the_containers_limit_is_lost_alone(workers, container):
     with ThreadPoolExecutor(2) as pool:
-        large, small = (pool.submit(workers.ask, 30, size) for size in (1000, 1))
-        with pytest.raises(Lost):
+        large, small = (pool.submit(workers.run, 30, size) for size in (1000, 1))
+        with pytest.raises(WorkerLost):
             large.result()
         assert small.result()
-    assert 100 * MIB < container.peak < 500 * MIB and workers.ask(30, 1)
+    assert 100 * MIB < container.peak < 500 * MIB and workers.run(30, 1)
 
 
 def test_an_adapter_that_would_pass_the_containers_limit_is_refused(
@@ -86,14 +86,14 @@ def test_an_adapter_that_would_pass_the_containers_limit_is_refused(
 
 
 def test_a_worker_that_a_job_leaves_larger_is_replaced(workers):
-    first, same = workers.ask(30, 1)["pid"], workers.ask(30, 30, True)["pid"]
-    assert first == same != workers.ask(30, 1)["pid"] and not psutil.pid_exists(first)
+    first, same = workers.run(30, 1)["pid"], workers.run(30, 30, True)["pid"]
+    assert first == same != workers.run(30, 1)["pid"] and not psutil.pid_exists(first)
 
 
 def test_a_worker_gets_no_credentials_from_the_environment(workers, monkeypatch):
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "LORAFLEET_API_KEY", "ANYTHING_ELSE"):
         monkeypatch.setenv(name, "private")
-    environment = workers.ask(30, 0)["environment"]
+    environment = workers.run(30, 0)["environment"]
     assert "private" not in environment.values() and environment["PATH"] == os.environ["PATH"]
 
 

@@ -4,7 +4,7 @@ import httpx
 from fastapi import APIRouter
 
 from lorafleet_adapters.storage.store import Store
-from lorafleet_fleet.admin.routes import offer_artifacts
+from lorafleet_fleet.admin.routes import add_artifacts_route
 
 
 def test_an_artifact_that_is_removed_once_it_has_been_asked_for_still_arrives_whole(tmp_path):
@@ -12,7 +12,7 @@ def test_an_artifact_that_is_removed_once_it_has_been_asked_for_still_arrives_wh
     with store.incoming() as path:
         path.write_bytes(data)
         digest = store.keep(path)
-    offer_artifacts(routes, store)
+    add_artifacts_route(routes, store)
 
     async def download():
         response = await routes.routes[0].endpoint(digest)

@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving import api_keys as keys
 from lorafleet_fleet.serving import web
-from lorafleet_fleet.serving.authentication import Door, DoorSettings, namespaces_of
+from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings, namespaces_of
 
 OLD, NEW, BOTH, SCRAPER = (f"hunter2-{name}-0123456789" for name in ("old", "new", "both", "prom"))
 ALL, OUT = None, 401
@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch, caplog):
     assert "hunter2" not in "".join(str(vars(record)) for record in caplog.get_records("call"))
 
 
-def door(folder, *namespaces, **settings):
+def auth(folder, *namespaces, **settings):
     """From a key to what it sees, or to the status that keeps it out."""
     app, token = web.create_app("test"), AdminToken(folder.parent / "token", "0.0.0.0")
     app.get("/metrics")(lambda: ALL)
@@ -37,7 +37,9 @@ def door(folder, *namespaces, **settings):
     def seen(request: Request):
         return (found := namespaces_of(request.scope)) and sorted(found)
 
-    app.add_middleware(Door, DoorSettings(**{"api_keys_dir": folder} | settings), token, namespaces)
+    app.add_middleware(
+        AuthMiddleware, AuthSettings(**{"api_keys_dir": folder} | settings), token, namespaces
+    )
     client = TestClient(app)
 
     def sees(key, path="/v1/models"):
@@ -49,14 +51,14 @@ def door(folder, *namespaces, **settings):
 
 @pytest.mark.parametrize("path", ["/v1/models", "/tokenize"])
 def test_a_key_sees_the_namespaces_whose_files_have_it(folder, path):
-    sees = door(folder, "a", "b", api_keys=["master"])
+    sees = auth(folder, "a", "b", api_keys=["master"])
     expected = {OLD: ["a"], BOTH: ["a", "b"], "master": ALL, "admin": ALL}
     expected |= dict.fromkeys([NEW, OLD[:-1], SCRAPER, ""], OUT)
     assert {key: sees(key, path) for key in expected} == expected
 
 
 def test_a_pod_takes_no_tenants_key_and_metrics_take_only_a_scrapers(folder):
-    pod, router = door(folder), door(folder, "a")
+    pod, router = auth(folder), auth(folder, "a")
     assert [pod(key) for key in (OLD, SCRAPER, "", "admin")] == [OUT, OUT, OUT, ALL]
     for sees in (pod, router):
         assert [sees(k, "/metrics") for k in (OLD, "", SCRAPER, "admin")] == [OUT, OUT, ALL, ALL]
@@ -64,13 +66,13 @@ def test_a_pod_takes_no_tenants_key_and_metrics_take_only_a_scrapers(folder):
 
 
 def test_an_api_key_alone_guards_only_v1(folder):
-    sees = door(folder, "a", api_keys=["master"], api_keys_dir=None)
+    sees = auth(folder, "a", api_keys=["master"], api_keys_dir=None)
     assert [sees(key) for key in ("master", OLD, "")] == [ALL, OUT, OUT]
     assert sees("", "/tokenize") is sees("", "/metrics") is ALL
 
 
 def test_keys_are_rotated_and_revoked_with_no_restart(folder):
-    sees = door(folder, "a", "b", "c")
+    sees = auth(folder, "a", "b", "c")
     assert (sees(OLD), sees(NEW)) == (["a"], OUT)
     (folder / "a").write_text(NEW)
     assert (sees(OLD), sees(NEW), sees(BOTH)) == (OUT, ["a"], ["b"])
@@ -84,10 +86,10 @@ def test_keys_are_rotated_and_revoked_with_no_restart(folder):
 
 @pytest.mark.parametrize("text", ["", "\n", " \r\n\t", "\ufeff", "# revoked", "none", f"# {OLD}"])
 def test_an_entry_with_no_key_left_revokes_at_old_and_new_routers_alike(folder, text):
-    running = door(folder, "a", "b")
+    running = auth(folder, "a", "b")
     assert running(OLD) == ["a"]
     (folder / "a").write_text(text)
-    for sees in (running, door(folder, "a", "b")):
+    for sees in (running, auth(folder, "a", "b")):
         assert (sees(OLD), sees(BOTH), sees("")) == (OUT, ["b"], OUT)
 
 
@@ -95,19 +97,19 @@ def test_an_entry_with_no_key_left_revokes_at_old_and_new_routers_alike(folder, 
     ("line", "words"), [("hunter2", "line 2 has fewer"), (f"{OLD} # CI", "line 2 is not")]
 )
 def test_a_line_with_a_mistake_is_logged_once_and_is_no_key(folder, caplog, line, words):
-    running = door(folder, "a", "b")
+    running = auth(folder, "a", "b")
     assert running(OLD) == ["a"]
     (folder / "a").write_text(f"{NEW}\n{line}")
     expected = {NEW: ["a"], OLD: OUT, "hunter2": OUT}
     assert {key: running(key) for key in expected} == expected
     assert caplog.text.count(words) == 1
-    started = door(folder, "a", "b")
+    started = auth(folder, "a", "b")
     assert {key: started(key) for key in expected} == expected
 
 
 def test_a_file_for_no_tenant_lets_nobody_in_and_is_logged_once(folder, caplog):
     (folder / "..data").mkdir()
-    sees = door(folder, "b")
+    sees = auth(folder, "b")
     assert (sees(OLD), sees(BOTH)) == (OUT, ["b"])
     (warning,) = (record for record in caplog.records if record.levelname == "WARNING")
     assert f"{folder}/a is not used" in warning.getMessage()

@@ -89,7 +89,7 @@ def test_a_non_breaking_space_is_text_where_text_is_meant_and_hides_no_other_mis
         parse(text.replace("uri", "url").encode(), "")
     (quoted,) = parse(SQL.replace("./sql", f'"./sql{NBSP}"').encode(), "").manifests
     with pytest.raises(Refusal, match="is a non-breaking space"):
-        folder.look(Source(quoted.spec.source.uri, root=tmp_path))
+        folder.get_revision(Source(quoted.spec.source.uri, root=tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from support.control_plane import ROOT
 
 
 def test_help_the_router_and_the_operator_import_no_torch():
-    modules = "lorafleet.cli, lorafleet.check, lorafleet.local, lorafleet_router.app"
+    modules = (
+        "lorafleet.cli, lorafleet.adapter_tools.check, lorafleet.local.app, lorafleet_router.app"
+    )
     modules += ", lorafleet_operator.kube.handlers"
     code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
@@ -66,7 +68,7 @@ def test_the_version_is_the_projects():
 )
 def test_up_passes_the_options_of_serve_to_its_pods(line, name, passed):
     with (
-        mock.patch("lorafleet.local.up") as local,
+        mock.patch("lorafleet.local.app.up") as local,
         mock.patch.object(up, "run", lambda start, _: asyncio.run(start())),
     ):
         assert CliRunner().invoke(cli.app, ["up", "--model", "m", *line.split()]).exit_code == 0

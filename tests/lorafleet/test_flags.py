@@ -60,7 +60,7 @@ def test_flags_take_dashes_or_underscores_and_vllms_values(settings, dash):
     )
     assert (found.model, found.served_model_names) == ("org/a_b", ["a_b", "c-d"])
     assert found.lora_modules == {"x_y": "org/a_b/", "z": "./b=c"}
-    assert found.door.api_keys == ["k_1", "k_2"]
+    assert found.auth.api_keys == ["k_1", "k_2"]
 
 
 def test_steps_are_eager_only_when_that_is_asked(settings):

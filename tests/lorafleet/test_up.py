@@ -16,8 +16,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lorafleet.announce import announced
 from lorafleet.commands.options import DEFAULT_MODEL
+from lorafleet.local.instances import registered
 from support import models
 from support.control_plane import CHART, ROOT, TOOLS, manifest
 from support.processes import LORAFLEET, Process, Server, eventually, free_port
@@ -204,7 +204,7 @@ def test_kill_9_leaves_no_process_and_the_next_run_clears_its_files(base, tmp_pa
             for process in filter(is_alive, family):
                 process.kill()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with announced("http://one") as one, announced("http://two") as two:
+    with registered("http://one") as one, registered("http://two") as two:
         assert set(tmp_path.glob("lorafleet-up-*")) == {one.parent, two.parent}
 
 

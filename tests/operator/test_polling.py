@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
-from lorafleet_adapters.sources.fetching import look
+from lorafleet_adapters.sources.fetching import get_revision
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.sources.revisions import of_files
 from lorafleet_operator.resolve.polling import Poll
@@ -35,7 +35,7 @@ def test_the_first_revision_is_taken_at_once_unless_an_upload_was_seen_under_way
 
 def test_a_new_config_beside_the_old_weights_waits_for_new_ones_or_for_an_hour(adapters, tmp_path):
     def revision():
-        return asyncio.run(look(trusted_source(str(folder))))
+        return asyncio.run(get_revision(trusted_source(str(folder))))
 
     folder = shutil.copytree(adapters["plain"], tmp_path / "moving")
     poll = Poll(1, served := revision())

@@ -1,6 +1,6 @@
 import tracemalloc
 
-from lorafleet_router.choice import Prefixes
+from lorafleet_router.policy import Prefixes
 from support.fleets import pod
 
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from lorafleet_fleet.admin import client as admin
 from lorafleet_fleet.resource import SourceSpec
 from lorafleet_router import proxy
-from lorafleet_router.choice import Candidate, choose
+from lorafleet_router.policy import Candidate, choose
 from support.fleets import canary_status, pod
 from support.scripted import ASK, ScriptedPod, begin_stream, fine, router, run
 

@@ -30,7 +30,7 @@ def tenants(tmp_path, monkeypatch):
     fields = {"observed_generation": 1, "last_transition_time": "time-0", "message": "its own"}
     fault = Condition(type="Ready", status="False", reason="InvalidAdapter", **fields)
 
-    def route(cluster, listener, token_file, door):
+    def route(cluster, listener, token_file, auth):
         listed = {"a": Tenant(quota=Quota(concurrent_requests=1)), "b": Tenant()}
         cluster.tenancy = Tenancy("", listed)
         for name in listed:
@@ -40,7 +40,7 @@ def tenants(tmp_path, monkeypatch):
                 owned(name, "broken", Status(conditions=[fault])),
             ):
                 cluster.adapters[one.uid] = one
-        return app.route(cluster, listener, token_file, replace(door, api_keys_dir=keys))
+        return app.route(cluster, listener, token_file, replace(auth, api_keys_dir=keys))
 
     monkeypatch.setattr(scripted, "route", route)
 

@@ -6,7 +6,7 @@ import re
 import huggingface_hub
 import pytest
 
-from lorafleet_adapters.sources import transport
+from lorafleet_adapters.sources.network import transport
 from support.sites import Certificate, Proxy, Site
 
 _ENDPOINTS = (

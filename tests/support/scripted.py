@@ -12,7 +12,7 @@ from aiohttp import web as aioweb
 from lorafleet_fleet.admin.messages import Activity, Usage
 from lorafleet_fleet.cluster.folder import FolderCluster
 from lorafleet_fleet.serving import lifecycle
-from lorafleet_fleet.serving.authentication import DoorSettings
+from lorafleet_fleet.serving.authentication import AuthSettings
 from lorafleet_router.app import route
 from support.fleets import adapter, inventory, pod, serving
 
@@ -78,7 +78,7 @@ async def router(folder, *pods, canary=None, api_keys=()):
             cluster.pods[number] = replace(pod(number, url=scripted.url), **scripted.member)
         listener = lifecycle.bind("127.0.0.1", 0)
         listener.listen()
-        task = asyncio.create_task(route(cluster, listener, None, DoorSettings(api_keys=api_keys)))
+        task = asyncio.create_task(route(cluster, listener, None, AuthSettings(api_keys=api_keys)))
         stack.push_async_callback(asyncio.wait, [task])
         stack.callback(task.cancel)
         async with httpx.AsyncClient(base_url=lifecycle.url_of(*listener.getsockname())) as client:

@@ -23,7 +23,7 @@ HIDDEN = "hunter2"  # in every credential, so that a leak is found
 def fetch(uri, **fields):
     """The files by name, and the revision, which a look must agree with."""
     found, revision = download(uri, **fields)
-    assert look(uri, **fields) == revision and len(revision) < 100
+    assert get_revision(uri, **fields) == revision and len(revision) < 100
     return found, revision
 
 
@@ -37,8 +37,8 @@ def download(uri, **fields):
     return asyncio.run(run())
 
 
-def look(uri, **fields):
-    return asyncio.run(fetching.look(Source(uri, **fields)))
+def get_revision(uri, **fields):
+    return asyncio.run(fetching.get_revision(Source(uri, **fields)))
 
 
 def refusal(uri, **fields):

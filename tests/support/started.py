@@ -8,8 +8,9 @@ from unittest import mock
 import httpx
 from typer.testing import CliRunner
 
-from lorafleet import cli, local
+from lorafleet import cli
 from lorafleet.commands import serve, up
+from lorafleet.local import app as local
 from lorafleet_fleet.serving import lifecycle
 from lorafleet_operator import metrics
 from lorafleet_server.sidecar import app as sidecar

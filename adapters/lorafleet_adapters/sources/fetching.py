@@ -9,8 +9,11 @@ from typing import Protocol
 
 from lorafleet_adapters import invisible, limits
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import files, folder, hub, objects, oci, web
-from lorafleet_adapters.sources.location import Fetched, Source, shown
+from lorafleet_adapters.sources import files, folder, web
+from lorafleet_adapters.sources.buckets import objects
+from lorafleet_adapters.sources.hub import repository
+from lorafleet_adapters.sources.location import Fetched, Source, redacted
+from lorafleet_adapters.sources.oci import image
 from lorafleet_adapters.sources.scratch import Scratch, stalled
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.workers.threads import in_own_thread
@@ -19,18 +22,18 @@ from lorafleet_adapters.workers.threads import in_own_thread
 class _Remote(Protocol):
     """Both give the revision. `fetch` leaves the adapter's files in the scratch folder."""
 
-    def look(self, source: Source, scratch: Scratch) -> str: ...
+    def get_revision(self, source: Source, scratch: Scratch) -> str: ...
     def fetch(self, source: Source, scratch: Scratch) -> str: ...
 
 
 _REMOTES: dict[str, _Remote] = {
-    "hf": hub,
+    "hf": repository,
     "s3": objects,
     "gs": objects,
     "az": objects,
     "https": web,
     "http": web,
-    "oci": oci,
+    "oci": image,
 }
 
 
@@ -49,21 +52,21 @@ async def fetched(source: Source) -> AsyncIterator[Fetched]:
             yield Fetched(scratch.folder, revision)
 
 
-async def look(source: Source) -> str:
+async def get_revision(source: Source) -> str:
     """The revision that a fetch would give now."""
     with _explained(source):
         remote = _remote_of(source)
         if remote is None:
             return await _look_at_volume(source)
         with _scratch() as scratch:
-            return await _run(remote.look, source, scratch)
+            return await _run(remote.get_revision, source, scratch)
 
 
 def _remote_of(source: Source) -> _Remote | None:
     """None for a folder."""
     scheme = source.uri.partition("://")[0] if "://" in source.uri else "such"
     if source.revision and scheme != "hf":
-        message = f"{shown(source.uri)} has no revisions: only an hf:// source has. Remove it."
+        message = f"{redacted(source.uri)} has no revisions: only an hf:// source has. Remove it."
         raise Refusal(Reason.SOURCE_NOT_FOUND, message)
     if source.uri.startswith(("file://", "./")):
         return None
@@ -96,7 +99,7 @@ async def _run(step: Callable[[Source, Scratch], str], source: Source, scratch: 
     try:
         while not work.done():
             if (seconds := scratch.seconds_left()) <= 0:
-                raise stalled(shown(source.uri))
+                raise stalled(redacted(source.uri))
             await asyncio.wait([work], timeout=seconds)
         return work.result()
     finally:
@@ -106,7 +109,7 @@ async def _run(step: Callable[[Source, Scratch], str], source: Source, scratch: 
 async def _look_at_volume(source: Source) -> str:
     try:
         async with asyncio.timeout(limits.current().stall_seconds):
-            return await in_own_thread(lambda: folder.look(source))
+            return await in_own_thread(lambda: folder.get_revision(source))
     except TimeoutError:
         message = f"the volume with {source.uri} does not answer. Check its mount."
         raise Refusal(Reason.SOURCE_UNAVAILABLE, message) from None
@@ -120,7 +123,7 @@ def _explained(source: Source) -> Iterator[None]:
     except Refusal as refusal:
         if refusal.reason not in (Reason.SOURCE_NOT_FOUND, Reason.UNSUPPORTED_FEATURE):
             raise
-        address = f"{shown(source.uri)}/{source.subfolder or ''}".rstrip("/")
+        address = f"{redacted(source.uri)}/{source.subfolder or ''}".rstrip("/")
         if address.lower().endswith(".gguf"):
             raise files.gguf(address) from None
         if "non-breaking" in refusal.message:

@@ -34,12 +34,12 @@ def fetch(source: Source, scratch: Scratch) -> str:
     return revision
 
 
-def look(source: Source) -> str:
+def get_revision(source: Source) -> str:
     return _Folder(source).survey()[1]
 
 
 def confirm(source: Source, revision: str) -> None:
-    revisions.confirm(revision, lambda: look(source), source.uri)
+    revisions.confirm(revision, lambda: get_revision(source), source.uri)
 
 
 class _Folder:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.network.guard import Guard
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Fetched:
     confirm: Callable[[], None] = lambda: None
 
 
-def shown(uri: str) -> str:
+def redacted(uri: str) -> str:
     """The URI without userinfo, query or fragment, any of which may be a credential."""
     scheme, separator, rest = uri.partition("://")
     if not separator or scheme == "file":

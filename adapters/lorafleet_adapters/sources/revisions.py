@@ -46,10 +46,10 @@ def changed_files(first: str, second: str) -> set[str] | None:
     return changed | ({CONFIG} if one[2] != other[2] else set())
 
 
-def confirm(revision: str, look: Callable[[], str], where: str) -> None:
+def confirm(revision: str, get_revision: Callable[[], str], where: str) -> None:
     """Refuses unless the source still has the revision that it had before its files were read."""
     try:
-        same = look() == revision
+        same = get_revision() == revision
     except Refusal as refusal:
         if refusal.retry:
             raise

@@ -11,9 +11,10 @@ from urllib.parse import quote, unquote, urlsplit
 import httpx
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import archives, files, revisions, transport
-from lorafleet_adapters.sources.keys import CA, Settings, basic
-from lorafleet_adapters.sources.location import Source, shown
+from lorafleet_adapters.sources import archives, files, revisions
+from lorafleet_adapters.sources.credentials import CA, Settings, basic
+from lorafleet_adapters.sources.location import Source, redacted
+from lorafleet_adapters.sources.network import transport
 from lorafleet_adapters.sources.scratch import Scratch
 
 _BEARER = ("HTTP_BEARER_TOKEN", "bearerToken")
@@ -23,7 +24,7 @@ _NO_SUCH_FILE = "lorafleet-no-such-file.json"
 _TEMPLATES = ("default.jinja", "rag.jinja", "tool_use.jinja")  # the names that transformers knows
 
 
-def look(source: Source, scratch: Scratch) -> str:
+def get_revision(source: Source, scratch: Scratch) -> str:
     with contextlib.closing(_Site(source, scratch)) as site:
         return site.revision(site.survey(), {})
 
@@ -60,7 +61,7 @@ class _File:
 
 class _Site:
     def __init__(self, source: Source, scratch: Scratch) -> None:
-        self.where = shown(source.uri)
+        self.where = redacted(source.uri)
         try:
             url = urlsplit(source.uri.strip())
         except ValueError:

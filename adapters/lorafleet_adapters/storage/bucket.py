@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from pathlib import Path
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.cloud_faults import explained
-from lorafleet_adapters.sources.clouds import Access, Client, Place
-from lorafleet_adapters.sources.keys import Settings
+from lorafleet_adapters.sources.buckets.clients import Access, Client, Place
+from lorafleet_adapters.sources.buckets.errors import explained
+from lorafleet_adapters.sources.credentials import Settings
 from lorafleet_adapters.storage.store import (
     OWNERS,
     RECORDS,

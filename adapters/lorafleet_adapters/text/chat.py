@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorafleet_adapters.refusal import printable
-from lorafleet_adapters.workers.pool import Lost, Workers, work
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -38,7 +38,7 @@ TRIAL_TOOLS = [{"type": "function", "function": _FUNCTION}]
 _MARK = "73051946"  # which stays as it is in a template that changes case or escapes
 _QUESTION = {"role": "user", "content": _MARK}
 
-_workers = Workers(__name__)
+_workers = WorkerPool(__name__)
 
 
 class TemplateFailure(Exception):
@@ -119,10 +119,10 @@ class ChatTemplate:
         options = {**self.special_tokens, "add_generation_prompt": True, **variables}
         chat = [self._shaped(message, as_parts) for message in messages]
         try:
-            prompt, problem = _workers.ask(RENDER_SECONDS, self.source, chat, options)
+            prompt, problem = _workers.run(RENDER_SECONDS, self.source, chat, options)
         except RecursionError:
             prompt, problem = None, "they are nested too deeply"
-        except Lost:
+        except WorkerLost:
             prompt, problem = None, f"it ran for more than {RENDER_SECONDS:g} seconds, or crashed"
         if prompt is None:
             raise TemplateFailure(problem)
@@ -154,4 +154,4 @@ if __name__ == "__main__":
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    work(functools.partial(_run, render_jinja_template), _MEMORY_BYTES)
+    serve_jobs(functools.partial(_run, render_jinja_template), _MEMORY_BYTES)

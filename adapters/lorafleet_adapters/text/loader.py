@@ -17,7 +17,7 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.text.behaviour import FLAGS, Behaviour, behaviour_of, digest_of
 from lorafleet_adapters.text.files import BUILT_IN, SETTINGS, TokenizerFiles
-from lorafleet_adapters.workers.pool import Lost, Workers, work
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
 
 SECONDS = 30.0  # of CPU time
 MOST_BYTES = 32 << 20  # of a whole tokenizer, as compact JSON
@@ -29,7 +29,7 @@ _REMEDY = "If the base's will do, remove the tokenizer's files from beside the a
 
 _Way = tuple[str, dict[str, Any]]  # a class of transformers, and settings beyond the files'
 
-_workers = Workers(__name__)
+_workers = WorkerPool(__name__)
 _remembered: OrderedDict[str, tuple["Loaded", int]] = OrderedDict()  # each with its size
 
 
@@ -62,8 +62,8 @@ def _ask(files: TokenizerFiles, base: BaseDescription) -> tuple[Loaded, int]:
         files.copy_to(folder)
         job = (str(folder), ways, base.tokenizer["behaviour"], set(base.added_tokens.values()))
         try:
-            reply = _workers.ask(SECONDS, *job)
-        except Lost:
+            reply = _workers.run(SECONDS, *job)
+        except WorkerLost:
             reply = {"too_large": True}
     if "too_large" in reply:
         raise Refusal(
@@ -168,4 +168,4 @@ if __name__ == "__main__":
     )
     import transformers
 
-    work(functools.partial(_run, transformers), _MEMORY_BYTES, _KEPT_BYTES)
+    serve_jobs(functools.partial(_run, transformers), _MEMORY_BYTES, _KEPT_BYTES)

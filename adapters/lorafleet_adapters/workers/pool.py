@@ -30,11 +30,11 @@ _STACK_BYTES = 1 << 20  # less than a thread of ours has
 Worker = subprocess.Popen[bytes]
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """The job ran out of time or memory, and its process has ended."""
 
 
-class Workers:
+class WorkerPool:
     """Each runs `module`, which calls `work`. They start when they are needed."""
 
     def __init__(self, module: str) -> None:
@@ -43,7 +43,7 @@ class Workers:
         atexit.register(self._dismiss)
         os.register_at_fork(after_in_child=self._forget)
 
-    def ask(self, seconds: float, *job: object) -> Any:
+    def run(self, seconds: float, *job: object) -> Any:
         """What the worker makes of it within that much CPU time. Any thread may ask."""
         data = pickle.dumps((seconds, job))
         with self._places:
@@ -57,7 +57,7 @@ class Workers:
                     _stop(worker)
                 crashed = worker.returncode <= 0 and -worker.returncode not in _FROM_OUTSIDE
                 if crashed or watched.alone:
-                    raise Lost
+                    raise WorkerLost
         # No verdict on the job, which a caller might remember.
         message = f"a worker was killed or could not start (status {worker.returncode})."
         raise Refusal(Reason.LOAD_FAILED, message, retry=True)
@@ -116,7 +116,7 @@ def _stop(worker: Worker) -> None:
         worker.kill()
 
 
-def work(do: Callable[..., Any], memory_bytes: int, kept_bytes: int | None = None) -> None:
+def serve_jobs(do: Callable[..., Any], memory_bytes: int, kept_bytes: int | None = None) -> None:
     """A worker's whole life. `do` takes a job's arguments, and gives what JSON can hold.
 
     The worker is replaced once its jobs have left it `kept_bytes` larger than it began.

@@ -25,7 +25,7 @@ async def in_own_thread(call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-def lasting_pool(size: int | None, name: str) -> ThreadPoolExecutor:
+def fork_safe_executor(size: int | None, name: str) -> ThreadPoolExecutor:
     """For a module's own use. A fork has none of its threads, and would wait for an idle one."""
     pool = ThreadPoolExecutor(size, name)
     os.register_at_fork(after_in_child=lambda: ThreadPoolExecutor.__init__(pool, size, name))

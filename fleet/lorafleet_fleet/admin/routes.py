@@ -26,7 +26,7 @@ def admin_router(token: AdminToken) -> APIRouter:
     return APIRouter(prefix="/admin", dependencies=[Depends(token.require)])
 
 
-def offer_artifacts(admin: APIRouter, store: Store) -> None:
+def add_artifacts_route(admin: APIRouter, store: Store) -> None:
     @admin.get("/artifacts/{digest}")
     async def artifact(digest: Digest) -> Response:
         try:
@@ -47,7 +47,7 @@ def _chunks(file: BinaryIO) -> Iterator[bytes]:
 Reporter = Callable[[str], Report]  # given the stamp of the report that the caller has, or ""
 
 
-def unseen(after: str, boot_id: str, entries: Tracked[Any]) -> list[str] | None:
+def changed_keys(after: str, boot_id: str, entries: Tracked[Any]) -> list[str] | None:
     """A report's `only`."""
     known = re.fullmatch(r"(.+)-([0-9]{1,18})", after)
     return entries.since(int(known[2])) if known and known[1] == boot_id else None
@@ -61,7 +61,7 @@ async def next_report(after: str, report: Reporter, changes: Changes) -> Report 
     return None if current.stamp == after else current
 
 
-def offer_report(admin: APIRouter, path: str, report: Reporter, changes: Changes) -> None:
+def add_report_route(admin: APIRouter, path: str, report: Reporter, changes: Changes) -> None:
     @admin.get(path)
     async def latest(after: str = "") -> Response:
         if (current := await next_report(after, report, changes)) is None:

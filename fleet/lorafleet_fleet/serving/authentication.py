@@ -27,7 +27,7 @@ _SEES = "lorafleet.namespaces"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DoorSettings:
+class AuthSettings:
     api_keys: Sequence[str] = ()  # for the routes under /v1, as in vLLM; none leaves them open
     api_keys_dir: Path | None = None  # closes all that can name an adapter, /metrics too
     access_log: bool = True
@@ -39,11 +39,11 @@ def namespaces_of(scope: Scope) -> frozenset[str] | None:
     return namespaces
 
 
-class Door:
+class AuthMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        settings: DoorSettings,
+        settings: AuthSettings,
         token: AdminToken,
         namespaces: Collection[str] = (),
     ) -> None:

@@ -19,7 +19,7 @@ _KEPT_SECONDS = 600
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-def offer_metrics(app: FastAPI, registry: prometheus.CollectorRegistry, now: Gauges) -> None:
+def add_metrics_route(app: FastAPI, registry: prometheus.CollectorRegistry, now: Gauges) -> None:
     """`now` gives the metrics that are read off the process's state, on the loop that owns it."""
     snapshot = _Snapshot()
     registry.register(snapshot)

@@ -39,7 +39,7 @@ class Record(BaseModel):
 
 
 def record_name(namespace: str, source: SourceSpec) -> str:
-    place = hashlib.sha256(json.dumps(source.shown().place).encode()).hexdigest()[:16]
+    place = hashlib.sha256(json.dumps(source.redacted().place).encode()).hexdigest()[:16]
     return f"{namespace}_{place}.zip"
 
 

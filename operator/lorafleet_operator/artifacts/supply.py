@@ -13,8 +13,8 @@ from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import READING, Pipeline, Prepared, Verdict, disk_faults
 from lorafleet_adapters.refusal import Reason, Refusal, printable
 from lorafleet_adapters.sources import fetching
-from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.sources.location import Source, shown
+from lorafleet_adapters.sources.location import Source, redacted
+from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.validation.stored import NeedsSource, Stored
 from lorafleet_adapters.workers.validators import on_behalf_of
 from lorafleet_fleet.admin.client import AdminClient
@@ -79,7 +79,7 @@ class Supply:
 
     async def look(self, adapter: LoraAdapter, spec: SourceSpec) -> str:
         async with self._seats[adapter.namespace, "look"]:
-            return await fetching.look(await self._source(adapter, spec, None))
+            return await fetching.get_revision(await self._source(adapter, spec, None))
 
     async def prepare(
         self,
@@ -196,7 +196,9 @@ class Supply:
         base: BaseDescription,
     ) -> Prepared:
         """At the recorded revision. Files that have only been touched give the same artifact."""
-        cause = Refusal(Reason.DIGEST_MISMATCH, f"{shown(past.source.uri)} now gives other files.")
+        cause = Refusal(
+            Reason.DIGEST_MISMATCH, f"{redacted(past.source.uri)} now gives other files."
+        )
         try:
             with metrics.fetching():
                 source = await self._source(adapter, as_asked(adapter, past.source), past.revision)
@@ -286,7 +288,7 @@ def _made(prepared: Prepared, source: SourceSpec, pool: Pool) -> Made:
     version = PastVersion(
         digest=prepared.digest,
         base_fingerprint=pool.base.fingerprint,
-        source=source.shown(),
+        source=source.redacted(),
         revision=str(prepared.revision),
         rank=summary.rank,
         size_bytes=prepared.size_bytes,

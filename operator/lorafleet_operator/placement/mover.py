@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.follow import Follower
 from lorafleet_fleet.admin.messages import Inventory, PinRequest, Route
+from lorafleet_fleet.admin.watcher import ReportWatcher
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 from lorafleet_operator.artifacts.supply import Supply
@@ -37,7 +37,7 @@ class Mover:
     def __init__(
         self,
         admin: AdminClient,
-        pods: Follower[Inventory],
+        pods: ReportWatcher[Inventory],
         supply: Supply,
         register: Register,
         agenda: Agenda,
@@ -288,5 +288,5 @@ class Mover:
             known = self._pods.reports.get(move.pod)
             self._pods.refresh(move.pod, await self._admin.unpin(move.pod.url, move.digest, known))
         except Refusal:
-            await self._pods.ask_again(move.pod)  # only the reply may have been lost
+            await self._pods.refetch(move.pod)  # only the reply may have been lost
             raise

@@ -38,7 +38,7 @@ def differ_in_request_alone(one: str, other: str) -> bool:
 def as_asked(adapter: LoraAdapter, source: SourceSpec) -> SourceSpec:
     """A status's source, with the password or signature that only the spec has."""
     sources = (adapter.spec.source, adapter.spec.canary and adapter.spec.canary.source)
-    return next((one for one in sources if one and one.shown() == source), source)
+    return next((one for one in sources if one and one.redacted() == source), source)
 
 
 def migrated(adapter: LoraAdapter) -> LoraAdapter:

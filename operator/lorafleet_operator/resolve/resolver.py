@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.location import shown
+from lorafleet_adapters.sources.location import redacted
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter, PastVersion, SourceSpec
 from lorafleet_operator.artifacts.supply import FilesLost, Made, Supply
@@ -172,13 +172,13 @@ class Resolver:
         asked_anew = any(inputs.differ_in_request_alone(v.asked, wish.asked) for v in known)
         if refusal.reason != Reason.SOURCE_NOT_FOUND or asked_anew:
             return None
-        place = wish.source.shown().place
+        place = wish.source.redacted().place
         history = wish.adapter.status.history
         return next((wish.version(past) for past in history if past.source.place == place), None)
 
     def _say_if_held_back(self, wish: Wish, version: Version) -> None:
-        adapter, where = wish.adapter, shown(wish.source.uri)
-        if version.source.place != wish.source.shown().place:
+        adapter, where = wish.adapter, redacted(wish.source.uri)
+        if version.source.place != wish.source.redacted().place:
             held = f"spec.digest holds a version from another source than {where}"
         else:
             key = ("lookout", wish.asked, self._supply.secrets.changes(adapter, wish.source))
@@ -237,7 +237,7 @@ class Resolver:
         def accept(made: Made) -> None:
             if poll and made.version.revision != revision:
                 poll.hurry()
-                message = f"{shown(wish.source.uri)} has changed again, and is left to settle."
+                message = f"{redacted(wish.source.uri)} has changed again, and is left to settle."
                 raise Refusal(Reason.SOURCE_UNAVAILABLE, message)
             if wish.digest not in (None, made.version.digest):
                 raise Refusal(

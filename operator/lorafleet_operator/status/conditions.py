@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lorafleet_adapters.refusal import Reason, Refusal, printable
-from lorafleet_adapters.sources.location import shown
+from lorafleet_adapters.sources.location import redacted
 from lorafleet_fleet.resource import (
     CHECKING,
     FETCHING,
@@ -159,7 +159,7 @@ def _holdup(
 ) -> _Holdup | None:
     """What keeps one version from having its replicas and passing its checks."""
     if target is None:
-        return _Holdup(FETCHING, f"fetching and validating {shown(source.uri)}")
+        return _Holdup(FETCHING, f"fetching and validating {redacted(source.uri)}")
     if isinstance(target, Refusal):
         return _Holdup(target.reason, target.message, not target.retry)
     holders = world.holders(target)

@@ -11,7 +11,7 @@ from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving import lifecycle, web
-from lorafleet_fleet.serving.authentication import Door, DoorSettings
+from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings
 from lorafleet_server.api.adapters.holdings import Holdings
 from lorafleet_server.api.routes.admin import admin_routes
 from lorafleet_server.api.serving import pod_name, serve_while
@@ -31,7 +31,7 @@ class SidecarSettings:
     admin_token_file: Path | None
     handover_seconds: float
     adapter_disk_bytes: int | None
-    door: DoorSettings
+    auth: AuthSettings
 
 
 async def run(settings: SidecarSettings) -> None:
@@ -60,7 +60,7 @@ async def run(settings: SidecarSettings) -> None:
         stack.callback(watching.cancel)
 
         app = web.create_app("lorafleet sidecar")
-        app.add_middleware(Door, settings.door, token)
+        app.add_middleware(AuthMiddleware, settings.auth, token)
         app.include_router(Forwarder(vllm, loader, holdings).routes(pod_name()))
         app.include_router(admin_routes(holdings, token))
 

@@ -4,7 +4,7 @@ import asyncio
 from array import array
 from dataclasses import replace
 
-from lorafleet_adapters.workers.threads import lasting_pool
+from lorafleet_adapters.workers.threads import fork_safe_executor
 from lorafleet_server.engine.request import InvalidRequest, Limits, Sampling
 from lorafleet_server.text import limits as sizes
 from lorafleet_server.text.choices import Choice
@@ -15,7 +15,7 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_TOKEN_IDS = 64, 256, 1024
 # Threads of their own, so that no plain request waits behind schemas that are slow to compile.
-_grammar_threads = lasting_pool(4, "grammar")
+_grammar_threads = fork_safe_executor(4, "grammar")
 
 
 async def prepare(

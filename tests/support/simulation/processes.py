@@ -30,9 +30,9 @@ from lorafleet_operator.kube.lease import Lease
 from lorafleet_operator.kube.secrets import Secrets
 from lorafleet_operator.reconcile import Reconciler
 from lorafleet_operator.work_queue import Agenda
-from lorafleet_router import ask
 from lorafleet_router.directory import Directory
 from lorafleet_router.proxy import Proxy
+from lorafleet_router.request import parse_request
 from lorafleet_server.api.adapters.holdings import Holdings
 from lorafleet_server.api.routes.admin import Reports
 from support.simulation.api import View
@@ -180,7 +180,7 @@ class Router(Process):
         """The weights that answered, or None."""
         body = json.dumps({"model": name, "user": user}).encode()
         try:
-            response = await self._proxy.forward(ask.read("/v1/completions", body, "base"))
+            response = await self._proxy.forward(parse_request("/v1/completions", body, "base"))
         except ApiError:
             return None
         return json.loads(response.body)["choices"][0]["text"]

@@ -6,7 +6,13 @@ from fastapi import APIRouter
 
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_fleet.admin.messages import Activity, Inventory, Pin, PinRequest
-from lorafleet_fleet.admin.routes import Digest, admin_router, offer_artifacts, offer_report, unseen
+from lorafleet_fleet.admin.routes import (
+    Digest,
+    add_artifacts_route,
+    add_report_route,
+    admin_router,
+    changed_keys,
+)
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.cluster.changes import Tracked
 from lorafleet_server.api.adapters.holdings import Holdings
@@ -24,7 +30,7 @@ class Reports:
 
     def inventory(self, after: str) -> Inventory:
         holdings, pins = self._holdings, self._holdings.pins
-        only = unseen(after, self._boot_id, pins)
+        only = changed_keys(after, self._boot_id, pins)
         return Inventory(
             boot_id=self._boot_id,
             version=holdings.changes.count,
@@ -42,7 +48,7 @@ class Reports:
             place = digest in cached, digest in usage.in_memory
             self._moved.put(digest, place if any(place) else None)
         self._cached, self._in_memory = cached, usage.in_memory
-        if (only := unseen(after, self._boot_id, self._moved)) is not None:
+        if (only := changed_keys(after, self._boot_id, self._moved)) is not None:
             cached, usage.in_memory = cached.intersection(only), usage.in_memory.intersection(only)
         return Activity(
             boot_id=self._boot_id,
@@ -56,9 +62,9 @@ class Reports:
 
 def admin_routes(holdings: Holdings, token: AdminToken) -> APIRouter:
     admin, reports = admin_router(token), Reports(holdings)
-    offer_report(admin, "/inventory", reports.inventory, holdings.copies)
-    offer_report(admin, "/activity", reports.activity, holdings.activity)
-    offer_artifacts(admin, holdings.store)
+    add_report_route(admin, "/inventory", reports.inventory, holdings.copies)
+    add_report_route(admin, "/activity", reports.activity, holdings.activity)
+    add_artifacts_route(admin, holdings.store)
 
     @admin.get("/base")
     async def description() -> BaseDescription:

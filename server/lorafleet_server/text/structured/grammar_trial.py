@@ -9,7 +9,7 @@ import functools
 from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from lorafleet_adapters.workers.pool import Lost, Workers, work
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
 from lorafleet_fleet.serving.request_limits import excess
 from lorafleet_server.text.structured import grammar_walk
 
@@ -18,7 +18,7 @@ _TOO_HARD = "it is nested too deeply, or takes too long to compile. Simplify it.
 _MEMORY_BYTES = 1 << 30
 _KEPT_BYTES = 64 << 20  # a worker that a grammar leaves this much larger is replaced
 
-_workers = Workers(__name__)
+_workers = WorkerPool(__name__)
 
 
 def check_size(text: str) -> None:
@@ -42,8 +42,8 @@ def as_lark(text: str) -> str:
 
 def _ask(task: str, text: str) -> str:
     try:
-        succeeded, result = _workers.ask(SECONDS, task, text)
-    except Lost:
+        succeeded, result = _workers.run(SECONDS, task, text)
+    except WorkerLost:
         raise ValueError(_TOO_HARD) from None
     if not succeeded:
         raise ValueError(result)
@@ -61,4 +61,4 @@ def _do(tokens: LLTokenizer, task: str, text: str) -> tuple[bool, str]:
 
 
 if __name__ == "__main__":
-    work(functools.partial(_do, grammar_walk.trial_tokens()), _MEMORY_BYTES, _KEPT_BYTES)
+    serve_jobs(functools.partial(_do, grammar_walk.trial_tokens()), _MEMORY_BYTES, _KEPT_BYTES)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.workers.threads import lasting_pool
+from lorafleet_adapters.workers.threads import fork_safe_executor
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text.job import Constraint
 from lorafleet_server.text.structured import grammar_trial, grammar_walk
@@ -30,8 +30,8 @@ _WHITESPACE = r"[ \n\r\t]{1,32}"
 _building = threading.Lock()  # so that requests that wait for one vocabulary share it
 # Threads of their own, so that no mask waits behind a long prompt or a schema being compiled, and
 # no cheap mask behind costly ones.
-_mask_threads = lasting_pool(None, "mask")
-_costly_mask_threads = lasting_pool(2, "costly-mask")
+_mask_threads = fork_safe_executor(None, "mask")
+_costly_mask_threads = fork_safe_executor(2, "costly-mask")
 _MASK_SECONDS, _BURST_SECONDS = 0.01, 0.25
 
 

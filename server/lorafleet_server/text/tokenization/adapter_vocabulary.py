@@ -18,7 +18,7 @@ from lorafleet_adapters.artifact import OwnTokenizer
 from lorafleet_adapters.refusal import invalid, printable
 from lorafleet_adapters.text.chat import Messages
 from lorafleet_adapters.text.loader import LONGEST_TOKEN
-from lorafleet_adapters.workers.pool import Lost, Workers, work
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text.tokenization.vocabulary import FastVocabulary
 
@@ -30,7 +30,7 @@ _LOADED_BYTES = 32 << 20  # of JSON in one worker, whose tokenizers take some te
 _TABLE_BYTES = 1 << 24
 _MOST_TOKENS_A_BYTE = 16  # NFKC makes 33 bytes of one character's 3
 
-_workers = Workers(__name__)
+_workers = WorkerPool(__name__)
 _loaded: dict[str, tuple[FastVocabulary, int]] = {}  # in a worker: by digest, with their sizes
 
 
@@ -73,10 +73,10 @@ class OwnVocabulary:
     def _ask(self, seconds: float, task: str, text: str) -> Any:
         """Megabytes are sent only if the worker at hand does not have this tokenizer."""
         try:
-            reply = _workers.ask(seconds, self._digest, None, task, text)
+            reply = _workers.run(seconds, self._digest, None, task, text)
             if reply is None:
-                reply = _workers.ask(seconds + LOAD_SECONDS, self._digest, self._data, task, text)
-        except Lost:
+                reply = _workers.run(seconds + LOAD_SECONDS, self._digest, self._data, task, text)
+        except WorkerLost:
             raise ValueError("it takes too much time or memory") from None
         result, problem = reply
         if problem:
@@ -141,4 +141,4 @@ def _spellings(vocabulary: FastVocabulary, first: bool) -> list[str]:
 
 if __name__ == "__main__":
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    work(_run, _MEMORY_BYTES)
+    serve_jobs(_run, _MEMORY_BYTES)

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.guard import Guard, is_name
-from lorafleet_adapters.sources.keys import basic
+from lorafleet_adapters.sources.credentials import basic
+from lorafleet_adapters.sources.network.guard import Guard, is_name
 
 _CONNECT_SECONDS = 5.0
 _PROXY_SECONDS = 30.0

@@ -15,11 +15,19 @@ from typing import Any
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import identity, transport
-from lorafleet_adapters.sources.gate import Gate
-from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.sources.keys import CA, Keys, Settings, endpoint_in, forbidden, word_in
-from lorafleet_adapters.sources.location import shown
+from lorafleet_adapters.sources.buckets import identity
+from lorafleet_adapters.sources.credentials import (
+    CA,
+    Keys,
+    Settings,
+    endpoint_in,
+    forbidden,
+    word_in,
+)
+from lorafleet_adapters.sources.location import redacted
+from lorafleet_adapters.sources.network import transport
+from lorafleet_adapters.sources.network.guard import Guard
+from lorafleet_adapters.sources.network.proxy import Gate
 
 Client = S3Store | GCSStore | AzureStore
 Config = dict[str, str]
@@ -63,7 +71,7 @@ class Place:
         names = [name for name in (parts[3] or "").split("/") if name] if parts else []
         if parts is None or {".", ".."} & set(names):
             raise ValueError(
-                f"{shown(uri)} is not s3://, gs:// or az:// and then bucket/prefix. "
+                f"{redacted(uri)} is not s3://, gs:// or az:// and then bucket/prefix. "
                 "Credentials and options go in a Secret."
             )
         return cls(parts[1], parts[2], "/".join(names))

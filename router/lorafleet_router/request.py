@@ -17,7 +17,7 @@ _PROMPT_FIELDS = ("cache_salt", "instructions", "input", "messages", "prompt")
 
 
 @dataclass(frozen=True)
-class Ask:
+class ClientRequest:
     path: str
     body: bytes
     model: str
@@ -27,7 +27,9 @@ class Ask:
     outgrows: int = 0  # the largest context that has been too small for it
 
 
-def read(path: str, body: bytes, first_base: str, namespaces: frozenset[str] | None = None) -> Ask:
+def parse_request(
+    path: str, body: bytes, first_base: str, namespaces: frozenset[str] | None = None
+) -> ClientRequest:
     generates = path.startswith("/v1/")
     try:
         fields = json.loads(body)
@@ -43,11 +45,11 @@ def read(path: str, body: bytes, first_base: str, namespaces: frozenset[str] | N
     if not isinstance(model, str):
         raise web.ApiError(400, "invalid_request", "model: a model's name is required", "model")
     if not generates:
-        return Ask(path, body, model, 100, (), namespaces)
+        return ClientRequest(path, body, model, 100, (), namespaces)
     prefixes = [0]
     for end in range(_CHUNK, min(len(prompt), _CHUNK * _CHUNKS) + 1, _CHUNK):
         prefixes.append(hash((prefixes[-1], prompt[end - _CHUNK : end])))
-    return Ask(path, body, model, _ticket(model, user), tuple(prefixes[1:]), namespaces)
+    return ClientRequest(path, body, model, _ticket(model, user), tuple(prefixes[1:]), namespaces)
 
 
 def _salted(fields: dict[str, Any], namespaces: frozenset[str]) -> bytes:

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from prometheus_client.core import Metric
 
-from lorafleet.announce import announced
-from lorafleet.arrivals import Arrivals
 from lorafleet.gather import gathered
-from lorafleet.supervisor import Supervisor
+from lorafleet.local.instances import registered
+from lorafleet.local.source_watcher import SourceWatcher
+from lorafleet.local.supervisor import Supervisor
 from lorafleet_fleet import logs
 from lorafleet_fleet.cluster.folder import FolderCluster
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.resource import PROGRESS
 from lorafleet_fleet.serving import lifecycle
-from lorafleet_fleet.serving.authentication import DoorSettings
+from lorafleet_fleet.serving.authentication import AuthSettings
 from lorafleet_operator.app import OperatorSettings, operate
 from lorafleet_router.app import route
 
@@ -35,7 +35,7 @@ async def up(
     host: str,
     port: int,
     replicas: int,
-    door: DoorSettings,
+    auth: AuthSettings,
 ) -> None:
     """`base` is the name that the pods serve their model under."""
     with contextlib.ExitStack() as stack:
@@ -43,13 +43,13 @@ async def up(
         private = stack.enter_context(lifecycle.bind("127.0.0.1", 0))
         address, port = public.getsockname()[:2]
         url = lifecycle.url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
-        token_file = stack.enter_context(announced(url))
+        token_file = stack.enter_context(registered(url))
         cluster = FolderCluster(folder)
         cluster.scan()
         log.info("Watching %s, which has %d adapters.", folder, len(cluster.adapters))
         cluster.pods["router"] = PodInfo("router", url, None, "")
         # As text, the router's line for a request is enough. JSON is for tools, which want both.
-        quiet = [] if door.access_log and logs.is_json() else ["--no-access-log"]
+        quiet = [] if auth.access_log and logs.is_json() else ["--no-access-log"]
         pods = Supervisor(cluster, [*serve_arguments, *quiet], replicas, token_file)
         settings = OperatorSettings(
             admin_token_file=token_file,
@@ -65,20 +65,20 @@ async def up(
         async def reconcile() -> None:
             await pods.started.wait()  # or every adapter would begin with a warning of NoPods
             await lifecycle.first_to_end(
-                Arrivals(cluster, folder).run(),
+                SourceWatcher(cluster, folder).run(),
                 operate(cluster, private, settings),
-                _greet(cluster, url, base, door),
+                _greet(cluster, url, base, auth),
             )
 
         await lifecycle.first_to_end(
             cluster.watch(),
             pods.run(),
-            route(cluster, public, token_file, door, metrics),
+            route(cluster, public, token_file, auth, metrics),
             reconcile(),
         )
 
 
-async def _greet(cluster: FolderCluster, url: str, base: str, door: DoorSettings) -> None:
+async def _greet(cluster: FolderCluster, url: str, base: str, auth: AuthSettings) -> None:
     """Prints a request to paste, once the adapters have settled. Then it only waits."""
 
     def settled() -> bool:
@@ -96,7 +96,7 @@ async def _greet(cluster: FolderCluster, url: str, base: str, door: DoorSettings
         "temperature": 0,
         "max_tokens": 64,
     }
-    key = ' -H "Authorization: Bearer $KEY"' if door.api_keys else ""
+    key = ' -H "Authorization: Bearer $KEY"' if auth.api_keys else ""
     faults = len(cluster.adapters) - len(names) + len(cluster.invalid)
     more = "Not all is served: see `lorafleet status`.\n" if faults else ""
     print(

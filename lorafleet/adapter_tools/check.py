@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorafleet import bases
-from lorafleet.bases import UnusableBase
-from lorafleet.subjects import Subject, subjects_in
+from lorafleet.adapter_tools import bases
+from lorafleet.adapter_tools.bases import UnusableBase
+from lorafleet.adapter_tools.check_inputs import CheckInput, collect_inputs
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal, printable
@@ -38,18 +38,18 @@ async def check(
     """Prints a verdict for each adapter, and returns whether all would be served."""
     describe, verdicts = functools.cache(bases.description_of), []
     # In a thread, so that Ctrl-C ends a wait for standard input.
-    subjects, skipped = await in_own_thread(lambda: subjects_in(targets, local_root))
+    inputs, skipped = await in_own_thread(lambda: collect_inputs(targets, local_root))
     for sentence in manifest_tree.in_words(skipped):
         print(sentence, file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="lorafleet-check-") as folder:
         pipeline = Pipeline(Store(Path(folder)))
         try:
-            for subject in subjects:
-                if isinstance(subject, Subject):
-                    verdict = await _judge(subject, base, revision, describe, pipeline)
+            for item in inputs:
+                if isinstance(item, CheckInput):
+                    verdict = await _judge(item, base, revision, describe, pipeline)
                 else:
-                    verdict = _failed(subject.name, subject.reason, subject.message)
-                verdicts.append(verdict | ({"file": subject.file} if subject.file else {}))
+                    verdict = _failed(item.name, item.reason, item.message)
+                verdicts.append(verdict | ({"file": item.file} if item.file else {}))
                 if not as_json:
                     print(_in_words(verdicts[-1]), flush=True)
         finally:
@@ -61,46 +61,46 @@ async def check(
 
 
 async def _judge(
-    subject: Subject,
+    item: CheckInput,
     base_name: str | None,
     revision: str | None,
     describe: Callable[[str, str | None], BaseDescription],
     pipeline: Pipeline,
 ) -> Verdict:
     try:
-        async with fetched(subject.source) as files:
-            name = base_name or subject.base_model or bases.named_by(files)
+        async with fetched(item.source) as files:
+            name = base_name or item.base_model or bases.named_by(files)
             revision = revision or lineage.pinned_revision(files.folder, name)
             base = await asyncio.to_thread(describe, name, revision)
-            if subject.base_model not in (None, name, base.name, base.served_name):
-                message = f"spec.baseModel is {subject.base_model}, and the base is {base.name}."
+            if item.base_model not in (None, name, base.name, base.served_name):
+                message = f"spec.baseModel is {item.base_model}, and the base is {base.name}."
                 raise Refusal(Reason.BASE_MODEL_MISMATCH, message)
             prepared = await pipeline.validate(files, base)
         pipeline.store.remove(prepared.digest)
         # For a bare adapter the person has chosen the pair, so it stays a warning.
-        if (other := prepared.summary.other_base) and subject.file and not subject.base_model:
+        if (other := prepared.summary.other_base) and item.file and not item.base_model:
             message = f"{other} To serve it there anyway, set spec.baseModel to {base.name}."
             raise Refusal(Reason.BASE_MODEL_MISMATCH, message)
     except Refusal as refusal:
-        absent = "source.secretRef" in subject.unjudged and refusal.reason.startswith("Source")
+        absent = "source.secretRef" in item.unjudged and refusal.reason.startswith("Source")
         note = " Its Secret is not among the manifests, so the environment was used." * absent
-        if refusal.reason == Reason.SOURCE_NOT_FOUND and _lies_beside_its_manifest(subject):
-            note += f" A ./ source begins at {subject.source.root}, and not at its manifest."
-        return _failed(subject.name, refusal.reason, refusal.message + note)
+        if refusal.reason == Reason.SOURCE_NOT_FOUND and _lies_beside_its_manifest(item):
+            note += f" A ./ source begins at {item.source.root}, and not at its manifest."
+        return _failed(item.name, refusal.reason, refusal.message + note)
     except UnusableBase as error:
-        return _failed(subject.name, "UnusableBase", str(error))
+        return _failed(item.name, "UnusableBase", str(error))
     summary = prepared.summary
     warnings = [
         *summary.warnings,
-        *(f"spec.{f} is left to the operator." for f in subject.unjudged),
+        *(f"spec.{f} is left to the operator." for f in item.unjudged),
     ]
-    if subject.unlabelled:
+    if item.unlabelled:
         warnings.append(
-            f'the Secret {subject.unlabelled} lacks the label {SOURCE_LABEL}: "true", so an '
+            f'the Secret {item.unlabelled} lacks the label {SOURCE_LABEL}: "true", so an '
             "operator uses it only if its allowedSecrets lists it."
         )
     return {
-        "name": subject.name,
+        "name": item.name,
         "ok": True,
         "base": base.name,
         "digest": prepared.digest,
@@ -114,11 +114,11 @@ async def _judge(
     }
 
 
-def _lies_beside_its_manifest(subject: Subject) -> bool:
-    uri, root = subject.source.uri, subject.source.root
-    if not (subject.file and root and uri.startswith("./")):
+def _lies_beside_its_manifest(item: CheckInput) -> bool:
+    uri, root = item.source.uri, item.source.root
+    if not (item.file and root and uri.startswith("./")):
         return False
-    here, beside = (os.path.isdir(top / uri) for top in (root, Path(subject.file).parent))  # noqa: PTH112
+    here, beside = (os.path.isdir(top / uri) for top in (root, Path(item.file).parent))  # noqa: PTH112
     return beside and not here
 
 

@@ -20,11 +20,12 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import hub_cache, transport
+from lorafleet_adapters.sources.credentials import CA, Settings, endpoint_in
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.keys import CA, Settings, endpoint_in
-from lorafleet_adapters.sources.location import Source, shown
-from lorafleet_adapters.sources.rate_limit import RateLimit
+from lorafleet_adapters.sources.hub import cache
+from lorafleet_adapters.sources.hub.rate_limit import RateLimit
+from lorafleet_adapters.sources.location import Source, redacted
+from lorafleet_adapters.sources.network import transport
 from lorafleet_adapters.sources.scratch import Member, Scratch, verified
 
 _TOKEN = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
@@ -35,7 +36,7 @@ _URI = re.compile(r"hf://([^/]*/*[^/@:]*)(?:[@:](refs/pr/\d+|[^/]*))?(.*)", re.D
 _REMEDY = "Set HF_TOKEN to a token that may read it; a gated repository's terms must be accepted."
 
 
-def look(source: Source, scratch: Scratch) -> str:
+def get_revision(source: Source, scratch: Scratch) -> str:
     """It waits out no rate limit, since the next poll will come."""
     with contextlib.closing(_Repository(source, scratch, patience=0)) as repository:
         return repository.head()
@@ -64,8 +65,8 @@ def _parts(source: Source) -> tuple[str, str | None, str]:
 
 class _Repository:
     def __init__(self, source: Source, scratch: Scratch, patience: float) -> None:
-        if shown(source.uri) != source.uri:
-            message = f"{shown(source.uri)} takes no credentials or query in its URI. {_REMEDY}"
+        if redacted(source.uri) != source.uri:
+            message = f"{redacted(source.uri)} takes no credentials or query in its URI. {_REMEDY}"
             raise Refusal(Reason.SOURCE_NOT_FOUND, message)
         name, revision, path = _parts(source)
         self._source, self._name, self._revision = source, name, source.pinned or revision
@@ -102,7 +103,7 @@ class _Repository:
         with self._open(url, "HEAD", until=_COMMIT_HEADER) as response:
             status, code = response.status_code, response.headers.get("x-error-code")
             commit: str = response.headers.get(_COMMIT_HEADER, "")
-        if hub_cache.COMMIT.fullmatch(commit):  # the Hub gives it even if that file is elsewhere
+        if cache.COMMIT.fullmatch(commit):  # the Hub gives it even if that file is elsewhere
             return commit
         if status == 200 or (status == 404 and code in (None, "EntryNotFound")):  # a mirror may not
             return self.commit()[0]
@@ -123,7 +124,7 @@ class _Repository:
         try:
             listing = json.loads(body)
             commit, files = listing["sha"], listing.get("siblings") or []
-            if not hub_cache.COMMIT.fullmatch(commit):  # it goes into URLs and the status
+            if not cache.COMMIT.fullmatch(commit):  # it goes into URLs and the status
                 raise ValueError(commit)
             limits.check("files", len(files), f"{self.where} has more than {{}} files")
             inside = (file for file in files if ".." not in file["rfilename"].split("/"))
@@ -137,7 +138,7 @@ class _Repository:
         revision = self._revision or "main"
         if not self._ambient:
             cause = "the Hub's cache is only for sources that use the process's own credentials"
-        elif found := hub_cache.snapshot(self._name, revision):
+        elif found := cache.snapshot(self._name, revision):
             return found
         else:
             cause = f"the Hub's cache lacks its revision {revision}; fill it with `hf download`"
@@ -174,7 +175,7 @@ class _Repository:
         return Member(int(file.get("size") or 0), read)
 
     def _read(self, commit: str, name: str, digest: str | None) -> Iterator[bytes]:
-        what = f"{name} in {shown(self._source.uri)}"
+        what = f"{name} in {redacted(self._source.uri)}"
         url = hf_hub_url(self._name, name, revision=commit, endpoint=self._endpoint)
         with self._open(url) as response:
             if response.status_code != 200:  # a gated repository lists its files to anyone

@@ -3,11 +3,11 @@ import signal
 import pytest
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.workers.pool import Lost, Workers
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
 
 DYING = """
 import os, pathlib
-from lorafleet_adapters.workers.pool import work
+from lorafleet_adapters.workers.pool import serve_jobs
 
 def do(path, signals):
     lives = pathlib.Path(path)
@@ -18,7 +18,7 @@ def do(path, signals):
             pass
     return "done"
 
-work(do, 1 << 30)
+serve_jobs(do, 1 << 30)
 """
 
 
@@ -27,7 +27,7 @@ def ask(tmp_path, monkeypatch):
     (tmp_path / "dying.py").write_text(DYING)
     (tmp_path / "lives").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    return lambda *signals: Workers("dying").ask(30, str(tmp_path / "lives"), signals)
+    return lambda *signals: WorkerPool("dying").run(30, str(tmp_path / "lives"), signals)
 
 
 def test_a_worker_that_is_killed_from_outside_is_replaced(ask):
@@ -41,5 +41,5 @@ def test_workers_that_keep_being_killed_are_no_verdict_on_the_job(ask):
 
 
 def test_a_job_that_crashes_its_worker_is_not_tried_again(ask):
-    with pytest.raises(Lost):
+    with pytest.raises(WorkerLost):
         ask(signal.SIGABRT)

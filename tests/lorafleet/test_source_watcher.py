@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from lorafleet import arrivals
+from lorafleet.local import source_watcher
 from lorafleet_fleet.cluster.folder import FolderCluster
 from lorafleet_fleet.resource import Condition, SourceSpec, Status
 from lorafleet_fleet.serving.lifecycle import first_to_end
@@ -17,7 +17,7 @@ from support.hub import Hub
 @pytest.fixture
 def retries(tmp_path, monkeypatch):
     """Gives how many retries there had been before `change`, and after it."""
-    monkeypatch.setattr(arrivals, "_LOOK_SECONDS", 0.005)
+    monkeypatch.setattr(source_watcher, "_LOOK_SECONDS", 0.005)
 
     async def story(cluster, reason, change, expected, served, counts):
         (first,) = cluster.adapters.values()
@@ -40,7 +40,7 @@ def retries(tmp_path, monkeypatch):
         (tmp_path / "a.yaml").write_text(json.dumps(manifest("a", uri)))
         cluster, counts = FolderCluster(tmp_path), []
         cluster.scan()
-        watch = arrivals.Arrivals(cluster, tmp_path).run()
+        watch = source_watcher.SourceWatcher(cluster, tmp_path).run()
         source = served and SourceSpec(uri=served)
         asyncio.run(first_to_end(watch, story(cluster, reason, change, expected, source, counts)))
         return counts

@@ -9,7 +9,7 @@ import tempfile
 from asyncio.subprocess import PIPE, Process
 from pathlib import Path
 
-from lorafleet import lifeline
+from lorafleet.local import parent_pipe
 from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.serving import lifecycle
@@ -61,7 +61,7 @@ class Supervisor:
                 *self._command,
                 *("--port", str(port)),
                 stdin=PIPE,
-                env=os.environ | ours | {lifeline.VARIABLE: "1"},
+                env=os.environ | ours | {parent_pipe.VARIABLE: "1"},
             )
             try:
                 if await _listens(process, port):
@@ -92,7 +92,7 @@ async def _stop(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.terminate()
         try:
-            await asyncio.wait_for(process.wait(), lifeline.STOP_SECONDS)
+            await asyncio.wait_for(process.wait(), parent_pipe.STOP_SECONDS)
         except TimeoutError:
             process.kill()
             await process.wait()

@@ -27,7 +27,7 @@ class Entry:
     first_byte: float | None = None
 
 
-class Ledger:
+class RequestMetrics:
     def __init__(self, on_canary_error: Callable[[str], None]) -> None:
         self.canary_errors: Counter[str] = Counter()  # by trial
         self.last_errors: dict[str, LastError] = {}  # by name

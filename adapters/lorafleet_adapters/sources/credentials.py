@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from urllib.parse import SplitResult, urlsplit
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.guard import is_name
+from lorafleet_adapters.sources.network.guard import is_name
 
 CA = "ca.crt"
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.25
 
 
-class Follower(Generic[R]):
+class ReportWatcher(Generic[R]):
     def __init__(
         self,
         admin: AdminClient,
@@ -43,7 +43,7 @@ class Follower(Generic[R]):
         self._tasks: dict[PodInfo, asyncio.Task[None]] = {}
 
     @property
-    def has_asked_all(self) -> bool:
+    def has_polled_all(self) -> bool:
         return all(member in self.reports or member in self.silent for member in self._tasks)
 
     def follow(self, members: Iterable[PodInfo]) -> None:
@@ -67,7 +67,7 @@ class Follower(Generic[R]):
             self._touch(known.absorb(report))
             self._changes.notify()
 
-    async def ask_again(self, member: PodInfo) -> None:
+    async def refetch(self, member: PodInfo) -> None:
         """Returns once the report is one that the member has made since this call."""
         while True:
             try:

@@ -17,9 +17,9 @@ from http import HTTPStatus
 import httpx
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.gate import Gate
-from lorafleet_adapters.sources.guard import Guard
-from lorafleet_adapters.sources.keys import CA, Settings
+from lorafleet_adapters.sources.credentials import CA, Settings
+from lorafleet_adapters.sources.network.guard import Guard
+from lorafleet_adapters.sources.network.proxy import Gate
 from lorafleet_adapters.sources.scratch import Scratch
 
 IDLE_SECONDS = 30.0

@@ -12,9 +12,9 @@ from typing import Any
 import httpx
 
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
-from lorafleet_adapters.sources import transport
-from lorafleet_adapters.sources.keys import CA, Keys, Settings, basic, forbidden
-from lorafleet_adapters.sources.location import Source, shown
+from lorafleet_adapters.sources.credentials import CA, Keys, Settings, basic, forbidden
+from lorafleet_adapters.sources.location import Source, redacted
+from lorafleet_adapters.sources.network import transport
 from lorafleet_adapters.sources.scratch import Scratch, verified
 
 _DIGEST = "sha256:[0-9a-f]{64}"
@@ -41,7 +41,7 @@ class Registry:
     """One repository."""
 
     def __init__(self, source: Source, scratch: Scratch) -> None:
-        self.where = shown(source.uri)
+        self.where = redacted(source.uri)
         parts = _REFERENCE.fullmatch(source.uri)
         if parts is None or not _is_host(parts["host"]):
             form = "oci://registry/repository:tag or @sha256:..., with the repository in lower case"

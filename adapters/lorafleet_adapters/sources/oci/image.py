@@ -14,7 +14,7 @@ from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources import archives, files
 from lorafleet_adapters.sources.location import Source
-from lorafleet_adapters.sources.registry import Registry
+from lorafleet_adapters.sources.oci.registry import Registry
 from lorafleet_adapters.sources.scratch import Member, Scratch, under
 
 _TITLE = "org.opencontainers.image.title"
@@ -35,7 +35,7 @@ class _Layer:
     name: str  # of its file or its folder, if the manifest gives one
 
 
-def look(source: Source, scratch: Scratch) -> str:
+def get_revision(source: Source, scratch: Scratch) -> str:
     with contextlib.closing(Registry(source, scratch)) as registry:
         return registry.digest()
 

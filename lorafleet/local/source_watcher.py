@@ -30,7 +30,7 @@ class _Trail:
     look: asyncio.Task[None] | None = None
 
 
-class Arrivals:
+class SourceWatcher:
     def __init__(self, cluster: FolderCluster, root: Path) -> None:
         self._cluster = cluster
         self._root = root
@@ -58,7 +58,7 @@ class Arrivals:
 
     def _now(self, spec: SourceSpec) -> str | None:
         try:
-            return folder.look(self._source(spec)) if spec.is_local else None
+            return folder.get_revision(self._source(spec)) if spec.is_local else None
         except Refusal:
             return None
 
@@ -68,7 +68,7 @@ class Arrivals:
             if spec.secret_ref and not spec.is_local:
                 secret = await self._cluster.read_secret("", spec.secret_ref.name)
                 source = replace(source, secret=secret)
-            trail.seen = await fetching.look(source)
+            trail.seen = await fetching.get_revision(source)
         except Refusal:
             trail.seen = None
         is_new = trail.seen not in (None, trail.tried)
@@ -89,7 +89,7 @@ def _may_be_mended(adapter: LoraAdapter, source: SourceSpec) -> bool:
     """A folder that is half copied may be refused for any reason."""
     status = adapter.status
     served = (status.source, status.canary and status.canary.source)
-    if any(one and one.place == source.shown().place for one in served):
+    if any(one and one.place == source.redacted().place for one in served):
         return False
     stalled = status.condition("Stalled")
     return stalled is not None and (source.is_local or stalled.reason == Reason.SOURCE_NOT_FOUND)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorafleet_adapters.sources import transport
+from lorafleet_adapters.sources.network import transport
 
 _WINDOW_SECONDS = 300  # the Hub's, and so the longest back-off when no header gives one
 _LONGEST_SECONDS = 3600

@@ -14,7 +14,7 @@ _PREFIX, _TOKEN, _URL = "lorafleet-up-", "admin-token", "url"
 
 
 @contextlib.contextmanager
-def announced(url: str) -> Iterator[Path]:
+def registered(url: str) -> Iterator[Path]:
     """Gives a new admin token's file, in a folder that has room for other state too."""
     for abandoned, _, is_running in _announcements():
         if not is_running:  # it was killed, and its store and its pods' disks may be large

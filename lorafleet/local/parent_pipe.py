@@ -13,7 +13,7 @@ VARIABLE = "_LORAFLEET_UNDER_UP"
 STOP_SECONDS = 5
 
 
-def hold() -> None:
+def exit_when_closed() -> None:
     """Does nothing in a pod that `up` did not start."""
     if os.environ.pop(VARIABLE, None):
         # Its line gives the pod's own address, which is not the one for clients.

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from obstore.exceptions import BaseError
 
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
-from lorafleet_adapters.sources import files, revisions, transport
-from lorafleet_adapters.sources.clouds import CREDENTIALS, Place, unusable_google_login
+from lorafleet_adapters.sources import files, revisions
+from lorafleet_adapters.sources.buckets.clients import CREDENTIALS, Place, unusable_google_login
+from lorafleet_adapters.sources.network import transport
 
 _METADATA_SERVICE = "/latest/api/token|/latest/meta-data|/computeMetadata/|/identity/oauth2/token"
 _TOKEN_SERVICE = "AssumeRoleWithWebIdentity|/oauth2/|/v1/credentials"

@@ -4,11 +4,11 @@ import logging
 import tempfile
 from pathlib import Path
 
-from lorafleet import bases
+from lorafleet.adapter_tools import bases
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Refusal, printable
 from lorafleet_adapters.sources.fetching import fetched
-from lorafleet_adapters.sources.location import shown, trusted_source
+from lorafleet_adapters.sources.location import redacted, trusted_source
 from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.validation.lineage import pinned_revision
 from lorafleet_adapters.workers.threads import in_own_thread
@@ -36,7 +36,7 @@ async def run(
             await _write(adapter, base, revision, dtype, Pipeline(Store(Path(scratch))), model)
             model.replace(output)
     except (Refusal, ModelError, bases.UnusableBase, OSError) as error:
-        raise StartupError(printable(f"cannot merge {shown(adapter)}: {error}")) from error
+        raise StartupError(printable(f"cannot merge {redacted(adapter)}: {error}")) from error
     log.info("Wrote %s, in %s.", output, dtype)
 
 
@@ -56,7 +56,7 @@ async def _write(
     finally:
         await line.close()
     for warning in prepared.summary.warnings:
-        log.warning("%s: %s", printable(shown(adapter)), warning)
+        log.warning("%s: %s", printable(redacted(adapter)), warning)
     at = f", at commit {model.commit}" if model.commit else ""
     log.info("Merging into the language model of %s%s.", printable(name), at)
     artifact = line.store.path(prepared.digest)

@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources.dialling import Line, dial
-from lorafleet_adapters.sources.guard import Guard
+from lorafleet_adapters.sources.network.connect import Line, dial
+from lorafleet_adapters.sources.network.guard import Guard
 
 _SILENCE_SECONDS = 120.0  # longer than any client waits, or keeps an idle connection
 _CHUNK_BYTES = 1 << 18

@@ -10,7 +10,7 @@ from typing import Any
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.location import Source, shown, trusted_source
+from lorafleet_adapters.sources.location import Source, redacted, trusted_source
 from lorafleet_fleet.cluster.secret import SOURCE_LABEL, parse_secret
 from lorafleet_fleet.manifests import discovery as manifest_tree
 from lorafleet_fleet.manifests.discovery import KUSTOMIZATION, NO_ADAPTER
@@ -31,7 +31,7 @@ _Secrets = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckInput:
     name: str
     source: Source
     file: str | None = None  # of its manifest, if it has one
@@ -41,7 +41,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class UnreadableInput:
     name: str
     reason: str
     message: str
@@ -62,9 +62,9 @@ class _Manifests:
         return any(isinstance(f, ManifestError) or f.manifests for f in self.files.values())
 
 
-def subjects_in(
+def collect_inputs(
     targets: Sequence[str], local_root: Path | None
-) -> tuple[list[Subject | Unreadable], dict[Path, str]]:
+) -> tuple[list[CheckInput | UnreadableInput], dict[Path, str]]:
     """Also gives the files and folders that were passed over, and why."""
     found = [_manifests_in(target) or _adapter(target) for target in targets]
     groups = [one for one in found if isinstance(one, _Manifests)]
@@ -74,30 +74,30 @@ def subjects_in(
     anywhere = {name: body for secrets in by_folder.values() for name, body in secrets.items()}
     # `check *.yaml` names other files too. But a gate that has checked nothing must not pass.
     any_adapters = any(group.has_adapters for group in groups)
-    subjects: list[Subject | Unreadable] = []
+    inputs: list[CheckInput | UnreadableInput] = []
     for one in found:
         if not isinstance(one, _Manifests):
-            subjects.append(one)
+            inputs.append(one)
             continue
         if not one.has_adapters and not (any_adapters and _has_content(one.target)):
             hint = f" kustomize's files are not applied. {_RENDER}"
             message = "it holds no LoraAdapter." + hint * (KUSTOMIZATION in one.skipped.values())
-            subjects.append(Unreadable(one.target, _INVALID, message))
+            inputs.append(UnreadableInput(one.target, _INVALID, message))
         for path, file in one.files.items():
             if isinstance(file, ManifestError):
-                subjects.append(Unreadable(str(path), _INVALID, str(file)))
+                inputs.append(UnreadableInput(str(path), _INVALID, str(file)))
                 continue
             secrets = ChainMap(by_folder[path.parent], anywhere)
             for manifest in file.manifests:
-                subjects += _sources_of(manifest, str(path), local_root, one.root, secrets)
-    return subjects, {path: why for group in groups for path, why in group.skipped.items()}
+                inputs += _sources_of(manifest, str(path), local_root, one.root, secrets)
+    return inputs, {path: why for group in groups for path, why in group.skipped.items()}
 
 
-def _adapter(target: str) -> Subject | Unreadable:
+def _adapter(target: str) -> CheckInput | UnreadableInput:
     try:
-        return Subject(shown(target), trusted_source(target))
+        return CheckInput(redacted(target), trusted_source(target))
     except Refusal as refusal:
-        return Unreadable(target, refusal.reason, refusal.message)
+        return UnreadableInput(target, refusal.reason, refusal.message)
 
 
 def _has_content(target: str) -> bool:
@@ -150,7 +150,7 @@ def _read(group: _Manifests, paths: list[Path]) -> _Manifests:
 
 def _sources_of(
     manifest: Manifest, file: str, local_root: Path | None, root: Path, secrets: _Secrets
-) -> Iterator[Subject | Unreadable]:
+) -> Iterator[CheckInput | UnreadableInput]:
     spec, name = manifest.spec, manifest.metadata.name
     sources = {name: spec.source} | (
         {f"{name} (canary)": spec.canary.source} if spec.canary else {}
@@ -167,8 +167,8 @@ def _sources_of(
             try:
                 source = replace(source, secret=parse_secret(asked.secret_ref.name, body))
             except Refusal as refusal:
-                yield Unreadable(label, refusal.reason, refusal.message, file)
+                yield UnreadableInput(label, refusal.reason, refusal.message, file)
                 continue
         elif asked.secret_ref:
             unjudged.append("source.secretRef")
-        yield Subject(label, source, file, spec.base_model, tuple(unjudged), unlabelled)
+        yield CheckInput(label, source, file, spec.base_model, tuple(unjudged), unlabelled)

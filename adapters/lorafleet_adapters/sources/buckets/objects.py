@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING
 
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.sources import archives, files, revisions, transport
-from lorafleet_adapters.sources.cloud_faults import Rejected, Unreachable, WrongRegion, explained
-from lorafleet_adapters.sources.clouds import Access, Client, Place
-from lorafleet_adapters.sources.gate import Gate
-from lorafleet_adapters.sources.keys import Settings
+from lorafleet_adapters.sources import archives, files, revisions
+from lorafleet_adapters.sources.buckets.clients import Access, Client, Place
+from lorafleet_adapters.sources.buckets.errors import Rejected, Unreachable, WrongRegion, explained
+from lorafleet_adapters.sources.credentials import Settings
 from lorafleet_adapters.sources.location import Source
+from lorafleet_adapters.sources.network import transport
+from lorafleet_adapters.sources.network.proxy import Gate
 from lorafleet_adapters.sources.scratch import Scratch, stalled
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
 
 
-def look(source: Source, scratch: Scratch) -> str:
+def get_revision(source: Source, scratch: Scratch) -> str:
     return _with_access(source, scratch, lambda prefix: _revision(prefix.survey()))
 
 

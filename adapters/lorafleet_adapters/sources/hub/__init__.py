@@ -1,0 +1,1 @@
+"""`hf://` sources: repositories on the Hugging Face Hub."""

@@ -1,0 +1,1 @@
+"""HTTP for sources, and the guard on which addresses it may reach."""

@@ -1,0 +1,1 @@
+"""`oci://` sources: artifacts and images in a registry."""

@@ -1,0 +1,1 @@
+"""`lorafleet check` and `lorafleet merge`, which work on adapters without a server."""

@@ -1,0 +1,1 @@
+"""`lorafleet up`: the whole system on one machine, with no cluster."""
