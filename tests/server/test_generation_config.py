@@ -16,9 +16,14 @@ from lorafleet_adapters.text.generation_config import FIELDS, not_applied
 from lorafleet_adapters.validation.validate import validate
 from lorafleet_server.engine.ipc import messages as wire
 from lorafleet_server.engine.request import Request
-from lorafleet_server.engine.sampling import device_sampler, sampler, warpers
-from lorafleet_server.engine.sampling import logits_processors as steering
-from lorafleet_server.engine.sampling.logits_processors import Steered
+from lorafleet_server.engine.sampling import (
+    config_processors,
+    device_sampler,
+    logits_processors,
+    sampler,
+    warpers,
+)
+from lorafleet_server.engine.sampling.logits_processors import ProcessorRow
 from lorafleet_server.text.choices import generate
 from lorafleet_server.text.job import Chat, Constraint, Job
 from lorafleet_server.text.preparation import prepare
@@ -187,7 +192,7 @@ def test_tokens_are_drawn_from_generates_distribution(pod, oracles, sample, conf
     step = oracles["plain"].generate(torch.tensor([PROMPT]), **options)
     expected, count = step.scores[0][0].softmax(-1), 1000
     rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(Job(prompts=[]))
-    rows = [Steered(row, rule, PROMPT, len(PROMPT)) for row in range(count)]
+    rows = [ProcessorRow(row, rule, PROMPT, len(PROMPT)) for row in range(count)]
     draws = [(n + 0.5) / count for n in range(count)]  # even steps, so shares are exact to 1/count
     tokens = sample(step.logits[0].repeat(count, 1), [rule] * count, draws, rows)
     ids = torch.tensor([token.id for token in tokens])
@@ -201,18 +206,18 @@ def test_no_field_makes_the_gpus_sampler_read_the_device_again(pod, monkeypatch)
     config |= {"watermarking_config": None, "remove_invalid_values": True}
     rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(Job(prompts=[]))
     reads = []
-    for module in (device_sampler, steering, steering.processors, warpers):
+    for module in (device_sampler, logits_processors, config_processors, warpers):
         monkeypatch.setattr(module, "upload", lambda v, d, t=None: torch.tensor(v, dtype=t).to(d))
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or [[0, 0]] * len(t))
     logits = torch.empty(1, models.VOCAB, device="meta")
-    sampler.sample(logits, [rule], [0.5], [Steered(0, rule, PROMPT, 4, b"\xff")])
+    sampler.sample(logits, [rule], [0.5], [ProcessorRow(0, rule, PROMPT, 4, b"\xff")])
     assert len(reads) == 1
 
 
 def test_a_config_that_asks_for_nothing_costs_a_step_nothing(pod):
     saved = transformers.GenerationConfig._get_default_generation_params()
     rule = defaults_of(pod.configured(saved), models.VOCAB).sampling_for(Job(prompts=[]))
-    assert not rule.steers and not not_applied(saved)
+    assert not rule.has_processors and not not_applied(saved)
     assert defaults_of(pod.configured(saved), models.VOCAB).max_tokens(len(PROMPT)) is None
 
 

@@ -84,7 +84,7 @@ class Sampling:
     cache_salt: str | None = None  # only requests with the same one share a prefix
 
     @property
-    def steers(self) -> bool:
+    def has_processors(self) -> bool:
         penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         asked = penalties or self.logit_bias or self.min_tokens or self.first_mask
         return bool(asked or self.processors or self.warpers)

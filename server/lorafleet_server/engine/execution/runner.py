@@ -13,7 +13,7 @@ from lorafleet_server.engine.execution.cuda_graphs import Replays
 from lorafleet_server.engine.execution.warmup import Rehearsal
 from lorafleet_server.engine.execution.work import Grouping, Work, eager_step
 from lorafleet_server.engine.request import Token
-from lorafleet_server.engine.sampling.logits_processors import Steered
+from lorafleet_server.engine.sampling.logits_processors import ProcessorRow
 from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.engine.scheduling.scheduler import Batch
 from lorafleet_server.engine.scheduling.sequence import Sequence
@@ -134,9 +134,9 @@ def _score(sequence: Sequence, logits: Tensor) -> bool:
 
 def _sample(sequences: list[Sequence], logits: Tensor) -> dict[Sequence, Token | None]:
     rules, draws = [s.request.sampling for s in sequences], [s.random.random() for s in sequences]
-    steered = [
-        Steered(row, s.request.sampling, s.tokens, len(s.request.prompt), s.mask)
+    processed = [
+        ProcessorRow(row, s.request.sampling, s.tokens, len(s.request.prompt), s.mask)
         for row, s in enumerate(sequences)
-        if s.steers
+        if s.has_processors
     ]
-    return dict(zip(sequences, sample(logits, rules, draws, steered), strict=True))
+    return dict(zip(sequences, sample(logits, rules, draws, processed), strict=True))

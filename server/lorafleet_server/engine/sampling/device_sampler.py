@@ -23,7 +23,7 @@ def is_filtered(rule: Sampling) -> bool:
 def sample_on_device(
     logits: Tensor, own: Tensor, rules: Sequence[Sampling], draws: Sequence[float]
 ) -> list[Token | None]:
-    """`own` has the logits from before they were steered."""
+    """`own` has the logits from before they were processed."""
     peaks, chosen = logits.max(dim=1)  # which takes NaN for the largest
     random_rows = [i for i, rule in enumerate(rules) if rule.temperature >= GREEDY_BELOW]
     for filtered in (False, True):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.request import Sampling
-from lorafleet_server.engine.sampling import processor_state as processors
+from lorafleet_server.engine.sampling import config_processors
 
 Edit = tuple[int, ArrayLike, ArrayLike]  # a row, token ids, and a value for each or one for all
 
 
 @dataclass(frozen=True)
-class Steered:
+class ProcessorRow:
     """A row whose request asks for a change."""
 
     row: int
@@ -30,44 +30,49 @@ class Steered:
         return self.tokens, self.prompt_tokens
 
 
-def steer(logits: Tensor, rows: Sequence[Steered]) -> None:
+def apply_processors(logits: Tensor, rows: Sequence[ProcessorRow]) -> None:
     _penalise(logits, rows)
-    configured = [(steered, own) for steered in rows if (own := steered.rule.processors)]
+    configured = [(request, config) for request in rows if (config := request.rule.processors)]
     if not configured:
         _mask(logits, rows)
         return
     # Bans can leave no token, above all beside a constraint. They then give way for this step.
-    places = upload([steered.row for steered, _ in configured], logits.device)
+    places = upload([request.row for request, _ in configured], logits.device)
     unbanned = logits[places]
-    _ban(logits, [(s.row, processors.banned(own, *s.so_far)) for s, own in configured])
-    for steered, own in configured:
-        processors.override(logits[steered.row], own, *steered.so_far, steered.rule.max_tokens)
-    _ban(logits, [(s.row, processors.suppressed(own, *s.so_far)) for s, own in configured])
+    _ban(logits, [(s.row, config_processors.banned(config, *s.so_far)) for s, config in configured])
+    for request, config in configured:
+        config_processors.override(
+            logits[request.row], config, *request.so_far, request.rule.max_tokens
+        )
+    _ban(
+        logits,
+        [(s.row, config_processors.suppressed(config, *s.so_far)) for s, config in configured],
+    )
     _mask(logits, rows)
-    _mask(unbanned, [replace(steered, row=row) for row, (steered, _) in enumerate(configured)])
+    _mask(unbanned, [replace(request, row=row) for row, (request, _) in enumerate(configured)])
     banned = logits[places]
     is_stuck = banned.amax(dim=1, keepdim=True) <= torch.finfo(logits.dtype).min
     logits[places] = torch.where(is_stuck, unbanned, banned, out=banned)
 
 
-def _penalise(logits: Tensor, rows: Sequence[Steered]) -> None:
+def _penalise(logits: Tensor, rows: Sequence[ProcessorRow]) -> None:
     biases: list[Edit] = []
     prompt_repeats: list[Edit] = []
     repeats: list[Edit] = []
     costs: list[Edit] = []
-    for steered in rows:
-        row, rule, answer = steered.row, steered.rule, steered.tokens[steered.prompt_tokens :]
+    for request in rows:
+        row, rule, answer = request.row, request.rule, request.tokens[request.prompt_tokens :]
         if rule.logit_bias:
             biases.append((row, list(rule.logit_bias), list(rule.logit_bias.values())))
-        if own := rule.processors:
-            for words in own.sequence_bias:
-                due = processors.completed(words.ids, steered.tokens)
+        if config := rule.processors:
+            for words in config.sequence_bias:
+                due = config_processors.completed(words.ids, request.tokens)
                 biases.append((row, words.ids[due, -1], words.biases[due]))
-            if own.encoder_repetition_penalty != 1:
-                prompt = steered.tokens[: steered.prompt_tokens]
-                prompt_repeats.append((row, prompt, 1 / own.encoder_repetition_penalty))
+            if config.encoder_repetition_penalty != 1:
+                prompt = request.tokens[: request.prompt_tokens]
+                prompt_repeats.append((row, prompt, 1 / config.encoder_repetition_penalty))
         if rule.repetition_penalty != 1:
-            repeats.append((row, steered.tokens, rule.repetition_penalty))
+            repeats.append((row, request.tokens, rule.repetition_penalty))
         if rule.presence_penalty or rule.frequency_penalty:  # as OpenAI's, of the answer alone
             ids, counts = np.unique(answer, return_counts=True)
             costs.append((row, ids, rule.presence_penalty + rule.frequency_penalty * counts))
@@ -89,8 +94,8 @@ def _ban(logits: Tensor, bans: Sequence[tuple[int, Iterable[ArrayLike]]]) -> Non
         logits.index_put_(*_gather(edits, logits))
 
 
-def _mask(logits: Tensor, rows: Sequence[Steered]) -> None:
-    if masks := {steered.row: steered.mask for steered in rows if steered.mask is not None}:
+def _mask(logits: Tensor, rows: Sequence[ProcessorRow]) -> None:
+    if masks := {request.row: request.mask for request in rows if request.mask is not None}:
         allowed = np.stack([_unpack(mask, logits.shape[1]) for mask in masks.values()])
         masked, keep = upload(list(masks), logits.device), upload(allowed, logits.device)
         logits[masked] = logits[masked].masked_fill_(~keep, -torch.inf)

@@ -12,7 +12,7 @@ from lorafleet_server.engine.sampling.device_sampler import (
     is_filtered,
     sample_on_device,
 )
-from lorafleet_server.engine.sampling.logits_processors import Steered, steer
+from lorafleet_server.engine.sampling.logits_processors import ProcessorRow, apply_processors
 from lorafleet_server.engine.sampling.warpers import warp
 
 _SHORTLIST = 256  # holds nearly every nucleus, and is far cheaper than sorting the vocabulary
@@ -23,15 +23,15 @@ def sample(
     logits: Tensor,
     rules: Sequence[Sampling],
     draws: Sequence[float],
-    steered: Sequence[Steered] = (),
+    processed: Sequence[ProcessorRow] = (),
 ) -> list[Token | None]:
     """A token for each row, given a draw from [0, 1); None for a row that is not finite."""
     logits = own = logits.float()
-    if steered:
-        if any(row.rule.logprobs is not None for row in steered):
+    if processed:
+        if any(row.rule.logprobs is not None for row in processed):
             logits = own.clone()
-        steer(logits, steered)
-        rules = warp(logits, rules, steered)
+        apply_processors(logits, processed)
+        rules = warp(logits, rules, processed)
     if not logits.is_cpu:
         return sample_on_device(logits, own, rules, draws)
     # numpy's is vectorised, and torch's is not. Both take NaN for the largest.

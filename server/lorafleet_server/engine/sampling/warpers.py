@@ -13,31 +13,31 @@ from torch import Tensor
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.request import Sampling, Warpers
 from lorafleet_server.engine.sampling.device_sampler import GREEDY_BELOW
-from lorafleet_server.engine.sampling.logits_processors import Steered
+from lorafleet_server.engine.sampling.logits_processors import ProcessorRow
 
 _TOP_H_CANDIDATES = 100  # as in transformers
 _SORTED_AT_ONCE = 16  # rows, each of which takes several vocabularies' worth of memory
 
 
-def warp(logits: Tensor, rules: Sequence[Sampling], rows: Sequence[Steered]) -> list[Sampling]:
+def warp(logits: Tensor, rules: Sequence[Sampling], rows: Sequence[ProcessorRow]) -> list[Sampling]:
     """Changes `logits` in place, and returns the rules that are then left for the sampler."""
     left, alike = list(rules), defaultdict(list)
-    warped = [(steered, own) for steered in rows if (own := steered.rule.warpers)]
-    for steered, own in warped:
-        if (rule := steered.rule).temperature >= GREEDY_BELOW:
-            alike[own, rule.temperature, rule.top_k, rule.top_p, rule.min_p].append(steered.row)
-            left[steered.row] = replace(rule, temperature=1, top_k=0, top_p=1, min_p=0)
+    warped = [(request, config) for request in rows if (config := request.rule.warpers)]
+    for request, config in warped:
+        if (rule := request.rule).temperature >= GREEDY_BELOW:
+            alike[config, rule.temperature, rule.top_k, rule.top_p, rule.min_p].append(request.row)
+            left[request.row] = replace(rule, temperature=1, top_k=0, top_p=1, min_p=0)
     for settings, group in alike.items():
         for start in range(0, len(group), _SORTED_AT_ONCE):
             places = upload(group[start : start + _SORTED_AT_ONCE], logits.device)
             logits[places] = _filtered(logits[places], *settings)
-    for steered, own in warped:
-        _watermark(logits[steered.row], own, steered.tokens)
+    for request, config in warped:
+        _watermark(logits[request.row], config, request.tokens)
     return left
 
 
 def _filtered(
-    logits: Tensor, own: Warpers, temperature: float, top_k: int, top_p: float, min_p: float
+    logits: Tensor, config: Warpers, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> Tensor:
     """A row that is not finite stays so, and any other keeps a token."""
     logits = logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperature)
@@ -50,10 +50,10 @@ def _filtered(
         is_likeliest = scores == scores.amax(dim=1, keepdim=True)
         scores.masked_fill_((scores.softmax(dim=1) < least) & ~is_likeliest, -torch.inf)
 
-    if own.top_h is not None:
+    if config.top_h is not None:
         scores[:, _TOP_H_CANDIDATES:] = -torch.inf
         running = torch.special.entr(scores.softmax(dim=1)).cumsum(dim=1)
-        drop(running > own.top_h * running[:, -1:])
+        drop(running > config.top_h * running[:, -1:])
     if 0 < top_k < scores.shape[1]:
         drop(scores < scores[:, top_k - 1, None])
     if top_p < 1:
@@ -61,16 +61,18 @@ def _filtered(
         drop(shares.cumsum(dim=1) - shares >= top_p)
     if min_p:
         drop(scores.exp() < min_p)
-    if own.typical_p < 1:
+    if config.typical_p < 1:
         distances, order = (scores.log_softmax(dim=1) + _entropy(scores)).abs().sort(dim=1)
         running = scores.softmax(dim=1).gather(1, order).cumsum(dim=1)
-        last = (running < own.typical_p).sum(dim=1, keepdim=True).clamp(max=scores.shape[1] - 1)
+        last = (running < config.typical_p).sum(dim=1, keepdim=True).clamp(max=scores.shape[1] - 1)
         too_far = distances > distances.gather(1, last)
         scores.masked_fill_(too_far.scatter(1, order, too_far), -torch.inf)
-    if own.epsilon_cutoff:
-        drop_below(own.epsilon_cutoff)
-    if own.eta_cutoff:
-        drop_below((own.eta_cutoff**0.5 * (-_entropy(scores)).exp()).clamp(max=own.eta_cutoff))
+    if config.epsilon_cutoff:
+        drop_below(config.epsilon_cutoff)
+    if config.eta_cutoff:
+        drop_below(
+            (config.eta_cutoff**0.5 * (-_entropy(scores)).exp()).clamp(max=config.eta_cutoff)
+        )
     return logits.scatter_(1, ids, scores)
 
 
@@ -79,10 +81,10 @@ def _entropy(scores: Tensor) -> Tensor:
     return terms.sum(dim=1, keepdim=True)
 
 
-def _watermark(row: Tensor, own: Warpers, tokens: Sequence[int]) -> None:
+def _watermark(row: Tensor, config: Warpers, tokens: Sequence[int]) -> None:
     """A green list depends on the kind of device, as the one that a detector makes does."""
-    if (mark := own.watermark) and len(tokens) >= mark.context_width:
+    if (mark := config.watermark) and len(tokens) >= mark.context_width:
         generator = torch.Generator(row.device)
         generator.manual_seed(mark.hashing_key * tokens[-1] % (2**64 - 1))
-        shuffled = torch.randperm(own.vocab_size, generator=generator, device=row.device)
-        row[shuffled[: int(own.vocab_size * mark.greenlist_ratio)]] += mark.bias
+        shuffled = torch.randperm(config.vocab_size, generator=generator, device=row.device)
+        row[shuffled[: int(config.vocab_size * mark.greenlist_ratio)]] += mark.bias

@@ -25,7 +25,7 @@ class Sequence:
         self.holds_adapter = False
         self.ticket = 0  # its place in the order of arrival
         self.due = 0  # the step from which it may take room from others
-        self.steers = request.sampling.steers
+        self.has_processors = request.sampling.has_processors
         self.mask = request.sampling.first_mask  # for its next token, once it has come
         self.missed_mask = False  # a step has ended without it
         # The prompt's tokens with their log-probabilities, while some of those are still wanted.

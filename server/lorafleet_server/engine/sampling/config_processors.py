@@ -25,48 +25,50 @@ def completed(words: Ids, tokens: Sequence[int]) -> NDArray[np.bool_]:
     return np.asarray((words[:, :-1] == np.asarray(tokens[start:], np.int32)).all(axis=1))
 
 
-def banned(own: Processors, tokens: Sequence[int], prompt_tokens: int) -> Iterator[ArrayLike]:
+def banned(config: Processors, tokens: Sequence[int], prompt_tokens: int) -> Iterator[ArrayLike]:
     """The ids that may not come next, unless they are forced."""
-    if own.no_repeat_ngram_size > 0:
-        yield _repeating(own.no_repeat_ngram_size, tokens, len(tokens))
-    if own.encoder_no_repeat_ngram_size > 0:
-        yield _repeating(own.encoder_no_repeat_ngram_size, tokens, prompt_tokens)
-    for words in own.bad_words:
+    if config.no_repeat_ngram_size > 0:
+        yield _repeating(config.no_repeat_ngram_size, tokens, len(tokens))
+    if config.encoder_no_repeat_ngram_size > 0:
+        yield _repeating(config.encoder_no_repeat_ngram_size, tokens, prompt_tokens)
+    for words in config.bad_words:
         yield words[completed(words, tokens), -1]
-    if len(tokens) < max(own.min_length, prompt_tokens + own.min_new_tokens):
-        yield own.eos
+    if len(tokens) < max(config.min_length, prompt_tokens + config.min_new_tokens):
+        yield config.eos
 
 
 def override(
-    row: Tensor, own: Processors, tokens: Sequence[int], prompt_tokens: int, max_tokens: int
+    row: Tensor, config: Processors, tokens: Sequence[int], prompt_tokens: int, max_tokens: int
 ) -> None:
     """Forced tokens, invalid values and the length decay, which may each undo a ban."""
     generated = len(tokens) - prompt_tokens
     for forced, is_due in (
-        (own.forced_bos, len(tokens) == 1),
-        (own.forced_eos, generated == max_tokens - 1),
+        (config.forced_bos, len(tokens) == 1),
+        (config.forced_eos, generated == max_tokens - 1),
     ):
         if is_due and len(forced):
             row.fill_(-torch.inf).index_fill_(0, upload(forced, row.device, torch.int64), 0)
-    if own.remove_invalid_values:
-        row[: own.vocab_size].nan_to_num_(0)  # another row's adapter may have widened the logits
-    if own.length_decay and (steps := generated - own.length_decay[0]) > 0:
-        factor = own.length_decay[1]
+    if config.remove_invalid_values:
+        row[: config.vocab_size].nan_to_num_(0)  # another row's adapter may have widened the logits
+    if config.length_decay and (steps := generated - config.length_decay[0]) > 0:
+        factor = config.length_decay[1]
         if abs(factor) > 1:  # it has won long before it would overflow
             steps = min(steps, int(_LARGEST_EXPONENT / math.log(abs(factor))))
-        eos = upload(own.eos, row.device, torch.int64)
+        eos = upload(config.eos, row.device, torch.int64)
         before = row[eos]
         raised = (before + before.abs() * (factor**steps - 1)).nan_to_num_()
         row[eos] = torch.where(before.isfinite(), raised, before)
 
 
-def suppressed(own: Processors, tokens: Sequence[int], prompt_tokens: int) -> Iterator[ArrayLike]:
+def suppressed(
+    config: Processors, tokens: Sequence[int], prompt_tokens: int
+) -> Iterator[ArrayLike]:
     """The ids that may not come next, even if they are forced."""
-    if len(own.suppress):
-        yield own.suppress
-    begin = prompt_tokens + (prompt_tokens == 1 and len(own.forced_bos) > 0)
-    if len(own.begin_suppress) and len(tokens) == begin:
-        yield own.begin_suppress
+    if len(config.suppress):
+        yield config.suppress
+    begin = prompt_tokens + (prompt_tokens == 1 and len(config.forced_bos) > 0)
+    if len(config.begin_suppress) and len(tokens) == begin:
+        yield config.begin_suppress
 
 
 def _repeating(size: int, tokens: Sequence[int], within: int) -> NDArray[np.int64]:

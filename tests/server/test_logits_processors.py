@@ -13,7 +13,7 @@ PROMPT, LENGTH = prompt(1, 21), 20
 
 @pytest.fixture(scope="module")
 def grown(base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("steering") / "grown"
+    folder = tmp_path_factory.mktemp("processors") / "grown"
     return models.make_adapter(base, folder, **models.FEATURES["grown"])
 
 
@@ -43,7 +43,7 @@ def mask_of(*tokens):
     return sum(1 << token for token in tokens).to_bytes(36, "little")
 
 
-def test_each_request_in_a_batch_is_steered_as_transformers_would(driver, oracles):
+def test_each_request_in_a_batch_is_processed_as_transformers_would(driver, oracles):
     plain = generated(oracles["plain"])
     bias, end = {plain[0]: -4.0, 7: 2.5}, plain[2]
     theirs_bias = [[[token], value] for token, value in bias.items()]
@@ -68,7 +68,7 @@ def test_each_request_in_a_batch_is_steered_as_transformers_would(driver, oracle
     assert len(set(map(tuple, expected))) == len(cases)
 
 
-def test_a_steered_tokens_logprob_is_still_the_models_own(driver, oracles):
+def test_a_biased_tokens_logprob_is_still_the_models_own(driver, oracles):
     answer = driver.ask(PROMPT, "plain", max_tokens=1, logit_bias={7: 100})
     expected = oracles["plain"](torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1)[7].item()
     assert (answer.tokens, answer.logprobs) == ([7], [pytest.approx(expected, abs=1e-4)])
