@@ -15,7 +15,7 @@ from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.messages import Usage
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving import lifecycle, web
-from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.manager import AdapterManager
 from lorafleet_server.api.routes.admin import admin_routes
 
 WIDTH = 16
@@ -49,13 +49,13 @@ class NoEngine:
 
 def pod(folder, admin):
     folder.mkdir(parents=True)
-    holdings = Holdings(NoEngine(), Store(folder), admin, BASE, None)
+    adapters = AdapterManager(NoEngine(), Store(folder), admin, BASE, None)
     app = web.create_app("pod")
-    app.include_router(admin_routes(holdings, admin.token))
+    app.include_router(admin_routes(adapters, admin.token))
 
     @app.post("/v1/completions")
     async def answer(body: dict, request: Request):
-        return {"digest": await holdings.resolve(body["model"], request)}
+        return {"digest": await adapters.resolve(body["model"], request)}
 
     return app
 

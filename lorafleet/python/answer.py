@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lorafleet_server.text.job import Piece
+from lorafleet_server.text.request import ChoiceOutput
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,19 +17,19 @@ class Answer:
     finish_reason: str | None  # "stop" or "length"; None while a stream has more of it
 
 
-def answer_of(pieces: Sequence[Piece]) -> Answer:
-    tokens = [piece.token for piece in pieces if piece.token]
+def answer_of(outputs: Sequence[ChoiceOutput]) -> Answer:
+    tokens = [output.token for output in outputs if output.token]
     return Answer(
-        index=pieces[0].index,
-        text="".join(piece.text for piece in pieces),
+        index=outputs[0].index,
+        text="".join(output.text for output in outputs),
         token_ids=[token.id for token in tokens],
         logprobs=[token.logprob for token in tokens if token.logprob is not None] or None,
-        finish_reason=pieces[-1].finish_reason,
+        finish_reason=outputs[-1].finish_reason,
     )
 
 
-def whole_answers(pieces: Sequence[Piece]) -> list[Answer]:
-    by_prompt: dict[int, list[Piece]] = {}
-    for piece in pieces:
-        by_prompt.setdefault(piece.index, []).append(piece)
+def whole_answers(outputs: Sequence[ChoiceOutput]) -> list[Answer]:
+    by_prompt: dict[int, list[ChoiceOutput]] = {}
+    for output in outputs:
+        by_prompt.setdefault(output.index, []).append(output)
     return [answer_of(by_prompt[index]) for index in sorted(by_prompt)]

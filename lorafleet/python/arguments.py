@@ -8,7 +8,7 @@ from typing import Any, Final
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
 
-from lorafleet_server.text.job import Chat, Constraint, Job
+from lorafleet_server.text.request import Chat, Constraint, GenerationRequest
 
 Prompt = str | list[int] | list[dict[str, Any]]  # a text, token ids, or a chat's messages
 Adapters = str | Sequence[str | None] | None
@@ -57,9 +57,9 @@ def _validator(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind, config=ConfigDict(strict=True))
 
 
-def job_of(
+def request_of(
     prompts: Sequence[Prompt], adapter: Adapters, options: Options
-) -> tuple[Job, Sequence[str | None]]:
+) -> tuple[GenerationRequest, Sequence[str | None]]:
     """Also gives each prompt's adapter. Both are copies, which the caller cannot change."""
     if not isinstance(prompts, list | tuple):
         raise TypeError(f"prompts must be a list, even of one, not {prompts!r:.80}.")
@@ -85,7 +85,9 @@ def job_of(
         given["constraint"] = Constraint(kind, given.pop(kind), kind)
     given["logprobs"] = 0 if given.get("logprobs") else None
     variables = given.pop("chat_template_kwargs", {})
-    return Job(prompts=[_prompt(prompt, variables) for prompt in prompts], **given), names
+    return GenerationRequest(
+        prompts=[_prompt(prompt, variables) for prompt in prompts], **given
+    ), names
 
 
 def _plain(number: float) -> float:

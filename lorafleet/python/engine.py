@@ -10,14 +10,14 @@ from concurrent.futures import Future
 from typing import Literal, Self, Unpack
 
 from lorafleet.python.answer import Answer, answer_of, whole_answers
-from lorafleet.python.arguments import Adapters, Options, Prompt, checked, job_of
+from lorafleet.python.arguments import Adapters, Options, Prompt, checked, request_of
 from lorafleet.python.background import Background
 from lorafleet.python.quiet import quiet_start
 from lorafleet_server.embedded import embedded
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.text.job import Piece
+from lorafleet_server.text.request import ChoiceOutput
 
-Start = Callable[[Callable[[Piece], None]], Future[None]]  # given where each piece is to go
+Start = Callable[[Callable[[ChoiceOutput], None]], Future[None]]  # given where each piece is to go
 
 
 class Engine:
@@ -85,15 +85,15 @@ class Engine:
         self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
     ) -> list[Answer]:
         """An answer to each prompt, in order. `adapter` is one name for all, or one for each."""
-        return whole_answers(list(_pieces(self._starter(prompts, adapter, options))))
+        return whole_answers(list(_outputs(self._starter(prompts, adapter, options))))
 
     async def generate_async(
         self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
     ) -> list[Answer]:
         """As `generate`. Cancelling it cancels the answers."""
-        pieces: list[Piece] = []
-        await asyncio.wrap_future(self._starter(prompts, adapter, options)(pieces.append))
-        return whole_answers(pieces)
+        outputs: list[ChoiceOutput] = []
+        await asyncio.wrap_future(self._starter(prompts, adapter, options)(outputs.append))
+        return whole_answers(outputs)
 
     def stream(
         self, prompts: Sequence[Prompt], *, adapter: Adapters = None, **options: Unpack[Options]
@@ -118,12 +118,14 @@ class Engine:
         self.close()
 
     def _starter(self, prompts: Sequence[Prompt], adapter: Adapters, options: Options) -> Start:
-        job, names = job_of(prompts, adapter, options)
-        return lambda deliver: self._background.submit(lambda pod: pod.answer(job, names, deliver))
+        request, names = request_of(prompts, adapter, options)
+        return lambda deliver: self._background.submit(
+            lambda pod: pod.answer(request, names, deliver)
+        )
 
 
-def _pieces(start: Start) -> Generator[Piece]:
-    arrivals: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
+def _outputs(start: Start) -> Generator[ChoiceOutput]:
+    arrivals: queue.SimpleQueue[ChoiceOutput | None] = queue.SimpleQueue()
     future = start(arrivals.put)
     try:
         future.add_done_callback(lambda _: arrivals.put(None))
@@ -134,22 +136,22 @@ def _pieces(start: Start) -> Generator[Piece]:
 
 
 def _parts(start: Start) -> Generator[Answer]:
-    with contextlib.closing(_pieces(start)) as pieces:
-        for piece in pieces:
-            yield answer_of([piece])
+    with contextlib.closing(_outputs(start)) as outputs:
+        for output in outputs:
+            yield answer_of([output])
 
 
 async def _parts_async(start: Start) -> AsyncGenerator[Answer]:
-    loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Piece | None]()
+    loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[ChoiceOutput | None]()
 
-    def deliver(piece: Piece | None) -> None:
-        loop.call_soon_threadsafe(arrivals.put_nowait, piece)
+    def deliver(output: ChoiceOutput | None) -> None:
+        loop.call_soon_threadsafe(arrivals.put_nowait, output)
 
     future = start(deliver)
     try:
         future.add_done_callback(lambda _: deliver(None))
-        while piece := await arrivals.get():
-            yield answer_of([piece])
+        while output := await arrivals.get():
+            yield answer_of([output])
         future.result()
     finally:
         future.cancel()

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Protocol
 
 from lorafleet_adapters.base import BaseDescription, template_digest
-from lorafleet_adapters.text import generation
+from lorafleet_adapters.text import generation_config
 from lorafleet_adapters.text.behaviour import digest_of
 from lorafleet_adapters.text.files import DEFAULT
 from lorafleet_adapters.text.templates import digest_of_templates
@@ -36,8 +36,8 @@ def describe_layers(
     name: str, served_name: str, fingerprint: str, layers: Layers, tokenizer: Tokenizer
 ) -> BaseDescription:
     vocabulary = tokenizer.vocabulary
-    templates, own = (tokenizer.own_templates, tokenizer.sources), tokenizer.description()
-    defaults = generation.what_changes_tokens(tokenizer.defaults)
+    templates, own = (tokenizer.saved_templates, tokenizer.sources), tokenizer.description()
+    defaults = generation_config.what_changes_tokens(tokenizer.defaults)
     return BaseDescription(
         name=name,
         served_name=served_name,

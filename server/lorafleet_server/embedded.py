@@ -17,15 +17,15 @@ from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet.serving import request_limits
 from lorafleet_server.api.adapters.loader import EngineLoader
 from lorafleet_server.description import describe
-from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.ipc.client import engine_process
 from lorafleet_server.engine.request import EngineError
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.choices import Choice, generate
-from lorafleet_server.text.job import Job, Piece
 from lorafleet_server.text.preparation import prepare
+from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -65,21 +65,24 @@ class Embedded:
         del self._digests[name]
 
     async def answer(
-        self, job: Job, adapters: Sequence[str | None], deliver: Callable[[Piece], None]
+        self,
+        request: GenerationRequest,
+        adapters: Sequence[str | None],
+        deliver: Callable[[ChoiceOutput], None],
     ) -> None:
         """Each of the job's prompts has its own adapter. If one is refused, none is begun."""
         digests = [None if name is None else self._digest(name) for name in adapters]
         engine, choices = self._loader.engine, list[Choice]()
         with self._using(filter(None, digests)):
-            for prompt, digest in zip(job.prompts, digests, strict=True):
+            for prompt, digest in zip(request.prompts, digests, strict=True):
                 tokenizer, own = (
                     await self._loader.tokenizer(digest),
-                    replace(job, prompts=[prompt]),
+                    replace(request, prompts=[prompt]),
                 )
                 choices += await prepare(own, tokenizer, digest, engine.limits, len(choices))
-            async with contextlib.aclosing(generate(engine, choices)) as pieces:
-                async for piece in pieces:
-                    deliver(piece)
+            async with contextlib.aclosing(generate(engine, choices)) as outputs:
+                async for output in outputs:
+                    deliver(output)
 
     def _digest(self, name: str) -> str:
         if name not in self._digests:
@@ -116,7 +119,7 @@ async def embedded(
             model = await in_own_thread(lambda: locate(name, revision))
             tokenizer, _ = await asyncio.gather(
                 in_own_thread(lambda: Tokenizer(model.folder, chat_template)),
-                engine.start(wire.Start(model.config, model.folder, settings)),
+                engine.start(messages.Start(model.config, model.folder, settings)),
             )
         except ModelError as error:
             raise EngineError(f"cannot load {name}: {error}") from error

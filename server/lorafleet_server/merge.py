@@ -14,7 +14,7 @@ from lorafleet_adapters.artifact import LOW_RANK_BIAS, REPLACE, Header, read_hea
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
-from lorafleet_adapters.text.generation import what_changes_tokens
+from lorafleet_adapters.text.generation_config import what_changes_tokens
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.lora.artifact_file import ArtifactFile
 from lorafleet_server.lora.change import Base, Change

@@ -17,15 +17,15 @@ from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.text.generation_config import not_applied
 from lorafleet_adapters.workers.threads import in_own_thread
-from lorafleet_fleet import pool_record as records
+from lorafleet_fleet import pool_record
 from lorafleet_fleet.admin.client import admin_client
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving import lifecycle, web
 from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings
 from lorafleet_fleet.serving.metrics import add_metrics_route
-from lorafleet_server.api.adapters.holdings import Holdings
 from lorafleet_server.api.adapters.loader import EngineLoader
-from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.adapters.manager import AdapterManager
+from lorafleet_server.api.generation import GenerationService
 from lorafleet_server.api.metrics import PodMetrics
 from lorafleet_server.api.routes.admin import admin_routes
 from lorafleet_server.api.routes.load import load_routes
@@ -33,7 +33,7 @@ from lorafleet_server.api.routes.openai import openai_routes
 from lorafleet_server.api.routes.tokenize import token_routes
 from lorafleet_server.api.serving import pod_name, serve_while
 from lorafleet_server.description import describe
-from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.ipc.client import EngineClient, engine_process
 from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
@@ -86,7 +86,7 @@ async def run(settings: PodSettings) -> None:
         stack.push_async_callback(pipeline.close)
         peers = await stack.enter_async_context(admin_client(token))
         loader = EngineLoader(engine, tokenizer)
-        holdings = Holdings(
+        adapters = AdapterManager(
             loader,
             pipeline.store,
             peers,
@@ -95,23 +95,23 @@ async def run(settings: PodSettings) -> None:
             settings.served_model_names,
             engine.limits.max_model_len,
         )
-        holdings.summary.commits = commits
-        refused = await _load_modules(holdings, pipeline, settings.lora_modules)
+        adapters.summary.commits = commits
+        refused = await _load_modules(adapters, pipeline, settings.lora_modules)
 
         def check_engine() -> None:
             if (seconds := engine.silent_seconds()) > settings.step_timeout_seconds:
                 message = f"The engine has not ended a step in {seconds:.0f} s."
                 raise web.ApiError(503, "engine_stuck", message)
 
-        metrics = PodMetrics(engine, holdings, settings.engine.max_num_seqs)
-        generator = Generator(engine, loader, holdings, metrics)
+        metrics = PodMetrics(engine, adapters, settings.engine.max_num_seqs)
+        service = GenerationService(engine, loader, adapters, metrics)
         app = web.create_app("lorafleet pod", check_engine)
         add_metrics_route(app, metrics.registry, metrics.gauges)
         app.add_middleware(AuthMiddleware, settings.auth, token)
-        app.include_router(openai_routes(generator, pod_name(), refused))
-        app.include_router(token_routes(generator))
-        app.include_router(load_routes(holdings, pipeline, token))
-        admin = admin_routes(holdings, token)
+        app.include_router(openai_routes(service, pod_name(), refused))
+        app.include_router(token_routes(service))
+        app.include_router(load_routes(adapters, pipeline, token))
+        admin = admin_routes(adapters, token)
 
         @admin.get("/engine")
         async def stats() -> Stats:
@@ -124,7 +124,7 @@ async def run(settings: PodSettings) -> None:
             check_engine()
             return {"status": "ok"}  # it listens only once its base is loaded
 
-        await serve_while(listening, app, listener, holdings, settings.handover_seconds)
+        await serve_while(listening, app, listener, adapters, settings.handover_seconds)
         raise lifecycle.StartupError("the engine's process has stopped, so this pod cannot answer.")
 
 
@@ -133,7 +133,7 @@ async def _load_base(
 ) -> tuple[Tokenizer, BaseDescription, dict[str, str]]:
     """With the commits that it took from the Hub, for the pool's record."""
     template = _chat_template(settings.chat_template)
-    revision = records.pinned(settings.model, settings.revision)
+    revision = pool_record.pinned(settings.model, settings.revision)
     pin = "" if revision == settings.revision else f" at {revision}, which its pool has pinned"
     log.info("Loading %s%s.", settings.model, pin)
     try:
@@ -142,7 +142,7 @@ async def _load_base(
         (tokenizer, commits), weights, _ = await asyncio.gather(
             in_own_thread(lambda: _tokenizer(settings, model, template)),
             in_own_thread(lambda: hash_weights(model.folder)),  # while the engine reads them too
-            engine.start(wire.Start(model.config, model.folder, settings.engine)),
+            engine.start(messages.Start(model.config, model.folder, settings.engine)),
         )
     except ModelError as error:
         raise lifecycle.StartupError(f"cannot serve {settings.model}{pin}: {error}") from error
@@ -150,7 +150,7 @@ async def _load_base(
         log.warning("%s", warning)
     served_name = next(iter(settings.served_model_names), None)
     base = describe(settings.model, model, tokenizer, served_name)
-    commits |= records.pin(settings.model, settings.revision, model.commit)
+    commits |= pool_record.pin(settings.model, settings.revision, model.commit)
     return tokenizer, replace(base, identity=base.identity | {"weights": weights}), commits
 
 
@@ -170,11 +170,11 @@ def _tokenizer(
     """With its commit, if it has a repository of its own."""
     if not (name := settings.tokenizer) or name == settings.model:
         return Tokenizer(model.folder, template, settings.parsers), {}
-    own = small_files(name, records.pinned(name, None))
+    own = small_files(name, pool_record.pinned(name, None))
     with tempfile.TemporaryDirectory() as scratch:
         folder = with_tokenizer(model.folder, own, Path(scratch))
         tokenizer = Tokenizer(folder, template, settings.parsers)
-    return tokenizer, records.pin(name, None, commit_of(name, own))
+    return tokenizer, pool_record.pin(name, None, commit_of(name, own))
 
 
 def _chat_template(given: str | None) -> str | None:
@@ -190,13 +190,13 @@ def _chat_template(given: str | None) -> str | None:
 
 
 async def _load_modules(
-    holdings: Holdings, pipeline: Pipeline, modules: Mapping[str, str]
+    adapters: AdapterManager, pipeline: Pipeline, modules: Mapping[str, str]
 ) -> dict[str, Refusal]:
     refused = {}
 
     async def load(name: str, location: str) -> None:
         try:
-            await holdings.load(name, location, pipeline)
+            await adapters.load(name, location, pipeline)
         except Refusal as refusal:
             log.error("%r is NOT served. %s", name, refusal)
             refused[name] = refusal

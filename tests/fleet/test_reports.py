@@ -9,7 +9,7 @@ import pytest
 from lorafleet_adapters.storage.store import Store
 from lorafleet_fleet.admin.messages import PinRequest, Usage
 from lorafleet_fleet.cluster.changes import Changes, Tracked
-from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.manager import AdapterManager
 from lorafleet_server.api.routes.admin import Reports
 from support.simulation.processes import BASE
 
@@ -45,7 +45,7 @@ def pod(folder):
     loader = SimpleNamespace(
         add=add, remove=in_memory.discard, usage=lambda: Usage(in_memory=in_memory)
     )
-    return Holdings(loader, store, SimpleNamespace(pull=pull), BASE, 10**6), in_memory
+    return AdapterManager(loader, store, SimpleNamespace(pull=pull), BASE, 10**6), in_memory
 
 
 def digest(number):
@@ -55,19 +55,19 @@ def digest(number):
 @pytest.mark.parametrize("kind", ["inventory", "activity"])
 def test_changes_that_are_late_repeated_or_lost_still_add_up_to_the_whole(tmp_path, kind):
     async def play():
-        (holdings, in_memory), dice = pod(tmp_path), random.Random(0)
-        report = getattr(Reports(holdings), kind)
+        (adapters, in_memory), dice = pod(tmp_path), random.Random(0)
+        report = getattr(Reports(adapters), kind)
         known = report("")
         stamps = [known.stamp]
         for _ in range(400):
             one, names = digest(dice.randrange(8)), dice.choices("abcd", k=dice.randrange(3))
             match dice.randrange(4):
                 case 0:
-                    await holdings.pin(one, PinRequest(names=names))
+                    await adapters.pin(one, PinRequest(names=names))
                 case 1:
-                    await holdings.cache(one, [])
+                    await adapters.cache(one, [])
                 case 2:
-                    holdings.unpin(one)
+                    adapters.unpin(one)
                 case 3:
                     in_memory.discard(one)
             if dice.random() < 0.4:
@@ -76,22 +76,22 @@ def test_changes_that_are_late_repeated_or_lost_still_add_up_to_the_whole(tmp_pa
                 known.absorb(type(change).model_validate_json(change.model_dump_json()))
                 stamps.append(known.stamp)
                 assert known.model_dump() == report("").model_dump()
-            assert holdings.free_bytes == 800_000 - 7 * len(holdings.pins)
-            assert holdings.names() == {n: d for d, ns in holdings.pins.items() for n in ns}
+            assert adapters.free_bytes == 800_000 - 7 * len(adapters.pins)
+            assert adapters.names() == {n: d for d, ns in adapters.pins.items() for n in ns}
 
     asyncio.run(play())
 
 
 def test_a_change_names_only_its_own_pin_unless_the_pod_has_started_again(tmp_path):
     async def play():
-        holdings, _ = pod(tmp_path)
-        reports = Reports(holdings)
+        adapters, _ = pod(tmp_path)
+        reports = Reports(adapters)
         for number in range(50):
             stamp = reports.inventory("").stamp
-            await holdings.pin(digest(number), PinRequest())
+            await adapters.pin(digest(number), PinRequest())
         assert list(reports.inventory(stamp).pins) == [digest(49)]
         for unknown in (stamp, "nonsense", "x-" + "9" * 5000):
-            whole = Reports(holdings).inventory(unknown)
+            whole = Reports(adapters).inventory(unknown)
             assert (whole.only, len(whole.pins)) == (None, 50)
 
     asyncio.run(play())

@@ -79,7 +79,7 @@ async def test_a_new_pod_gets_its_share_and_a_wiped_store_is_filled_with_no_othe
     await fleet.settle()
     fleet.start_pod("default")
     await fleet.settle()
-    assert [len(pod.holdings.pins) for pod in fleet.live_pods()] == [20, 20, 20]
+    assert [len(pod.adapters.pins) for pod in fleet.live_pods()] == [20, 20, 20]
     store = fleet.operators["operator-0"].store
     for digest in store.digests():
         store.path(digest).unlink()

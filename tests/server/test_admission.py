@@ -13,8 +13,8 @@ from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api import generation
 from lorafleet_server.api.admission import Admission
 from lorafleet_server.api.protocol.completions import CompletionRequest
-from lorafleet_server.api.replies.completions import CompletionFormat
-from lorafleet_server.sidecar.forward import Generation
+from lorafleet_server.api.replies.completions import CompletionReply
+from lorafleet_server.sidecar.proxy import Generation
 from support import fuzz
 from support.actor import Actor
 from support.control_plane import ROOT
@@ -54,7 +54,7 @@ def test_a_body_is_measured_exactly_whatever_its_strings_hold(value, encoding, p
 def flood(admission, stack, digest, is_check=False, choices=1):
     for taken in range(10_000):
         try:
-            stack.enter_context(admission.place(digest, choices, is_check))
+            stack.enter_context(admission.reserve(digest, choices, is_check))
         except ApiError as error:
             assert error.status == 429 and "queueLength" in str(error)
             return taken
@@ -79,7 +79,7 @@ def test_an_idle_pod_takes_a_request_with_more_choices_than_places(monkeypatch):
 
 def test_a_request_with_the_most_choices_gets_in_beside_other_traffic():
     with contextlib.ExitStack() as stack:
-        stack.enter_context((admission := Admission()).place("a", 100))
+        stack.enter_context((admission := Admission()).reserve("a", 100))
         assert flood(admission, stack, "a", choices=request_limits.current().choices) == 1
 
 
@@ -92,13 +92,13 @@ def test_slow_work_holds_up_only_its_own_adapter_though_its_clients_leave():
             await gate.wait()
 
         for name in "aaaaab":
-            task = asyncio.create_task(admission.in_turn(name, lambda name=name: work(name)))
+            task = asyncio.create_task(admission.run_limited(name, lambda name=name: work(name)))
             for _ in range(3):
                 await asyncio.sleep(0)
             task.cancel()
         assert begun == ["a", "a", "b"]
         gate.set()
-        await admission.in_turn("a", lambda: work("a"))
+        await admission.run_limited("a", lambda: work("a"))
 
     asyncio.run(asyncio.wait_for(main(), 60))
 
@@ -127,7 +127,9 @@ def test_the_sidecar_holds_the_limits_before_vllm(monkeypatch, fields, limit):
 async def test_a_reply_that_waits_for_its_reader_is_paused_and_holds_no_place(base, monkeypatch):
     def reply():
         body = CompletionRequest(model="plain", prompt="hi", max_tokens=100)
-        return generator.pieces("plain", "plain", 1, CompletionFormat(body).job, False)
+        return service.generate(
+            "plain", "plain", 1, CompletionReply(body).generation_request, False
+        )
 
     async def slowly(*arguments, **options):
         async for output in Actor.generate(actor, *arguments, **options):
@@ -139,13 +141,13 @@ async def test_a_reply_that_waits_for_its_reader_is_paused_and_holds_no_place(ba
     actor, paused, resumed = Actor(base), asyncio.Event(), asyncio.Event()
     actor.script, actor.generate = "a long answer, " * 4, slowly
     actor.pause, actor.resume = lambda _: paused.set(), lambda _: resumed.set()
-    generator = generation.Generator(actor, actor, actor, actor)
+    service = generation.GenerationService(actor, actor, actor, actor)
 
     first = await anext(stalled := reply())
     with pytest.raises(ApiError, match="queueLength"):
         await anext(reply())
     await paused.wait()
     assert not resumed.is_set()
-    assert "".join([piece.text async for piece in reply()]) == actor.script
-    assert first.text + "".join([piece.text async for piece in stalled]) == actor.script
+    assert "".join([output.text async for output in reply()]) == actor.script
+    assert first.text + "".join([output.text async for output in stalled]) == actor.script
     assert resumed.is_set()

@@ -10,7 +10,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.storage.store import Store, digest_of
 from lorafleet_adapters.validation.summary import Summary
 from lorafleet_fleet.admin.messages import PinRequest
-from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.manager import AdapterManager
 from support.models import WEIGHTS
 from support.scripted import run
 from support.simulation.processes import BASE
@@ -24,7 +24,7 @@ class Rig:
     def __init__(self, folder):
         self.folder, self.store, self.peak = folder, Store(folder / "store"), 0
         self.store.folder.mkdir()
-        self.holdings = Holdings(self, self.store, self, BASE, BUDGET)
+        self.adapters = AdapterManager(self, self.store, self, BASE, BUDGET)
 
     def source(self, text):
         (folder := self.folder / text).mkdir(exist_ok=True)
@@ -33,11 +33,11 @@ class Rig:
         return folder
 
     async def load(self, name, text):
-        await self.holdings.load(name, str(self.source(text)), self, inplace=True)
+        await self.adapters.load(name, str(self.source(text)), self, inplace=True)
 
     async def pin(self, text):
         weights = self.source(text) / WEIGHTS
-        await self.holdings.pin(digest_of(weights), PinRequest(sources=[str(weights)]))
+        await self.adapters.pin(digest_of(weights), PinRequest(sources=[str(weights)]))
 
     async def validate(self, files, _):
         digest = await self._copy((files.folder / WEIGHTS).read_bytes())
@@ -73,7 +73,7 @@ async def test_trainers_that_replace_their_adapters_at_once_keep_the_budget(tmp_
             await rig.load(f"run{number}", str((number + step) % 3 if shared else (number, step)))
 
     await asyncio.gather(*map(train, range(7)))
-    assert rig.peak <= BUDGET and rig.store.digests() == set(rig.holdings.loaded.values())
+    assert rig.peak <= BUDGET and rig.store.digests() == set(rig.adapters.loaded.values())
 
 
 @pytest.mark.parametrize("way", ["load", "pin"])
@@ -96,8 +96,8 @@ async def test_files_that_cannot_be_deleted_count_until_they_can(tmp_path, monke
         patch.setattr(rig.store, "remove", read_only)
         for text in "abcdefghij":
             await rig.load("name", text)
-        rig.holdings.unload("name")
+        rig.adapters.unload("name")
         with pytest.raises(Refusal, match="0 free"):
             await rig.pin("k")
     await rig.pin("k")
-    assert rig.store.digests() == set(rig.holdings.pins)
+    assert rig.store.digests() == set(rig.adapters.pins)

@@ -15,7 +15,7 @@ from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families import table as families
 from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.locate import locate, locate_shapes
-from lorafleet_server.text.job import Chat
+from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
 from support.engines import Driver, driver_on, prompt

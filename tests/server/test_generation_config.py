@@ -14,7 +14,7 @@ import transformers
 
 from lorafleet_adapters.text.generation_config import FIELDS, not_applied
 from lorafleet_adapters.validation.validate import validate
-from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.request import Request
 from lorafleet_server.engine.sampling import (
     config_processors,
@@ -25,8 +25,8 @@ from lorafleet_server.engine.sampling import (
 )
 from lorafleet_server.engine.sampling.logits_processors import ProcessorRow
 from lorafleet_server.text.choices import generate
-from lorafleet_server.text.job import Chat, Constraint, Job
 from lorafleet_server.text.preparation import prepare
+from lorafleet_server.text.request import Chat, Constraint, GenerationRequest
 from lorafleet_server.text.sampling import defaults_of
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
@@ -68,15 +68,15 @@ class Pod:
             self.driver.engine.abort(answer.id)
 
     def ask(self, config, given=PROMPT, **options):
-        async def pieces():
-            job = Job(prompts=[given], **{"max_tokens": LENGTH} | options)
-            choices = await prepare(job, self.configured(config), None, self.limits)
-            return [piece async for piece in generate(self, choices)]
+        async def outputs():
+            request = GenerationRequest(prompts=[given], **{"max_tokens": LENGTH} | options)
+            choices = await prepare(request, self.configured(config), None, self.limits)
+            return [output async for output in generate(self, choices)]
 
-        found = asyncio.run(pieces())
+        found = asyncio.run(outputs())
         return SimpleNamespace(
-            tokens=[piece.token.id for piece in found if piece.token],
-            text="".join(piece.text for piece in found),
+            tokens=[output.token.id for output in found if output.token],
+            text="".join(output.text for output in found),
             reason=found[-1].finish_reason,
         )
 
@@ -140,9 +140,9 @@ def as_object(config):
 def test_fields_apply_in_generates_order_in_a_mixed_batch(pod, theirs):
     chance, some = random.Random(0), [*cases(theirs({})), {"remove_invalid_values": True}]
     configs = [{k: v for c in chance.sample(some, 4) for k, v in c.items()} for _ in range(16)]
-    job, answers = Job(prompts=[], temperature=0), []
+    request, answers = GenerationRequest(prompts=[], temperature=0), []
     for config in [{}, *configs]:
-        rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(job)
+        rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(request)
         answers.append(pod.driver.submit(PROMPT, "plain", **vars(rule) | {"max_tokens": LENGTH}))
     pod.driver.finish()
     assert [a.tokens for a in answers] == [theirs(as_object(c)) for c in [{}, *configs]]
@@ -191,7 +191,9 @@ def test_tokens_are_drawn_from_generates_distribution(pod, oracles, sample, conf
     options |= {"do_sample": True, "max_new_tokens": 1, "top_k": 0} | as_object(config)
     step = oracles["plain"].generate(torch.tensor([PROMPT]), **options)
     expected, count = step.scores[0][0].softmax(-1), 1000
-    rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(Job(prompts=[]))
+    rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(
+        GenerationRequest(prompts=[])
+    )
     rows = [ProcessorRow(row, rule, PROMPT, len(PROMPT)) for row in range(count)]
     draws = [(n + 0.5) / count for n in range(count)]  # even steps, so shares are exact to 1/count
     tokens = sample(step.logits[0].repeat(count, 1), [rule] * count, draws, rows)
@@ -204,7 +206,9 @@ def test_no_field_makes_the_gpus_sampler_read_the_device_again(pod, monkeypatch)
     """A tensor on the meta device has no values, so any other read would raise."""
     config = EVERY_FILTER | {k: v for case in cases(PROMPT) for k, v in case.items()}
     config |= {"watermarking_config": None, "remove_invalid_values": True}
-    rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(Job(prompts=[]))
+    rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(
+        GenerationRequest(prompts=[])
+    )
     reads = []
     for module in (device_sampler, logits_processors, config_processors, warpers):
         monkeypatch.setattr(module, "upload", lambda v, d, t=None: torch.tensor(v, dtype=t).to(d))
@@ -216,7 +220,9 @@ def test_no_field_makes_the_gpus_sampler_read_the_device_again(pod, monkeypatch)
 
 def test_a_config_that_asks_for_nothing_costs_a_step_nothing(pod):
     saved = transformers.GenerationConfig._get_default_generation_params()
-    rule = defaults_of(pod.configured(saved), models.VOCAB).sampling_for(Job(prompts=[]))
+    rule = defaults_of(pod.configured(saved), models.VOCAB).sampling_for(
+        GenerationRequest(prompts=[])
+    )
     assert not rule.has_processors and not not_applied(saved)
     assert defaults_of(pod.configured(saved), models.VOCAB).max_tokens(len(PROMPT)) is None
 
@@ -225,7 +231,7 @@ def test_a_configs_token_lists_cross_to_the_engine_once_for_all_choices(pod):
     config = pod.configured({"bad_words_ids": [[i // 200, i % 200] for i in range(9999)]})
     sampling = defaults_of(config, models.VOCAB).sampling
     requests = [Request(id=i, prompt=PROMPT, sampling=sampling) for i in range(3)]
-    api, engine = wire.SharedProcessors(), wire.SharedProcessors()
+    api, engine = messages.SharedProcessors(), messages.SharedProcessors()
     for _ in range(2):  # and again, once the engine has forgotten them
         first, *later = sent = [pickle.dumps(api.pack(request)) for request in requests]
         assert len(first) > 20 * sum(map(len, later))

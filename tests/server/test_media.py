@@ -3,8 +3,8 @@
 import pytest
 
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_server.sidecar.forward import Generation
-from lorafleet_server.sidecar.survey import flags_that_change_answers
+from lorafleet_server.sidecar.discovery import flags_that_change_answers
+from lorafleet_server.sidecar.proxy import Generation
 
 SPELLINGS = [
     lambda url: {"type": "image_url", "image_url": {"url": url}},

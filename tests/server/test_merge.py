@@ -10,7 +10,7 @@ from lorafleet_adapters import artifact
 from lorafleet_adapters.validation.validate import validate
 from lorafleet_server import merge
 from lorafleet_server.models.loading.locate import locate
-from lorafleet_server.text.job import Chat
+from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models, quantisers, tokenizing
 from support.engines import Driver, description, prompt

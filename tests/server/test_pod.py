@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lorafleet_server.text.job import Chat
+from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
 from support.hub import Hub

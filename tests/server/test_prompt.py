@@ -15,10 +15,10 @@ from lorafleet_adapters import artifact
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.families.config import ModelError
-from lorafleet_server.text.job import Chat, Constraint
-from lorafleet_server.text.structured.guide import Guide
-from lorafleet_server.text.tokenization import adapter_vocabulary as own_vocabulary
-from lorafleet_server.text.tokenization.recent import Recent
+from lorafleet_server.text.request import Chat, Constraint
+from lorafleet_server.text.structured.matcher import GrammarMatcher
+from lorafleet_server.text.tokenization import adapter_vocabulary
+from lorafleet_server.text.tokenization.lru_cache import LruCache
 from lorafleet_server.text.tokenization.saving import write_tokenizer
 from support import tokenizing
 from support.actor import acting
@@ -286,11 +286,11 @@ def test_stop_tokens_and_grammars_follow_a_retrained_vocabulary(bases, tmp_path)
     assert ours.stop_tokens == {theirs.eos_token_id}
 
     text = 'a "sequence" of lines'
-    guide = Guide.compile(Constraint("choice", [text], "choice"), ours, ROWS)
-    mask, ids = guide.mask(), theirs.encode(text)
+    matcher = GrammarMatcher.compile(Constraint("choice", [text], "choice"), ours, ROWS)
+    mask, ids = matcher.mask(), theirs.encode(text)
     for token in ids:
         assert mask[token // 8] >> token % 8 & 1
-        mask = guide.mask_after(token)
+        mask = matcher.mask_after(token)
     assert mask is None and ours.decode(ids) == text
 
 
@@ -311,7 +311,7 @@ def test_a_text_that_takes_a_tokenizer_too_much_fails_alone(
     theirs.backend_tokenizer.normalizer = normalizers.Sequence(steps)
     ours = bases["bytes"].serving(adapter(tmp_path / "a", theirs))
     with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match="cannot encode"):
-        patch.setattr(own_vocabulary, "ENCODE_SECONDS", 0.2)
+        patch.setattr(adapter_vocabulary, "ENCODE_SECONDS", 0.2)
         ours.encode(text)
     assert ours.encode("the option") == theirs.encode("the option")
 
@@ -329,7 +329,7 @@ def test_adapters_share_a_tokenizer_which_outlives_the_first_ones_file(bases, tm
 
 
 def test_a_vocabulary_that_is_slow_to_make_holds_up_no_other():
-    recent, begun, may_end = Recent(2), threading.Event(), threading.Event()
+    recent, begun, may_end = LruCache(2), threading.Event(), threading.Event()
     slow = threading.Thread(target=recent.get, args=("slow", lambda: begun.set() or may_end.wait()))
     slow.start()
     begun.wait()

@@ -12,12 +12,12 @@ from lorafleet_fleet.serving.request_limits import VARIABLE
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.protocol.chat import ChatRequest
 from lorafleet_server.api.protocol.completions import CompletionRequest
-from lorafleet_server.api.replies.chat import ChatFormat
+from lorafleet_server.api.replies.chat import ChatReply
 from lorafleet_server.api.replies.completions import encoded
 from lorafleet_server.engine.request import Limits, Token
-from lorafleet_server.sidecar import costs
-from lorafleet_server.text.job import Piece
+from lorafleet_server.sidecar import cost_limits
 from lorafleet_server.text.preparation import prepare
+from lorafleet_server.text.request import ChoiceOutput
 from support import models
 from support.actor import acting
 
@@ -67,21 +67,23 @@ def test_a_reply_that_could_be_too_large_never_starts(actor, monkeypatch, path, 
 
 
 def test_a_length_that_nobody_asked_for_gives_way_to_the_limits(actor):
-    def lengths(job):
-        choices = prepare(job, actor.base_tokenizer, None, Limits(models.VOCAB, 1 << 17))
+    def lengths(request):
+        choices = prepare(request, actor.base_tokenizer, None, Limits(models.VOCAB, 1 << 17))
         return {choice.max_tokens for choice in asyncio.run(choices)}
 
     def chat(**fields):
-        return ChatRequest(model="a", messages=HELLO, **fields).turn(actor.base_tokenizer)[0]
+        return ChatRequest(model="a", messages=HELLO, **fields).plan(actor.base_tokenizer)[0]
 
     assert lengths(chat(n=128)) == {8192}
     assert lengths(chat(logprobs=True, top_logprobs=20)) == {(2 << 20) // 21}
-    assert lengths(CompletionRequest(model="a", prompt="a", n=128, max_tokens=8192).job()) == {8192}
+    assert lengths(
+        CompletionRequest(model="a", prompt="a", n=128, max_tokens=8192).generation_request()
+    ) == {8192}
 
 
 def test_a_reply_of_log_probabilities_is_held_in_less_memory_than_its_json(actor):
-    reply = ChatFormat(ChatRequest(model="a", messages=HELLO, logprobs=True, top_logprobs=20))
-    reply.job(actor.base_tokenizer)
+    reply = ChatReply(ChatRequest(model="a", messages=HELLO, logprobs=True, top_logprobs=20))
+    reply.generation_request(actor.base_tokenizer)
     token = Token(97, -1 / 3, [(i, -i / 7) for i in range(98, 118)])
     fields = {"index": 0, "prompt_index": 0, "text": "a", "token": token, "prompt": [5]}
     fields |= {
@@ -90,10 +92,12 @@ def test_a_reply_of_log_probabilities_is_held_in_less_memory_than_its_json(actor
         "prompt_logprobs": (),
         "cached_tokens": 0,
     }
-    pieces = [Piece(**fields, token_bytes=actor.base_tokenizer.vocabulary.token_bytes)] * 500
+    outputs = [
+        ChoiceOutput(**fields, token_bytes=actor.base_tokenizer.vocabulary.token_bytes)
+    ] * 500
     tracemalloc.start()
     try:
-        whole = reply.whole(pieces)
+        whole = reply.whole(outputs)
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -170,7 +174,9 @@ def test_a_refusal_costs_little_more_than_its_body_and_keeps_nothing(actor, case
 
 
 def sidecars(path, fields, context=4096):
-    return costs.bound(VALID[path] | fields, path == CHAT, fields.get("n", 1), context, 1 << 17)
+    return cost_limits.enforce(
+        VALID[path] | fields, path == CHAT, fields.get("n", 1), context, 1 << 17
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.storage.store import Store, digest_of
 from lorafleet_adapters.validation.validate import validate
-from lorafleet_server.sidecar import watch
-from lorafleet_server.sidecar.client import Gone
+from lorafleet_server.sidecar import monitor
+from lorafleet_server.sidecar.client import VllmUnavailable
 from support import models
 from support.control_plane import CHART, TOOLS
 from support.engines import description
@@ -228,10 +228,10 @@ def test_requests_are_ended_each_time_though_the_health_check_missed_vllm_being_
         loader, hung_up = SimpleNamespace(is_up=True), asyncio.Queue()
 
         async def unwell():
-            raise Gone("it is stopping")
+            raise VllmUnavailable("it is stopping")
 
-        vllm = SimpleNamespace(check_health=unwell, hang_up=lambda: hung_up.put(None))
-        checking = asyncio.create_task(watch._check_health(vllm, loader))
+        vllm = SimpleNamespace(check_health=unwell, disconnect=lambda: hung_up.put(None))
+        checking = asyncio.create_task(monitor._check_health(vllm, loader))
         await hung_up.get()
         loader.is_up = True  # as the other look at vLLM does
         await hung_up.get()

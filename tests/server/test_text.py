@@ -12,8 +12,8 @@ from lorafleet_adapters.text import chat
 from lorafleet_adapters.validation.validate import validate
 from lorafleet_server.engine.request import InvalidRequest, Limits, Output, Token
 from lorafleet_server.text.choices import generate
-from lorafleet_server.text.job import Chat, Job
 from lorafleet_server.text.preparation import prepare
+from lorafleet_server.text.request import Chat, GenerationRequest
 from lorafleet_server.text.tokenization.detokenizer import Detokenizer
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
@@ -199,7 +199,9 @@ def test_only_a_new_turn_loses_the_space_of_its_first_token(sentence_piece, goes
         async def outputs(*_):
             yield Output(0, Token(tokenizer.encode("a", False)[0]), "length")
 
-        choices = await prepare(Job(prompts=[chat]), tokenizer, None, Limits(10**5, 99))
+        choices = await prepare(
+            GenerationRequest(prompts=[chat]), tokenizer, None, Limits(10**5, 99)
+        )
         return [piece.text async for piece in generate(SimpleNamespace(generate=outputs), choices)]
 
     tokenizer = sentence_piece.for_adapter(Text(chat_template="{{ messages[0].content }}"))

@@ -12,7 +12,7 @@ import uvicorn
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_fleet.serving import lifecycle, web
-from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.generation import GenerationService
 from lorafleet_server.api.routes.openai import openai_routes
 from lorafleet_server.api.routes.tokenize import token_routes
 from lorafleet_server.engine.request import EngineError, Limits, Output, Token
@@ -78,11 +78,11 @@ class Actor:
     async def resolve(self, model, *_):
         return model
 
-    def answering(self, _):
+    def in_use(self, _):
         return contextlib.nullcontext()
 
     def request(self, *_):
-        return contextlib.nullcontext(lambda piece: None)
+        return contextlib.nullcontext(lambda output: None)
 
     async def tokenizer(self, name):
         return self._extended(name, self.base_tokenizer.parsers)
@@ -116,9 +116,9 @@ class Actor:
 @contextlib.contextmanager
 def acting(base):
     actor, app = Actor(base), web.create_app("actor")
-    generator = Generator(actor, actor, actor, actor)
-    app.include_router(openai_routes(generator, "pod", {}))
-    app.include_router(token_routes(generator))
+    service = GenerationService(actor, actor, actor, actor)
+    app.include_router(openai_routes(service, "pod", {}))
+    app.include_router(token_routes(service))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
     with lifecycle.bind("127.0.0.1", 0) as listener:
         listener.listen()

@@ -28,7 +28,7 @@ def servers(base, folder):
     found["operator"] = api, text + "".join(f"# TYPE {m.name} {m.type}\n" for m in objects)
     met = mock.AsyncMock(return_value=describe_any(str(base), "base"))
     with (
-        mock.patch.multiple(sidecar, meet=met, watch=_for_ever),
+        mock.patch.multiple(sidecar, wait_for_vllm=met, monitor=_for_ever),
         mock.patch.object(sidecar.VllmLoader, "begin"),
     ):
         return found | _look_at(["sidecar"], ["sidecar", "--adapter-dir", folder], scrape=False)

@@ -12,9 +12,9 @@ from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal, invalid, unsupported
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.text import generation, loader, overlay, templates
+from lorafleet_adapters.text import generation_config, loader, overlay, templates
 from lorafleet_adapters.text.files import DEFAULT, FAST, PIECES, SETTINGS, TokenizerFiles
-from lorafleet_adapters.text.loader import Loaded
+from lorafleet_adapters.text.loader import LoadedTokenizer
 
 _MOST_PADDING = 256  # rows that a resize may add to reach a round number
 _ANY_VOCABULARY = ("", "PreTrainedTokenizer", "TokenizersBackend")  # as classes, they say nothing
@@ -23,16 +23,18 @@ _MALFORMED = (TypeError, LookupError, ValueError, AttributeError, RecursionError
 
 def read(folder: Path, base: BaseDescription, vocab_size: int, warnings: list[str]) -> Text:
     files = TokenizerFiles(folder)
-    config = read_object(folder / generation.FILE) if files.has(generation.FILE) else {}
+    config = (
+        read_object(folder / generation_config.FILE) if files.has(generation_config.FILE) else {}
+    )
     try:
         own, is_loaded = _tokenizer(files, base, warnings)
         own_templates = templates.differences(files.templates(), base)
-        defaults = generation.differences(config, base, warnings)
+        defaults = generation_config.differences(config, base, warnings)
     except _MALFORMED as error:
         message = f"the tokenizer's files are not as transformers writes them: {error!r}."
         raise invalid(message) from error
     _check_pieces(own, folder, base, vocab_size)
-    stops: list[Any] = [own.special_tokens.get("eos_token"), *generation.stop_ids(config)]
+    stops: list[Any] = [own.special_tokens.get("eos_token"), *generation_config.stop_ids(config)]
     # In another vocabulary, the base's stop tokens may have other ids.
     known = {None} if own.whole else {None, *base.stop_tokens, *base.stop_tokens.values()}
     has_all_names = is_loaded and files.has(SETTINGS)
@@ -60,7 +62,7 @@ def read(folder: Path, base: BaseDescription, vocab_size: int, warnings: list[st
 
 def _tokenizer(
     files: TokenizerFiles, base: BaseDescription, warnings: list[str]
-) -> tuple[Loaded, bool]:
+) -> tuple[LoadedTokenizer, bool]:
     """The adapter's, and whether transformers has loaded it."""
     if not (theirs := base.tokenizer):
         if files.has_vocabulary:
@@ -71,7 +73,9 @@ def _tokenizer(
         return overlay.read(files, base), False
     digests = files.digests()
     if digests.items() <= theirs["files"].items():  # no files, or copies of the base's
-        return Loaded(base.tokenizer_size, 0, [], {}, theirs["behaviour"]["affixes"], None), False
+        return LoadedTokenizer(
+            base.tokenizer_size, 0, [], {}, theirs["behaviour"]["affixes"], None
+        ), False
     if files.settings.get("sanitize_control_tokens"):
         raise unsupported(
             f"its {SETTINGS} sets sanitize_control_tokens",
@@ -90,7 +94,7 @@ def _tokenizer(
     return overlay.read(files, base), False
 
 
-def _changed_tokens(own: Loaded, base: BaseDescription) -> list[dict[str, Any]]:
+def _changed_tokens(own: LoadedTokenizer, base: BaseDescription) -> list[dict[str, Any]]:
     flags = base.tokenizer["behaviour"]["flags"] if base.tokenizer else {}
     flagged = {flag: set(ids) for flag, ids in flags.items()}
     return [
@@ -101,7 +105,9 @@ def _changed_tokens(own: Loaded, base: BaseDescription) -> list[dict[str, Any]]:
     ]
 
 
-def _check_pieces(own: Loaded, folder: Path, base: BaseDescription, vocab_size: int) -> None:
+def _check_pieces(
+    own: LoadedTokenizer, folder: Path, base: BaseDescription, vocab_size: int
+) -> None:
     # Layers may fit another family's by chance. A smaller vocabulary then gives that away.
     if not (own.whole and _trains_its_embedding(folder)):
         if vocab_size < min(base.vocab_size, base.tokenizer_size):
@@ -134,7 +140,7 @@ def _check_nameless_rows(vocab_size: int, base: BaseDescription, warnings: list[
 
 
 def _check_against_the_weights(
-    text: Text, own: Loaded, base: BaseDescription, vocab_size: int, warnings: list[str]
+    text: Text, own: LoadedTokenizer, base: BaseDescription, vocab_size: int, warnings: list[str]
 ) -> None:
     added = own.added_tokens if own.whole else text.added_tokens
     ids = ({} if own.whole else base.added_tokens) | {t["content"]: t["id"] for t in added}

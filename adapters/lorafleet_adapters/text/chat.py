@@ -34,7 +34,7 @@ RESERVED = frozenset(
 _CITY = {"city": {"type": "string", "description": "Its name."}}
 _PARAMETERS = {"type": "object", "properties": _CITY, "required": ["city"]}
 _FUNCTION = {"name": "offered_tool", "description": "A tool.", "parameters": _PARAMETERS}
-TRIAL_TOOLS = [{"type": "function", "function": _FUNCTION}]
+SAMPLE_TOOLS = [{"type": "function", "function": _FUNCTION}]
 _MARK = "73051946"  # which stays as it is in a template that changes case or escapes
 _QUESTION = {"role": "user", "content": _MARK}
 
@@ -87,7 +87,7 @@ class ChatTemplate:
             except TemplateFailure:
                 return False
 
-        for variables in ({}, {"tools": TRIAL_TOOLS}):  # a template for tools may fail without any
+        for variables in ({}, {"tools": SAMPLE_TOOLS}):  # a template for tools may fail without any
             for as_parts in (False, True):
                 if shows(as_parts, variables):
                     return as_parts

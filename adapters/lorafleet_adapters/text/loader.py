@@ -30,11 +30,11 @@ _REMEDY = "If the base's will do, remove the tokenizer's files from beside the a
 _Way = tuple[str, dict[str, Any]]  # a class of transformers, and settings beyond the files'
 
 _workers = WorkerPool(__name__)
-_remembered: OrderedDict[str, tuple["Loaded", int]] = OrderedDict()  # each with its size
+_remembered: OrderedDict[str, tuple["LoadedTokenizer", int]] = OrderedDict()  # each with its size
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedTokenizer:
     size: int
     last_piece: int  # the largest id that is not an added token's
     added_tokens: list[dict[str, Any]]  # all of them, as in tokenizer.json
@@ -43,7 +43,7 @@ class Loaded:
     whole: OwnTokenizer | None  # unless the base's does the same, given those tokens and affixes
 
 
-def load(files: TokenizerFiles, digests: dict[str, str], base: BaseDescription) -> Loaded:
+def load(files: TokenizerFiles, digests: dict[str, str], base: BaseDescription) -> LoadedTokenizer:
     """It takes up to seconds, but one trainer saves the same files with each of its adapters."""
     theirs = [base.tokenizer, base.added_tokens, base.special_tokens]
     key = digest_of([digests, files.names_remote_code, theirs])
@@ -55,7 +55,7 @@ def load(files: TokenizerFiles, digests: dict[str, str], base: BaseDescription) 
     return found[0]
 
 
-def _ask(files: TokenizerFiles, base: BaseDescription) -> tuple[Loaded, int]:
+def _ask(files: TokenizerFiles, base: BaseDescription) -> tuple[LoadedTokenizer, int]:
     assert base.tokenizer
     ways = [*_as_the_base_loads(files, base), ("AutoTokenizer", {})]
     with temporary_folder("lorafleet-tokenizer-") as folder:
@@ -82,7 +82,7 @@ def _ask(files: TokenizerFiles, base: BaseDescription) -> tuple[Loaded, int]:
         what = f"its tokenizer is a {files.declared_class}, with Python code of its own"
         raise unsupported(what, _REMEDY)
     own = OwnTokenizer.of(whole.encode()) if whole else None
-    return Loaded(**reply, whole=own), len(json.dumps(reply)) + (own.size if own else 0)
+    return LoadedTokenizer(**reply, whole=own), len(json.dumps(reply)) + (own.size if own else 0)
 
 
 def too_long() -> Refusal:

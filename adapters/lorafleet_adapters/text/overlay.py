@@ -10,13 +10,13 @@ from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import unsupported
 from lorafleet_adapters.text.behaviour import FLAGS
 from lorafleet_adapters.text.files import ADDED, BUILT_IN, FAST, TokenizerFiles
-from lorafleet_adapters.text.loader import Loaded
+from lorafleet_adapters.text.loader import LoadedTokenizer
 
 _AFFIX_RULES = {"add_bos_token": "bos_token", "add_eos_token": "eos_token"}
 SETTINGS = (*BUILT_IN, *_AFFIX_RULES)
 
 
-def read(files: TokenizerFiles, base: BaseDescription) -> Loaded:
+def read(files: TokenizerFiles, base: BaseDescription) -> LoadedTokenizer:
     fast = read_object(files.folder / FAST) if files.has(FAST) else {}
     named = _named_tokens(files.settings)
     added = _added_tokens(files, fast, set(named.values()), base)
@@ -27,7 +27,7 @@ def read(files: TokenizerFiles, base: BaseDescription) -> Loaded:
     pieces = fast.get("model", {}).get("vocab") or {}
     added_ids = {token["id"] for token in added}
     ordinary = set(pieces.values() if isinstance(pieces, dict) else range(len(pieces))) - added_ids
-    return Loaded(
+    return LoadedTokenizer(
         size=len(ordinary | added_ids) if pieces else base.tokenizer_size + len(new),
         last_piece=max(ordinary, default=0),
         added_tokens=added,

@@ -7,7 +7,7 @@ from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.base import BaseDescription, template_digest
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.text.behaviour import digest_of
-from lorafleet_adapters.text.chat import RESERVED, TRIAL_TOOLS, ChatTemplate, TemplateFailure
+from lorafleet_adapters.text.chat import RESERVED, SAMPLE_TOOLS, ChatTemplate, TemplateFailure
 from lorafleet_adapters.text.files import DEFAULT, TOOL_USE
 
 _MOST_CHARACTERS = 1 << 20
@@ -62,7 +62,7 @@ def trial(text: Text, base: BaseDescription) -> str:
     prompts = []
     for what, source, variables in (
         ("chat template", text.chat_template, {}),
-        (f"{TOOL_USE} template", text.named_templates.get(TOOL_USE), {"tools": TRIAL_TOOLS}),
+        (f"{TOOL_USE} template", text.named_templates.get(TOOL_USE), {"tools": SAMPLE_TOOLS}),
     ):
         try:
             prompts.append(ChatTemplate(source, special).trial(variables) if source else "")

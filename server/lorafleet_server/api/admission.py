@@ -32,18 +32,18 @@ def is_check(model: str, request: Request) -> bool:
 class Admission:
     def __init__(self) -> None:
         self._queue, self._checks = _Queue(), _Queue()
-        self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Semaphore]()
+        self._semaphores = weakref.WeakValueDictionary[Hashable, asyncio.Semaphore]()
 
-    def place(self, digest: str | None, choices: int, is_check: bool = False) -> "Place":
+    def reserve(self, digest: str | None, choices: int, is_check: bool = False) -> "Reservation":
         """Takes a request's places, or refuses it. Checks have a queue of their own."""
         return (self._checks if is_check else self._queue).take(digest, choices)
 
-    async def in_turn(self, line: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+    async def run_limited(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
         """For work on a thread, so that a slow template or schema holds up only its own line."""
-        turns = self._turns.setdefault(line, asyncio.Semaphore(_THREADS))
-        await turns.acquire()
+        semaphore = self._semaphores.setdefault(key, asyncio.Semaphore(_THREADS))
+        await semaphore.acquire()
         task = asyncio.ensure_future(work())
-        task.add_done_callback(lambda _: turns.release())
+        task.add_done_callback(lambda _: semaphore.release())
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # or it is logged
         return await asyncio.shield(task)  # a thread goes on though its client has left
 
@@ -55,7 +55,7 @@ class _Queue:
         self._held: Counter[str | None] = Counter()
         self._total = 0
 
-    def take(self, digest: str | None, choices: int) -> "Place":
+    def take(self, digest: str | None, choices: int) -> "Reservation":
         length = request_limits.current().queue_length
         size = max(1, min(choices, length // 4))  # so that a pod with light traffic takes any
         if self._held[digest] + size > length - self._total - size + 1:
@@ -64,7 +64,7 @@ class _Queue:
                 "(the limit queueLength). Try again shortly."
             )
             raise ApiError(429, "queue_full", message)
-        return Place(functools.partial(self._count, digest), size)
+        return Reservation(functools.partial(self._count, digest), size)
 
     def _count(self, digest: str | None, change: int) -> None:
         self._total += change
@@ -73,7 +73,7 @@ class _Queue:
             del self._held[digest]
 
 
-class Place:
+class Reservation:
     """A request's places in a queue. It holds them only while the engine has work to do for it."""
 
     def __init__(self, count: Callable[[int], None], size: int) -> None:

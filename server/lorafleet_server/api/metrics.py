@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from lorafleet_fleet import logs
 from lorafleet_fleet.serving.metrics import Expiry
 from lorafleet_kernels.tables import BLOCK_TOKENS
-from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.manager import AdapterManager
 from lorafleet_server.engine.ipc.client import EngineClient
 from lorafleet_server.text.choices import Choice
-from lorafleet_server.text.job import Piece
+from lorafleet_server.text.request import ChoiceOutput
 
 # fmt: off
 _PHASE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60,
@@ -27,12 +27,12 @@ _KINDS = ("prompt", "cached", "generated")
 
 
 class PodMetrics:
-    def __init__(self, engine: EngineClient, holdings: Holdings, max_sequences: int) -> None:
+    def __init__(self, engine: EngineClient, adapters: AdapterManager, max_sequences: int) -> None:
         self.registry = registry = prometheus.CollectorRegistry()
         self._engine = engine
-        self._holdings = holdings
+        self._adapters = adapters
         self._max_sequences = max_sequences
-        self._labels = labels = {"model_name": holdings.base.served_name, "engine": "0"}
+        self._labels = labels = {"model_name": adapters.base.served_name, "engine": "0"}
         self._under_way: list[tuple[str, Sequence[Choice]]] = []
         self._expiry: Expiry[str] = Expiry()
         longest = engine.limits.max_model_len
@@ -85,24 +85,24 @@ class PodMetrics:
     @contextlib.contextmanager
     def request(
         self, model: str, choices: Sequence[Choice], billed: bool
-    ) -> Iterator[Callable[[Piece], None]]:
+    ) -> Iterator[Callable[[ChoiceOutput], None]]:
         """Gives what to call with each piece. The request is counted however it ends."""
         begun = time.monotonic()
         firsts: dict[int, float] = {}
         lasts: dict[int, float] = {}
         by_index = {choice.index: choice for choice in choices}
 
-        def note(piece: Piece) -> None:
-            now, choice = time.monotonic(), by_index[piece.index]
-            if piece.index in firsts:
-                self._observe["inter_token_latency_seconds"](now - lasts[piece.index])
+        def note(output: ChoiceOutput) -> None:
+            now, choice = time.monotonic(), by_index[output.index]
+            if output.index in firsts:
+                self._observe["inter_token_latency_seconds"](now - lasts[output.index])
             else:
-                firsts[piece.index] = now
+                firsts[output.index] = now
                 self._began(choice, now - begun)
-            lasts[piece.index] = now
-            self._count["generation_tokens"](piece.token is not None)
-            if piece.finish_reason:
-                self._ended(choice, firsts[piece.index] - begun, now - begun)
+            lasts[output.index] = now
+            self._count["generation_tokens"](output.token is not None)
+            if output.finish_reason:
+                self._ended(choice, firsts[output.index] - begun, now - begun)
 
         self._under_way.append(entry := (model, choices))
         failed = False
@@ -120,7 +120,7 @@ class PodMetrics:
 
     async def gauges(self) -> list[Metric]:
         stats, labels = self._engine.stats, self._labels
-        names = self._holdings.models()
+        names = self._adapters.models()
         for name in names:  # from zero, or a rate would miss the first request
             self._expiry.touch(name)
             for kind in _KINDS:
@@ -130,11 +130,11 @@ class PodMetrics:
         cache = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(stats.kv_blocks)}
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         loads = counter("lorafleet_loads", "Adapters bound and probed.", labels=["outcome"])
-        for outcome, count in self._holdings.loads.items():
+        for outcome, count in self._adapters.loads.items():
             loads.add_metric([outcome], count)
         return [
             loads,
-            counter("lorafleet_load_seconds", "Of those that worked.", self._holdings.load_seconds),
+            counter("lorafleet_load_seconds", "Of those that worked.", self._adapters.load_seconds),
             _labelled(gauge, "vllm:num_requests_running", stats.running, labels),
             _labelled(gauge, "vllm:num_requests_waiting", stats.waiting, labels),
             _labelled(
@@ -198,7 +198,7 @@ class PodMetrics:
                 for model, choices in self._under_way
                 if any(choice.generated_tokens for choice in choices) == begun
             }
-            return ",".join(sorted(found.difference(self._holdings.summary.names)))
+            return ",".join(sorted(found.difference(self._adapters.summary.names)))
 
         return {
             "max_lora": str(self._max_sequences),

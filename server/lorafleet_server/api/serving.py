@@ -9,7 +9,7 @@ from urllib.parse import quote
 from fastapi import FastAPI
 
 from lorafleet_fleet.serving import lifecycle
-from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.manager import AdapterManager
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,13 @@ async def serve_while(
     engine: asyncio.Task[None],
     app: FastAPI,
     listener: socket.socket,
-    holdings: Holdings,
+    adapters: AdapterManager,
     handover_seconds: float,
 ) -> None:
     async with lifecycle.serving(app, listener) as url:
-        log.info("Serving %s at %s.", holdings.base.served_name, url)
+        log.info("Serving %s at %s.", adapters.base.served_name, url)
         try:
             await asyncio.shield(engine)  # requests that are draining still need it
         except asyncio.CancelledError:
-            await holdings.hand_over(handover_seconds)
+            await adapters.hand_over(handover_seconds)
             raise

@@ -14,11 +14,11 @@ _LOAD_SECONDS = 500.0  # a load and a probe queue behind requests; the operator 
 _NOT_FINITE = "its log-probabilities are NaN, as when values outgrow the dtype."
 
 
-class Gone(Exception):
+class VllmUnavailable(Exception):
     """vLLM does not answer, or its engine has died."""
 
 
-class Rejected(Exception):
+class VllmError(Exception):
     """An error from a vLLM that lives on."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
@@ -28,7 +28,7 @@ class Rejected(Exception):
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     root: str  # the Hub id or the path that it was loaded from
     is_adapter: bool
     max_model_len: int | None
@@ -40,7 +40,7 @@ class VllmClient:
         self._session: aiohttp.ClientSession | None = None
         self._replies: set[aiohttp.ClientResponse] = set()
 
-    async def hang_up(self) -> None:
+    async def disconnect(self) -> None:
         """Ends every call that is under way with `Gone`. Later ones connect again."""
         session, self._session = self._session, None
         for reply in list(self._replies):  # closing the session would not wake their readers
@@ -51,14 +51,14 @@ class VllmClient:
     async def check_health(self) -> None:
         async with self._open("/health", None, _REPLY_SECONDS) as reply:
             if not reply.ok:
-                raise Gone(f"its /health gives {reply.status}")
+                raise VllmUnavailable(f"its /health gives {reply.status}")
 
-    async def models(self) -> dict[str, Card]:
+    async def models(self) -> dict[str, ModelCard]:
         """By name. The base's come first."""
         async with self.call("/v1/models", None, _REPLY_SECONDS) as reply:
             cards = (await reply.json())["data"]
         return {
-            c["id"]: Card(c.get("root", ""), bool(c.get("parent")), c.get("max_model_len"))
+            c["id"]: ModelCard(c.get("root", ""), bool(c.get("parent")), c.get("max_model_len"))
             for c in cards
         }
 
@@ -73,12 +73,12 @@ class VllmClient:
         try:
             async with self.call("/v1/load_lora_adapter", body, _LOAD_SECONDS):
                 pass
-        except Rejected as error:
+        except VllmError as error:
             if error.status != 400 or name not in await self.models():
                 raise
 
     async def unload(self, name: str) -> None:
-        with contextlib.suppress(Rejected):  # it has lost that one
+        with contextlib.suppress(VllmError):  # it has lost that one
             async with self.call("/v1/unload_lora_adapter", {"lora_name": name}, _LOAD_SECONDS):
                 pass
 
@@ -89,10 +89,10 @@ class VllmClient:
         async with self.call("/v1/completions", body, _LOAD_SECONDS) as reply:
             answer = await reply.json()
         if answer["model"] != name:
-            raise Gone("it has lost what it had just loaded")
+            raise VllmUnavailable("it has lost what it had just loaded")
         best = list(answer["choices"][0]["logprobs"]["top_logprobs"][0].values())
         if None in best:  # as NaN is written in vLLM's streams
-            raise Rejected(500, _NOT_FINITE)
+            raise VllmError(500, _NOT_FINITE)
         return sorted(best)
 
     @contextlib.asynccontextmanager
@@ -105,7 +105,7 @@ class VllmClient:
                 raise await self.fault(reply.status, await reply.text())
             yield reply
 
-    async def fault(self, status: int, text: str) -> Rejected:
+    async def fault(self, status: int, text: str) -> VllmError:
         """Reads an error's body. Raises `Gone` for a dead engine, which gives a 500 too."""
         error: dict[str, Any] = {}
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -114,10 +114,10 @@ class VllmClient:
             status = error["code"]
         message = str(error.get("message") or text)
         if message.startswith("Out of range float values"):  # a 400, from writing NaN as JSON
-            return Rejected(500, _NOT_FINITE)
+            return VllmError(500, _NOT_FINITE)
         if status >= 500:
             await self.check_health()
-        return Rejected(status, message, error.get("param"))
+        return VllmError(status, message, error.get("param"))
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -139,4 +139,4 @@ class VllmClient:
                 finally:
                     self._replies.remove(reply)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Gone(str(error) or "it does not answer in time") from error
+            raise VllmUnavailable(str(error) or "it does not answer in time") from error

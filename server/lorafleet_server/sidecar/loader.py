@@ -17,14 +17,14 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.storage.store import is_intact
 from lorafleet_fleet.admin.messages import Usage
 from lorafleet_server.sidecar import peft_folder
-from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
-from lorafleet_server.sidecar.survey import made_up, probe_prompt
+from lorafleet_server.sidecar.client import VllmClient, VllmError, VllmUnavailable
+from lorafleet_server.sidecar.discovery import probe_prompt, random_adapter
 
 log = logging.getLogger(__name__)
 
 # An adapter of zeros, which answers for the base. On a CPU, vLLM gives a request with no adapter
 # the one in its last slot. And a vLLM that does not list this one has started again.
-BLANK = "lorafleet-base"
+BASE_ADAPTER = "lorafleet-base"
 # vLLM's engine dies if it misses a folder, and may yet read one for a request that was cancelled.
 _LINGER_SECONDS = 5.0
 
@@ -38,7 +38,7 @@ class VllmLoader:
         self._base = base
         self._artifacts: dict[str, Path] = {}  # of all that vLLM should hold
         self._held: set[str] = set()  # loaded and probed, and not seen missing since
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._leaving: dict[str, asyncio.Task[None]] = {}
 
     async def add(self, digest: str, artifact: Path) -> None:
@@ -47,14 +47,14 @@ class VllmLoader:
         self._artifacts[digest] = artifact
         try:
             await self.ensure(digest)
-        except Gone as error:
+        except VllmUnavailable as error:
             message = f"vLLM cannot take the adapter now: {error}."
             raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
 
     def remove(self, digest: str) -> None:
         self._artifacts.pop(digest, None)
         self._held.discard(digest)
-        self._turns.pop(digest, None)
+        self._locks.pop(digest, None)
         if digest not in self._leaving:
             self._leaving[digest] = asyncio.create_task(self._retire(digest))
 
@@ -64,10 +64,10 @@ class VllmLoader:
     async def ensure(self, digest: str | None) -> str:
         """Returns vLLM's name for a digest, or for the base, after loading it if it is lacking."""
         if not self.is_up:
-            raise Gone("it is not ready")
+            raise VllmUnavailable("it is not ready")
         if digest is None:
-            return BLANK
-        async with self._turns[digest]:
+            return BASE_ADAPTER
+        async with self._locks[digest]:
             if digest not in self._held:
                 await self._load(digest)
                 self._held.add(digest)
@@ -77,22 +77,24 @@ class VllmLoader:
         """Marks a vLLM that has just been surveyed."""
         assert self._base.vllm
         first = next(m for m in self._base.paths if kind(m) == self._base.vllm.modules[0])
-        peft_folder.write(self._folder / BLANK, made_up(self._base, [first], 0), self._base.paths)
-        await self._vllm.load(BLANK, self._folder / BLANK)
+        peft_folder.write(
+            self._folder / BASE_ADAPTER, random_adapter(self._base, [first], 0), self._base.paths
+        )
+        await self._vllm.load(BASE_ADAPTER, self._folder / BASE_ADAPTER)
         self.max_model_len = next(iter((await self._vllm.models()).values())).max_model_len
         self._held.clear()
         self.is_up = True
 
-    async def look(self) -> bool:
+    async def refresh(self) -> bool:
         """Notes what vLLM has lost, and returns whether it is the one that was marked."""
         before = set(self._held)  # one that is loaded meanwhile may be missing from the list
         listed = await self._vllm.models()
         self._held -= before - listed.keys()
-        if BLANK not in listed:
+        if BASE_ADAPTER not in listed:
             self.is_up = False
-        return BLANK in listed
+        return BASE_ADAPTER in listed
 
-    def lacking(self) -> set[str]:
+    def missing(self) -> set[str]:
         return self._artifacts.keys() - self._held
 
     async def _load(self, digest: str) -> None:
@@ -101,12 +103,12 @@ class VllmLoader:
         try:
             await self._vllm.load(digest, folder)
             await self._vllm.probe(digest, probe_prompt(self._base))
-        except Rejected as error:
-            if not await self.look():
-                raise Gone("it has started again") from error
+        except VllmError as error:
+            if not await self.refresh():
+                raise VllmUnavailable("it has started again") from error
             # On a CPU, NaN that is left in a cache block spoils the next request to get it.
-            with contextlib.suppress(Rejected):
-                await self._vllm.probe(BLANK, probe_prompt(self._base))
+            with contextlib.suppress(VllmError):
+                await self._vllm.probe(BASE_ADAPTER, probe_prompt(self._base))
             message = f"vLLM cannot generate a token through the adapter: {error}"
             raise Refusal(Reason.LOAD_FAILED, message, retry=error.status == 404) from error
 
@@ -121,7 +123,7 @@ class VllmLoader:
             raise Refusal(Reason.INSUFFICIENT_CAPACITY, message) from error
 
     async def _retire(self, digest: str) -> None:
-        with contextlib.suppress(Gone):
+        with contextlib.suppress(VllmUnavailable):
             await self._vllm.unload(digest)
         await asyncio.sleep(_LINGER_SECONDS)
         shutil.rmtree(self._folder_of(digest), ignore_errors=True)

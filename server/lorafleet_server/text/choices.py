@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from lorafleet_server.engine.ipc.client import EngineClient, RequestGroup
 from lorafleet_server.engine.request import Output, Sampling, Token
-from lorafleet_server.text.job import Job, Piece
-from lorafleet_server.text.structured.guide import Guide
+from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
+from lorafleet_server.text.structured.matcher import GrammarMatcher
 from lorafleet_server.text.tokenization.detokenizer import Detokenizer
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
@@ -18,17 +18,17 @@ class Choice:
 
     def __init__(
         self,
-        job: Job,
+        request: GenerationRequest,
         index: int,
         tokenizer: Tokenizer,
         adapter: str | None,
         prompt: list[int],
-        begins_a_turn: bool,
+        starts_message: bool,
         sampling: Sampling,
-        guide: Guide | None,
+        matcher: GrammarMatcher | None,
     ) -> None:
         self.index = index
-        self.is_first = index % job.n == 0  # of its prompt's choices
+        self.is_first = index % request.n == 0  # of its prompt's choices
         self.prompt = prompt
         self.prompt_logprobs: Sequence[Token] = ()
         self.cached_tokens = 0
@@ -36,68 +36,77 @@ class Choice:
         self.max_tokens = sampling.max_tokens
         self.queue_seconds = 0.0
         self.finish_reason: str | None = None
-        self._job = job
+        self._request = request
         self._tokenizer = tokenizer
         self._adapter = adapter
         self._sampling = sampling
-        self._guide = guide
+        self._matcher = matcher
         # A chat's reply loses the space that its first token has; ChatGLM's, an empty line for a
         # tool's name. A constrained one must keep every byte.
-        self._trims = begins_a_turn and not guide
-        self._reader = Detokenizer(job.stop, self._trims and tokenizer.is_chatglm, job.show_stop)
+        self._trims = starts_message and not matcher
+        self._detokenizer = Detokenizer(
+            request.stop, self._trims and tokenizer.is_chatglm, request.show_stop
+        )
 
     async def run(
-        self, engine: EngineClient | RequestGroup, deliver: Callable[[Piece], None]
+        self, engine: EngineClient | RequestGroup, deliver: Callable[[ChoiceOutput], None]
     ) -> None:
-        guide, self._guide = self._guide, None  # so that its memory goes when this choice ends
-        began, most = time.monotonic(), self._job.max_seconds
-        outputs = engine.generate(self.prompt, self._sampling, self._adapter)
-        async with contextlib.aclosing(outputs):
-            async for output in outputs:
-                reason = output.finish_reason
-                if guide and reason != "stop":
-                    mask = await guide.next_mask(output.token.id)
+        matcher, self._matcher = (
+            self._matcher,
+            None,
+        )  # so that its memory goes when this choice ends
+        began, most = time.monotonic(), self._request.max_seconds
+        steps = engine.generate(self.prompt, self._sampling, self._adapter)
+        async with contextlib.aclosing(steps):
+            async for step in steps:
+                reason = step.finish_reason
+                if matcher and reason != "stop":
+                    mask = await matcher.next_mask(step.token.id)
                     if mask is None:
                         reason = "stop"
                     elif not reason:
-                        engine.allow(output.request, mask)
-                if most is not None and time.monotonic() - began - output.queue_seconds > most:
+                        engine.allow(step.request, mask)
+                if most is not None and time.monotonic() - began - step.queue_seconds > most:
                     reason = reason or "length"
-                deliver(self._read(output, reason))
+                deliver(self._read(step, reason))
                 if self.finish_reason:
                     return
 
-    def _read(self, output: Output, reason: str | None) -> Piece:
-        job, first = self._job, not self.generated_tokens
-        token = output.token if self._sampling.max_tokens else None
-        ended_by = output.token.id if token and output.finish_reason == "stop" else None
+    def _read(self, step: Output, reason: str | None) -> ChoiceOutput:
+        request, first = self._request, not self.generated_tokens
+        token = step.token if self._sampling.max_tokens else None
+        ended_by = step.token.id if token and step.finish_reason == "stop" else None
         data, hidden = b"", ""
-        if token and (ended_by is None or job.show_stop):
+        if token and (ended_by is None or request.show_stop):
             trimmed = first and self._trims
-            shown = job.show_special_tokens or token.id in job.shown_tokens
+            shown = request.show_special_tokens or token.id in request.shown_tokens
             data = self._tokenizer.shown_bytes(token.id, trimmed, shown)
-            if job.stop and not data and ended_by is None:
+            if request.stop and not data and ended_by is None:
                 hidden = self._tokenizer.shown_bytes(token.id, trimmed, True).decode(
                     errors="ignore"
                 )
         may_stop = self.generated_tokens >= self._sampling.min_tokens
-        text = self._reader.add(data, reason is not None, may_stop, hidden)
+        text = self._detokenizer.add(data, reason is not None, may_stop, hidden)
         self.generated_tokens += token is not None
         own = self._sampling.processors
         is_forced = own and len(own.forced_eos) and self.generated_tokens == self.max_tokens
         if is_forced and ended_by is not None:
             reason = "length"  # the answer was cut, though by an end token
-        self.cached_tokens, self.queue_seconds = output.cached_tokens, output.queue_seconds
-        self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
-        self.finish_reason = "length" if not token else "stop" if self._reader.stopped else reason
-        own_token = ended_by if ended_by is not None and ended_by in job.stop_token_ids else None
-        return Piece(
+        self.cached_tokens, self.queue_seconds = step.cached_tokens, step.queue_seconds
+        self.prompt_logprobs = step.prompt_logprobs or self.prompt_logprobs
+        self.finish_reason = (
+            "length" if not token else "stop" if self._detokenizer.stopped else reason
+        )
+        own_token = (
+            ended_by if ended_by is not None and ended_by in request.stop_token_ids else None
+        )
+        return ChoiceOutput(
             index=self.index,
-            prompt_index=self.index // job.n,
+            prompt_index=self.index // request.n,
             text=text,
             token=token,
             finish_reason=self.finish_reason,
-            stop_reason=self._reader.stopped or own_token,
+            stop_reason=self._detokenizer.stopped or own_token,
             prompt=self.prompt,
             prompt_logprobs=self.prompt_logprobs if first else (),
             cached_tokens=self.cached_tokens,
@@ -107,12 +116,12 @@ class Choice:
 
 async def generate(
     engine: EngineClient | RequestGroup, choices: Sequence[Choice]
-) -> AsyncGenerator[Piece]:
+) -> AsyncGenerator[ChoiceOutput]:
     """The pieces of all, as they come. If one fails, or this is closed, all are cancelled.
 
     Each runs in a task, so a slow reader holds up no mask and lets no choice run past its stop.
     """
-    arrivals: asyncio.Queue[Piece | asyncio.Task[None]] = asyncio.Queue()
+    arrivals: asyncio.Queue[ChoiceOutput | asyncio.Task[None]] = asyncio.Queue()
     tasks: list[asyncio.Task[None]] = []
     # A prompt's later choices wait for the first one's first token, and so find the prompt cached.
     waiting: dict[int, list[Choice]] = {}

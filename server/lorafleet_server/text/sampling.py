@@ -12,7 +12,7 @@ import numpy as np
 from lorafleet_adapters.text import generation_config
 from lorafleet_adapters.text.generation_config import GenerationConfig
 from lorafleet_server.engine.request import Ids, Processors, Sampling, Warpers, Watermark, Words
-from lorafleet_server.text.job import Job
+from lorafleet_server.text.request import GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 _NO_SEED = -1  # as in vLLM and llama.cpp
@@ -37,34 +37,36 @@ class Defaults:
     config: GenerationConfig
     sampling: Sampling  # of a request that sets nothing, but for its length
 
-    def sampling_for(self, job: Job) -> Sampling:
+    def sampling_for(self, request: GenerationRequest) -> Sampling:
         """Its `max_tokens` is still to be set, for each prompt."""
-        own = {name: value for name in _OWN_SETTINGS if (value := getattr(job, name)) is not None}
+        own = {
+            name: value for name in _OWN_SETTINGS if (value := getattr(request, name)) is not None
+        }
         if own.get("top_k") == -1:  # vLLM's word for all
             own["top_k"] = 0
         processors = self.sampling.processors
-        if processors and job.min_tokens is not None:
+        if processors and request.min_tokens is not None:
             processors = replace(processors, min_length=0, min_new_tokens=0)
-        ends = frozenset() if job.ignore_eos else self.sampling.stop_tokens
+        ends = frozenset() if request.ignore_eos else self.sampling.stop_tokens
         return replace(
             self.sampling,
             **own,
             processors=processors,
-            min_tokens=job.min_tokens or 0,
-            logit_bias=job.logit_bias,
-            seed=None if job.seed == _NO_SEED else job.seed,
-            stop_tokens=ends.union(job.stop_token_ids),
-            logprobs=job.logprobs,
-            prompt_logprobs=job.prompt_logprobs,
-            cache_salt=job.cache_salt,
+            min_tokens=request.min_tokens or 0,
+            logit_bias=request.logit_bias,
+            seed=None if request.seed == _NO_SEED else request.seed,
+            stop_tokens=ends.union(request.stop_token_ids),
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            cache_salt=request.cache_salt,
         )
 
-    def with_stops(self, job: Job) -> Job:
+    def with_stops(self, request: GenerationRequest) -> GenerationRequest:
         """The model's own ways to end an answer early, which must not cut a constrained one."""
-        if job.constraint or job.ignore_eos:
-            return job
-        stop = [*job.stop, *self.config.stop_strings]
-        return replace(job, stop=stop, max_seconds=self.config.max_time)
+        if request.constraint or request.ignore_eos:
+            return request
+        stop = [*request.stop, *self.config.stop_strings]
+        return replace(request, stop=stop, max_seconds=self.config.max_time)
 
     def max_tokens(self, prompt_tokens: int) -> int | None:
         """A `max_length` that the prompt has already reached is no limit."""

@@ -98,7 +98,7 @@ class Fleet:
         pod.leaving = True
         self.api.put("pods", pod.name, replace(self.api.pods[pod.name], leaving=True))
         await asyncio.sleep(5)
-        await pod.holdings.hand_over(20)
+        await pod.adapters.hand_over(20)
         self.kill(pod, noticed=True)
 
     async def ask(self, router, name, user="someone"):
@@ -133,7 +133,7 @@ class Fleet:
         return [pod for pod in self.pods.values() if pod.alive]
 
     def holders(self, pool, digest):
-        return [p for p in self.live_pods() if p.pool == pool and digest in p.holdings.pins]
+        return [p for p in self.live_pods() if p.pool == pool and digest in p.adapters.pins]
 
     def ready_routers(self):
         routers = (router for name, router in self.routers.items() if name in self.api.pods)

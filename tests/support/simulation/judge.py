@@ -135,7 +135,7 @@ class Judge:
             self.require(digest not in kept, DROPPED, f"the store lost {self._words(digest)}")
 
     def pod_died(self, pod):
-        self._died |= {(pod.pool, digest): now() for digest in pod.holdings.pins}
+        self._died |= {(pod.pool, digest): now() for digest in pod.adapters.pins}
 
     def _check_that_it_was_asked(self, adapter):
         """No restart, change of base, move or overwritten source replaces a wish's weights."""

@@ -33,7 +33,7 @@ from lorafleet_operator.work_queue import Agenda
 from lorafleet_router.directory import Directory
 from lorafleet_router.proxy import Proxy
 from lorafleet_router.request import parse_request
-from lorafleet_server.api.adapters.holdings import Holdings
+from lorafleet_server.api.adapters.manager import AdapterManager
 from lorafleet_server.api.routes.admin import Reports
 from support.simulation.api import View
 from support.simulation.judge import digest_of
@@ -119,34 +119,34 @@ class Pod(Process):
         super().__init__(fleet, name)
         self.pool, self.base, self.leaving = pool, base, False
         self._folder, self._weights = self.new_folder(), {}
-        self.holdings = Holdings(self, Store(self._folder), self.admin, base, 100_000)
-        self._reports = Reports(self.holdings)
+        self.adapters = AdapterManager(self, Store(self._folder), self.admin, base, 100_000)
+        self._reports = Reports(self.adapters)
 
     async def answer(self, route, digest, request):
-        holdings, reports, after = self.holdings, self._reports, request.query.get("after", "")
+        adapters, reports, after = self.adapters, self._reports, request.query.get("after", "")
         match route:
             case "GET inventory":
-                return await _long_poll(request, reports.inventory, holdings.copies)
+                return await _long_poll(request, reports.inventory, adapters.pin_changes)
             case "GET activity":
-                return await _long_poll(request, reports.activity, holdings.activity)
+                return await _long_poll(request, reports.activity, adapters.activity)
             case "GET base":
                 return Reply(json.dumps(vars(self.base)).encode())
             case "GET artifacts":
-                return _artifact(holdings.store, digest)
+                return _artifact(adapters.store, digest)
             case "PUT adapters":
-                await holdings.pin(digest, PinRequest(**request.body))
+                await adapters.pin(digest, PinRequest(**request.body))
                 self.fleet.judge.pinned(self, digest)
                 return _report(reports.inventory(after))
             case "DELETE adapters":
                 self.fleet.judge.unpinning(self, digest)
-                holdings.unpin(digest)
+                adapters.unpin(digest)
                 return _report(reports.inventory(after))
             case "PUT cache":
-                await holdings.cache(digest, request.body["sources"])
+                await adapters.cache(digest, request.body["sources"])
                 return _report(reports.activity(after))
         assert route == "POST /v1/completions", route
-        held = await holdings.resolve(request.body["model"], request)
-        with holdings.answering(held):
+        held = await adapters.resolve(request.body["model"], request)
+        with adapters.in_use(held):
             await asyncio.sleep(0.2)
             text = self._weights[held] if held else "base"
             return Reply(json.dumps({"choices": [{"text": text}]}).encode())

@@ -17,7 +17,7 @@ def unsettled(fleet):
         for weights in (_options(fleet, a.spec.canary) if a.spec.canary else ())
     }
     for pod in fleet.live_pods():
-        for digest in pod.holdings.pins:
+        for digest in pod.adapters.pins:
             if (pod.pool, digest) not in needed and (
                 pod.pool,
                 fleet.weights[digest],

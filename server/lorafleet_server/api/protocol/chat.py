@@ -13,13 +13,18 @@ from pydantic import (
 from lorafleet_adapters.text.chat import JoinedParts
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.protocol.completions import MOST_LOGPROBS, Generation
-from lorafleet_server.api.protocol.strict import Items, Many, Strict, few_enough_with_calls
+from lorafleet_server.api.protocol.strict import (
+    FailFastList,
+    LimitedList,
+    Strict,
+    few_enough_with_calls,
+)
 from lorafleet_server.api.protocol.tools import FunctionTool, ToolCall, ToolChoice, tool_use
-from lorafleet_server.text.job import Chat, Job
-from lorafleet_server.text.limits import check_arguments
-from lorafleet_server.text.parsing.reply import ReplyShape
+from lorafleet_server.text.parsing.reply import ReplySpec
+from lorafleet_server.text.reply_plan import plan_reply, thinking
+from lorafleet_server.text.request import Chat, GenerationRequest
+from lorafleet_server.text.size_limits import check_arguments
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
-from lorafleet_server.text.turn import plan_turn, thinking
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -46,7 +51,7 @@ class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: Many[ToolCall] = Field([])
+    tool_calls: FailFastList[ToolCall] = Field([])
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # vLLM's older name for it
@@ -80,8 +85,10 @@ class Message(Strict):
 class Conversation(Strict):
     """What the chat template is given, by a chat and by `/tokenize`."""
 
-    messages: Annotated[Many[Message], Field(min_length=1), BeforeValidator(few_enough_with_calls)]
-    tools: Items[FunctionTool] = Field([])
+    messages: Annotated[
+        FailFastList[Message], Field(min_length=1), BeforeValidator(few_enough_with_calls)
+    ]
+    tools: LimitedList[FunctionTool] = Field([])
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
@@ -102,7 +109,7 @@ class Conversation(Strict):
 
 
 class ChatRequest(Generation, Conversation):
-    idle_values: ClassVar[dict[str, list[object]]] = Generation.idle_values | {
+    neutral_values: ClassVar[dict[str, list[object]]] = Generation.neutral_values | {
         "audio": [],
         "chat_template": [],
         "documents": [[]],
@@ -121,15 +128,15 @@ class ChatRequest(Generation, Conversation):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
-    def turn(self, tokenizer: Tokenizer) -> tuple[Job, ReplyShape]:
+    def plan(self, tokenizer: Tokenizer) -> tuple[GenerationRequest, ReplySpec]:
         if self.top_logprobs and not self.logprobs:
             message = "top_logprobs needs logprobs to be true."
             raise ApiError(400, "invalid_request", message, "top_logprobs")
         chat = self.chat()
-        job = self.job_for([chat], self.top_logprobs if self.logprobs else None)
+        request = self.request_for([chat], self.top_logprobs if self.logprobs else None)
         use = tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
         self._check_effort(chat, tokenizer)
-        return plan_turn(job, chat, use, tokenizer)
+        return plan_reply(request, chat, use, tokenizer)
 
     def _check_effort(self, chat: Chat, tokenizer: Tokenizer) -> None:
         template = tokenizer.source_for(chat)

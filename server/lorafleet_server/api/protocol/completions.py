@@ -7,8 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.protocol.constraints import Constrained
-from lorafleet_server.api.protocol.strict import Many, Strict, Table
-from lorafleet_server.text.job import Job, Prompt
+from lorafleet_server.api.protocol.strict import FailFastDict, FailFastList, Strict
+from lorafleet_server.text.request import GenerationRequest, Prompt
 
 MOST_LOGPROBS = 20
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -23,7 +23,7 @@ class StreamOptions(Strict):
 class Generation(Constrained):
     """What a completion and a chat have in common."""
 
-    idle_values: ClassVar[dict[str, list[object]]] = Constrained.idle_values | {
+    neutral_values: ClassVar[dict[str, list[object]]] = Constrained.neutral_values | {
         "allowed_token_ids": [],
         "bad_words": [[]],
         "best_of": [1],
@@ -51,10 +51,10 @@ class Generation(Constrained):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Table[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field({})
+    logit_bias: FailFastDict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field({})
     seed: int | None = None
-    stop: Many[str] = Field([])
-    stop_token_ids: Many[int] = Field([])
+    stop: FailFastList[str] = Field([])
+    stop_token_ids: FailFastList[int] = Field([])
     ignore_eos: bool = False
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
     add_special_tokens: bool | None = None
@@ -84,9 +84,9 @@ class Generation(Constrained):
     def choices(self) -> int:
         return self.n
 
-    def job_for(self, prompts: list[Prompt], logprobs: int | None) -> Job:
+    def request_for(self, prompts: list[Prompt], logprobs: int | None) -> GenerationRequest:
         newer = self.max_completion_tokens
-        return Job(
+        return GenerationRequest(
             prompts=prompts,
             n=self.n,
             max_tokens=self.max_tokens if newer is None else newer,
@@ -115,7 +115,7 @@ class Generation(Constrained):
 
 
 class CompletionRequest(Generation):
-    idle_values: ClassVar[dict[str, list[object]]] = Generation.idle_values | {
+    neutral_values: ClassVar[dict[str, list[object]]] = Generation.neutral_values | {
         "prompt_embeds": [],
         "suffix": [""],
     }
@@ -137,15 +137,15 @@ class CompletionRequest(Generation):
     def choices(self) -> int:
         return self.n * len(self.prompt)
 
-    def job(self) -> Job:
-        job = self.job_for(list(self.prompt), self.logprobs)
-        if job.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
-            message = f"{job.max_tokens_name} may be 0 only with echo or prompt_logprobs."
-            raise ApiError(400, "invalid_request", message, job.max_tokens_name)
+    def generation_request(self) -> GenerationRequest:
+        request = self.request_for(list(self.prompt), self.logprobs)
+        if request.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            message = f"{request.max_tokens_name} may be 0 only with echo or prompt_logprobs."
+            raise ApiError(400, "invalid_request", message, request.max_tokens_name)
         wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
         scored = max((count for count in wanted if count is not None), default=None)
         return replace(
-            job, default_max_tokens=COMPLETION_TOKENS, prompt_logprobs=scored, echo=self.echo
+            request, default_max_tokens=COMPLETION_TOKENS, prompt_logprobs=scored, echo=self.echo
         )
 
 
@@ -154,7 +154,7 @@ def are_ids(prompt: Any) -> bool:
 
 
 class LoadRequest(Strict):
-    idle_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
+    neutral_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
 
     lora_name: str = Field(min_length=1, max_length=253)
     lora_path: str = Field(min_length=1, max_length=4096)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_server.api.protocol.strict import Many, Strict
-from lorafleet_server.text.job import Constraint
+from lorafleet_server.api.protocol.strict import FailFastList, Strict
+from lorafleet_server.text.request import Constraint
 
 ANY_OBJECT = {"type": "object"}
 
@@ -35,7 +35,7 @@ class ResponseFormat(Strict):
 
 
 class StructuredOutputs(Strict):
-    idle_values: ClassVar[dict[str, list[object]]] = {
+    neutral_values: ClassVar[dict[str, list[object]]] = {
         "disable_additional_properties": [False],
         "disable_any_whitespace": [False],
         "structural_tag": [],
@@ -45,12 +45,12 @@ class StructuredOutputs(Strict):
     json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Many[str] | None = None
+    choice: FailFastList[str] | None = None
     grammar: str | None = None
 
 
 class Constrained(Strict):
-    idle_values: ClassVar[dict[str, list[object]]] = {
+    neutral_values: ClassVar[dict[str, list[object]]] = {
         "guided_decoding_backend": ["auto", "guidance"],
         "guided_whitespace_pattern": [],
         "structural_tag": [],
@@ -60,7 +60,7 @@ class Constrained(Strict):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: Many[str] | None = None
+    guided_choice: FailFastList[str] | None = None
     guided_grammar: str | None = None
 
     def constraint(self) -> Constraint | None:

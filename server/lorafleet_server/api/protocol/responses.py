@@ -17,7 +17,13 @@ from lorafleet_fleet.serving.web import ApiError, describe_problem
 from lorafleet_server.api.protocol.chat import ChatRequest, Effort, text_of
 from lorafleet_server.api.protocol.completions import StreamOptions
 from lorafleet_server.api.protocol.constraints import JsonSchema
-from lorafleet_server.api.protocol.strict import Items, Many, Strict, Table, few_enough
+from lorafleet_server.api.protocol.strict import (
+    FailFastDict,
+    FailFastList,
+    LimitedList,
+    Strict,
+    few_enough,
+)
 from lorafleet_server.api.protocol.tools import AsSent, Function, Mode, ToolName
 
 _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background", "store")
@@ -71,7 +77,7 @@ class OutputItem(_Item):
 
 
 class ReasoningItem(_Item):
-    idle_values: ClassVar[dict[str, list[object]]] = {"encrypted_content": [""]}
+    neutral_values: ClassVar[dict[str, list[object]]] = {"encrypted_content": [""]}
 
     type: Literal["reasoning"]
     content: str = ""
@@ -96,7 +102,7 @@ class Named(Strict):
 class Allowed(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[Named] = Field(min_length=1)
+    tools: LimitedList[Named] = Field(min_length=1)
 
     def for_chat(self) -> Json:
         allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
@@ -123,7 +129,7 @@ class Reasoning(Strict):
 
 
 class ResponsesRequest(Strict):
-    idle_values: ClassVar[dict[str, list[object]]] = {
+    neutral_values: ClassVar[dict[str, list[object]]] = {
         "context_management": [[]],
         # Reasoning is given in the clear, which serves to send it back just as well.
         "include": [[], ["reasoning.encrypted_content"]],
@@ -134,14 +140,14 @@ class ResponsesRequest(Strict):
     }
 
     model: str
-    input: Many[Item] = Field(min_length=1)
+    input: FailFastList[Item] = Field(min_length=1)
     instructions: str | None = None
-    tools: Items[Tool] = Field([])
+    tools: LimitedList[Tool] = Field([])
     tool_choice: Mode | Named | Allowed = "auto"
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: int | None = Field(default=None, ge=1)
-    metadata: Table[str, str] = Field({})
+    metadata: FailFastDict[str, str] = Field({})
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     _passed_on: Json
@@ -194,7 +200,9 @@ class ResponsesRequest(Strict):
         except ValidationError as error:
             message = describe_problem(error.errors())
             parameter = str(error.errors()[0]["loc"][0])
-            raise in_our_words(ApiError(400, "invalid_request", message, parameter)) from error
+            raise with_responses_parameter(
+                ApiError(400, "invalid_request", message, parameter)
+            ) from error
 
     def echoed(self, chat: ChatRequest) -> Json:
         """The settings that a Response repeats."""
@@ -214,7 +222,7 @@ class ResponsesRequest(Strict):
         return settings
 
 
-def in_our_words(error: ApiError) -> ApiError:
+def with_responses_parameter(error: ApiError) -> ApiError:
     """The chat's complaint, about the parameter that the client sent."""
     fault = error.body["error"]
     if (theirs := fault["param"]) in _RENAMED:

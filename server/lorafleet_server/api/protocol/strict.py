@@ -12,8 +12,8 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 # Refused at its first bad item, since a complaint for each of millions would take gigabytes.
-Many = Annotated[list[T], Field(fail_fast=True)]
-Table = Annotated[dict[K, T], Field(fail_fast=True)]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
+FailFastDict = Annotated[dict[K, T], Field(fail_fast=True)]
 
 
 def check_items(count: int, what: str) -> None:
@@ -36,14 +36,14 @@ def few_enough_with_calls(messages: Any) -> Any:
     return messages
 
 
-Items = Annotated[Many[T], BeforeValidator(few_enough)]
+LimitedList = Annotated[FailFastList[T], BeforeValidator(few_enough)]
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     # Parameters that are not implemented, and the values with which they ask for nothing.
-    idle_values: ClassVar[dict[str, list[object]]] = {}
+    neutral_values: ClassVar[dict[str, list[object]]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -58,7 +58,7 @@ class Strict(BaseModel):
             for name, value in body.items()
             if value is not None and (name in known or name == unknown)
         }
-        for name, idle in cls.idle_values.items():
+        for name, idle in cls.neutral_values.items():
             if name in given and given.pop(name) not in idle:
                 message = f"{name} is not supported. Leave it out."
                 raise ApiError(400, "unsupported_parameter", message, name)
@@ -68,4 +68,4 @@ class Strict(BaseModel):
 @functools.cache
 def _names(model: type[Strict]) -> frozenset[str]:
     fields = (field.alias or name for name, field in model.model_fields.items())
-    return frozenset([*fields, *model.idle_values])
+    return frozenset([*fields, *model.neutral_values])

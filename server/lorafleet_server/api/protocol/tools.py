@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_server.api.protocol.strict import Items, Strict
+from lorafleet_server.api.protocol.strict import LimitedList, Strict
+from lorafleet_server.text.reply_plan import ToolUse
 from lorafleet_server.text.tools.grammar import Tool
-from lorafleet_server.text.turn import ToolUse
 
 # A name is written into a call with no escapes. OpenAI's are narrower, and MCP's have dots.
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
@@ -56,7 +56,7 @@ class FunctionTool(AsSent):
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: Items[FunctionTool] = Field(min_length=1)
+    tools: LimitedList[FunctionTool] = Field(min_length=1)
 
 
 class AllowedChoice(Strict):

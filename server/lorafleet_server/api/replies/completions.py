@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from lorafleet_fleet.serving.replies import Json
 from lorafleet_server.api.protocol.completions import CompletionRequest, Generation
 from lorafleet_server.engine.request import Token
-from lorafleet_server.text.job import Job, Piece
+from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 Spell = Callable[[int], bytes]
@@ -28,12 +28,12 @@ class Usage:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self._counted: set[int] = set()
 
-    def add(self, piece: Piece) -> None:
-        self.completion_tokens += piece.token is not None
-        if piece.prompt_index not in self._counted:
-            self._counted.add(piece.prompt_index)
-            self.prompt_tokens += len(piece.prompt)
-            self.cached_tokens += piece.cached_tokens
+    def add(self, output: ChoiceOutput) -> None:
+        self.completion_tokens += output.token is not None
+        if output.prompt_index not in self._counted:
+            self._counted.add(output.prompt_index)
+            self.prompt_tokens += len(output.prompt)
+            self.cached_tokens += output.cached_tokens
 
     def json(self) -> Json:
         return {
@@ -62,7 +62,7 @@ def encoded(reply: Json) -> bytes:
     return b"".join([encode(reply)[:-1].encode(), b',"choices":[', *parts[1:], b"]}"])
 
 
-class Format(ABC):
+class Reply(ABC):
     """One reply. It is given its pieces either all at once or one by one."""
 
     prefix: str
@@ -77,30 +77,30 @@ class Format(ABC):
         self._each: Each = _now if body.stream else _once_written
 
     @abstractmethod
-    def job(self, tokenizer: Tokenizer) -> Job:
+    def generation_request(self, tokenizer: Tokenizer) -> GenerationRequest:
         """Called first, once the adapter's own tokenizer and template are known."""
 
     @abstractmethod
-    def choice(self, pieces: Sequence[Piece]) -> Json:
+    def choice(self, outputs: Sequence[ChoiceOutput]) -> Json:
         """A whole choice, from all its pieces."""
 
     @abstractmethod
-    def deltas(self, piece: Piece) -> list[Json]:
+    def deltas(self, output: ChoiceOutput) -> list[Json]:
         """The choice of each chunk that a piece gives."""
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
+    def whole(self, outputs: Sequence[ChoiceOutput]) -> Json:
         """To be written by `encoded`."""
         by_choice = defaultdict(list)
-        for piece in pieces:
-            self._usage.add(piece)
-            by_choice[piece.index].append(piece)
+        for output in outputs:
+            self._usage.add(output)
+            by_choice[output.index].append(output)
         choices = [self.choice(by_choice[index]) for index in sorted(by_choice)]
         return self._reply(self.whole_kind, choices, with_usage=True)
 
-    def chunks(self, piece: Piece) -> list[Json]:
-        self._usage.add(piece)
+    def chunks(self, output: ChoiceOutput) -> list[Json]:
+        self._usage.add(output)
         counted = self._stream.continuous_usage_stats
-        return [self._reply(self.chunk_kind, [delta], counted) for delta in self.deltas(piece)]
+        return [self._reply(self.chunk_kind, [delta], counted) for delta in self.deltas(output)]
 
     def last_chunks(self) -> list[Json]:
         return [self._reply(self.chunk_kind, [], True)] if self._stream.include_usage else []
@@ -113,7 +113,7 @@ class Format(ABC):
         return reply | {"usage": self.usage()} if with_usage else reply
 
 
-class CompletionFormat(Format):
+class CompletionReply(Reply):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: CompletionRequest) -> None:
@@ -121,14 +121,14 @@ class CompletionFormat(Format):
         self._body = body
         self._characters: Counter[int] = Counter()  # by choice
 
-    def job(self, tokenizer: Tokenizer) -> Job:
+    def generation_request(self, tokenizer: Tokenizer) -> GenerationRequest:
         self._tokenizer = tokenizer
-        return self._body.job()
+        return self._body.generation_request()
 
-    def choice(self, pieces: Sequence[Piece]) -> Json:
-        body, first = self._body, pieces[0]
-        text = "".join(piece.text for piece in pieces)
-        tokens, offsets = [piece.token for piece in pieces if piece.token], []
+    def choice(self, outputs: Sequence[ChoiceOutput]) -> Json:
+        body, first = self._body, outputs[0]
+        text = "".join(output.text for output in outputs)
+        tokens, offsets = [output.token for output in outputs if output.token], []
         if body.echo and first.index not in self._characters:
             given = body.prompt[first.prompt_index]
             echo = given if isinstance(given, str) else self._tokenizer.decode(given, True)
@@ -148,13 +148,13 @@ class CompletionFormat(Format):
             "index": first.index,
             "text": text,
             "logprobs": logprobs,
-            "finish_reason": pieces[-1].finish_reason,
-            "stop_reason": pieces[-1].stop_reason,
+            "finish_reason": outputs[-1].finish_reason,
+            "stop_reason": outputs[-1].stop_reason,
         }
         return choice | prompt_logprobs(first, body.prompt_logprobs)
 
-    def deltas(self, piece: Piece) -> list[Json]:
-        return [self.choice([piece])]
+    def deltas(self, output: ChoiceOutput) -> list[Json]:
+        return [self.choice([output])]
 
 
 def _logprobs(tokens: Sequence[Token], spell: Spell, count: int, each: Each) -> Json:
@@ -189,7 +189,7 @@ def _characters(data: bytes) -> int:
     return sum(byte >> 6 != 2 for byte in data)
 
 
-def prompt_logprobs(first: Piece, count: int | None) -> Json:
+def prompt_logprobs(first: ChoiceOutput, count: int | None) -> Json:
     """vLLM's field, if it was asked for: each place's own token and likeliest ones, by id."""
 
     def place(token: Token) -> Json | None:

@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from lorafleet_fleet.serving.replies import DONE, Json, event
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_server.api.protocol.responses import ResponsesRequest, in_our_words
+from lorafleet_server.api.protocol.responses import ResponsesRequest, with_responses_parameter
 from lorafleet_server.api.replies.completions import Usage
 from lorafleet_server.api.replies.response_events import ResponseEvents
-from lorafleet_server.text.job import Job, Piece
-from lorafleet_server.text.parsing.reply import ReplyReader
+from lorafleet_server.text.parsing.reply import ReplyParser
+from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
@@ -20,42 +20,42 @@ class ResponseReply:
         self._usage = Usage()
         self._streamed = body.stream
 
-    def job(self, tokenizer: Tokenizer) -> Job:
-        job, self._shape = self._chat.turn(tokenizer)
-        self._reader = ReplyReader(self._shape, self._streamed)
-        return job
+    def generation_request(self, tokenizer: Tokenizer) -> GenerationRequest:
+        request, self._spec = self._chat.plan(tokenizer)
+        self._parser = ReplyParser(self._spec, self._streamed)
+        return request
 
-    async def whole(self, pieces: AsyncGenerator[Piece]) -> Json:
+    async def whole(self, outputs: AsyncGenerator[ChoiceOutput]) -> Json:
         try:
-            async for piece in pieces:
-                list(self._events(piece))
+            async for output in outputs:
+                list(self._events(output))
         except ApiError as error:
-            raise in_our_words(error) from None
+            raise with_responses_parameter(error) from None
         return self._format.response
 
-    async def stream(self, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[bytes]:
+    async def stream(self, outputs: AsyncGenerator[ChoiceOutput]) -> AsyncGenerator[bytes]:
         """It ends as a chat's does, in the last event's own write: a client may leave on that."""
         try:
-            async with contextlib.aclosing(pieces):
-                async for piece in pieces:
-                    ending = DONE if piece.finish_reason else b""
-                    if data := _written(self._events(piece)) + ending:
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    ending = DONE if output.finish_reason else b""
+                    if data := _written(self._events(output)) + ending:
                         yield data
         except ApiError as error:
             if not self._usage.prompt_tokens:  # nothing is sent yet, so it can have its status
-                raise in_our_words(error) from None
+                raise with_responses_parameter(error) from None
             failed = self._format.fail(str(error))
             yield _written([failed]) + event(error.body)
 
-    def _events(self, piece: Piece) -> Iterator[Json]:
+    def _events(self, output: ChoiceOutput) -> Iterator[Json]:
         if not self._usage.prompt_tokens:
             yield from self._format.begin()
-        self._usage.add(piece)
-        reason = piece.finish_reason
-        for part in self._reader.add(piece.text, reason is not None, reason == "stop"):
-            yield from self._format.add(part, self._shape.form.new_id)
-        if piece.finish_reason:
-            yield from self._format.end(piece.finish_reason == "length", self._counts())
+        self._usage.add(output)
+        reason = output.finish_reason
+        for part in self._parser.add(output.text, reason is not None, reason == "stop"):
+            yield from self._format.add(part, self._spec.form.new_id)
+        if output.finish_reason:
+            yield from self._format.end(output.finish_reason == "length", self._counts())
 
     def _counts(self) -> Json:
         usage = self._usage
@@ -63,7 +63,7 @@ class ResponseReply:
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reader.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self._parser.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 

@@ -22,23 +22,25 @@ from lorafleet_fleet.serving.replies import (
 )
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.admission import is_check
-from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.generation import GenerationService
 from lorafleet_server.api.protocol.chat import ChatRequest
 from lorafleet_server.api.protocol.completions import CompletionRequest, Generation
 from lorafleet_server.api.protocol.responses import ResponsesRequest
-from lorafleet_server.api.replies.chat import ChatFormat
-from lorafleet_server.api.replies.completions import CompletionFormat, Format, encoded
+from lorafleet_server.api.replies.chat import ChatReply
+from lorafleet_server.api.replies.completions import CompletionReply, Reply, encoded
 from lorafleet_server.api.replies.responses import ResponseReply
-from lorafleet_server.text.job import Piece
+from lorafleet_server.text.request import ChoiceOutput
 
 
-def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Refusal]) -> APIRouter:
+def openai_routes(
+    service: GenerationService, pod_name: str, refused: Mapping[str, Refusal]
+) -> APIRouter:
     """`refused` has the names from the command line that could not be loaded."""
-    routes, holdings, started = APIRouter(prefix="/v1"), generator.holdings, int(time.time())
+    routes, adapters, started = APIRouter(prefix="/v1"), service.adapters, int(time.time())
 
     @routes.get("/models")
     async def models() -> dict[str, Any]:
-        return model_list(holdings.models(), started)
+        return model_list(adapters.models(), started)
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Any:
@@ -49,11 +51,11 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
 
     @routes.post("/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        return await while_connected(request.receive, answer(body, request, CompletionFormat(body)))
+        return await while_connected(request.receive, answer(body, request, CompletionReply(body)))
 
     @routes.post("/chat/completions")
     async def chat(body: ChatRequest, request: Request) -> Response:
-        return await while_connected(request.receive, answer(body, request, ChatFormat(body)))
+        return await while_connected(request.receive, answer(body, request, ChatReply(body)))
 
     @routes.post("/responses")
     async def responses(body: ResponsesRequest, request: Request) -> Response:
@@ -62,27 +64,31 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
     async def respond(body: ResponsesRequest, request: Request) -> Response:
         reply = ResponseReply(body)
         digest, headers = await resolve(body.model, request)
-        pieces = generator.pieces(body.model, digest, 1, reply.job, is_check(body.model, request))
+        outputs = service.generate(
+            body.model, digest, 1, reply.generation_request, is_check(body.model, request)
+        )
         if not body.stream:
-            return JSONResponse(await reply.whole(pieces), headers=headers)
-        events = reply.stream(pieces)
+            return JSONResponse(await reply.whole(outputs), headers=headers)
+        events = reply.stream(outputs)
         return EventStream(await anext(events), events, headers)
 
-    async def answer(body: Generation, request: Request, reply: Format) -> Response:
+    async def answer(body: Generation, request: Request, reply: Reply) -> Response:
         digest, headers = await resolve(body.model, request)
         checking = is_check(body.model, request)
-        pieces = generator.pieces(body.model, digest, body.choices, reply.job, checking)
+        outputs = service.generate(
+            body.model, digest, body.choices, reply.generation_request, checking
+        )
         if not body.stream:
-            whole = [piece async for piece in pieces]
+            whole = [output async for output in outputs]
             data = await asyncio.to_thread(lambda: encoded(reply.whole(whole)))
             return Response(data, headers=headers, media_type="application/json")
-        events = _events(pieces, reply)
+        events = _events(outputs, reply)
         # Waiting for the first lets an early fault have its own status.
         return EventStream(await anext(events), events, headers)
 
     async def resolve(model: str, request: Request) -> tuple[str | None, dict[str, str]]:
         """The digest that answers, and the headers that say so."""
-        digest = await holdings.resolve(model, request, why_not(model))
+        digest = await adapters.resolve(model, request, why_not(model))
         return digest, {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
 
     def why_not(model: str) -> str:
@@ -91,10 +97,10 @@ def openai_routes(generator: Generator, pod_name: str, refused: Mapping[str, Ref
     return routes
 
 
-async def _events(pieces: AsyncGenerator[Piece], reply: Format) -> AsyncGenerator[bytes]:
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            for chunk in reply.chunks(piece):
+async def _events(outputs: AsyncGenerator[ChoiceOutput], reply: Reply) -> AsyncGenerator[bytes]:
+    async with contextlib.aclosing(outputs):
+        async for output in outputs:
+            for chunk in reply.chunks(output):
                 yield event(chunk)
     for chunk in reply.last_chunks():
         yield event(chunk)

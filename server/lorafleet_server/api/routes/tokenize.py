@@ -9,12 +9,12 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
 from lorafleet_fleet.serving.replies import Json, while_connected
-from lorafleet_server.api.generation import Generator
+from lorafleet_server.api.generation import GenerationService
 from lorafleet_server.api.protocol.chat import Conversation
-from lorafleet_server.api.protocol.strict import Many, Strict
+from lorafleet_server.api.protocol.strict import FailFastList, Strict
 from lorafleet_server.api.replies.completions import spelling
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text import limits as sizes
+from lorafleet_server.text import size_limits
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 _MOST_TOKENS = 1 << 20  # a text may be longer than the context, since callers measure it to cut it
@@ -36,11 +36,11 @@ class TokenizeChat(_Tokenize, Conversation):
 
 class Detokenize(Strict):
     model: str | None = None
-    tokens: Many[int]
+    tokens: FailFastList[int]
 
 
-def token_routes(generator: Generator) -> APIRouter:
-    routes, holdings, limits = APIRouter(), generator.holdings, generator.engine.limits
+def token_routes(service: GenerationService) -> APIRouter:
+    routes, adapters, limits = APIRouter(), service.adapters, service.engine.limits
 
     @routes.post("/tokenize")
     async def tokenize(fields: Annotated[dict[str, Any], Body()], request: Request) -> Response:
@@ -67,7 +67,7 @@ def token_routes(generator: Generator) -> APIRouter:
                 message = f"tokens must be at most {_MOST_TOKENS} ids from 0 to {size - 1}."
                 raise InvalidRequest("tokens", message)
             spell = tokenizer.vocabulary.token_bytes
-            sizes.check_echo(sizes.decoded_length(body.tokens, spell), "tokens")
+            size_limits.check_echo(size_limits.decoded_length(body.tokens, spell), "tokens")
             return {"prompt": tokenizer.decode(body.tokens, True)}
 
         return await while_connected(request.receive, answer(body.model, request, decode))
@@ -75,8 +75,8 @@ def token_routes(generator: Generator) -> APIRouter:
     async def answer(
         model: str | None, request: Request, work: Callable[[Tokenizer, str | None], Json]
     ) -> Response:
-        digest = await holdings.resolve(model or holdings.base.served_name, request)
-        return await generator.with_tokenizer(digest, lambda own: JSONResponse(work(own, digest)))
+        digest = await adapters.resolve(model or adapters.base.served_name, request)
+        return await service.with_tokenizer(digest, lambda own: JSONResponse(work(own, digest)))
 
     return routes
 

@@ -13,7 +13,7 @@ _HELD_CHARACTERS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplyShape:
+class ReplySpec:
     """What a reply may hold."""
 
     thinking: Thinking = "no"
@@ -29,13 +29,13 @@ class ReplyShape:
         return thoughts + (self.form.marks if self.callable else ())
 
 
-class ReplyReader:
-    def __init__(self, shape: ReplyShape, streamed: bool = True) -> None:
+class ReplyParser:
+    def __init__(self, spec: ReplySpec, streamed: bool = True) -> None:
         self.reasoning_tokens = 0
         self._tokens = 0
         self._cursor = Cursor()
         self._held = _HELD_CHARACTERS if streamed else math.inf
-        self._reading = self._read(shape)
+        self._reading = self._read(spec)
 
     def add(self, text: str, last: bool, stopped: bool = False) -> list[Part]:
         """Takes one token's text, and gives what is now certain. `last` holds nothing back.
@@ -49,15 +49,15 @@ class ReplyReader:
         next(self._reading, None)
         return cursor.found
 
-    def _read(self, shape: ReplyShape) -> Waiting[None]:
+    def _read(self, spec: ReplySpec) -> Waiting[None]:
         cursor = self._cursor
-        held = 0 if shape.is_bound else self._held
-        if (yield from read_reasoning(cursor, shape.thinking, held)):
+        held = 0 if spec.is_bound else self._held
+        if (yield from read_reasoning(cursor, spec.thinking, held)):
             self.reasoning_tokens = self._tokens
             yield from cursor.skip_any("\n")
-        if shape.must_call:
-            yield from read_forced_calls(cursor, shape.form)
-        elif shape.callable:
-            yield from read_calls(cursor, shape.form, shape.callable)
+        if spec.must_call:
+            yield from read_forced_calls(cursor, spec.form)
+        elif spec.callable:
+            yield from read_calls(cursor, spec.form, spec.callable)
         else:
             yield from cursor.give_rest()

@@ -34,7 +34,7 @@ _workers = WorkerPool(__name__)
 _loaded: dict[str, tuple[FastVocabulary, int]] = {}  # in a worker: by digest, with their sizes
 
 
-class OwnVocabulary:
+class AdapterVocabulary:
     """`encode`, and `token_id` of a piece that is no added token, wait for a worker."""
 
     def __init__(self, tokenizer: OwnTokenizer) -> None:

@@ -18,12 +18,12 @@ from lorafleet_adapters.text.files import DEFAULT, FAST, PIECES, TOOL_USE, Token
 from lorafleet_adapters.text.templates import digest_of_templates, tokens_read_by
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.families.config import ModelError
-from lorafleet_server.text.job import Chat, Prompt
-from lorafleet_server.text.limits import check_prompt
 from lorafleet_server.text.parsing.settings import Parsers
+from lorafleet_server.text.request import Chat, Prompt
+from lorafleet_server.text.size_limits import check_prompt
 from lorafleet_server.text.tokenization import chatglm
-from lorafleet_server.text.tokenization.adapter_vocabulary import OwnVocabulary
-from lorafleet_server.text.tokenization.recent import Recent
+from lorafleet_server.text.tokenization.adapter_vocabulary import AdapterVocabulary
+from lorafleet_server.text.tokenization.lru_cache import LruCache
 from lorafleet_server.text.tokenization.vocabulary import (
     AddedTokens,
     BaseVocabulary,
@@ -53,7 +53,7 @@ class Tokenizer:
             generation, config = folder / "generation_config.json", folder / "config.json"
             self.defaults = read_object(generation if generation.exists() else config)
             files = TokenizerFiles(folder)
-            self.own_templates, self._digests = files.templates(), files.digests()
+            self.saved_templates, self._digests = files.templates(), files.digests()
             self.is_chatglm = files.declared_class == "ChatGLMTokenizer"
             sources, stops = self._chatglm(files) if self.is_chatglm else self._fast(files)
         except Exception as error:  # `tokenizers` raises plain exceptions
@@ -65,7 +65,7 @@ class Tokenizer:
         stops += ids if isinstance(ids, list) else [ids]
         found = (self._id_of(stop) for stop in stops if stop is not None)
         self.stop_tokens = frozenset(token for token in found if token is not None)
-        self._vocabularies: Recent[Vocabulary] = Recent(_VOCABULARIES)
+        self._vocabularies: LruCache[Vocabulary] = LruCache(_VOCABULARIES)
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -84,8 +84,8 @@ class Tokenizer:
             files=self._digests,
             classes=self._classes,
             settings=self._settings,
-            templates=digest_of_templates(self.own_templates),
-            tokens_read=tokens_read_by(self.own_templates.values()),
+            templates=digest_of_templates(self.saved_templates),
+            tokens_read=tokens_read_by(self.saved_templates.values()),
         )
 
     def for_adapter(self, text: Text) -> "Tokenizer":
@@ -93,7 +93,7 @@ class Tokenizer:
         other = copy.copy(self)
         if whole := text.tokenizer:
             own = other.vocabulary = self._vocabularies.get(
-                whole.digest, lambda: OwnVocabulary(whole)
+                whole.digest, lambda: AdapterVocabulary(whole)
             )
             other.stop_tokens = frozenset(  # and none whose id is now a part of a word
                 token
@@ -235,7 +235,7 @@ class Tokenizer:
             saved = files.settings.get(name)
             self._settings[name] = getattr(full, name, None) if saved is None else saved
         self.special_tokens = dict(full.special_tokens_map)
-        return self.own_templates, [full.eos_token_id]
+        return self.saved_templates, [full.eos_token_id]
 
     def _chatglm(self, files: TokenizerFiles) -> tuple[dict[str, str], list[Any]]:
         """The template in its config only imitates the format that it was trained on."""
@@ -244,7 +244,7 @@ class Tokenizer:
         plain = chatglm.ChatGlmVocabulary(files.folder / PIECES, has_roles)
         self._base = plain.extended([token | {"id": int(i)} for i, token in added])
         self.special_tokens = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
-        sources = self.own_templates if files.has("chat_template.jinja") else {}
+        sources = self.saved_templates if files.has("chat_template.jinja") else {}
         return sources, list(chatglm.STOP_TOKENS)
 
     def _use(self, sources: dict[str, str]) -> None:

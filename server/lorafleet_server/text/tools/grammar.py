@@ -9,10 +9,10 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text.job import Constraint
 from lorafleet_server.text.parsing.reasoning import CLOSE, OPEN
-from lorafleet_server.text.parsing.reply import ReplyShape
-from lorafleet_server.text.structured.grammar_trial import as_lark, check
+from lorafleet_server.text.parsing.reply import ReplySpec
+from lorafleet_server.text.request import Constraint
+from lorafleet_server.text.structured.validation import as_lark, check
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
@@ -26,33 +26,33 @@ class Tool:
 
 
 def reply_grammar(
-    shape: ReplyShape,
+    spec: ReplySpec,
     tools: Sequence[Tool],
     parallel: bool,
     constraint: Constraint | None,
     tokens: Mapping[str, int],
 ) -> str:
     """`tokens` has the ids of those of the shape's marks that are special tokens."""
-    writer = _Writer(shape, tokens)
+    writer = _Writer(spec, tokens)
     text = constraint and _inline(constraint)
     if not tools:
         answer = text
     else:
         first, rest = writer.calls(tools, parallel)
-        if shape.must_call:
+        if spec.must_call:
             answer = f"{first} {rest}"
         elif text:
             answer = f"{first} {rest} | {writer.rule(text)}"
-        elif shape.form.parser == "llama3_json":
-            mark = writer.literal(shape.form.marks[0])
+        elif spec.form.parser == "llama3_json":
+            mark = writer.literal(spec.form.marks[0])
             answer = rf"({mark})? {first} {rest} | /\s*[^{{\s](?s:.*)/?"
         else:
-            answer = f"{writer.until(shape.form.marks[0])} {rest} | ANY?"
+            answer = f"{writer.until(spec.form.marks[0])} {rest} | ANY?"
     start = writer.rule(str(answer))
-    if shape.thinking != "no":
+    if spec.thinking != "no":
         # As many line ends as a model puts there, and no more: a weak one would never stop.
         thoughts = rf'{writer.until(CLOSE)} "\n"{{0,2}}'
-        if shape.thinking == "maybe":
+        if spec.thinking == "maybe":
             # Lazy, so that free text cannot run on past the tag and take the thoughts for its own.
             opening = writer.rule(writer.literal(OPEN), "" if OPEN in tokens else "[lazy]")
             thoughts = f"({opening} {thoughts})?"
@@ -61,9 +61,9 @@ def reply_grammar(
 
 
 class _Writer:
-    def __init__(self, shape: ReplyShape, tokens: Mapping[str, int]) -> None:
+    def __init__(self, spec: ReplySpec, tokens: Mapping[str, int]) -> None:
         self.rules: list[str] = []
-        self._shape = shape
+        self._spec = spec
         self._tokens = tokens
 
     def rule(self, body: str, options: str = "") -> str:
@@ -81,7 +81,7 @@ class _Writer:
 
     def calls(self, tools: Sequence[Tool], parallel: bool) -> tuple[str, str]:
         """The first lexeme of a turn's calls, and all that follows it."""
-        form = self._shape.form
+        form = self._spec.form
         # A quote that opens a name belongs to the name's lexeme.
         head, quote = form.head.removesuffix('"'), '"' * form.head.endswith('"')
         each = (
@@ -95,7 +95,7 @@ class _Writer:
         return first, " ".join([*opening, *calls, self.literal(form.closing)])
 
     def _arguments(self, tool: Tool) -> str:
-        if not (tool.strict or self._shape.must_call):
+        if not (tool.strict or self._spec.must_call):
             return self.rule(_json({"type": "object"}))
         schema = {"properties": {}, **(tool.parameters or {}), "type": "object"}
         declared = tool.parameters is None or "properties" in tool.parameters
@@ -105,7 +105,7 @@ class _Writer:
 
     def _lexemes(self, text: str) -> list[str]:
         """Cut as JSON is: the lexer never goes back, and a call may begin as an answer does."""
-        marks = "|".join(map(re.escape, self._shape.marks))
+        marks = "|".join(map(re.escape, self._spec.marks))
         pieces = re.findall(f'{marks}|"[^"]*"|[:,] |.', text, re.DOTALL)
         # Only some of Mistral's models put a space after their mark.
         special = {mark: f"<[{token}]>" for mark, token in self._tokens.items()} | {" ": '" "?'}

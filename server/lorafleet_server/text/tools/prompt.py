@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lorafleet_adapters.text.chat import TRIAL_TOOLS, ChatTemplate, Messages, TemplateFailure
-from lorafleet_server.text.job import Chat
+from lorafleet_adapters.text.chat import SAMPLE_TOOLS, ChatTemplate, Messages, TemplateFailure
+from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tools.formats import HERMES, ToolFormat
 
 Message = Mapping[str, Any]
@@ -124,7 +124,7 @@ def _tried(source: str, special_tokens: tuple[tuple[str, str], ...]) -> _Shows:
     has_system = shows([*system, question], "an_instruction")
     start = [*system, question] if has_system else [question]
     return _Shows(
-        tools=shows(start, "offered_tool", tools=TRIAL_TOOLS),
+        tools=shows(start, "offered_tool", tools=SAMPLE_TOOLS),
         calls=shows([*start, turn, result], "called_tool", "its_result"),
         system=has_system,
     )

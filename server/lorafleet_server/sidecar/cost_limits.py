@@ -12,25 +12,27 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_v
 from lorafleet_fleet.serving.web import ApiError, describe_problem
 from lorafleet_server.api.protocol.completions import COMPLETION_TOKENS, are_ids
 from lorafleet_server.api.protocol.strict import (
-    Items,
-    Many,
-    Table,
+    FailFastDict,
+    FailFastList,
+    LimitedList,
     check_items,
     few_enough_with_calls,
 )
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text import limits as sizes
+from lorafleet_server.text import size_limits
 
 _Object = dict[str, Any]
-_Texts = Annotated[Many[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+_Texts = Annotated[
+    FailFastList[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
+]
 
 
-def bound(
+def enforce(
     fields: Mapping[str, Any], is_chat: bool, n: int, context: int | None, vocab_size: int
 ) -> dict[str, int]:
     """Refuses a request past the limits. Gives `max_tokens` to one that has none and needs it."""
     try:
-        return _Costs.model_validate(fields).bound(is_chat, n, context, vocab_size)
+        return _Costs.model_validate(fields).enforce(is_chat, n, context, vocab_size)
     except ValidationError as error:
         problems = error.errors()
         name = str(problems[0]["loc"][0])
@@ -45,27 +47,29 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     content: Any = None
-    tool_calls: Many[_Call] | None = None
+    tool_calls: FailFastList[_Call] | None = None
 
 
 class _Structured(BaseModel):
-    choice: Many[str] | None = None
+    choice: FailFastList[str] | None = None
 
 
 class _Costs(BaseModel):
     """The fields whose cost can outgrow their bytes."""
 
     prompt: Any = None
-    messages: Annotated[Many[_Message] | None, BeforeValidator(few_enough_with_calls)] = None
-    tools: Items[_Object] | None = None
-    documents: Items[Table[str, str]] | None = None
-    logit_bias: Table[int, float] | None = None
+    messages: Annotated[FailFastList[_Message] | None, BeforeValidator(few_enough_with_calls)] = (
+        None
+    )
+    tools: LimitedList[_Object] | None = None
+    documents: LimitedList[FailFastDict[str, str]] | None = None
+    logit_bias: FailFastDict[int, float] | None = None
     stop: _Texts | None = None
-    bad_words: Many[str] | None = None
-    stop_token_ids: Many[int] | None = None
-    allowed_token_ids: Many[int] | None = None
-    logprob_token_ids: Many[int] | None = None
-    guided_choice: Many[str] | None = None
+    bad_words: FailFastList[str] | None = None
+    stop_token_ids: FailFastList[int] | None = None
+    allowed_token_ids: FailFastList[int] | None = None
+    logprob_token_ids: FailFastList[int] | None = None
+    guided_choice: FailFastList[str] | None = None
     structured_outputs: _Structured | None = None
     request_id: str | None = Field(default=None, max_length=1024)  # each chunk repeats it
     max_tokens: int | None = None
@@ -90,21 +94,23 @@ class _Costs(BaseModel):
         check_items(sum(map(len, lists)), "their content may have at most {} parts in all")
         return messages
 
-    def bound(self, is_chat: bool, n: int, context: int | None, vocab_size: int) -> dict[str, int]:
+    def enforce(
+        self, is_chat: bool, n: int, context: int | None, vocab_size: int
+    ) -> dict[str, int]:
         prompts = [None] if is_chat else self.prompt or [None]
-        sizes.check_arguments(list(self._arguments()))
-        sizes.check_prompt_tokens(n * sum(map(self._tokens, prompts)))
+        size_limits.check_arguments(list(self._arguments()))
+        size_limits.check_prompt_tokens(n * sum(map(self._tokens, prompts)))
         choices, logprobs = n * len(prompts), self._alternatives(vocab_size)
         for name in ("max_tokens", "max_completion_tokens"):
-            sizes.check_reply(choices * (getattr(self, name) or 0), logprobs, 0, name)
+            size_limits.check_reply(choices * (getattr(self, name) or 0), logprobs, 0, name)
         if self.max_tokens is not None or (is_chat and self.max_completion_tokens):
             return {}
         # Only an explicit null lets a completion fill the context.
         usual = context if is_chat or "max_tokens" in self.model_fields_set else COMPLETION_TOKENS
-        share = max(1, sizes.room_in_reply(logprobs, 0) // choices)
+        share = max(1, size_limits.room_in_reply(logprobs, 0) // choices)
         if usual and usual <= share:
             return {}
-        sizes.check_reply(choices * share, logprobs, 0, "max_tokens")
+        size_limits.check_reply(choices * share, logprobs, 0, "max_tokens")
         return {"max_tokens": share}
 
     def _arguments(self) -> Iterator[str]:

@@ -10,31 +10,31 @@ from pathlib import Path
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.serving.lifecycle import StartupError, first_to_end
-from lorafleet_server.api.adapters.holdings import Holdings
-from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
+from lorafleet_server.api.adapters.manager import AdapterManager
+from lorafleet_server.sidecar.client import VllmClient, VllmError, VllmUnavailable
+from lorafleet_server.sidecar.discovery import discover
 from lorafleet_server.sidecar.loader import VllmLoader
-from lorafleet_server.sidecar.survey import survey
 
 log = logging.getLogger(__name__)
 
 _HEALTH_SECONDS = 0.25
 # vLLM's list may be long. A request for what it has lost does not wait for the next look.
-_CHECKS_TO_A_LOOK = 20
-_FAILURES_TO_HANG_UP = 3
+_CHECKS_PER_REFRESH = 20
+_FAILURES_TO_DISCONNECT = 3
 _ANOTHER = "vLLM has started again with another base or limits."
 
 
-async def meet(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
+async def wait_for_vllm(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
     """Waits however long vLLM takes, and clears away what an earlier sidecar has left."""
     said = None
     while True:
         try:
             await vllm.check_health()
-            base = await survey(vllm, folder, revision)
+            base = await discover(vllm, folder, revision)
             for name, card in (await vllm.models()).items():
                 if card.is_adapter and Path(card.root).parent == folder:
                     await vllm.unload(name)
-        except Gone as error:
+        except VllmUnavailable as error:
             if str(error) != said:
                 said = str(error)
                 log.info("Waiting for vLLM at %s: %s", vllm.url, said)
@@ -44,12 +44,16 @@ async def meet(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDesc
             return base
 
 
-async def watch(
-    vllm: VllmClient, loader: VllmLoader, holdings: Holdings, folder: Path, revision: str | None
+async def monitor(
+    vllm: VllmClient,
+    loader: VllmLoader,
+    adapters: AdapterManager,
+    folder: Path,
+    revision: str | None,
 ) -> None:
     """Raises if vLLM comes back as another, so that the pod starts afresh."""
     await first_to_end(
-        _check_health(vllm, loader), _keep_loaded(vllm, loader, holdings, folder, revision)
+        _check_health(vllm, loader), _keep_loaded(vllm, loader, adapters, folder, revision)
     )
 
 
@@ -60,47 +64,51 @@ async def _check_health(vllm: VllmClient, loader: VllmLoader) -> None:
         try:
             await vllm.check_health()
             failures = 0
-        except Gone as error:
+        except VllmUnavailable as error:
             if loader.is_up:
                 log.warning("vLLM is NOT ready: %s", error)
             # `_keep_loaded` may have seen it well in between, and let requests in.
             failures = 1 if loader.is_up else failures + 1
             loader.is_up = False
             # On SIGTERM vLLM stops its engine, and then waits for ever on the requests it had.
-            if failures == _FAILURES_TO_HANG_UP:
-                await vllm.hang_up()
+            if failures == _FAILURES_TO_DISCONNECT:
+                await vllm.disconnect()
 
 
 async def _keep_loaded(
-    vllm: VllmClient, loader: VllmLoader, holdings: Holdings, folder: Path, revision: str | None
+    vllm: VllmClient,
+    loader: VllmLoader,
+    adapters: AdapterManager,
+    folder: Path,
+    revision: str | None,
 ) -> None:
     for count in itertools.count():
         await asyncio.sleep(_HEALTH_SECONDS)
-        if loader.is_up and count % _CHECKS_TO_A_LOOK:
+        if loader.is_up and count % _CHECKS_PER_REFRESH:
             continue
-        with contextlib.suppress(Gone, Rejected):  # until the next turn
+        with contextlib.suppress(VllmUnavailable, VllmError):  # until the next turn
             await vllm.check_health()
-            if not await loader.look():
-                if await survey(vllm, folder, revision) != holdings.base:
+            if not await loader.refresh():
+                if await discover(vllm, folder, revision) != adapters.base:
                     raise StartupError(_ANOTHER)
                 await loader.begin()
-                if loader.max_model_len != holdings.summary.max_model_len:
+                if loader.max_model_len != adapters.summary.max_model_len:
                     raise StartupError(_ANOTHER)
                 log.info("vLLM has started again, and gets its adapters back.")
             loader.is_up = True
-            await _restore(loader, holdings)
+            await _restore(loader, adapters)
 
 
-async def _restore(loader: VllmLoader, holdings: Holdings) -> None:
-    for digest in filter(holdings.offers, loader.lacking()):
+async def _restore(loader: VllmLoader, adapters: AdapterManager) -> None:
+    for digest in filter(adapters.offers, loader.missing()):
         try:
-            with holdings.answering(digest):
+            with adapters.in_use(digest):
                 await loader.ensure(digest)
         except Refusal as refusal:
-            give_up(holdings, digest, refusal)
+            give_up(adapters, digest, refusal)
 
 
-def give_up(holdings: Holdings, digest: str, refusal: Refusal) -> None:
+def give_up(adapters: AdapterManager, digest: str, refusal: Refusal) -> None:
     """The operator then pins it afresh, and reports it if that fails too."""
     log.error("%s could NOT be loaded again. %s", digest, refusal)
-    holdings.give_up(digest)
+    adapters.discard(digest)

@@ -49,7 +49,7 @@ class Loader(Protocol):
     def usage(self) -> Usage: ...
 
 
-class Holdings:
+class AdapterManager:
     def __init__(
         self,
         loader: Loader,
@@ -68,7 +68,7 @@ class Holdings:
         self.loads: Counter[str] = Counter(ok=0)  # by outcome
         self.load_seconds = 0.0
         self.changes = Changes()  # to the inventory
-        self.copies = Changes()  # those that its readers are woken for: a new name can wait
+        self.pin_changes = Changes()  # those that its readers are woken for: a new name can wait
         self.activity = Changes()  # to the requests or the cache
         self.requests = 0
         self.pins: Tracked[list[str]] = Tracked(self.changes)  # with the operator's names
@@ -114,7 +114,7 @@ class Holdings:
         raise ApiError.no_model(name, why_not)
 
     @contextlib.contextmanager
-    def answering(self, digest: str | None) -> Iterator[None]:
+    def in_use(self, digest: str | None) -> Iterator[None]:
         """Counts a request, and keeps its adapter. Enter it with no await after `resolve`."""
         logs.note(digest=digest or BASE_DIGEST)
         self.requests += 1
@@ -162,7 +162,7 @@ class Holdings:
         with self._using(digest):
             await self._bring(digest, request.sources, to_keep=True)
             if digest not in self.pins:
-                self.copies.notify()
+                self.pin_changes.notify()
             self._forget_names(digest)
             for name in dict.fromkeys(request.names):
                 if other := self._pinned_as.get(name):
@@ -177,7 +177,7 @@ class Holdings:
         self.pins.pop(digest, None)
         self._uncache(digest)
         self.changes.notify()
-        self.copies.notify()
+        self.pin_changes.notify()
 
     async def cache(self, digest: str, sources: Sequence[str]) -> None:
         """Takes a copy for a router, which goes when it is idle or its room is needed."""
@@ -189,7 +189,7 @@ class Holdings:
             self._evict()
         self.changes.notify()
 
-    def give_up(self, digest: str) -> None:
+    def discard(self, digest: str) -> None:
         """Stops offering a damaged copy. An operator then puts a good one back."""
         for name in [name for name, held in self.loaded.items() if held == digest]:
             log.error(

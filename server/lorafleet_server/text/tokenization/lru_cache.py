@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LruCache(Generic[T]):
     """Keeps the most recently used. Threads that want the same one share it; no other waits."""
 
     def __init__(self, most: int) -> None:

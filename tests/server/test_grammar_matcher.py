@@ -11,10 +11,10 @@ from transformers import LlamaTokenizer
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text.job import Constraint
-from lorafleet_server.text.structured import grammar_trial
-from lorafleet_server.text.structured import guide as guides
-from lorafleet_server.text.structured.guide import Guide
+from lorafleet_server.text.request import Constraint
+from lorafleet_server.text.structured import matcher as matchers
+from lorafleet_server.text.structured import validation
+from lorafleet_server.text.structured.matcher import GrammarMatcher
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
 
@@ -31,21 +31,21 @@ def tokenizer(request, base, tmp_path_factory):
     return Tokenizer(base if request.param == "byte-level" else chatglm.make_base(folder)[1], None)
 
 
-def guide_for(tokenizer, kind, value, vocab_size=None):
+def matcher_for(tokenizer, kind, value, vocab_size=None):
     size = vocab_size or tokenizer.vocabulary.size
-    return Guide.compile(Constraint(kind, value, "the_field"), tokenizer, size)
+    return GrammarMatcher.compile(Constraint(kind, value, "the_field"), tokenizer, size)
 
 
 def allowed(mask):
     return [token for token in range(len(mask) * 8) if mask[token // 8] >> token % 8 & 1]
 
 
-def walk(tokenizer, guide, seed):
-    draws, guide, data = random.Random(seed), guide.copy(), b""
-    mask = guide.mask()
+def walk(tokenizer, matcher, seed):
+    draws, matcher, data = random.Random(seed), matcher.copy(), b""
+    mask = matcher.mask()
     while mask and (token := draws.choice(allowed(mask))) not in tokenizer.stop_tokens:
         data += tokenizer.vocabulary.token_bytes(token)
-        mask = guide.mask_after(token)
+        mask = matcher.mask_after(token)
     return data.decode()
 
 
@@ -60,17 +60,17 @@ def walk(tokenizer, guide, seed):
     ],
 )
 def test_any_walk_through_the_masks_gives_a_text_that_matches(tokenizer, kind, value, pattern):
-    guide = guide_for(tokenizer, kind, value)
-    texts = {walk(tokenizer, guide, seed) for seed in range(20)}
+    matcher = matcher_for(tokenizer, kind, value)
+    texts = {walk(tokenizer, matcher, seed) for seed in range(20)}
     assert len(texts) > 2 and all(re.fullmatch(pattern or value, text) for text in texts)
 
 
 def test_any_walk_through_a_schema_ends_in_json_that_follows_it(tokenizer):
     fields = {"a": {"enum": ["a b", "é"]}, "n": {"type": "integer", "minimum": 3, "maximum": 40}}
     schema = {"properties": fields, "required": ["a", "n"], "additionalProperties": False}
-    guide = guide_for(tokenizer, "json_schema", schema | {"type": "object"})
+    matcher = matcher_for(tokenizer, "json_schema", schema | {"type": "object"})
     for seed in range(10):
-        found = json.loads(walk(tokenizer, guide, seed))
+        found = json.loads(walk(tokenizer, matcher, seed))
         assert list(found) == ["a", "n"] and found["a"] in ("a b", "é") and 3 <= found["n"] <= 40
 
 
@@ -82,10 +82,10 @@ def test_an_adapters_tokens_are_text_or_ends_as_it_says_and_padding_is_never_all
     ]
     tokenizer = Tokenizer(base, None).for_adapter(Text(added_tokens=added, stop_tokens=["<end>"]))
     pirate, end = models.VOCAB, models.VOCAB + 1
-    anything = allowed(guide_for(tokenizer, "regex", ".*", 300).mask())
+    anything = allowed(matcher_for(tokenizer, "regex", ".*", 300).mask())
     assert [token for token in anything if token > 255] == [models.EOS, pirate, end]
-    assert allowed(guide_for(tokenizer, "choice", ["pirates"]).mask()) == [pirate]
-    no_row_for_it = guide_for(tokenizer, "choice", ["pirates"], models.VOCAB)
+    assert allowed(matcher_for(tokenizer, "choice", ["pirates"]).mask()) == [pirate]
+    no_row_for_it = matcher_for(tokenizer, "choice", ["pirates"], models.VOCAB)
     assert allowed(no_row_for_it.mask()) == [ord("p")]
 
 
@@ -110,21 +110,23 @@ def flags(count):
 )
 def test_a_schema_that_widens_in_mid_answer_is_enforced_to_the_end(base, inner, value):
     tokenizer = Tokenizer(base, None)
-    guide = guide_for(tokenizer, "json_schema", holding(inner))
-    mask = guide.mask()
+    matcher = matcher_for(tokenizer, "json_schema", holding(inner))
+    mask = matcher.mask()
     for token in tokenizer.encode(json.dumps({"text": "a" * 2000, "inner": value}), False):
         assert mask[token // 8] >> token % 8 & 1
-        mask = guide.mask_after(token)
+        mask = matcher.mask_after(token)
     assert mask is None
 
 
 def test_costly_masks_leave_the_threads_of_cheap_ones(base, monkeypatch):
     threads = []
-    monkeypatch.setattr(Guide, "mask_after", lambda *_: threads.append(threading.current_thread()))
-    cheap, costly = (guide_for(Tokenizer(base, None), "regex", "a+") for _ in range(2))
+    monkeypatch.setattr(
+        GrammarMatcher, "mask_after", lambda *_: threads.append(threading.current_thread())
+    )
+    cheap, costly = (matcher_for(Tokenizer(base, None), "regex", "a+") for _ in range(2))
     costly.copy()._credit.spend(1)
-    for guide in (cheap, costly.copy()):
-        asyncio.run(guide.next_mask(ord("a")))
+    for matcher in (cheap, costly.copy()):
+        asyncio.run(matcher.next_mask(ord("a")))
     assert ["costly" in thread.name for thread in threads] == [False, True]
 
 
@@ -158,10 +160,10 @@ def chain_of_references(length):
 def test_a_constraint_that_cannot_be_enforced_is_refused_with_its_cause(
     base, monkeypatch, kind, value, cause
 ):
-    monkeypatch.setattr(grammar_trial, "SECONDS", 0.5)
-    caches = (guides._small, guides._large, grammar_trial.check)
+    monkeypatch.setattr(validation, "SECONDS", 0.5)
+    caches = (matchers._small, matchers._large, validation.check)
     for cache in caches:
         cache.cache_clear()
     with pytest.raises(InvalidRequest, match=f"(?s)the_field cannot be enforced.*{cause}"):
-        guide_for(Tokenizer(base, None), kind, value).mask()
+        matcher_for(Tokenizer(base, None), kind, value).mask()
     assert not any(cache.cache_info().currsize for cache in caches)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lorafleet_fleet.serving.request_limits import current, excess, json_parts, json_values
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text.job import Constraint
+from lorafleet_server.text.request import Constraint
 
 
 def check_choices(n: int, prompts: int) -> None:

@@ -24,10 +24,10 @@ from pydantic import TypeAdapter
 
 from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.modules import kind
-from lorafleet_fleet import pool_record as records
+from lorafleet_fleet import pool_record
 from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server.sidecar import peft_folder
-from lorafleet_server.sidecar.client import Rejected, VllmClient
+from lorafleet_server.sidecar.client import VllmClient, VllmError
 from lorafleet_server.sidecar.peft_folder import Pairs
 
 log = logging.getLogger(__name__)
@@ -45,14 +45,14 @@ _NEEDS = (
 )
 
 
-async def survey(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
+async def discover(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
     """`folder` is one that vLLM can read."""
     try:
         served_name, card = next(iter((await vllm.models()).items()))
         max_rank = await _max_rank(vllm, folder)
-    except Rejected as error:
+    except VllmError as error:
         raise StartupError(f"vLLM answered {error.status}: {error}. {_NEEDS}") from error
-    base = await _describe(card.root, served_name, records.pinned(card.root, revision))
+    base = await _describe(card.root, served_name, pool_record.pinned(card.root, revision))
     kinds: dict[str, list[str]] = {}
     for module in base.linears:
         kinds.setdefault(kind(module), []).append(module)
@@ -91,7 +91,7 @@ def probe_prompt(base: BaseDescription) -> list[int]:
     return [base.tokenizer_size * tenths // 10 for tenths in range(1, 9)]
 
 
-def made_up(base: BaseDescription, modules: Sequence[str], strength: float) -> Pairs:
+def random_adapter(base: BaseDescription, modules: Sequence[str], strength: float) -> Pairs:
     """Of rank 1. With a strength of 1, each adds about as much as the module itself gives."""
     random, pairs = np.random.default_rng(0), {}
     for module in modules:
@@ -126,7 +126,7 @@ async def _max_rank(vllm: VllmClient, folder: Path) -> int:
     try:
         peft_folder.write(trial, {}, {}, _IMPOSSIBLE_RANK)
         await vllm.load(trial.name, trial)
-    except Rejected as error:
+    except VllmError as error:
         if found := re.search(r"max_lora_rank (\d+)", str(error)):
             return int(found[1])
         raise
@@ -140,7 +140,7 @@ async def _applies(
 ) -> bool:
     async def answer(strength: float) -> list[float]:
         trial = folder / f"trial-{uuid.uuid4().hex}"
-        peft_folder.write(trial, made_up(base, modules, strength), base.paths)
+        peft_folder.write(trial, random_adapter(base, modules, strength), base.paths)
         try:
             await vllm.load(trial.name, trial)
             return await vllm.probe(trial.name, probe_prompt(base))
@@ -150,7 +150,7 @@ async def _applies(
 
     try:
         moves = [abs(x - y) for x, y in zip(await answer(0), await answer(1), strict=False)]
-    except Rejected as error:
+    except VllmError as error:
         log.info("vLLM refuses LoRA on %s: %.300s", kind(modules[0]), error)
         return False
     if max(moves) <= _MOVED:

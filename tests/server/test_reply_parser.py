@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet_server.text.parsing.reasoning import thinking_after
-from lorafleet_server.text.parsing.reply import ReplyReader, ReplyShape
+from lorafleet_server.text.parsing.reply import ReplyParser, ReplySpec
 from lorafleet_server.text.tools.formats import HERMES, LATER_MISTRAL, LLAMA, MISTRAL, format_of
 
 FORMS = [HERMES, LLAMA, MISTRAL, LATER_MISTRAL]
@@ -17,7 +17,7 @@ CALL = [("call", "tide"), ("arguments", '{"port": "Brest"}')]
 
 
 def read(pieces, **shape):
-    reader, parts = ReplyReader(ReplyShape(**{"callable": NAMES} | shape)), []
+    reader, parts = ReplyParser(ReplySpec(**{"callable": NAMES} | shape)), []
     for place, piece in enumerate(pieces, 1):
         for kind, text in reader.add(piece, place == len(pieces)):
             if parts and parts[-1][0] == kind != "call":
@@ -91,10 +91,10 @@ def test_reasoning_is_set_apart_whoever_opens_it(prompt, text, expected):
 
 
 def test_text_and_forced_arguments_are_not_held_back():
-    free = ReplyReader(ReplyShape(callable=NAMES, thinking="maybe"))
+    free = ReplyParser(ReplySpec(callable=NAMES, thinking="maybe"))
     assert free.add("High at <", False) == [("text", "High at")]
     assert free.add("6", False) == [("text", " <6")]
-    forced = ReplyReader(ReplyShape(callable=NAMES, must_call=True))
+    forced = ReplyParser(ReplySpec(callable=NAMES, must_call=True))
     assert forced.add(f"<tool_call>\n{TIDE[:-5]}", False) == [
         CALL[0],
         ("arguments", '{"port": "Bre'),

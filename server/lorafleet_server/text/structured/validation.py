@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
 from lorafleet_fleet.serving.request_limits import excess
-from lorafleet_server.text.structured import grammar_walk
+from lorafleet_server.text.structured import complexity
 
 SECONDS = 5  # of CPU time
 _TOO_HARD = "it is nested too deeply, or takes too long to compile. Simplify it."
@@ -52,7 +52,7 @@ def _ask(task: str, text: str) -> str:
 
 def _do(tokens: LLTokenizer, task: str, text: str) -> tuple[bool, str]:
     if task == "check":
-        problem = grammar_walk.problem_with(text, tokens)
+        problem = complexity.problem_with(text, tokens)
         return not problem, problem or ""
     try:
         return True, any_to_lark(text)
@@ -61,4 +61,4 @@ def _do(tokens: LLTokenizer, task: str, text: str) -> tuple[bool, str]:
 
 
 if __name__ == "__main__":
-    serve_jobs(functools.partial(_do, grammar_walk.trial_tokens()), _MEMORY_BYTES, _KEPT_BYTES)
+    serve_jobs(functools.partial(_do, complexity.trial_tokens()), _MEMORY_BYTES, _KEPT_BYTES)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lorafleet_server.text.job import Chat, Constraint, Job
-from lorafleet_server.text.limits import check_constraint
 from lorafleet_server.text.parsing.reasoning import CLOSE, OPEN, Thinking, thinking_after
-from lorafleet_server.text.parsing.reply import ReplyShape
+from lorafleet_server.text.parsing.reply import ReplySpec
+from lorafleet_server.text.request import Chat, Constraint, GenerationRequest
+from lorafleet_server.text.size_limits import check_constraint
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from lorafleet_server.text.tools.formats import HERMES, format_of
 from lorafleet_server.text.tools.grammar import Tool, reply_grammar
@@ -19,30 +19,32 @@ class ToolUse:
     parallel: bool = True
 
 
-def plan_turn(job: Job, chat: Chat, use: ToolUse, tokenizer: Tokenizer) -> tuple[Job, ReplyShape]:
+def plan_reply(
+    request: GenerationRequest, chat: Chat, use: ToolUse, tokenizer: Tokenizer
+) -> tuple[GenerationRequest, ReplySpec]:
     """`chat` is the job's one prompt."""
     template = tokenizer.source_for(chat)
     if tokenizer.parsers.tool_call_parser == "none" and not use.required:
         use = ToolUse()  # a forced call needs no parser, since its grammar says where it is
     is_read = tokenizer.parsers.reasoning_parser != "none"
-    shape = ReplyShape(
+    spec = ReplySpec(
         thinking=thinking(chat, tokenizer) if is_read else "no",
         form=format_of(template, tokenizer.parsers.tool_call_parser) or HERMES,
         callable=frozenset(tool.name for tool in use.tools),
         must_call=use.required,
     )
     added, hidden = tokenizer.vocabulary.added_tokens, tokenizer.vocabulary.hidden
-    tokens = {mark: added[mark] for mark in shape.marks if added.get(mark) in hidden}
-    constraint = job.constraint
+    tokens = {mark: added[mark] for mark in spec.marks if added.get(mark) in hidden}
+    constraint = request.constraint
     check_constraint(constraint)
     # With nothing to enforce, the model writes freely, exactly as it would under PEFT.
     limited = use.required or not use.parallel or len(use.tools) < len(chat.tools)
     binds_calls = use.tools and (limited or constraint or any(t.strict for t in use.tools))
-    if binds_calls or (constraint and shape.thinking != "no"):
-        grammar = reply_grammar(shape, use.tools, use.parallel, constraint, tokens)
+    if binds_calls or (constraint and spec.thinking != "no"):
+        grammar = reply_grammar(spec, use.tools, use.parallel, constraint, tokens)
         at_fault = constraint.parameter if constraint and not use.required else "tools"
-        constraint, shape = Constraint("lark", grammar, at_fault), replace(shape, is_bound=True)
-    return replace(job, constraint=constraint, shown_tokens=frozenset(tokens.values())), shape
+        constraint, spec = Constraint("lark", grammar, at_fault), replace(spec, is_bound=True)
+    return replace(request, constraint=constraint, shown_tokens=frozenset(tokens.values())), spec
 
 
 def thinking(chat: Chat, tokenizer: Tokenizer) -> Thinking:

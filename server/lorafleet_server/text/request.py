@@ -32,7 +32,7 @@ Prompt = str | list[int] | Chat
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class GenerationRequest:
     """`n` choices for each prompt. A sampling setting of None is the model's own default."""
 
     prompts: Sequence[Prompt]
@@ -66,7 +66,7 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Piece:
+class ChoiceOutput:
     """One token of one choice, and the text that it set free."""
 
     index: int  # of the choice: `n` for the first prompt, then `n` for the next

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorafleet_server.text.parsing.reply import ReplyReader, ReplyShape
+from lorafleet_server.text.parsing.reply import ReplyParser, ReplySpec
 from lorafleet_server.text.parsing.settings import Parsers
 from support.actor import acting, tool
 
@@ -57,7 +57,7 @@ def test_a_response_that_never_closes_the_templates_tag_is_a_message(actor):
 
 
 def test_long_thoughts_are_streamed_and_a_long_answer_is_still_content():
-    streamed, whole = (ReplyReader(ReplyShape(thinking="begun"), flag) for flag in (True, False))
+    streamed, whole = (ReplyParser(ReplySpec(thinking="begun"), flag) for flag in (True, False))
     text = "a" * 1025
     assert streamed.add(text, False) == [("reasoning", text)] and not whole.add(text, False)
     assert streamed.add("", True, True) == whole.add("", True, True) == [("text", text)]

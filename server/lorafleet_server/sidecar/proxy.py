@@ -23,14 +23,14 @@ from lorafleet_fleet.serving.replies import (
 )
 from lorafleet_fleet.serving.slow_readers import read_ahead
 from lorafleet_fleet.serving.web import RETRY_AFTER, ApiError
-from lorafleet_server.api.adapters.holdings import Holdings
-from lorafleet_server.api.admission import BACKLOG, Admission, Place, is_check
+from lorafleet_server.api.adapters.manager import AdapterManager
+from lorafleet_server.api.admission import BACKLOG, Admission, Reservation, is_check
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.sidecar import costs, media
-from lorafleet_server.sidecar.client import Gone, Rejected, VllmClient
-from lorafleet_server.sidecar.loader import BLANK, VllmLoader
-from lorafleet_server.sidecar.watch import give_up
-from lorafleet_server.text import limits as sizes
+from lorafleet_server.sidecar import cost_limits, media
+from lorafleet_server.sidecar.client import VllmClient, VllmError, VllmUnavailable
+from lorafleet_server.sidecar.loader import BASE_ADAPTER, VllmLoader
+from lorafleet_server.sidecar.monitor import give_up
+from lorafleet_server.text import size_limits
 
 _DATA = b"data: "
 _CONSTRAINTS = {
@@ -68,11 +68,11 @@ class Generation(BaseModel, extra="allow"):
     def _is_within_the_limits(self) -> Self:
         fields = self.model_extra or {}
         try:
-            sizes.check_choices(1 if self.n is None else self.n, len(self._prompts))
-            sizes.check_prompt(max(map(_characters, self._prompts), default=0), "prompt")
-            sizes.check_prompt(_characters(fields.get("messages")), "messages")
+            size_limits.check_choices(1 if self.n is None else self.n, len(self._prompts))
+            size_limits.check_prompt(max(map(_characters, self._prompts), default=0), "prompt")
+            size_limits.check_prompt(_characters(fields.get("messages")), "messages")
             for name in _CONSTRAINTS & fields.keys():
-                sizes.check_schema(len(json.dumps(fields[name], separators=(",", ":"))), name)
+                size_limits.check_schema(len(json.dumps(fields[name], separators=(",", ":"))), name)
         except InvalidRequest as error:
             raise ApiError(400, "invalid_request", str(error), error.parameter) from error
         return self
@@ -96,15 +96,15 @@ def _characters(given: Any) -> int:
     return len(given) if isinstance(given, str) else 0
 
 
-class _Lost(Gone):
+class _AdapterLost(VllmUnavailable):
     """vLLM no longer has the adapter. It shows before any of the answer does."""
 
 
-class Forwarder:
-    def __init__(self, vllm: VllmClient, loader: VllmLoader, holdings: Holdings) -> None:
+class Proxy:
+    def __init__(self, vllm: VllmClient, loader: VllmLoader, adapters: AdapterManager) -> None:
         self._vllm = vllm
         self._loader = loader
-        self._holdings = holdings
+        self._adapters = adapters
         self._admission = Admission()
 
     def routes(self, pod_name: str) -> APIRouter:
@@ -112,7 +112,7 @@ class Forwarder:
 
         @routes.get("/v1/models")
         async def models() -> dict[str, Any]:
-            return model_list(self._holdings.models(), started)
+            return model_list(self._adapters.models(), started)
 
         @routes.post("/v1/completions")
         @routes.post("/v1/chat/completions")
@@ -123,18 +123,18 @@ class Forwarder:
         async def metrics() -> Response:
             try:
                 text, kind = await self._vllm.metrics()
-            except (Gone, Rejected) as error:
-                raise engine_gone(error) from error
+            except (VllmUnavailable, VllmError) as error:
+                raise engine_unavailable(error) from error
             return Response(text, headers={"Content-Type": kind})
 
         return routes
 
     async def _answer(self, body: Generation, request: Request, pod_name: str) -> Response:
         is_chat = request.scope["route"].path == "/v1/chat/completions"
-        model = (self._loader.max_model_len, self._holdings.base.vocab_size)
-        length = costs.bound(body.model_extra or {}, is_chat, body.n or 1, *model)
+        model = (self._loader.max_model_len, self._adapters.base.vocab_size)
+        length = cost_limits.enforce(body.model_extra or {}, is_chat, body.n or 1, *model)
         body = body.model_copy(update=length)
-        digest = await self._holdings.resolve(body.model, request)
+        digest = await self._adapters.resolve(body.model, request)
         headers = {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
         path, checking = request.scope["route"].path, is_check(body.model, request)
         pieces = self._pieces(path, body, digest, checking)
@@ -149,25 +149,27 @@ class Forwarder:
     ) -> AsyncGenerator[bytes]:
         """The whole reply, or its events. One that waits for its reader holds no place."""
         with (
-            self._admission.place(digest, body.choices, checking) as place,
-            self._holdings.answering(digest),
+            self._admission.reserve(digest, body.choices, checking) as reservation,
+            self._adapters.in_use(digest),
             self._as_api_errors(body.model, digest),
         ):
-            ahead = read_ahead(self._from_vllm(path, body, digest, place), BACKLOG, place.vacated)
+            ahead = read_ahead(
+                self._from_vllm(path, body, digest, reservation), BACKLOG, reservation.vacated
+            )
             async with contextlib.aclosing(ahead) as pieces:
                 async for piece in pieces:
                     yield piece
 
     async def _from_vllm(
-        self, path: str, body: Generation, digest: str | None, place: Place
+        self, path: str, body: Generation, digest: str | None, reservation: Reservation
     ) -> AsyncGenerator[bytes]:
-        with place:
+        with reservation:
             try:
                 async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
                     async for piece in pieces:
                         yield piece
-            except _Lost:
-                await self._loader.look()
+            except _AdapterLost:
+                await self._loader.refresh()
                 async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
                     async for piece in pieces:
                         yield piece
@@ -175,8 +177,8 @@ class Forwarder:
     async def _ask(self, path: str, body: Generation, digest: str | None) -> AsyncGenerator[bytes]:
         try:
             name = await self._loader.ensure(digest)
-        except Gone as error:
-            raise engine_gone(error) from error
+        except VllmUnavailable as error:
+            raise engine_unavailable(error) from error
         sent = body.model_dump(exclude_unset=True) | {"model": name}
         try:
             async with self._vllm.call(path, sent) as reply:
@@ -196,27 +198,29 @@ class Forwarder:
                         if "error" in (chunk := json.loads(text)):
                             raise await self._vllm.fault(500, text.decode())
                         yield event(_renamed(chunk, name, body.model))
-                raise Gone("its stream broke off")
-        except Rejected as error:
+                raise VllmUnavailable("its stream broke off")
+        except VllmError as error:
             if error.status == 404 and name in str(error):
-                raise _Lost("it has lost the adapter") from error
+                raise _AdapterLost("it has lost the adapter") from error
             raise
 
     @contextlib.contextmanager
     def _as_api_errors(self, model: str, digest: str | None) -> Iterator[None]:
         try:
             yield
-        except Gone as error:
+        except VllmUnavailable as error:
             unsent = isinstance(error.__cause__, aiohttp.ClientConnectorError)
-            raise engine_gone(error, not (unsent or isinstance(error, _Lost))) from error
+            raise engine_unavailable(
+                error, not (unsent or isinstance(error, _AdapterLost))
+            ) from error
         except Refusal as refusal:  # from loading it again
             assert digest
-            give_up(self._holdings, digest, refusal)
+            give_up(self._adapters, digest, refusal)
             raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.") from refusal
-        except Rejected as error:
-            message = str(error).replace(digest or BLANK, model)
+        except VllmError as error:
+            message = str(error).replace(digest or BASE_ADAPTER, model)
             if error.status == 503:  # it is shedding load, which is no fault of the adapter's
-                raise engine_gone(error) from error
+                raise engine_unavailable(error) from error
             if error.status >= 500:
                 raise ApiError(500, "engine_error", f"Generation failed: {message}") from error
             raise ApiError(error.status, "invalid_request", message, error.param) from error
@@ -225,13 +229,13 @@ class Forwarder:
 def _renamed(reply: dict[str, Any], asked: str, shown: str) -> dict[str, Any]:
     # With VLLM_SKIP_MODEL_NAME_VALIDATION, the base answers for a name that vLLM does not know.
     if reply["model"] != asked:
-        raise _Lost("it has lost the adapter")
+        raise _AdapterLost("it has lost the adapter")
     if any(choice.get("finish_reason") == "abort" for choice in reply["choices"]):
-        raise Gone("it is shutting down")
+        raise VllmUnavailable("it is shutting down")
     return reply | {"model": shown}
 
 
-def engine_gone(cause: object, under_request: bool = False) -> ApiError:
+def engine_unavailable(cause: object, under_request: bool = False) -> ApiError:
     """A router gives up on a request that engines keep dying under, and retries any other."""
     headers = None if under_request else RETRY_AFTER
     return ApiError(503, "engine_stopped", f"vLLM cannot answer: {cause}.", headers=headers)

@@ -18,8 +18,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.workers.threads import fork_safe_executor
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text.job import Constraint
-from lorafleet_server.text.structured import grammar_trial, grammar_walk
+from lorafleet_server.text.request import Constraint
+from lorafleet_server.text.structured import complexity, validation
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from lorafleet_server.text.tokenization.vocabulary import Vocabulary
 
@@ -46,7 +46,7 @@ class _Credit:
         self.seconds = max(-_BURST_SECONDS, min(left, _BURST_SECONDS))
 
 
-class Guide:
+class GrammarMatcher:
     """Its methods take from microseconds to seconds, mostly without the GIL."""
 
     def __init__(self, matcher: LLMatcher, parameter: str) -> None:
@@ -56,10 +56,12 @@ class Guide:
         self._credit = _Credit()
 
     @classmethod
-    def compile(cls, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int) -> "Guide":
+    def compile(
+        cls, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int
+    ) -> "GrammarMatcher":
         """`vocab_size` is the model's, which need not be its tokenizer's."""
         try:
-            grammar_trial.check(grammar := _grammar(constraint))
+            validation.check(grammar := _grammar(constraint))
             with _building:
                 tokens = _tokens(tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
             matcher = (_large if len(grammar) > _LARGE_GRAMMAR else _small)(grammar, tokens)
@@ -67,9 +69,9 @@ class Guide:
             raise _refusal(constraint.parameter, str(error)) from error
         return cls(matcher.deep_copy(), constraint.parameter)
 
-    def copy(self) -> "Guide":
+    def copy(self) -> "GrammarMatcher":
         """Of one that has read no token. It takes memory only once its own answer begins."""
-        other = Guide(self._matcher, self._parameter)
+        other = GrammarMatcher(self._matcher, self._parameter)
         other._shared, other._credit = True, self._credit
         return other
 
@@ -117,11 +119,11 @@ def _grammar(constraint: Constraint) -> str:
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
     if constraint.kind == "regex":
         return LLMatcher.grammar_from_regex(constraint.value)
-    return LLMatcher.grammar_from_lark(grammar_trial.as_lark(constraint.value))
+    return LLMatcher.grammar_from_lark(validation.as_lark(constraint.value))
 
 
 def _matcher(grammar: str, tokens: LLTokenizer) -> LLMatcher:
-    matcher = LLMatcher(tokens, grammar, log_level=0, limits=grammar_walk.limits(grammar))
+    matcher = LLMatcher(tokens, grammar, log_level=0, limits=complexity.limits(grammar))
     matcher.compute_bitmask()
     if matcher.is_error():
         raise ValueError(matcher.get_error())
