@@ -1,4 +1,4 @@
-"""What a generation config's logits processors make of one sequence so far, as in transformers.
+"""The logits processors that only a generation config sets, for one sequence, as in transformers.
 
 `tokens` is the prompt and then the answer. Nothing here waits for a GPU's results.
 """
@@ -40,7 +40,7 @@ def banned(config: Processors, tokens: Sequence[int], prompt_tokens: int) -> Ite
 def override(
     row: Tensor, config: Processors, tokens: Sequence[int], prompt_tokens: int, max_tokens: int
 ) -> None:
-    """Forced tokens, invalid values and the length decay, which may each undo a ban."""
+    """Applies forced tokens, `remove_invalid_values` and the length decay. Each may undo a ban."""
     generated = len(tokens) - prompt_tokens
     for forced, is_due in (
         (config.forced_bos, len(tokens) == 1),

@@ -1,4 +1,4 @@
-"""The sampler's rules on a GPU. No branch depends on the logits, and one copy brings the results.
+"""The sampler for a GPU. No branch depends on the logits, and one copy brings the results.
 
 Weights are summed as integers. A parallel sum of floats may differ from run to run, and may rise
 at a token whose weight is 0.
@@ -16,47 +16,54 @@ GREEDY_BELOW = 1e-5
 _LIKELIEST = 2.0**40  # its weight, which leaves room to sum a vocabulary of 8 million
 
 
-def is_filtered(rule: Sampling) -> bool:
-    return rule.top_k > 0 or rule.top_p < 1
+def is_filtered(sampling: Sampling) -> bool:
+    """Whether top-k or top-p applies, either of which needs the tokens in order."""
+    return sampling.top_k > 0 or sampling.top_p < 1
 
 
 def sample_on_device(
-    logits: Tensor, own: Tensor, rules: Sequence[Sampling], draws: Sequence[float]
+    logits: Tensor, raw: Tensor, params: Sequence[Sampling], draws: Sequence[float]
 ) -> list[Token | None]:
-    """`own` has the logits from before they were processed."""
+    """As `sampler.sample`, after the processors. Log-probabilities are from the `raw` logits."""
     peaks, chosen = logits.max(dim=1)  # which takes NaN for the largest
-    random_rows = [i for i, rule in enumerate(rules) if rule.temperature >= GREEDY_BELOW]
+    random_rows = [i for i, sampling in enumerate(params) if sampling.temperature >= GREEDY_BELOW]
     for filtered in (False, True):
-        if some := [i for i in random_rows if is_filtered(rules[i]) == filtered]:
+        if some := [i for i in random_rows if is_filtered(params[i]) == filtered]:
             rows = upload(some, logits.device)
             below_peak = logits[rows].sub_(peaks[rows, None])
-            drawn = _draw(below_peak, [rules[i] for i in some], [draws[i] for i in some], filtered)
+            drawn = _draw(below_peak, [params[i] for i in some], [draws[i] for i in some], filtered)
             chosen.index_copy_(0, rows, drawn)
 
     columns = [chosen[:, None], peaks.isfinite()[:, None]]
-    if counts := [rule.logprobs for rule in rules if rule.logprobs is not None]:
-        logprobs = own.log_softmax(dim=1)
+    if counts := [sampling.logprobs for sampling in params if sampling.logprobs is not None]:
+        logprobs = raw.log_softmax(dim=1)
         best = logprobs.topk(max(counts))
         columns += [logprobs.gather(1, chosen[:, None]), best.indices, best.values]
     results = torch.cat([column.double() for column in columns], dim=1).tolist()
 
     tokens: list[Token | None] = []
-    for rule, (token, finite, *rest) in zip(rules, results, strict=True):
-        if not finite or rule.logprobs is None:
+    for sampling, (token, finite, *rest) in zip(params, results, strict=True):
+        if not finite or sampling.logprobs is None:
             tokens.append(Token(int(token)) if finite else None)
             continue
-        ids, values = rest[1 : 1 + rule.logprobs], rest[1 + max(counts) :]
+        ids, values = rest[1 : 1 + sampling.logprobs], rest[1 + max(counts) :]
         tokens.append(Token(int(token), rest[0], list(zip(map(int, ids), values, strict=False))))
     return tokens
 
 
 def _draw(
-    below_peak: Tensor, rules: Sequence[Sampling], draws: Sequence[float], filtered: bool
+    below_peak: Tensor, params: Sequence[Sampling], draws: Sequence[float], filtered: bool
 ) -> Tensor:
     vocabulary, device = below_peak.shape[1], below_peak.device
     settings = [
-        (rule.temperature, min(rule.top_k or vocabulary, vocabulary), rule.top_p, rule.min_p, draw)
-        for rule, draw in zip(rules, draws, strict=True)
+        (
+            sampling.temperature,
+            min(sampling.top_k or vocabulary, vocabulary),
+            sampling.top_p,
+            sampling.min_p,
+            draw,
+        )
+        for sampling, draw in zip(params, draws, strict=True)
     ]
     temperature, top_k, top_p, min_p, point = upload(settings, device, torch.float64).split(1, 1)
     shares, ids = below_peak.div_(temperature.float()).exp_().nan_to_num_(0), None

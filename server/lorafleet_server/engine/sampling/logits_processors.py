@@ -17,32 +17,34 @@ Edit = tuple[int, ArrayLike, ArrayLike]  # a row, token ids, and a value for eac
 
 @dataclass(frozen=True)
 class ProcessorRow:
-    """A row whose request asks for a change."""
+    """A row of logits, with what its request's logits processors need to know."""
 
     row: int
-    rule: Sampling
+    sampling: Sampling
     tokens: Sequence[int]  # the prompt, and then the answer so far
     prompt_tokens: int
     mask: bytes | None = None  # a bit for each token that is allowed
 
     @property
     def so_far(self) -> tuple[Sequence[int], int]:
+        """The tokens, and how many of them are the prompt."""
         return self.tokens, self.prompt_tokens
 
 
 def apply_processors(logits: Tensor, rows: Sequence[ProcessorRow]) -> None:
+    """Applies each row's biases, penalties, bans and grammar mask to `logits`, in place."""
     _penalise(logits, rows)
-    configured = [(request, config) for request in rows if (config := request.rule.processors)]
+    configured = [(request, config) for request in rows if (config := request.sampling.processors)]
     if not configured:
         _mask(logits, rows)
         return
-    # Bans can leave no token, above all beside a constraint. They then give way for this step.
+    # Bans may leave no token, above all with a grammar. Such a row ignores them for this step.
     places = upload([request.row for request, _ in configured], logits.device)
     unbanned = logits[places]
     _ban(logits, [(s.row, config_processors.banned(config, *s.so_far)) for s, config in configured])
     for request, config in configured:
         config_processors.override(
-            logits[request.row], config, *request.so_far, request.rule.max_tokens
+            logits[request.row], config, *request.so_far, request.sampling.max_tokens
         )
     _ban(
         logits,
@@ -61,23 +63,33 @@ def _penalise(logits: Tensor, rows: Sequence[ProcessorRow]) -> None:
     repeats: list[Edit] = []
     costs: list[Edit] = []
     for request in rows:
-        row, rule, answer = request.row, request.rule, request.tokens[request.prompt_tokens :]
-        if rule.logit_bias:
-            biases.append((row, list(rule.logit_bias), list(rule.logit_bias.values())))
-        if config := rule.processors:
+        row, sampling, answer = (
+            request.row,
+            request.sampling,
+            request.tokens[request.prompt_tokens :],
+        )
+        if sampling.logit_bias:
+            biases.append((row, list(sampling.logit_bias), list(sampling.logit_bias.values())))
+        if config := sampling.processors:
             for words in config.sequence_bias:
                 due = config_processors.completed(words.ids, request.tokens)
                 biases.append((row, words.ids[due, -1], words.biases[due]))
             if config.encoder_repetition_penalty != 1:
                 prompt = request.tokens[: request.prompt_tokens]
                 prompt_repeats.append((row, prompt, 1 / config.encoder_repetition_penalty))
-        if rule.repetition_penalty != 1:
-            repeats.append((row, request.tokens, rule.repetition_penalty))
-        if rule.presence_penalty or rule.frequency_penalty:  # as OpenAI's, of the answer alone
+        if sampling.repetition_penalty != 1:
+            repeats.append((row, request.tokens, sampling.repetition_penalty))
+        if (
+            sampling.presence_penalty or sampling.frequency_penalty
+        ):  # as OpenAI's, of the answer alone
             ids, counts = np.unique(answer, return_counts=True)
-            costs.append((row, ids, rule.presence_penalty + rule.frequency_penalty * counts))
-        if len(answer) < rule.min_tokens:
-            costs.append((row, [t for t in rule.stop_tokens if 0 <= t < logits.shape[1]], np.inf))
+            costs.append(
+                (row, ids, sampling.presence_penalty + sampling.frequency_penalty * counts)
+            )
+        if len(answer) < sampling.min_tokens:
+            costs.append(
+                (row, [t for t in sampling.stop_tokens if 0 <= t < logits.shape[1]], np.inf)
+            )
     if biases:
         logits.index_put_(*_gather(biases, logits), accumulate=True)
     for edits in filter(None, (prompt_repeats, repeats)):

@@ -21,53 +21,53 @@ _SCORED_AT_ONCE = 32  # rows, each of which takes a vocabulary's worth of memory
 
 def sample(
     logits: Tensor,
-    rules: Sequence[Sampling],
+    params: Sequence[Sampling],
     draws: Sequence[float],
     processed: Sequence[ProcessorRow] = (),
 ) -> list[Token | None]:
-    """A token for each row, given a draw from [0, 1); None for a row that is not finite."""
-    logits = own = logits.float()
+    """Picks a token for each row, given a draw from [0, 1). A row that is not finite gets None."""
+    logits = raw = logits.float()
     if processed:
-        if any(row.rule.logprobs is not None for row in processed):
-            logits = own.clone()
+        if any(row.sampling.logprobs is not None for row in processed):
+            logits = raw.clone()
         apply_processors(logits, processed)
-        rules = warp(logits, rules, processed)
+        params = warp(logits, params, processed)
     if not logits.is_cpu:
-        return sample_on_device(logits, own, rules, draws)
+        return sample_on_device(logits, raw, params, draws)
     # numpy's is vectorised, and torch's is not. Both take NaN for the largest.
     chosen = torch.from_numpy(logits.numpy().argmax(axis=1))
     peaks = logits.gather(1, chosen[:, None])[:, 0]
     finite = peaks.isfinite().tolist()
-    random_rows = [i for i, r in enumerate(rules) if r.temperature >= GREEDY_BELOW and finite[i]]
+    random_rows = [i for i, r in enumerate(params) if r.temperature >= GREEDY_BELOW and finite[i]]
     for filtered in (False, True):
-        if rows := [i for i in random_rows if is_filtered(rules[i]) == filtered]:
-            temperatures = logits.new_tensor([[rules[i].temperature] for i in rows])
+        if rows := [i for i in random_rows if is_filtered(params[i]) == filtered]:
+            temperatures = logits.new_tensor([[params[i].temperature] for i in rows])
             weights = logits[rows].sub_(peaks[rows, None]).div_(temperatures).exp_()
             points = logits.new_tensor([[draws[i]] for i in rows])
             ids = None
             if filtered:
-                weights, ids = _keep_likeliest(weights, [rules[i] for i in rows])
-            if any(rules[i].min_p for i in rows):  # the likeliest has a weight of 1
+                weights, ids = _keep_likeliest(weights, [params[i] for i in rows])
+            if any(params[i].min_p for i in rows):  # the likeliest has a weight of 1
                 weights.masked_fill_(
-                    weights < logits.new_tensor([[rules[i].min_p] for i in rows]), 0
+                    weights < logits.new_tensor([[params[i].min_p] for i in rows]), 0
                 )
             picked = _pick(weights, points)
             chosen[rows] = (picked if ids is None else ids.gather(1, picked))[:, 0]
-    tokens = _with_logprobs(own, chosen, rules)
+    tokens = _with_logprobs(raw, chosen, params)
     return [token if ok else None for token, ok in zip(tokens, finite, strict=True)]
 
 
 def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Token] | None:
-    """For a prompt's tokens, each given the row before it. None if a row is not finite."""
+    """The log-probability of each of `tokens` in its row of logits. None if a row has NaN."""
     scored = []
     ids = upload(tokens, logits.device)[:, None]
     for rows, given in zip(logits.split(_SCORED_AT_ONCE), ids.split(_SCORED_AT_ONCE), strict=True):
         logprobs = rows.float().log_softmax(dim=1)
-        own, best = logprobs.gather(1, given), logprobs.topk(alternatives)
-        if own.isnan().any():
+        actual, best = logprobs.gather(1, given), logprobs.topk(alternatives)
+        if actual.isnan().any():
             return None
-        ranks = (logprobs > own).sum(dim=1) + 1
-        columns = (given[:, 0], own[:, 0], best.indices, best.values, ranks)
+        ranks = (logprobs > actual).sum(dim=1) + 1
+        columns = (given[:, 0], actual[:, 0], best.indices, best.values, ranks)
         for token, logprob, others, values, rank in zip(*map(Tensor.tolist, columns), strict=True):
             scored.append(Token(token, logprob, list(zip(others, values, strict=True)), rank))
     return scored
@@ -80,12 +80,12 @@ def _pick(weights: Tensor, points: Tensor) -> Tensor:
     return torch.searchsorted(running, total * points.clamp(max=1 - 2**-23), right=True)
 
 
-def _keep_likeliest(weights: Tensor, rules: Sequence[Sampling]) -> tuple[Tensor, Tensor]:
+def _keep_likeliest(weights: Tensor, params: Sequence[Sampling]) -> tuple[Tensor, Tensor]:
     """Top-k and then top-p, as transformers does. Returns sorted weights, and their token ids."""
     vocabulary = weights.shape[1]
-    counts = [min(rule.top_k or vocabulary, vocabulary) for rule in rules]
+    counts = [min(sampling.top_k or vocabulary, vocabulary) for sampling in params]
     top_k = torch.tensor(counts)[:, None]
-    top_p = weights.new_tensor([[rule.top_p] for rule in rules])
+    top_p = weights.new_tensor([[sampling.top_p] for sampling in params])
     shortlist = min(vocabulary, max([_SHORTLIST, *(k for k in counts if k < vocabulary)]))
     whole = weights.sum(dim=1, keepdim=True)
     best, ids = weights.topk(shortlist)
@@ -98,16 +98,16 @@ def _keep_likeliest(weights: Tensor, rules: Sequence[Sampling]) -> tuple[Tensor,
     return best, ids
 
 
-def _with_logprobs(logits: Tensor, chosen: Tensor, rules: Sequence[Sampling]) -> list[Token]:
+def _with_logprobs(logits: Tensor, chosen: Tensor, params: Sequence[Sampling]) -> list[Token]:
     """Log-probabilities are the model's own, from before penalties, temperature and filters."""
     tokens = [Token(token) for token in chosen.tolist()]
-    if rows := [i for i, rule in enumerate(rules) if rule.logprobs is not None]:
+    if rows := [i for i, sampling in enumerate(params) if sampling.logprobs is not None]:
         logprobs = logits[rows].log_softmax(dim=1)
-        own = logprobs.gather(1, chosen[rows, None])[:, 0].tolist()
-        best = logprobs.topk(max(rules[i].logprobs or 0 for i in rows))
+        picked = logprobs.gather(1, chosen[rows, None])[:, 0].tolist()
+        best = logprobs.topk(max(params[i].logprobs or 0 for i in rows))
         for i, value, ids, values in zip(
-            rows, own, best.indices.tolist(), best.values.tolist(), strict=True
+            rows, picked, best.indices.tolist(), best.values.tolist(), strict=True
         ):
-            alternatives = list(zip(ids, values, strict=True))[: rules[i].logprobs]
+            alternatives = list(zip(ids, values, strict=True))[: params[i].logprobs]
             tokens[i] = Token(tokens[i].id, value, alternatives)
     return tokens

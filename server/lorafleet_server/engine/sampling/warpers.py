@@ -1,6 +1,7 @@
 """Top-h, typical, epsilon and eta sampling and watermarks, on any device, as in transformers.
 
-They lie on both sides of top-k, top-p and min-p, so a row that has one gets all its filters here.
+transformers applies some before top-k, top-p and min-p and some after, so a row that has one of
+them gets all its filters here.
 """
 
 from collections import defaultdict
@@ -19,14 +20,18 @@ _TOP_H_CANDIDATES = 100  # as in transformers
 _SORTED_AT_ONCE = 16  # rows, each of which takes several vocabularies' worth of memory
 
 
-def warp(logits: Tensor, rules: Sequence[Sampling], rows: Sequence[ProcessorRow]) -> list[Sampling]:
-    """Changes `logits` in place, and returns the rules that are then left for the sampler."""
-    left, alike = list(rules), defaultdict(list)
-    warped = [(request, config) for request in rows if (config := request.rule.warpers)]
+def warp(
+    logits: Tensor, params: Sequence[Sampling], rows: Sequence[ProcessorRow]
+) -> list[Sampling]:
+    """Applies the rows' warpers in place. Returns `params`, less the filters already applied."""
+    left, alike = list(params), defaultdict(list)
+    warped = [(request, config) for request in rows if (config := request.sampling.warpers)]
     for request, config in warped:
-        if (rule := request.rule).temperature >= GREEDY_BELOW:
-            alike[config, rule.temperature, rule.top_k, rule.top_p, rule.min_p].append(request.row)
-            left[request.row] = replace(rule, temperature=1, top_k=0, top_p=1, min_p=0)
+        if (sampling := request.sampling).temperature >= GREEDY_BELOW:
+            alike[
+                config, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+            ].append(request.row)
+            left[request.row] = replace(sampling, temperature=1, top_k=0, top_p=1, min_p=0)
     for settings, group in alike.items():
         for start in range(0, len(group), _SORTED_AT_ONCE):
             places = upload(group[start : start + _SORTED_AT_ONCE], logits.device)
