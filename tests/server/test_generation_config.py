@@ -155,12 +155,10 @@ def test_a_forced_first_token_follows_a_prompt_of_one(pod, theirs):
         assert pod.ask(config, given, temperature=0).tokens == theirs(config, given)
 
 
-def on_device(logits, rules, draws, steered):
+def on_device(logits, rules, draws, rows):
     logits = logits.cuda() if torch.cuda.is_available() else logits
-    steering.steer(logits, steered)
-    return device_sampler.sample_on_device(
-        logits, logits, warpers.warp(logits, rules, steered), draws
-    )
+    logits_processors.apply_processors(logits, rows)
+    return device_sampler.sample_on_device(logits, logits, warpers.warp(logits, rules, rows), draws)
 
 
 EVERY_FILTER = {
