@@ -2,14 +2,15 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from lorafleet_kernels.cpu import backend as cpu
+from lorafleet_kernels.fallback import replace_failing
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.reference import ReferenceKernels
-from lorafleet_kernels.selftest import SelfTest
+from lorafleet_kernels.selftest import AttentionShape
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +18,11 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 class UnusableDevice(Exception):
-    pass
+    """The device or dtype that was asked for cannot be used. The message says what to do."""
 
 
 def choose_device(wanted: str) -> torch.device:
+    """Resolves `--device`, and checks that this build of torch can run on it."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -41,6 +43,7 @@ def choose_device(wanted: str) -> torch.device:
 
 
 def choose_dtype(wanted: str, checkpoint: str, device: torch.device) -> torch.dtype:
+    """Resolves `--dtype`. "auto" is the checkpoint's, or float16 on a GPU without bfloat16."""
     dtype = DTYPES.get(checkpoint, torch.float32) if wanted == "auto" else DTYPES[wanted]
     if dtype == torch.bfloat16 and device.type == "cuda":
         major, minor = torch.cuda.get_device_capability()
@@ -53,17 +56,33 @@ def choose_dtype(wanted: str, checkpoint: str, device: torch.device) -> torch.dt
 
 
 def choose_kernels(
-    device: torch.device, dtype: torch.dtype, threads: int, heads: int, kv_heads: int, head_dim: int
+    device: torch.device, dtype: torch.dtype, threads: int, shapes: Sequence[AttentionShape]
 ) -> Kernels:
+    """The fastest backend that passes its self-test, for a model with these attention layers.
+
+    If none passes whole, it is the one with the fewest operations replaced by the reference's.
+    """
+    partly_usable = []
     for name, build in _candidates(device, dtype, threads).items():
         try:
             kernels = build()
-            SelfTest(kernels).run(heads, kv_heads, head_dim)
+            replaced = replace_failing(kernels, shapes)
         except Exception as error:  # compilers and drivers raise anything
             log.warning("The %s kernels cannot be used: %s: %s", name, type(error).__name__, error)
-        else:
-            log.info("Using the %s kernels, which passed their self-test.", kernels.name)
+            continue
+        if not replaced:
+            log.info("Using the %s kernels, which passed their self-test.", name)
             return kernels
+        partly_usable.append((replaced, name, kernels))
+    if partly_usable:
+        replaced, name, kernels = min(partly_usable, key=lambda candidate: len(candidate[0]))
+        log.warning(
+            "SLOW PATH: using the %s kernels, with the reference for %s. Answers are right, "
+            "but slower.",
+            name,
+            ", ".join(replaced),
+        )
+        return kernels
     log.warning(
         "SLOW PATH: using the reference kernels. Answers are right, but several times slower."
     )

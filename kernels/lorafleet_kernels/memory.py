@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 
 
 def lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """As `torch.empty`."""
+    """Allocates as `torch.empty` does, but on huge pages if the tensor is large enough."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype, device=device)

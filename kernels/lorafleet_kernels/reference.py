@@ -1,7 +1,148 @@
 """Every operation in plain torch."""
 
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
 from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.stack import RunStack, Stack
+from lorafleet_kernels.tables import (
+    BLOCK_TOKENS,
+    NO_AFFINE,
+    AttentionBatch,
+    Entries,
+    KVCache,
+    LoraBatch,
+    LoraWeights,
+    Projection,
+    Runs,
+    Scoring,
+    Spans,
+    group_by_adapter,
+    plan_attention,
+)
+from lorafleet_kernels.weights import FourBit, PackedWeight
 
 
 class ReferenceKernels(Kernels):
-    """What the tuned backends are compared with, and fall back to."""
+    """What the tuned backends are compared with, and fall back to. They inherit the rest."""
+
+    name = "reference"
+
+    def group(
+        self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
+    ) -> LoraBatch | None:
+        return group_by_adapter(weights, runs, max_rank)
+
+    def plan(self, sequences: Spans) -> AttentionBatch:
+        return plan_attention(sequences, self.device)
+
+    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
+        out_features, in_features = weight.shape
+        if isinstance(weight, FourBit):
+            order = None if weight.order is None else weight.order.to(self.device)
+            weight = replace(
+                weight.map(lambda part: part.to(self.device).contiguous()), order=order
+            )
+        else:
+            weight = weight.to(self.device, self.dtype)
+        bias = None if bias is None else bias.to(self.device, self.activation_dtype)
+        return PackedWeight(weight, bias, out_features, in_features)
+
+    def keep(self, layer: PackedWeight) -> PackedWeight:
+        return layer
+
+    def stack(self, stack: Stack) -> RunStack | None:
+        return None
+
+    def packed_bytes(self, out_features: int, in_features: int) -> int:
+        return out_features * in_features * self.dtype.itemsize
+
+    def unpack(self, layer: PackedWeight, rows: slice) -> Tensor:
+        if isinstance(layer.weight, FourBit):
+            return layer.weight.outputs(rows).dense()
+        return layer.weight[rows].float()
+
+    def rows(self, layer: PackedWeight, ids: Tensor) -> Tensor:
+        assert isinstance(layer.weight, Tensor)
+        return layer.weight[ids].float()
+
+    def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
+        weight = layer.weight.dense() if isinstance(layer.weight, FourBit) else layer.weight
+        return functional.linear(x, weight.to(x.dtype), layer.bias)
+
+    def project(
+        self, x: Tensor, layer: PackedWeight, projection: Projection, batch: LoraBatch | None
+    ) -> Tensor:
+        y = self.linear(x, layer)
+        if batch is not None:
+            self.add_lora(y, x, projection, batch)
+        return y
+
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
+        weights = batch.weights
+        for first, count, slot in batch.chunks.tolist():
+            tokens = slice(first, first + count)
+            outputs = y[tokens].split(list(projection.widths), dim=1)
+            for module, out in enumerate(outputs, projection.first_module):
+                a_at, b_at, rank, affine_at = weights.places[slot, module].tolist()
+                if rank:
+                    a = weights.arena[a_at : a_at + rank * x.shape[1]].view(rank, -1).float()
+                    b = weights.arena[b_at : b_at + rank * out.shape[1]].view(rank, -1).float()
+                    out += x[tokens].float() @ a.T @ b * weights.scales[slot, module]
+                if affine_at != NO_AFFINE:
+                    gain, shift = weights.floats[affine_at:][: 2 * out.shape[1]].chunk(2)
+                    out.copy_(out * gain + shift)
+
+    def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        if delta is not None:
+            residual += delta
+        return self.norm(residual, gain, eps).to(self.activation_dtype)
+
+    def norm_heads(self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float) -> None:
+        chosen = qkv.unflatten(1, (-1, gain.shape[-1]))[:, first : first + heads]
+        chosen.copy_(self.norm(chosen, gain.unsqueeze(-2), eps))
+
+    def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        opened = functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+        return (opened if factor == 1 else opened * factor) * up
+
+    def rotate_and_store(
+        self, qkv: Tensor, angles: Tensor, interleaved: bool, cache: KVCache, batch: AttentionBatch
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.values.shape
+        heads, width = qkv.view(len(qkv), -1, head_dim), angles.shape[1]
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+        rotated = heads[:, :-kv_heads].to(torch.float32, copy=True)
+        turned = rotated[..., :width]
+        low, high = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+        blocks, places = batch.cache_slots // BLOCK_TOKENS, batch.cache_slots % BLOCK_TOKENS
+        cache.keys[blocks, :, :, places] = rotated[:, -kv_heads:].to(self.dtype)
+        cache.values[blocks, :, places] = heads[:, -kv_heads:].to(self.dtype)
+        return rotated[:, :-kv_heads].to(qkv.dtype).contiguous()
+
+    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
+        out = torch.empty_like(q)
+        group = q.shape[1] // cache.keys.shape[1]
+        for first, count, position, sequence in batch.chunks.tolist():
+            oldest = max(0, position + 1 - rule.window)
+            seen = torch.arange(oldest, position + count, device=q.device)
+            blocks, places = batch.block_tables[sequence, seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
+            keys = cache.keys[blocks, :, :, places].float().repeat_interleave(group, dim=1)
+            values = cache.values[blocks, :, places].float().repeat_interleave(group, dim=1)
+            scores = torch.einsum("qhd,khd->hqk", q[first : first + count].float(), keys)
+            scores *= rule.scale
+            if rule.cap:
+                scores = (scores / rule.cap).tanh() * rule.cap
+            age = seen[-count:, None] - seen
+            scores.masked_fill_((age < 0) | (age >= rule.window), -torch.inf)
+            out[first : first + count] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        return out.flatten(1)

@@ -11,6 +11,8 @@ from lorafleet_kernels.weights import PackedWeight
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """One dense decoder layer: attention, and then a gated MLP."""
+
     products: Sequence[tuple[PackedWeight, Projection]]  # qkv, out, gate and up, down
     gains: Sequence[Tensor]  # of the norms before attention and before the MLP
     output_gains: Sequence[Tensor]  # of those after them, if there are any
@@ -20,6 +22,8 @@ class LayerWeights:
 
 @dataclass(frozen=True)
 class Stack:
+    """Consecutive layers of one shape, and the settings that they share."""
+
     layers: Sequence[LayerWeights]
     heads: int
     eps: float
@@ -27,8 +31,9 @@ class Stack:
     interleaved_rotary: bool
 
 
-# Takes the residual, each layer's cache and angles, and the step's tables. It updates the residual
-# in place, but for the last layer's output, which it returns.
+# Takes the residual, each layer's cache, angles and attention tables, and the adapters' tables.
+# It updates the residual in place, and returns the last layer's output, which is yet to be added.
 RunStack = Callable[
-    [Tensor, Sequence[KVCache], Sequence[Tensor], AttentionBatch, LoraBatch | None], Tensor
+    [Tensor, Sequence[KVCache], Sequence[Tensor], Sequence[AttentionBatch], LoraBatch | None],
+    Tensor,
 ]

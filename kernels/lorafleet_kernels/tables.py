@@ -12,9 +12,10 @@ from lorafleet_kernels.transfer import upload
 
 CHUNK_TOKENS = 16
 BLOCK_TOKENS = 16  # compiled into the native kernels too (cpu/src/tables.h)
+MAX_FUSED_MODULES = 3  # in a `Projection`; the native and the Triton kernels take three widths
 NO_AFFINE = -1
 NO_WINDOW = 1 << 30
-NO_SLOT = -1  # in the cache, of a row that only pads a captured step
+NO_SLOT = -1  # the cache slot of a row that only pads a CUDA graph's batch
 MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
 
 Runs = Sequence[tuple[int, int | None]]  # consecutive tokens: how many, and their adapter's slot
@@ -29,9 +30,16 @@ class Projection:
     first_module: int
     widths: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        if len(self.widths) > MAX_FUSED_MODULES:
+            raise ValueError(
+                f"the kernels fuse at most {MAX_FUSED_MODULES} modules, not {len(self.widths)}"
+            )
+
     @property
-    def three_widths(self) -> tuple[int, ...]:
-        return (*self.widths, 0, 0, 0)[:3]
+    def padded_widths(self) -> tuple[int, ...]:
+        """The widths as the tuned kernels take them, with 0 for each absent module."""
+        return self.widths + (0,) * (MAX_FUSED_MODULES - len(self.widths))
 
 
 @dataclass(frozen=True)
@@ -48,12 +56,12 @@ class LoraWeights:
 
     @property
     def floats(self) -> Tensor:
-        """The arena, as an affine's offset counts it."""
+        """The arena as fp32, the unit of an affine's offset."""
         return self.arena.view(torch.float32)
 
 
 class LongRun(NamedTuple):
-    """Tokens of one adapter, with its rows of the tables on the host."""
+    """A prompt's tokens that torch adapts, with their adapter's table rows on the host."""
 
     tokens: slice
     places: Tensor
@@ -90,6 +98,8 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Scoring:
+    """How attention scores a query against the keys."""
+
     scale: float
     cap: float = 0.0  # a score becomes cap * tanh(score / cap), unless this is 0
     window: int = NO_WINDOW  # how many keys a query sees, its own among them
@@ -97,6 +107,8 @@ class Scoring:
 
 @dataclass(frozen=True)
 class AttentionBatch:
+    """Where a step's sequences lie in the KV cache, with their new tokens cut into chunks."""
+
     chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, sequence
     block_tables: Tensor  # int32 [sequences, blocks]
     cache_slots: Tensor  # int32 [tokens]: block * BLOCK_TOKENS + place in the block
@@ -107,13 +119,14 @@ class AttentionBatch:
 
 
 def group_by_adapter(weights: LoraWeights, runs: Runs, max_rank: int) -> LoraBatch | None:
-    """None if no token has an adapter."""
+    """Builds the default `LoraBatch`. None if no token has an adapter."""
     if not (chunks := adapter_chunks(runs, CHUNK_TOKENS)):
         return None
     return LoraBatch(weights, upload(chunks, weights.arena.device, torch.int32), max_rank)
 
 
 def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
+    """Cuts runs into rows of `LoraBatch.chunks`, each of one adapter and at most `most` tokens."""
     chunks: list[list[int]] = []
     token, previous = 0, None
     for count, slot in runs:
@@ -131,6 +144,7 @@ def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
 def plan_attention(
     sequences: Spans, device: torch.device, most: int = CHUNK_TOKENS
 ) -> AttentionBatch:
+    """Builds an `AttentionBatch` whose chunks have at most `most` tokens."""
     chunks: list[list[int]] = []
     slots: list[int] = []
     for index, (start, count, blocks) in enumerate(sequences):

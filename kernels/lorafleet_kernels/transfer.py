@@ -9,21 +9,21 @@ from torch import Tensor
 
 
 def staged(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """In memory that `device` can copy from by itself. torch reuses it only after that copy."""
+    """Copies to pinned memory, for an asynchronous upload. torch keeps it until that is done."""
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor
     return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, pin_memory=True).copy_(tensor)
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Lists or an array. `torch.tensor(values, device=...)` would wait for all queued work."""
+    """Puts lists or an array on the device. `torch.tensor` would wait for all queued work."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else staged(tensor, device).to(device, non_blocking=True)
 
 
 @contextlib.contextmanager
 def beside_steps(device: torch.device) -> Iterator[None]:
-    """This thread's work goes to a stream of its own, and is complete on the way out."""
+    """Runs the block's GPU work on a side stream while steps go on, and waits for it at the end."""
     if device.type == "cpu":
         yield
         return

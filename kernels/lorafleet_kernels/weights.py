@@ -18,6 +18,7 @@ def unpack_nibbles(words: Tensor) -> Tensor:
 
 
 def pack_nibbles(nibbles: Tensor) -> Tensor:
+    """The inverse of `unpack_nibbles`."""
     words = nibbles.new_zeros(-(-len(nibbles) // 8), nibbles.shape[1], dtype=torch.int32)
     for place in range(8):
         part = nibbles[place::8]
@@ -27,7 +28,7 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class FourBit:
-    """A weight is (nibble - zero) * scale, with a zero and a scale for each group of inputs."""
+    """A 4-bit weight: (nibble - zero) * scale, with a zero and a scale for each group of inputs."""
 
     words: Tensor  # int32 [inputs / 8, outputs]
     scales: Tensor  # float32 [groups, outputs]
@@ -62,10 +63,11 @@ class FourBit:
         return replace(weights[0], words=words, scales=scales, zeros=zeros)
 
     def ordered(self, x: Tensor) -> Tensor:
+        """The inputs `x`, in the order of this weight's rows."""
         return x if self.order is None else x.index_select(1, self.order)
 
     def dense(self) -> Tensor:
-        """float32 [outputs, inputs]."""
+        """Dequantises to float32 [outputs, inputs]."""
         groups = torch.arange(self.in_features, device=self.words.device) // self.group_size
         weight = unpack_nibbles(self.words)[: self.in_features].float()
         weight = weight.sub_(self.zeros[groups]).mul_(self.scales[groups])
@@ -74,7 +76,7 @@ class FourBit:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """In the layout of the backend that packed it."""
+    """A linear layer's weight and bias, in the layout of the backend that packed them."""
 
     weight: Tensor | FourBit
     bias: Tensor | None

@@ -48,7 +48,7 @@ def triton(request):
 
 
 def test_start_up_self_test_passes(check):
-    check.run(heads=9, kv_heads=3, head_dim=64)
+    check.run([(9, 3, 64)])
 
 
 def test_qwen2_mlp_of_18944_by_rank_8_has_a_kernel(check):

@@ -1,6 +1,7 @@
 """Hands tensors to the native kernels, which know only addresses and sizes."""
 
 import importlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
@@ -10,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet_kernels.cpu import records
-from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.memory import Slabs
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
 from lorafleet_kernels.weights import FourBit, PackedWeight
@@ -32,7 +33,11 @@ def _gain_stride(gain: Tensor) -> int:
     return gain.shape[1] if gain.dim() == 2 else 0
 
 
-class CpuKernels(Kernels):
+class CpuKernels(ReferenceKernels):
+    """The backend for CPUs: the C++ kernels, as built for one instruction set."""
+
+    has_thread_pool = True
+
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.name = f"native-{variant}"
@@ -110,26 +115,34 @@ class CpuKernels(Kernels):
     def stack(self, stack: Stack) -> RunStack | None:
         if any(_reorders(linear) for layer in stack.layers for linear, _ in layer.products):
             return None
-        layers = b"".join(map(records.layer, stack.layers))
+        layers = [records.layer(layer) for layer in stack.layers]
+        settings = (stack.eps, stack.gelu, stack.interleaved_rotary)
 
-        def run(
+        def run_stack(
             residual: Tensor,
             caches: Sequence[KVCache],
             angles: Sequence[Tensor],
-            attention: AttentionBatch,
+            attention: Sequence[AttentionBatch],
             lora: LoraBatch | None,
         ) -> Tensor:
             delta = torch.zeros_like(residual)
             _, kv_heads, _, head_dim = caches[0].values.shape
-            self._native.run_layers(
-                *(residual.data_ptr(), delta.data_ptr(), residual.shape[0], layers),
-                *(b"".join(map(records.layer_step, caches, angles)), len(stack.layers)),
-                *(records.adapters(lora), records.sequences(attention), self._code),
-                *(stack.heads, kv_heads, head_dim, stack.eps, stack.gelu, stack.interleaved_rotary),
-            )
+            if isinstance(attention, AttentionBatch):
+                attention = [attention] * len(layers)
+            adapters, end = records.adapters(lora), 0
+            # One call for each run of layers that share their block tables.
+            for _, run in itertools.groupby(attention[: len(layers)], id):
+                start, end = end, end + len(list(run))
+                steps = map(records.layer_step, caches[start:end], angles[start:end])
+                self._native.run_layers(
+                    *(residual.data_ptr(), delta.data_ptr(), residual.shape[0]),
+                    *(b"".join(layers[start:end]), b"".join(steps), end - start),
+                    *(adapters, records.sequences(attention[start]), self._code),
+                    *(stack.heads, kv_heads, head_dim, *settings),
+                )
             return delta
 
-        return run
+        return run_stack
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return self.add_norm(x, None, gain, eps)

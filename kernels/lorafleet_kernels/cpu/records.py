@@ -18,7 +18,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 def projection(of: Projection) -> bytes:
-    return struct.pack("4q", of.first_module, *of.three_widths)
+    return struct.pack("4q", of.first_module, *of.padded_widths)
 
 
 def product(of: PackedWeight, modules: Projection) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.tables import (
     CHUNK_TOKENS,
     AttentionBatch,
@@ -30,7 +30,9 @@ from lorafleet_kernels.weights import FourBit, PackedWeight
 PROMPT_CHUNK = 64  # tokens that share a load of an adapter's matrices, or of keys and values
 
 
-class TritonKernels(Kernels):
+class TritonKernels(ReferenceKernels):
+    """The backend for NVIDIA GPUs. Tests also run it on a CPU, in Triton's interpreter."""
+
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -122,5 +122,5 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> 
     )
     expand[chunks, parts, triton.cdiv(max(projection.widths), outward["COLUMNS"])](
         y, low, weights.arena, weights.floats, weights.places, weights.scales, batch.chunks,
-        *sizes, *projection.three_widths, **outward,
+        *sizes, *projection.padded_widths, **outward,
     )  # fmt: skip
