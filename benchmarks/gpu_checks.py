@@ -70,9 +70,9 @@ def passes(check, device, dtype):
 def kernels(device, dtype):
     test = SelfTest(TritonKernels(device, dtype))
     if device.type == "cpu":  # where the interpreter is slow
-        test.run(2, 1, 16)
+        test.run([(2, 1, 16)])
         return
-    test.run(32, 8, 128)
+    test.run([(32, 8, 128)])
     for tokens in (1, 150):
         test.lora(4096, (4096, 1024, 1024), [(16,) * 3, (600, 0, 1)], [(tokens, 0), (1, 1)])
     # Apart, since the error allowed goes by the largest value, and a long context's are small.

@@ -42,7 +42,9 @@ def load_decoder(
     torch.set_num_threads(threads)
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
-    kernels = choose_kernels(device, dtype, threads, config.heads, config.kv_heads, config.head_dim)
+    kernels = choose_kernels(
+        device, dtype, threads, [(config.heads, config.kv_heads, config.head_dim)]
+    )
     decoder = build(config, folder, kernels)
     if isinstance(kernels, CpuKernels):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the kernels' cores
