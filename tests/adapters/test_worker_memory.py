@@ -9,29 +9,23 @@ import psutil
 import pytest
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.workers import memory as worker_memory
-from lorafleet_adapters.workers import process as worker_process
-from lorafleet_adapters.workers import validators
+from lorafleet_adapters.workers import memory, validation
 from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
 from lorafleet_server.engine.cache.budget import spare_host_bytes
 
 MIB = 1 << 20
 GROWING = """
-import json, os, sys, time
-from lorafleet_adapters.workers.pool import serve_jobs
+import os, time
+from lorafleet_adapters.workers.process import serve_jobs
 
 kept = []
 
-def do(mebibytes, keep=False):
+def do(mebibytes, keep=False, *_):
     blocks = [time.sleep(0.002) or b"x" * (1 << 20) for _ in range(mebibytes)]
     kept.extend(blocks if keep else ())
     return {"pid": os.getpid(), "environment": dict(os.environ)}
 
-if sys.argv[1:]:
-    for line in sys.stdin:
-        print(json.dumps(do(**json.loads(line))), flush=True)
-else:
-    serve_jobs(do, 2 << 30, kept_bytes=20 << 20)
+serve_jobs(do, 2 << 30, kept_bytes=20 << 20)
 """
 
 
@@ -49,13 +43,13 @@ def container(monkeypatch):
 
     def room():
         ours = set(psutil.Process().children()) - before
-        used = sum(worker_memory.held_bytes(child.pid) for child in ours)
+        used = sum(memory.held_bytes(child.pid) for child in ours)
         found.peak = max(found.peak, used)
         return 100 * MIB - used
 
     found.room = room
-    monkeypatch.setattr(worker_memory, "container", lambda: found)
-    monkeypatch.setattr(worker_memory, "ORDINARY_BYTES", 25 * MIB)
+    monkeypatch.setattr(memory, "container", lambda: found)
+    monkeypatch.setattr(memory, "ORDINARY_BYTES", 25 * MIB)
     return found
 
 
@@ -68,17 +62,12 @@ def test_a_job_that_would_pass_the_containers_limit_is_lost_alone(workers, conta
     assert 100 * MIB < container.peak < 500 * MIB and workers.run(30, 1)
 
 
-def test_an_adapter_that_would_pass_the_containers_limit_is_refused(
-    workers, container, monkeypatch
-):
-    command = worker_process.command("growing")
-    monkeypatch.setattr(worker_process, "command", lambda _: [*command, "as a validator"])
-
+def test_an_adapter_that_would_pass_the_containers_limit_is_refused(workers, container):
     async def main():
-        pool = validators.Validators()
-        jobs = (pool.ask({"mebibytes": size}) for size in (1000, 1))
+        pool = WorkerPool("growing", validation.POOL_LIMITS)
+        jobs = (validation.run(pool, size, None, None, None) for size in (1000, 1))
         outcomes = await asyncio.gather(*jobs, return_exceptions=True)
-        await pool.close()
+        pool.close()
         return outcomes
 
     large, small = asyncio.run(main())
@@ -110,8 +99,8 @@ def test_a_containers_room_leaves_out_the_page_cache(tmp_path, monkeypatch, file
     (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(worker_memory, "CGROUP", tmp_path)
-    found = worker_memory.container.__wrapped__()
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    found = memory.container.__wrapped__()
     assert (found and found.room()) == (room and room + 7680 * MIB)
 
 
@@ -119,4 +108,4 @@ def test_a_containers_room_leaves_out_the_page_cache(tmp_path, monkeypatch, file
 def test_a_pods_cache_and_adapters_leave_room_for_its_workers(gibibytes):
     limit, weights = int(gibibytes * (1 << 30)), 300 * MIB
     left = limit - weights - 1024 * MIB - spare_host_bytes(limit, weights)
-    assert left >= worker_memory.RESERVED_BYTES + worker_memory.margin(limit)
+    assert left >= memory.RESERVED_BYTES + memory.margin(limit)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
-RESERVED_BYTES = 512 << 20  # that a pod's budget leaves for its workers
+RESERVED_BYTES = 512 << 20  # what a pod's memory budget leaves for its workers
 ORDINARY_BYTES = 128 << 20  # a worker that holds less is never killed
 _POLL_SECONDS = 0.005
 # The files of cgroup v2 and v1, and the counters of memory that the kernel cannot reclaim.
@@ -29,11 +29,14 @@ _NO_LIMIT = 1 << 60  # cgroup v1 gives a number above this
 
 @dataclass(frozen=True)
 class Container:
+    """The memory limit of this process's cgroup, and the file that reports its use."""
+
     limit: int
     stat: Path
     counters: tuple[str, ...]
 
     def room(self) -> int:
+        """The bytes that are free before the margin. Negative once the margin is in use."""
         return self.limit - margin(self.limit) - self._used()
 
     def _used(self) -> int:
@@ -46,7 +49,7 @@ class Container:
 
 @functools.cache
 def container() -> Container | None:
-    """None without a limit. The kernel then kills one process, and that is the largest."""
+    """Our container, or None if it has no limit: the kernel then kills the largest process."""
     for limit_file, stat_file, counters in _LAYOUTS:
         with contextlib.suppress(OSError, ValueError):
             if 0 < (limit := int((CGROUP / limit_file).read_text())) < _NO_LIMIT:
@@ -55,7 +58,7 @@ def container() -> Container | None:
 
 
 def margin(limit: int) -> int:
-    """What is left free, since workers go on growing between two looks."""
+    """The bytes to leave free under a limit, since workers keep growing between two polls."""
     return min(max(limit // 8, 96 << 20), 512 << 20)
 
 
@@ -71,6 +74,7 @@ def held_bytes(pid: int) -> int:
 
 
 def private_bytes(pid: int) -> int:
+    """The private resident memory of one process."""
     try:
         _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
     except OSError:
@@ -89,7 +93,9 @@ def _family(pid: int) -> list[int]:
 
 
 @dataclass(eq=False)
-class Job:
+class Watched:
+    """A busy worker, and what the watchdog has done to it."""
+
     pid: int
     killed: bool = False
     alone: bool = False  # no other job was large when it was killed, so it cannot fit
@@ -100,14 +106,14 @@ class _Watchdog:
         self.reset()
 
     def reset(self) -> None:
-        self._jobs: set[Job] = set()
+        self._jobs: set[Watched] = set()
         self._lock = threading.Lock()
         self._running = False
 
     @contextlib.contextmanager
-    def watching(self, pid: int) -> Iterator[Job]:
-        """For as long as that worker is busy."""
-        job = Job(pid)
+    def watching(self, pid: int) -> Iterator[Watched]:
+        """Lets the watchdog kill that worker during the block, if the container runs short."""
+        job = Watched(pid)
         with self._lock:
             self._jobs.add(job)
             if not self._running and (found := container()):
@@ -144,7 +150,7 @@ class _Watchdog:
 
 
 def kill(pid: int) -> None:
-    """A worker, and the workers that it has started."""
+    """Kills a worker, and the workers that it has started."""
     for member in _family(pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(member, signal.SIGKILL)

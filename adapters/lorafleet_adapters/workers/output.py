@@ -11,12 +11,12 @@ _pipe: int | None = None
 
 
 def stderr() -> int | None:
-    """What to give as a child's `stderr`. None lets it inherit ours."""
+    """The descriptor to give a child process as its `stderr`. None lets it inherit ours."""
     return _pipe
 
 
 def send_to_logging() -> None:
-    """From now on, each line that a new child writes is a record of this process."""
+    """Turns each line that later children write to stderr into a log record of this process."""
     global _pipe
     if _pipe is None:
         reader, _pipe = os.pipe()

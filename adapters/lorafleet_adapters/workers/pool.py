@@ -1,155 +1,249 @@
-"""Processes that can be lost, for a stranger's input that may take any time, memory or stack.
+"""Pools of worker processes, for untrusted input that may take any time, memory or stack.
 
-A thread cannot be stopped, least of all inside one call to native code.
+A process can be killed, which a thread cannot. A job goes to its worker as a pickle. The reply
+comes back as one line of JSON, so that a compromised worker cannot run code in its parent.
 """
 
+import asyncio
 import atexit
 import contextlib
 import json
 import os
 import pickle
-import resource
 import signal
-import subprocess
-import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_adapters.workers import memory as worker_memory
-from lorafleet_adapters.workers import process as worker_process
+from lorafleet_adapters.workers import memory
+from lorafleet_adapters.workers.process import JOB_RAISED, Worker
+from lorafleet_adapters.workers.threads import in_own_thread
 
-_MOST_WORKERS = 4
-_ROOM_SECONDS = 0.05  # between looks for room, for a job that waits to start a worker
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)  # as when the whole container lacks memory
-_STACK_BYTES = 1 << 20  # less than a thread of ours has
+_SLOW_SECONDS = 0.4  # a job counts as slow after this long for each busy worker
+_START_SECONDS = 2.0  # added for a job that has to start its worker
+_MEMORY_POLL_SECONDS = 0.05
+_KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)  # as when the node lacks memory
 
-Worker = subprocess.Popen[bytes]
+_tenant: ContextVar[str | None] = ContextVar("tenant", default=None)
+_pools = weakref.WeakSet["WorkerPool"]()
+
+
+@dataclass(frozen=True)
+class PoolLimits:
+    """How many workers a pool runs."""
+
+    size: int = 4
+    eager: int = 4  # these start on demand, and the others only once every running job is slow
+    per_tenant: int = 4  # for the jobs of `run_async` under one `on_behalf_of`
+    idle_seconds: float | None = None  # after which all idle workers but one are stopped
 
 
 class WorkerLost(Exception):
-    """The job ran out of time or memory, and its process has ended."""
+    """The job crashed its worker or used up its CPU time. A second try would end the same way."""
+
+
+class TimedOut(WorkerLost):
+    """The job ran past its deadline."""
+
+
+class OutOfMemory(WorkerLost):
+    """The job does not fit in the container's memory, even with no other large job beside it."""
+
+
+@contextlib.contextmanager
+def on_behalf_of(namespace: str) -> Iterator[None]:
+    """Counts the block's jobs against that tenant, so that its slow ones cannot fill a pool."""
+    token = _tenant.set(namespace)
+    try:
+        yield
+    finally:
+        _tenant.reset(token)
+
+
+@dataclass(eq=False)
+class _Job:
+    data: bytes
+    wall_seconds: float | None = None
+    _aborted: bool = False
+    _worker: Worker | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def exchange(self, worker: Worker) -> bytes:
+        """Gives the worker's reply, or nothing if it has died. Raises `TimedOut` if aborted."""
+        with self._lock:
+            if self._aborted:
+                raise TimedOut
+            self._worker = worker
+        deadline = threading.Timer(self.wall_seconds, self.abort) if self.wall_seconds else None
+        try:
+            if deadline:
+                deadline.daemon = True
+                deadline.start()
+            line = worker.exchange(self.data)
+        finally:
+            if deadline:
+                deadline.cancel()
+            with self._lock:
+                self._worker = None
+        if self._aborted:
+            raise TimedOut
+        return line
+
+    def abort(self) -> bool:
+        """Ends the job from another thread. Returns whether a worker had to be killed."""
+        with self._lock:
+            self._aborted = True
+            if self._worker:
+                memory.kill(self._worker.pid)
+            return self._worker is not None
 
 
 class WorkerPool:
-    """Each runs `module`, which calls `work`. They start when they are needed."""
+    """Runs jobs in processes that start when needed. Each runs `module`, which calls `serve_jobs`.
 
-    def __init__(self, module: str) -> None:
-        self._module = module
-        self._forget()
-        atexit.register(self._dismiss)
-        os.register_at_fork(after_in_child=self._forget)
-
-    def run(self, seconds: float, *job: object) -> Any:
-        """What the worker makes of it within that much CPU time. Any thread may ask."""
-        data = pickle.dumps((seconds, job))
-        with self._places:
-            for _ in range(2):
-                with self._taken() as worker:
-                    with worker_memory.watching(worker.pid) as watched:
-                        line = _exchange(worker, data)
-                    if line.endswith(b"\n"):
-                        return self._read(worker, line, watched.killed)
-                    worker.wait()
-                    _stop(worker)
-                crashed = worker.returncode <= 0 and -worker.returncode not in _FROM_OUTSIDE
-                if crashed or watched.alone:
-                    raise WorkerLost
-        # No verdict on the job, which a caller might remember.
-        message = f"a worker was killed or could not start (status {worker.returncode})."
-        raise Refusal(Reason.LOAD_FAILED, message, retry=True)
-
-    def _read(self, worker: Worker, line: bytes, killed: bool) -> Any:
-        reply, is_fit = json.loads(line)  # no pickle, since that process may have been led
-        is_spare = self._idle or len(self._busy) > 1
-        if is_fit and not killed and (not is_spare or worker_memory.has_room()):
-            self._idle.append(worker)
-        else:
-            _stop(worker)
-        return reply
-
-    @contextlib.contextmanager
-    def _taken(self) -> Iterator[Worker]:
-        """In a container that is nearly full, jobs wait for the worker that there is."""
-        with self._taking:
-            while self._busy and not self._idle and not worker_memory.has_room():
-                time.sleep(_ROOM_SECONDS)
-            self._busy.append(worker := self._idle_or_new())
-        try:
-            yield worker
-        finally:
-            self._busy.remove(worker)
-
-    def _idle_or_new(self) -> Worker:
-        with contextlib.suppress(IndexError):
-            while (worker := self._idle.pop()).poll() is not None:
-                _stop(worker)
-            return worker
-        return subprocess.Popen(worker_process.command(self._module), **worker_process.options())
-
-    def _forget(self) -> None:
-        """A fork must neither use nor end its parent's workers, and no thread of it has a lock."""
-        self._idle: deque[Worker] = deque()
-        self._busy: list[Worker] = []
-        self._places = threading.Semaphore(_MOST_WORKERS)
-        self._taking = threading.Lock()
-
-    def _dismiss(self) -> None:
-        while self._idle:
-            _stop(self._idle.pop())
-
-
-def _exchange(worker: Worker, data: bytes) -> bytes:
-    assert worker.stdin and worker.stdout
-    with contextlib.suppress(BrokenPipeError):
-        worker.stdin.write(data)
-        worker.stdin.flush()
-    return worker.stdout.readline()
-
-
-def _stop(worker: Worker) -> None:
-    """Closing its input would not end it, while a fork of this process holds the pipe."""
-    with contextlib.suppress(BrokenPipeError), worker:
-        worker.kill()
-
-
-def serve_jobs(do: Callable[..., Any], memory_bytes: int, kept_bytes: int | None = None) -> None:
-    """A worker's whole life. `do` takes a job's arguments, and gives what JSON can hold.
-
-    The worker is replaced once its jobs have left it `kept_bytes` larger than it began.
+    A job that fails through its own fault raises `WorkerLost`. One whose worker is killed for
+    another cause is tried once more, and then raises a `Refusal` that may be retried.
     """
-    replies, sys.stdout = sys.stdout, sys.stderr  # libraries may print
-    begun = worker_memory.private_bytes(os.getpid())
 
-    def is_fit() -> bool:
-        if kept_bytes and worker_memory.private_bytes(os.getpid()) > begun + kept_bytes:
-            return False
-        return _has_room(memory_bytes // 2)
+    def __init__(self, module: str, limits: PoolLimits | None = None) -> None:
+        self._module = module
+        self._limits = limits or PoolLimits()
+        self._reset()
+        _pools.add(self)
 
-    def loop() -> None:
-        with contextlib.suppress(EOFError, MemoryError):
-            while True:
-                seconds, job = pickle.load(sys.stdin.buffer)
-                signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
-                reply = do(*job)
-                signal.setitimer(signal.ITIMER_PROF, 0)
-                print(json.dumps([reply, is_fit()]), file=replies, flush=True)
+    def run(self, cpu_seconds: float, *arguments: object) -> Any:
+        """Blocks until a worker has done the job within that much CPU time. Any thread may call."""
+        return self._run(_Job(pickle.dumps((cpu_seconds, arguments))))
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # macOS has no such cap
-        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
-    threading.stack_size(_STACK_BYTES)
-    worker_process.end_with_parent()
-    threading.Thread(target=loop).start()
+    async def run_async(self, wall_seconds: float, *arguments: object) -> Any:
+        """As `run`, with a deadline from when the job gets a worker. Cancelling kills it."""
+        async with contextlib.AsyncExitStack() as stack:
+            if (tenant := _tenant.get()) is not None:
+                share = asyncio.Semaphore(self._limits.per_tenant)
+                await stack.enter_async_context(self._shares.setdefault(tenant, share))
+            await stack.enter_async_context(self._threads)
+            job = _Job(pickle.dumps((0, arguments)), wall_seconds)
+            running = asyncio.ensure_future(in_own_thread(lambda: self._run(job)))
+            try:
+                return await asyncio.shield(running)
+            finally:
+                if job.abort():  # the caller may remove the job's files once its worker has gone
+                    await asyncio.gather(running, return_exceptions=True)
+                running.cancel()
+
+    def close(self, keep: int = 0) -> None:
+        """Stops the idle workers, but for the `keep` that were used last. The pool stays usable."""
+        with self._changed:
+            stopping = self._idle[: max(0, len(self._idle) - keep)]
+            del self._idle[: len(stopping)]
+        for worker in stopping:
+            worker.stop()
+
+    def _reset(self) -> None:
+        self._idle: list[Worker] = []
+        self._slow_at: dict[_Job, float] = {}  # for each job that has a worker
+        self._changed = threading.Condition()  # guards those two
+        self._queue = threading.Lock()  # held by the job that is next
+        self._second_try = threading.Lock()
+        self._trim: threading.Timer | None = None
+        self._threads = asyncio.Semaphore(self._limits.size)
+        self._shares = weakref.WeakValueDictionary[str, asyncio.Semaphore]()  # by tenant
+
+    def _run(self, job: _Job) -> Any:
+        try:
+            return self._try(job)
+        except (OutOfMemory, Refusal):
+            pass
+        # Other jobs and idle workers may have had the memory, so second tries go one at a time.
+        with self._second_try:
+            self.close()
+            return self._try(job)
+
+    def _try(self, job: _Job) -> Any:
+        worker, is_reusable = self._acquire(job), False
+        try:
+            worker = worker or Worker(self._module)
+            with memory.watching(worker.pid) as watched:
+                line = job.exchange(worker)
+            if not line:
+                raise _failure(worker.wait(), watched)
+            reply, is_fit = json.loads(line)
+            is_reusable = is_fit and not watched.killed
+            return reply
+        finally:
+            self._release(job, worker, is_reusable)
+
+    def _acquire(self, job: _Job) -> Worker | None:
+        """Waits for an idle worker, or until the job may start one, for which it returns None."""
+        with self._queue, self._changed:
+            while not (worker := self._take_idle()) and (wait := self._seconds_until_growth()) != 0:
+                self._changed.wait(wait)
+            seconds = _SLOW_SECONDS * (len(self._slow_at) + 1) + (0 if worker else _START_SECONDS)
+            self._slow_at[job] = time.monotonic() + seconds
+            return worker
+
+    def _take_idle(self) -> Worker | None:
+        while self._idle:
+            if (worker := self._idle.pop()).poll() is None:
+                return worker
+            worker.stop()
+        return None
+
+    def _seconds_until_growth(self) -> float | None:
+        """How long to wait before one more worker may start. None if the pool is full."""
+        busy = len(self._slow_at)
+        if busy >= self._limits.size:
+            return None
+        if busy and not memory.has_room():
+            return _MEMORY_POLL_SECONDS
+        if busy < self._limits.eager:
+            return 0
+        return max(0, max(self._slow_at.values()) - time.monotonic())
+
+    def _release(self, job: _Job, worker: Worker | None, is_reusable: bool) -> None:
+        is_spare = self._idle or len(self._slow_at) > 1
+        if worker and not (is_reusable and (not is_spare or memory.has_room())):
+            worker.stop()
+            worker = None
+        with self._changed:
+            del self._slow_at[job]
+            self._idle += [worker] if worker else []
+            self._changed.notify()
+            seconds = self._limits.idle_seconds
+            if seconds and len(self._idle) > 1 and not (self._trim and self._trim.is_alive()):
+                self._trim = threading.Timer(seconds, self.close, [1])
+                self._trim.daemon = True
+                self._trim.start()
 
 
-def _has_room(size: int) -> bool:
-    """What one job leaves in a cache must not fail the next. These pages are never touched."""
-    try:
-        bytes(size)
-    except MemoryError:
-        return False
-    return True
+def _failure(status: int, watched: memory.Watched) -> Exception:
+    """Why a worker ended without a reply. A `Refusal` says that the job may not be to blame."""
+    if watched.alone:
+        return OutOfMemory()
+    if watched.killed:
+        message = "a worker needed more memory than the container has free."
+        return Refusal(Reason.INSUFFICIENT_CAPACITY, message)
+    if status == JOB_RAISED or (status <= 0 and status not in _KILLED_FROM_OUTSIDE):
+        return WorkerLost(f"ended with status {status}")
+    message = f"a worker was killed or could not start (status {status})."
+    return Refusal(Reason.LOAD_FAILED, message, retry=True)
+
+
+@atexit.register
+def _close_all() -> None:
+    for pool in list(_pools):
+        pool.close()
+
+
+def _reset_all() -> None:
+    """A fork must neither use nor stop its parent's workers, and must not inherit held locks."""
+    for pool in list(_pools):
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_reset_all)

@@ -1,4 +1,4 @@
-"""Threads for blocking calls: for one that may never return, and pools that outlive a fork."""
+"""Threads for blocking calls: one for a call that may hang, and executors that survive a fork."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 async def in_own_thread(call: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, a call that hangs fills no pool and does not delay exit."""
+    """Runs `call` in a new daemon thread, so that a hang fills no pool and delays no exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -26,7 +26,7 @@ async def in_own_thread(call: Callable[[], T]) -> T:
 
 
 def fork_safe_executor(size: int | None, name: str) -> ThreadPoolExecutor:
-    """For a module's own use. A fork has none of its threads, and would wait for an idle one."""
+    """An executor that resets itself in a forked child, which inherits none of its threads."""
     pool = ThreadPoolExecutor(size, name)
     os.register_at_fork(after_in_child=lambda: ThreadPoolExecutor.__init__(pool, size, name))
     return pool

@@ -1,42 +1,87 @@
-"""The process that opens untrusted files: one job per line of JSON, with capped memory."""
+"""Validation in a worker process: the call that the pipeline makes, and the worker's side of it."""
 
 import contextlib
 import dataclasses
-import json
 import resource
-import sys
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from lorafleet_adapters import artifact
-from lorafleet_adapters.base import BaseDescription, VllmLimits
+from lorafleet_adapters import artifact, limits
+from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.files import weights_in
 from lorafleet_adapters.validation.stored import NeedsSource, Stored
 from lorafleet_adapters.validation.validate import validate
-from lorafleet_adapters.workers.process import end_with_parent
+from lorafleet_adapters.workers.pool import (
+    OutOfMemory,
+    PoolLimits,
+    TimedOut,
+    WorkerLost,
+    WorkerPool,
+)
+from lorafleet_adapters.workers.process import serve_jobs
 
+# A worker takes a second to start, so quick jobs share two. With only one, the time that a busy
+# event loop takes to notice each reply would set the pace.
+POOL_LIMITS = PoolLimits(size=8, eager=2, per_tenant=6, idle_seconds=30)
 _SPARE_BYTES = 4 << 30  # with room for torch, which a pickle brings in
 
+Reply = dict[str, Any]  # a `Summary`'s fields, a refusal's, or `needs_source`
 
-def run(job: dict[str, Any]) -> dict[str, Any]:
-    folder, limits = Path(job["folder"]), job["base"].get("vllm")
-    base = BaseDescription(**job["base"] | {"vllm": limits and VllmLimits(**limits)})
-    stored = job.get("stored") and Stored(**job["stored"] | {"path": Path(job["stored"]["path"])})
+
+def worker_pool() -> WorkerPool:
+    """Makes a pool of validation workers."""
+    return WorkerPool(__name__, POOL_LIMITS)
+
+
+async def run(
+    pool: WorkerPool, folder: Path, output: Path, base: BaseDescription, stored: Stored | None
+) -> Reply:
+    """Validates the folder's adapter, and writes its artifact to `output`.
+
+    A refusal of the files is in the reply. A `Refusal` is raised if the worker gave no reply.
+    """
+    seconds = limits.current().validation_seconds
+    try:
+        reply: Reply = await pool.run_async(seconds, folder, output, base, stored)
+    except TimedOut:
+        problem = f"reading the adapter took more than {seconds:g} seconds"
+        raise limits.exceeded("validation_seconds", problem) from None
+    except OutOfMemory:
+        message = "reading the adapter takes more memory than the container has free."
+        raise Refusal(Reason.TOO_LARGE, f"{message} Raise its limit.") from None
+    except WorkerLost as lost:
+        message = f"the process that read the adapter {lost}."
+        raise Refusal(Reason.LOAD_FAILED, message, retry=True) from None
+    return reply
+
+
+def _handle(folder: Path, output: Path, base: BaseDescription, stored: Stored | None) -> Reply:
+    try:
+        return _write_artifact(folder, output, base, stored)
+    except NeedsSource:
+        return {"needs_source": True}
+    except Refusal as refusal:
+        return {"reason": refusal.reason, "message": refusal.message, "retry": refusal.retry}
+    except MemoryError:
+        return {"reason": Reason.TOO_LARGE, "message": "reading it took too much memory."}
+
+
+def _write_artifact(
+    folder: Path, output: Path, base: BaseDescription, stored: Stored | None
+) -> Reply:
     try:
         weights = stored.path if stored else weights_in(folder)
         _cap_memory(_SPARE_BYTES + 4 * weights.stat().st_size)
         contents, summary = validate(folder, base, stored)
-    except NeedsSource:
-        return {"needs_source": True}
     except PermissionError as error:
         raise Refusal(Reason.SOURCE_FORBIDDEN, f"the adapter may not be read: {error}") from error
     except OSError as error:
         raise Refusal(Reason.SOURCE_UNAVAILABLE, f"reading the adapter failed: {error}") from error
     try:
-        artifact.write(contents, Path(job["output"]))
+        artifact.write(contents, output)
     except (OSError, SafetensorError) as error:
         message = f"the artifact could not be stored: {error}"
         raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
@@ -49,18 +94,5 @@ def _cap_memory(limit: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
-def main() -> None:
-    end_with_parent()
-    replies, sys.stdout = sys.stdout, sys.stderr  # libraries may print
-    for line in sys.stdin:
-        try:
-            reply = run(json.loads(line))
-        except Refusal as refusal:
-            reply = {"reason": refusal.reason, "message": refusal.message, "retry": refusal.retry}
-        except MemoryError:
-            reply = {"reason": Reason.TOO_LARGE, "message": "reading it took too much memory."}
-        print(json.dumps(reply), file=replies, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serve_jobs(_handle, memory_bytes=None)
