@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,8 +17,8 @@ from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.validation.stored import NeedsSource, Stored
 from lorafleet_adapters.validation.summary import Summary
+from lorafleet_adapters.workers import validation
 from lorafleet_adapters.workers.threads import in_own_thread
-from lorafleet_adapters.workers.validators import Validators
 
 # Raise it in a release that makes a better artifact of the same files. Every version that is
 # served is then checked again.
@@ -43,7 +42,7 @@ class Prepared:
 class Pipeline:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._validators = Validators()
+        self._validators = validation.worker_pool()
 
     async def prepare(
         self, source: Source, base: BaseDescription, keep: Path | None = None
@@ -70,8 +69,7 @@ class Pipeline:
         self, files: Fetched, base: BaseDescription, stored: Stored | None = None
     ) -> Prepared:
         with disk_faults(), self.store.incoming() as output:
-            job = {"folder": files.folder, "output": output, "base": dataclasses.asdict(base)}
-            reply = await self._validators.ask(job | {"stored": stored and vars(stored)})
+            reply = await validation.run(self._validators, files.folder, output, base, stored)
             await in_own_thread(files.confirm)
             if "needs_source" in reply:
                 raise NeedsSource
@@ -86,7 +84,7 @@ class Pipeline:
         return Prepared(digest, size, files.revision, Summary(**reply))
 
     async def close(self) -> None:
-        await self._validators.close()
+        await asyncio.to_thread(self._validators.close)
 
 
 def _pack(folder: Path, path: Path) -> None:

@@ -75,7 +75,7 @@ def test_usual_patterns_are_not_taken_for_bombs():
 @pytest.mark.slow
 def test_what_jobs_leave_in_a_workers_cache_fails_no_later_one(tmp_path, monkeypatch):
     (tmp_path / "hoarder.py").write_text(
-        "from lorafleet_adapters.workers.pool import serve_jobs\n"
+        "from lorafleet_adapters.workers.process import serve_jobs\n"
         "cache = []\n"
         "serve_jobs(lambda: cache.append(bytes(40 << 20)) or len(cache), 256 << 20)"
     )

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorafleet_adapters.refusal import printable
-from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
+from lorafleet_adapters.workers.process import serve_jobs
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -17,7 +17,8 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.text.behaviour import FLAGS, Behaviour, behaviour_of, digest_of
 from lorafleet_adapters.text.files import BUILT_IN, SETTINGS, TokenizerFiles
-from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
+from lorafleet_adapters.workers.process import serve_jobs
 
 SECONDS = 30.0  # of CPU time
 MOST_BYTES = 32 << 20  # of a whole tokenizer, as compact JSON

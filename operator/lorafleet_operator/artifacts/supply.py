@@ -16,7 +16,7 @@ from lorafleet_adapters.sources import fetching
 from lorafleet_adapters.sources.location import Source, redacted
 from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.validation.stored import NeedsSource, Stored
-from lorafleet_adapters.workers.validators import on_behalf_of
+from lorafleet_adapters.workers.pool import on_behalf_of
 from lorafleet_fleet.admin.client import AdminClient
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import RECONCILE_ANNOTATION, LoraAdapter, PastVersion, SourceSpec

@@ -9,7 +9,8 @@ import functools
 from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
+from lorafleet_adapters.workers.process import serve_jobs
 from lorafleet_fleet.serving.request_limits import excess
 from lorafleet_server.text.structured import complexity
 

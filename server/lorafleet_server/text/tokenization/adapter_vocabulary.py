@@ -18,7 +18,8 @@ from lorafleet_adapters.artifact import OwnTokenizer
 from lorafleet_adapters.refusal import invalid, printable
 from lorafleet_adapters.text.chat import Messages
 from lorafleet_adapters.text.loader import LONGEST_TOKEN
-from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool, serve_jobs
+from lorafleet_adapters.workers.pool import WorkerLost, WorkerPool
+from lorafleet_adapters.workers.process import serve_jobs
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text.tokenization.vocabulary import FastVocabulary
 
