@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ import transformers
 
 from support import models
 from support.control_plane import control_plane
+
+# The tests start hundreds of processes, and each would otherwise compile our modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded",

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lorafleet_fleet import timescale
 from support import models
 from support.control_plane import manifest
 from support.hub import Hub
@@ -47,7 +48,13 @@ def pod_options():
 
 
 @pytest.fixture(scope="module")
-def running(kubectl, operator_options, pod_options, base, adapters, tmp_path_factory):
+def time_scale():
+    """What the processes multiply their Lease, watches and other long waits by."""
+    return 1
+
+
+@pytest.fixture(scope="module")
+def running(kubectl, operator_options, pod_options, time_scale, base, adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     volume = shutil.copytree(adapters["plain"].parent, folder / "volume")
     models.edited(adapters["plain"], volume / "broken", config={"r": 5})
@@ -57,7 +64,7 @@ def running(kubectl, operator_options, pod_options, base, adapters, tmp_path_fac
         hub = stack.enter_context(Hub())
 
         def start(name, host, *arguments):
-            env = {"POD_NAME": name, "HF_ENDPOINT": hub.url}
+            env = {"POD_NAME": name, "HF_ENDPOINT": hub.url, timescale.VARIABLE: str(time_scale)}
             for number, rule in enumerate(ROLES.get(name, [])):
                 role = f"{name}-{number}"
                 kubectl("create", "role", role, *rule)

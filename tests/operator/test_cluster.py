@@ -1,10 +1,8 @@
 """From `kubectl apply` to an answer: a real API server, operator, router and two pods."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
 import threading
 
 import openai
@@ -13,7 +11,7 @@ import pytest
 from support import models
 from support.control_plane import pod_proxy
 from support.models import answers_as
-from support.processes import LORAFLEET, eventually, traffic
+from support.processes import eventually, run_command, traffic
 from support.sites import Site
 from support.sources import HIDDEN, zipped
 
@@ -150,9 +148,8 @@ def test_a_pod_that_leaves_hands_over_the_only_copy_and_then_ends(
 
 def test_status_shows_the_fleet_and_one_names_holders_routers_and_last_error(fleet, kubectl):
     def status(*arguments, config=kubectl.config):
-        env = os.environ | {"KUBECONFIG": str(config)}
-        command = [*LORAFLEET, "status", "-n", kubectl.namespace, *arguments]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+        env = {"KUBECONFIG": config}
+        done = run_command("status", "-n", kubectl.namespace, *arguments, env=env)
         return done.stdout if done.returncode == 0 else done.stderr
 
     fleet.apply("sql", "./plain", servedName="acme/sql", canary={"source": {"uri": "./rank1"}})

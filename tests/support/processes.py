@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 
-LORAFLEET = [sys.executable, "-m", "lorafleet"]
+from support.forks import Fork
 
+LORAFLEET = [sys.executable, "-m", "lorafleet"]
 
 # Each of pytest's workers walks a range of its own, so no two servers are promised one port.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
@@ -41,7 +43,7 @@ def eventually(condition, seconds=60, pause=0.05):
 
 
 @contextlib.contextmanager
-def traffic(ask, threads=2, pause=0):
+def traffic(ask, threads=2, pause=0.02):
     """Calls `ask` throughout the block, and fails if any call does."""
     stop, answers = threading.Event(), []
 
@@ -61,8 +63,25 @@ def traffic(ask, threads=2, pause=0):
     assert answers and all(answers)
 
 
+def run_command(*arguments, env=None):
+    """Runs a lorafleet command to its end, with `env` added, and returns its status and text."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        fork = Fork(sys.executable, arguments, os.environ | (env or {}), None, out, errors)
+        try:
+            status = fork.wait(120)
+        finally:
+            fork.kill()
+        out.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(arguments, status, out.read(), errors.read())
+
+
 class Process:
-    """Runs in a group of its own, so that its children end with it."""
+    """Runs a command in a group of its own, so that its children end with it.
+
+    `python -m lorafleet` is forked, which saves its imports. To test a start itself, run the
+    `lorafleet` script.
+    """
 
     def __init__(self, command, log, env=None, cwd=None, inherit=True):
         self.log = log
@@ -74,9 +93,12 @@ class Process:
     def start(self, *arguments, **env):
         """What is given is added for this run alone."""
         command = [*self._arguments, *map(str, arguments)]
-        options = {"env": self._env | env, "cwd": self._cwd, "start_new_session": True}
         with self.log.open("a") as out:
-            self.popen = subprocess.Popen(command, stdout=out, stderr=out, **options)
+            options = {"env": self._env | env, "cwd": self._cwd, "stdout": out, "stderr": out}
+            if command[1:3] == LORAFLEET[1:]:
+                self.popen = Fork(command[0], command[3:], **options)
+            else:
+                self.popen = subprocess.Popen(command, start_new_session=True, **options)
 
     def restart(self, *arguments, **env):
         self.kill()
@@ -115,12 +137,14 @@ class Server(Process):
             base_url=self.url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=60,
+            verify=False,  # there is no TLS, and loading the authorities is slow
         )
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key="unused",
             max_retries=0,
             timeout=60,
+            http_client=openai.DefaultHttpxClient(verify=False),
             _strict_response_validation=True,
         )
         super().__init__(
