@@ -18,7 +18,7 @@ from lorafleet_adapters.storage.store import digest_of
 from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.description import describe
-from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.core import Engine, load
 from lorafleet_server.engine.request import Request, Sampling
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.loading.locate import locate
@@ -129,10 +129,10 @@ def main():
         ranks = dict.fromkeys(workload.NAMES[1:], workload.RANK)
         workload.write_adapters(Path(folder), AutoConfig.from_pretrained(workload.MODEL), ranks)
         paths |= {name: to_artifact(Path(folder, name), base) for name in ranks}
-        engine = Engine(load_decoder(model.config, model.folder, settings), settings)
-        print(f"\n{engine.decoder.kernels.name}. Each figure is over that of plain LoRA:\n")
+        engine = Engine(load(model, settings), settings)
+        print(f"\n{engine.model.kernels.name}. Each figure is over that of plain LoRA:\n")
         features(engine, paths)
-    four_bit(engine.decoder.kernels)
+    four_bit(engine.model.kernels)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def measure(device, tiny, folder):
     peft = rig.peft_seconds(prompts(1, [prompt] * batch, vocabulary), short)
 
     token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * dtype.itemsize
-    read = rig.engine.decoder.weights.nbytes - vocabulary * config.hidden_size * dtype.itemsize
+    read = rig.engine.model.nbytes - vocabulary * config.hidden_size * dtype.itemsize
     read += batch * (prompt + answer // 2) * token_bytes
     step, mixed_step = (statistics.median(one.steps) for one in (base, mixed))
     adapter_bytes = rig.engine.adapters.used_bytes

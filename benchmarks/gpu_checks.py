@@ -124,7 +124,7 @@ def _engine(rig, device):
 
 
 def took_the_tuned_path(rig, compiled):
-    kernels = rig.engine.decoder.kernels
+    kernels = rig.engine.model.kernels
     if kernels.device.type == "cuda":
         assert kernels.name == "triton", "the kernels failed their self-test"
         assert rig.engine.runner.replays, "the graphs failed their self-test"

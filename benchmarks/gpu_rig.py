@@ -1,7 +1,6 @@
 """For gpu.py: a random Llama with random adapters, in PEFT and in our engine alike."""
 
 import copy
-import functools
 import gc
 import itertools
 import random
@@ -14,11 +13,13 @@ import transformers
 
 from lorafleet_adapters import artifact, modules
 from lorafleet_adapters.storage.store import digest_of
-from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_kernels.choose import choose_kernels
+from lorafleet_server.engine.core import Engine
 from lorafleet_server.engine.request import Failure, Request, Sampling
-from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.engine.settings import EngineSettings, usable_cores
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families.pretrained import model_config
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 
 _FIELDS = (
     "vocab_size",
@@ -56,19 +57,10 @@ class HeldWeights:
         return self._weights[f"{module}.weight"]
 
     def linear(self, module):
-        return self.plain(module), None
+        return LinearWeights(DenseWeight(self.plain(module)))
 
     def finish(self):
         self._weights.clear()
-
-
-class HeldDecoder(Decoder):
-    def __init__(self, weights, *given):
-        self._held = weights
-        super().__init__(*given)
-
-    def _open(self, folder):
-        return self._held
 
 
 class Rig:
@@ -110,8 +102,10 @@ class Rig:
     def start(self, **settings):
         dtype = str(self._dtype).removeprefix("torch.")
         settings = EngineSettings(device=self._device.type, dtype=dtype, **settings)
-        build = functools.partial(HeldDecoder, self._weights)
-        self.engine = Engine(load_decoder(self.config, self._folder, settings, build), settings)
+        config = self.config
+        shape = (config.heads, config.kv_heads, config.head_dim)
+        kernels = choose_kernels(self._device, self._dtype, usable_cores(), [shape])
+        self.engine = Engine(Decoder(config, self._weights, kernels), settings)
         for name, path in self._paths.items():
             self.engine.add_adapter(self._digests[name], path, None)
 

@@ -38,8 +38,8 @@ def description_of(base: str, revision: str | None) -> BaseDescription:
             raise UnusableBase(message) from error
     # These take seconds, which a saved description saves.
     from lorafleet_server.description import describe
-    from lorafleet_server.models.families.config import ModelError
     from lorafleet_server.models.loading.locate import locate_shapes
+    from lorafleet_server.models.spec import ModelError
     from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
     try:

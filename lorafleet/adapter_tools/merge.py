@@ -15,8 +15,8 @@ from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server.description import describe
 from lorafleet_server.merge import merge
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

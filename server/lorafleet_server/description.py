@@ -8,7 +8,7 @@ from lorafleet_adapters.text import generation_config
 from lorafleet_adapters.text.behaviour import digest_of
 from lorafleet_adapters.text.files import DEFAULT
 from lorafleet_adapters.text.templates import digest_of_templates
-from lorafleet_server.models.loading.locate import Model
+from lorafleet_server.models.spec import BaseFiles
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ class Layers(Protocol):
 
 
 def describe(
-    name: str, model: Model, tokenizer: Tokenizer, served_name: str | None = None
+    name: str, model: BaseFiles, tokenizer: Tokenizer, served_name: str | None = None
 ) -> BaseDescription:
     base = describe_layers(name, served_name or name, model.fingerprint, model.config, tokenizer)
     return dataclasses.replace(base, commit=model.commit)

@@ -21,8 +21,8 @@ from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.ipc.client import engine_process
 from lorafleet_server.engine.request import EngineError
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.choices import Choice, generate
 from lorafleet_server.text.preparation import prepare
 from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
@@ -119,7 +119,7 @@ async def embedded(
             model = await in_own_thread(lambda: locate(name, revision))
             tokenizer, _ = await asyncio.gather(
                 in_own_thread(lambda: Tokenizer(model.folder, chat_template)),
-                engine.start(messages.Start(model.config, model.folder, settings)),
+                engine.start(messages.Start(model, settings)),
             )
         except ModelError as error:
             raise EngineError(f"cannot load {name}: {error}") from error

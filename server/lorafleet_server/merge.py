@@ -15,20 +15,20 @@ from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.text.generation_config import what_changes_tokens
-from lorafleet_kernels.weights import FourBit
 from lorafleet_server.lora.artifact_file import ArtifactFile
-from lorafleet_server.lora.change import Base, Change
+from lorafleet_server.lora.change import BaseWeight, Change
 from lorafleet_server.models.families import pretrained
-from lorafleet_server.models.families.config import ModelConfig
-from lorafleet_server.models.loading.checkpoint import Checkpoint, Weights
-from lorafleet_server.models.loading.locate import Model
+from lorafleet_server.models.families.config import DecoderConfig
+from lorafleet_server.models.loading.checkpoint import Checkpoint
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
+from lorafleet_server.models.spec import BaseFiles
 from lorafleet_server.text.tokenization.saving import write_tokenizer
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 SHARD_BYTES = 2 << 30
 
 
-def merge(model: Model, tokenizer: Tokenizer, artifact: Path, dtype: str, output: Path) -> None:
+def merge(model: BaseFiles, tokenizer: Tokenizer, artifact: Path, dtype: str, output: Path) -> None:
     """`output` is an empty folder."""
     header, config = read_header(artifact), model.config
     for module, parts in header.shapes.items():
@@ -71,7 +71,7 @@ class _Merger:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        config: ModelConfig,
+        config: DecoderConfig,
         file: ArtifactFile,
         header: Header,
         dtype: str,
@@ -93,7 +93,7 @@ class _Merger:
             yield f"model.{layer}.weight", torch.cat([weight for weight, _ in merged])
             if biases := [bias for _, bias in merged if bias is not None]:
                 yield f"model.{layer}.bias", torch.cat(biases)
-        plain = checkpoint.plain(EMBEDDING), None
+        plain = LinearWeights(DenseWeight(checkpoint.plain(EMBEDDING)))
         embedding, _ = self._merged(EMBEDDING, plain)
         head, _ = self._merged(HEAD, plain if config.tied_head else checkpoint.linear(HEAD))
         checkpoint.finish()
@@ -107,16 +107,14 @@ class _Merger:
         fused = (layer for layer in self._config.family.fused if name in modules.FUSED[layer])
         return f"{parent}.{next(fused, name)}"
 
-    def _merged(self, module: str, weights: Weights) -> tuple[Tensor, Tensor | None]:
+    def _merged(self, module: str, weights: LinearWeights) -> tuple[Tensor, Tensor | None]:
         weight, bias = weights
-
-        def rows(span: slice) -> Tensor:
-            if isinstance(weight, FourBit):
-                return weight.outputs(span).dense()
-            return weight[span].float()
-
-        base = Base(
-            rows, None if bias is None else bias.float(), [*weight.shape], torch.device("cpu")
+        base = BaseWeight(
+            lambda rows: weight.outputs(rows).dense(),
+            None if bias is None else bias.float(),
+            [*weight.shape],
+            torch.device("cpu"),
+            is_embedding=module == EMBEDDING,
         )
         change = Change(module, self._file.parts(module), self._header, base)
         merged = torch.cat([self._narrow(module, change.merged(span)) for span in change.blocks()])

@@ -37,15 +37,14 @@ from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.ipc.client import EngineClient, engine_process
 from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.identity import hash_weights
 from lorafleet_server.models.loading.locate import (
-    Model,
     commit_of,
     locate,
     small_files,
     with_tokenizer,
 )
+from lorafleet_server.models.spec import BaseFiles, ModelError
 from lorafleet_server.text.parsing.settings import Parsers
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
@@ -142,7 +141,7 @@ async def _load_base(
         (tokenizer, commits), weights, _ = await asyncio.gather(
             in_own_thread(lambda: _tokenizer(settings, model, template)),
             in_own_thread(lambda: hash_weights(model.folder)),  # while the engine reads them too
-            engine.start(messages.Start(model.config, model.folder, settings.engine)),
+            engine.start(messages.Start(model, settings.engine)),
         )
     except ModelError as error:
         raise lifecycle.StartupError(f"cannot serve {settings.model}{pin}: {error}") from error
@@ -154,7 +153,7 @@ async def _load_base(
     return tokenizer, replace(base, identity=base.identity | {"weights": weights}), commits
 
 
-def _check_quantization(asked: str | None, model: Model) -> None:
+def _check_quantization(asked: str | None, model: BaseFiles) -> None:
     """vLLM's names may add a kernel's, as awq_marlin does."""
     found = model.config.quantisation
     if asked and asked.lower() != "none" and asked.split("_")[0] != (found or "").split("_")[0]:
@@ -165,7 +164,7 @@ def _check_quantization(asked: str | None, model: Model) -> None:
 
 
 def _tokenizer(
-    settings: PodSettings, model: Model, template: str | None
+    settings: PodSettings, model: BaseFiles, template: str | None
 ) -> tuple[Tokenizer, dict[str, str]]:
     """With its commit, if it has a repository of its own."""
     if not (name := settings.tokenizer) or name == settings.model:

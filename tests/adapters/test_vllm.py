@@ -12,7 +12,7 @@ from lorafleet_adapters.base import VllmLimits
 from lorafleet_adapters.modules import kind
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.validation.validate import validate
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.sidecar import peft_folder
 from lorafleet_server.sidecar.architecture import describe_any
 from support import models

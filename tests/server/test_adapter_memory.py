@@ -238,6 +238,6 @@ def test_a_step_that_runs_out_of_memory_fails_its_requests_and_not_the_engine(ba
 
     driver = Driver(base)
     with monkeypatch.context() as patch:
-        patch.setattr(driver.engine.decoder, "forward", exhausted)
+        patch.setattr(driver.engine.model, "forward", exhausted)
         assert isinstance(driver.ask(TEXT).error, EngineError)
     assert len(driver.ask(TEXT).tokens) == 6 and driver.holds_nothing()

@@ -26,8 +26,8 @@ def test_one_forward_pass_holds_eight_adapters_in_prefill_and_decode(
     driver = driver_on(backend, base)
     for folder in adapters.values():
         driver.bring_in(driver.add(folder))
-    steps, forward = [], driver.engine.decoder.forward
-    driver.engine.decoder.forward = lambda step, *rest: steps.append(step) or forward(step, *rest)
+    steps, forward = [], driver.engine.model.forward
+    driver.engine.model.forward = lambda step, *rest: steps.append(step) or forward(step, *rest)
 
     answers = {
         name: driver.submit(prompt(n, 10 + 3 * n), name, max_tokens=3)

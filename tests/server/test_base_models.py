@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.spec import ModelError
 from support import models
 from support.engines import Driver
 

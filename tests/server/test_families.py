@@ -1,5 +1,6 @@
 """Each family, checkpoint layout and rotary scaling, against transformers."""
 
+import dataclasses
 import json
 import shutil
 
@@ -11,10 +12,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families import table as families
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate, locate_shapes
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
@@ -57,9 +58,10 @@ def test_layers_in_one_native_call_give_the_same_bits_as_one_operation_at_a_time
         layers["layer_types"] = kinds * 2
     base = models.make_base(tmp_path / "base", family=family, **layers)
     adapter, stacked, single = models.make_adapter(base, tmp_path / "a"), Driver(base), Driver(base)
-    calls, run = [], stacked.engine.decoder._stack
-    stacked.engine.decoder._stack = lambda *given: calls.append(1) or run(*given)
-    single.engine.decoder._stack = None
+    calls, fused = [], stacked.engine.model.fused
+    spy = lambda *given: calls.append(1) or fused.run(*given)  # noqa: E731
+    stacked.engine.model.fused = dataclasses.replace(fused, run=spy)
+    single.engine.model.fused = None
     ours, plain = (d.ask(prompt(0, 70), d.add(adapter)) for d in (stacked, single))
     assert len(calls) == len(ours.tokens)
     assert (ours.tokens, ours.logprobs) == (plain.tokens, plain.logprobs)
@@ -188,7 +190,7 @@ def test_gemma_stays_finite_in_float16(family, activations, tmp_path):
     else:
         kernels = ReferenceKernels(torch.device("cpu"), torch.float16)
         kernels.activation_dtype = torch.float16
-        driver = Driver(base, Decoder(locate(str(base)).config, base, kernels))
+        driver = Driver(base, load_decoder(locate(str(base)), kernels))
     assert driver.ask(prompt(0, 20)).distance(model) < TOLERANCE["float16"]
     assert min(peaks) > torch.finfo(torch.float16).max  # or this test would show nothing
     answer = driver.ask(prompt(0, 20), driver.add(adapter))
@@ -204,7 +206,7 @@ def glms(tmp_path_factory):
 def test_chatglm3s_own_layout_answers_in_float16_too_with_no_remote_code(glms, dtype, tmp_path):
     plain, fused = chatglm.make_adapter(glms[0], tmp_path)
     driver, oracle = Driver(glms[1], dtype=dtype), models.oracle(glms[0], plain)
-    in_use = str(driver.engine.decoder.kernels.dtype).removeprefix("torch.")
+    in_use = str(driver.engine.model.kernels.dtype).removeprefix("torch.")
     assert in_use == {"auto": "float16"}.get(dtype, dtype)
     for adapter in (plain, fused):
         assert driver.ask(prompt(0, 40), driver.add(adapter)).distance(oracle) < TOLERANCE[in_use]

@@ -65,15 +65,15 @@ def test_all_features_share_one_batch_with_plain_adapters_and_the_base(backend, 
 
 def test_only_adapters_with_weights_of_their_own_add_work_to_a_step(featured):
     driver, steps = Driver(featured[0]), []
-    forward = driver.engine.decoder.forward
-    driver.engine.decoder.forward = lambda step, *rest: steps.append(step) or forward(step, *rest)
+    forward = driver.engine.model.forward
+    driver.engine.model.forward = lambda step, *rest: steps.append(step) or forward(step, *rest)
     busy = set()
     for folder in featured[1]:
         driver.ask([1], driver.add(folder), max_tokens=1)
-        busy |= {folder.name} if steps[-1].adapters.own else set()
+        busy |= {folder.name} if steps[-1].adapters.overriding else set()
     assert set(FEATURES) - busy == {"plain", "dora", "lora-bias", "biases", "head"}
     driver.ask([1])
-    assert not steps[-1].adapters.own and steps[-1].adapters.lora is None
+    assert not steps[-1].adapters.overriding and steps[-1].adapters.lora is None
 
 
 def test_each_request_has_the_vocabulary_of_its_own_model(featured):

@@ -19,9 +19,9 @@ from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.execution import cuda_graphs as replay
 from lorafleet_server.engine.execution.warmup import Rehearsal
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.spec import ModelError
 from support import graphs, models
 from support.engines import Driver, prompt
 
@@ -43,7 +43,7 @@ def base(tmp_path_factory):
 def decoder_of(base, capture=graphs.capture):
     kernels = TritonKernels(torch.device("cuda" if GPU else "cpu"), torch.float32)
     kernels.capture = kernels.capture or capture
-    return Decoder(locate(str(base)).config, base, kernels)
+    return load_decoder(locate(str(base)), kernels)
 
 
 def variant(kernel, args, kwargs):
@@ -152,7 +152,7 @@ def test_the_self_test_notices_padding_that_writes_to_the_cache(served, monkeypa
     monkeypatch.setattr(replay, "NO_SLOT", 0)
     monkeypatch.setattr(replays, "sizes", [4])
     with torch.inference_mode(), pytest.raises(Exception, match="writes its padding"):
-        Rehearsal(engine.decoder, engine.adapters.weights).check(replays, engine.runner._caches)
+        Rehearsal(engine.model, engine.adapters.weights).check(replays, engine.runner._caches)
 
 
 def test_no_garbage_is_collected_during_a_capture(monkeypatch):
@@ -175,7 +175,8 @@ def test_memory_is_profiled_on_the_largest_step_and_the_largest_graph(base, monk
 
     def spy(step, caches):
         logits = forward(step, caches)
-        shapes.append((len(step.token_ids), len(logits), step.attention.block_tables.shape[1]))
+        tables = step.attention[0]
+        shapes.append((len(step.token_ids), len(logits), tables.block_tables.shape[1]))
         return logits
 
     monkeypatch.setattr(decoder, "forward", spy)

@@ -20,11 +20,11 @@ from lorafleet import cli
 from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server import pod
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading import hub as downloads
 from lorafleet_server.models.loading import identity
 from lorafleet_server.models.loading.identity import hash_weights
 from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.sidecar.architecture import describe_any
 from lorafleet_server.text.parsing.settings import Parsers
 from support import models

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from lorafleet_adapters import artifact
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.request import Chat, Constraint
 from lorafleet_server.text.structured.matcher import GrammarMatcher
 from lorafleet_server.text.tokenization import adapter_vocabulary

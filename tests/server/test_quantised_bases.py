@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 from support import models
 from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.models import TOLERANCE
@@ -54,8 +54,8 @@ def test_an_awq_base_takes_an_adapter_and_stays_4_bit_on_every_backend(backend, 
     packed, dense = by_hand(fused, tmp_path, AWQ)
     driver = driver_on(backend, packed)
     assert worst_distance(driver, dense, tmp_path) < TOLERANCE[backend.split("-")[1]]
-    seats = driver.engine.decoder.weights.seats
-    for layer in (seat.layer for name, seat in seats.items() if name != "lm_head"):
+    modules = driver.engine.model.modules
+    for layer in (modules.by_name[name].weight for name in modules.numbered if name != "lm_head"):
         assert layer.weight.nbytes * 8 / (layer.out_features * layer.in_features) == 4 + 40 / 32
 
 

@@ -97,7 +97,7 @@ def test_a_leader_that_freezes_while_idle_is_ended_by_its_follower(base):
     async def run():
         async with engine_process() as engine:
             settings = EngineSettings(tensor_parallel_size=2, **IMPATIENT)
-            await engine.start(wire.Start(locate(str(base)).config, base, settings))
+            await engine.start(wire.Start(locate(str(base)), settings))
             with frozen(0, psutil.Process()):
                 await asyncio.wait_for(engine.listen(), 60)
             assert engine.has_stopped

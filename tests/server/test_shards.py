@@ -9,8 +9,8 @@ import torch
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.parallel.group import visible_devices
-from lorafleet_server.models.families.config import ModelError
-from lorafleet_server.models.step import Adapters
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.models.spec import ModelError
 from support import models
 from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
@@ -114,8 +114,8 @@ def test_a_rank_holds_its_part_and_an_adapter_adds_no_all_reduce(base, adapters)
     one, two = Driver(base), Ranks(base, 2)
     for driver in (one, two):
         driver.ask([1], driver.add(adapters["rank65"]), max_tokens=1)
-    assert two.sums.count == 2 * one.engine.decoder.config.layers
-    assert two.engine.decoder.weights.nbytes < one.engine.decoder.weights.nbytes
+    assert two.sums.count == 2 * len(one.engine.model.blocks)
+    assert two.engine.model.nbytes < one.engine.model.nbytes
     assert two.engine.stats().adapter_bytes_used < one.engine.stats().adapter_bytes_used
     assert two.engine.stats().kv_blocks >= 2 * one.engine.stats().kv_blocks
 
@@ -185,9 +185,9 @@ def test_an_adapter_that_one_rank_refuses_fails_alone(base, adapters, oracles, r
 
 def test_a_rank_may_rehearse_alone_while_it_starts(base, oracles, monkeypatch):
     def rehearse_and_plan(decoder, settings, plan=budget.plan):
-        if decoder.shard.rank:
-            x = torch.zeros(3, decoder.config.hidden_size)
-            decoder._mlp(x, decoder.weights.layers[0], Adapters(None, []))
+        if threading.current_thread() is not threading.main_thread():  # a follower
+            x = torch.zeros(3, decoder.spec.linears["lm_head"][1])
+            decoder.blocks[0].mlp(x, AdapterBatch())
         return plan(decoder, settings)
 
     monkeypatch.setattr(budget, "plan", rehearse_and_plan)
@@ -196,7 +196,7 @@ def test_a_rank_may_rehearse_alone_while_it_starts(base, oracles, monkeypatch):
 
 def test_a_rank_that_cannot_join_does_not_leave_the_leader_waiting(base, monkeypatch):
     def join(member):
-        if member.shard.rank:
+        if member.rank:
             raise RuntimeError("no shared memory")
         eventually(lambda: member.sums.barrier.broken, seconds=10)
 

@@ -15,10 +15,10 @@ from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.description import describe
-from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.core import Engine, load
 from lorafleet_server.engine.request import Failure, Request, Sampling
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
@@ -56,7 +56,7 @@ def driver_on(backend, base):
         kernels = ReferenceKernels(torch.device("cpu"), dtype)
     else:
         kernels = CpuKernels(variant, dtype, threads=2)
-    return Driver(base, Decoder(locate(str(base)).config, base, kernels))
+    return Driver(base, load_decoder(locate(str(base)), kernels))
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Driver:
         self._answers, self._ids = {}, itertools.count()
 
     def _start(self, model, decoder, settings):
-        decoder = decoder or load_decoder(model.config, model.folder, settings)
+        decoder = decoder or load(model, settings)
         return Engine(decoder, settings, self._loaded.set)
 
     def add(self, folder):

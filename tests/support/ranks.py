@@ -12,8 +12,7 @@ from lorafleet_server.engine.parallel.follower import Follower
 from lorafleet_server.engine.parallel.group import Member
 from lorafleet_server.engine.parallel.lanes import Lane, Lanes, serve
 from lorafleet_server.engine.parallel.leader import Leader
-from lorafleet_server.models.shard import Shard
-from lorafleet_server.models.sharded import ShardedDecoder
+from lorafleet_server.models.load import load_decoder
 from support.engines import Driver
 
 _running = []  # each follower's lanes and thread
@@ -48,10 +47,10 @@ class _Thread(Member):
 
     def load(self):
         kernels = CpuKernels(variants()[0], getattr(torch, self.settings.dtype), threads=1)
-        return ShardedDecoder(self.shard.config, self.folder, kernels, self.shard)
+        return load_decoder(self.base, kernels, self.rank, self.settings.tensor_parallel_size)
 
     def all_reduce(self, tensor):
-        self.sums.all_reduce(self.shard.rank, tensor)
+        self.sums.all_reduce(self.rank, tensor)
 
     def join(self):
         pass
@@ -68,10 +67,7 @@ class Ranks(Driver):
     def _start(self, model, _, settings):
         size, sums, ours = settings.tensor_parallel_size, self.sums, []
         each = [settings] * (size - 1) + [replace(settings, **self._last_rank)]
-        own, *others = (
-            _Thread(Shard(model.config, rank, size), model.folder, each[rank], None, sums)
-            for rank in range(size)
-        )
+        own, *others = (_Thread(rank, model, each[rank], None, sums) for rank in range(size))
 
         def fail(error):
             sums.barrier.abort()

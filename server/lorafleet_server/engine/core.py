@@ -7,9 +7,6 @@ from pathlib import Path
 import torch
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_kernels.choose import choose_device, choose_dtype, choose_kernels
-from lorafleet_kernels.cpu.backend import CpuKernels
-from lorafleet_kernels.interface import Kernels
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.cache.blocks import BlockPool
 from lorafleet_server.engine.execution.runner import Runner
@@ -26,29 +23,23 @@ from lorafleet_server.engine.scheduling.scheduler import Batch, Scheduler
 from lorafleet_server.engine.scheduling.sequence import Sequence
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
 from lorafleet_server.lora.residency import Residency
-from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.families.config import ModelConfig
+from lorafleet_server.models.interface import Model
+from lorafleet_server.models.load import load_model
+from lorafleet_server.models.spec import BaseFiles
 
 log = logging.getLogger(__name__)
 
 
-def load_decoder(
-    config: ModelConfig,
-    folder: Path,
-    settings: EngineSettings,
-    build: Callable[[ModelConfig, Path, Kernels], Decoder] = Decoder,
-) -> Decoder:
-    threads = settings.threads or usable_cores()
-    torch.set_num_threads(threads)
-    device = choose_device(settings.device)
-    dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
-    kernels = choose_kernels(
-        device, dtype, threads, [(config.heads, config.kv_heads, config.head_dim)]
+def load(base: BaseFiles, settings: EngineSettings, rank: int = 0) -> Model:
+    """The base as the settings ask for it."""
+    return load_model(
+        base,
+        device=settings.device,
+        dtype=settings.dtype,
+        threads=settings.threads or usable_cores(),
+        rank=rank,
+        ranks=settings.tensor_parallel_size,
     )
-    decoder = build(config, folder, kernels)
-    if isinstance(kernels, CpuKernels):
-        torch.set_num_threads(1)  # torch's idle threads spin, and would take the kernels' cores
-    return decoder
 
 
 class Engine:
@@ -56,26 +47,26 @@ class Engine:
 
     def __init__(
         self,
-        decoder: Decoder,
+        model: Model,
         settings: EngineSettings,
         on_loaded: Callable[[], None] = lambda: None,
         *,
         sizes: budget.Budget | None = None,
-        residency: Callable[[Decoder, int, int, Callable[[], None]], Residency] = Residency,
+        residency: Callable[[Model, int, int, Callable[[], None]], Residency] = Residency,
     ) -> None:
-        self.decoder = decoder
-        self.budget = sizes = sizes or budget.plan(decoder, settings)
-        self.limits = Limits(decoder.config.vocab_size, sizes.max_model_len)
+        self.model = model
+        self.budget = sizes = sizes or budget.plan(model, settings)
+        self.limits = Limits(model.spec.vocab_size, sizes.max_model_len)
         slots = settings.max_num_seqs + 1  # one is for a probe
-        self.adapters = residency(decoder, sizes.adapter_bytes, slots, on_loaded)
+        self.adapters = residency(model, sizes.adapter_bytes, slots, on_loaded)
         self.scheduler = Scheduler(
             BlockPool(sizes.kv_blocks),
             self.adapters,
             settings.max_num_seqs,
             sizes.step_tokens,
-            decoder.config.rotary_regime,
+            model.regime,
         )
-        self.runner = Runner(decoder, self.adapters, sizes, settings)
+        self.runner = Runner(model, self.adapters, sizes, settings)
 
     def submit(self, request: Request) -> None:
         self.limits.check(request.prompt, request.sampling, request.adapter)
@@ -123,7 +114,7 @@ class Engine:
 
     def stats(self) -> Stats:
         return Stats(
-            kernels=self.decoder.kernels.name,
+            kernels=self.model.kernels.name,
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
             preemptions=self.scheduler.preemptions,

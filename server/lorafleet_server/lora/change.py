@@ -22,31 +22,41 @@ from lorafleet_adapters.artifact import (
     ROWS,
     Header,
 )
-from lorafleet_adapters.modules import EMBEDDING
 
-SQUARES = "squares"  # a part that stands in for `Change.squares`, which a shard knows only in part
 _BLOCK_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseWeight:
+    """The weight that an adapter changes."""
+
     rows: Callable[[slice], Tensor]  # in fp32
     bias: Tensor | None
     shape: list[int]
     device: torch.device
+    is_embedding: bool = False  # whose rows are its inputs
 
 
 class Change:
-    """For a linear module or the embedding."""
+    """What an adapter makes of a linear module or an embedding.
+
+    A shard knows only its part of `squares()`, so it is given the sum over all ranks.
+    """
 
     def __init__(
-        self, module: str, parts: Mapping[str, Tensor], header: Header, base: Base
+        self,
+        module: str,
+        parts: Mapping[str, Tensor],
+        header: Header,
+        base: BaseWeight,
+        squares: Tensor | None = None,
     ) -> None:
-        self.size = header.adapted_shape(module, base.shape)[0]
-        self._parts = parts
+        self.size, self.inputs = header.adapted_shape(module, base.shape)
+        self.parts = parts
         self._base = base
         self._scale = header.scales.get(module, 0.0)
-        self._is_embedding = module == EMBEDDING
+        self._is_embedding = base.is_embedding
+        self._squares = squares
 
     def blocks(self) -> Iterator[slice]:
         step = max(1, _BLOCK_ELEMENTS // self._base.shape[1])
@@ -54,15 +64,15 @@ class Change:
 
     def weight(self, rows: slice) -> Tensor:
         """Before its low rank and its magnitude."""
-        if REPLACE in self._parts:
-            weight = self._wide(self._parts[REPLACE][rows])
+        if REPLACE in self.parts:
+            weight = self._wide(self.parts[REPLACE][rows])
         else:
             weight = self._base_rows(rows)
-        if ROWS in self._parts:
-            ids = self._parts[ROW_IDS]
+        if ROWS in self.parts:
+            ids = self.parts[ROW_IDS]
             inside = (ids >= rows.start) & (ids < rows.stop)
             places = (ids[inside] - rows.start).to(weight.device)
-            weight = weight.index_copy(0, places, self._wide(self._parts[ROWS][inside]))
+            weight = weight.index_copy(0, places, self._wide(self.parts[ROWS][inside]))
         return weight
 
     def merged(self, rows: slice) -> Tensor:
@@ -74,10 +84,10 @@ class Change:
     @functools.cached_property
     def gain(self) -> Tensor | None:
         """DoRA's: for each output, the magnitude over the length of its adapted weights."""
-        if MAGNITUDE not in self._parts:
+        if MAGNITUDE not in self.parts:
             return None
-        squares = self._wide(self._parts[SQUARES]) if SQUARES in self._parts else self.squares()
-        return self._wide(self._parts[MAGNITUDE]) / squares.sqrt()
+        squares = self.squares() if self._squares is None else self._wide(self._squares)
+        return self._wide(self.parts[MAGNITUDE]) / squares.sqrt()
 
     def squares(self) -> Tensor:
         """For each output, the sum of its adapted weights' squares."""
@@ -88,27 +98,28 @@ class Change:
 
     def bias(self) -> Tensor:
         """All that is added after the gain."""
-        bias = self._wide(self._parts[BIAS]) if BIAS in self._parts else self._base.bias
+        bias = self._wide(self.parts[BIAS]) if BIAS in self.parts else self._base.bias
         if bias is None:
             bias = torch.zeros(self.size, device=self._base.device)
-        if LOW_RANK_BIAS in self._parts:
-            return bias + self._scale * self._wide(self._parts[LOW_RANK_BIAS])
+        bias = functional.pad(bias, (0, self.size - len(bias)))  # of a head that was resized
+        if LOW_RANK_BIAS in self.parts:
+            return bias + self._scale * self._wide(self.parts[LOW_RANK_BIAS])
         return bias
 
-    def own_rows(self, dtype: torch.dtype) -> Tensor:
+    def replaced_rows(self, dtype: torch.dtype) -> Tensor:
         """The rows that the base cannot give, for a base that is held in `dtype`."""
-        own = torch.arange(self.size) >= self._base.shape[0]
-        if ROWS in self._parts:
-            own[self._parts[ROW_IDS]] = True
-        if (saved := self._parts.get(REPLACE)) is not None:
+        replaced = torch.arange(self.size) >= self._base.shape[0]
+        if ROWS in self.parts:
+            replaced[self.parts[ROW_IDS]] = True
+        if (saved := self.parts.get(REPLACE)) is not None:
             for rows in self.blocks():
-                own[rows] |= _differs(saved[rows], self._base_rows(rows), dtype).any(1).cpu()
-        return own.nonzero()[:, 0]
+                replaced[rows] |= _differs(saved[rows], self._base_rows(rows), dtype).any(1).cpu()
+        return replaced.nonzero()[:, 0]
 
     def _with_low_rank(self, rows: slice) -> Tensor:
-        if LOW_RANK_A not in self._parts:
+        if LOW_RANK_A not in self.parts:
             return self.weight(rows)
-        a, b = self._parts[LOW_RANK_A], self._parts[LOW_RANK_B]
+        a, b = self.parts[LOW_RANK_A], self.parts[LOW_RANK_B]
         left, right = (a.T, b.T) if self._is_embedding else (b, a)
         return self.weight(rows).addmm(self._wide(left[rows]), self._wide(right), alpha=self._scale)
 

@@ -15,15 +15,16 @@ from lorafleet_kernels.tables import LoraWeights
 from lorafleet_kernels.transfer import staged
 from lorafleet_server.lora import binding as bind
 from lorafleet_server.lora.arena import Arena, paged
-from lorafleet_server.lora.layout import Layout, read_layout
-from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.lora.batch import Binding
+from lorafleet_server.lora.binding import Layout
+from lorafleet_server.models.interface import Model
 
 
 @dataclass
 class Resident:
     sizes: list[int]
     offsets: list[int]
-    bound: Future[bind.Bound]
+    bound: Future[Binding]
     users: int = 0
     slot: int = -1  # held only while in use, so the tables do not limit what is resident
     in_tables: bool = False
@@ -31,12 +32,12 @@ class Resident:
 
 class Residency:
     def __init__(
-        self, decoder: Decoder, budget_bytes: int, slots: int, on_progress: Callable[[], None]
+        self, model: Model, budget_bytes: int, slots: int, on_progress: Callable[[], None]
     ) -> None:
-        modules = len(decoder.weights.module_numbers)
-        device, dtype = decoder.kernels.device, decoder.kernels.dtype
+        modules = len(model.modules.numbered)
+        device, dtype = model.kernels.device, model.kernels.dtype
         self.cold_starts = self.evictions = 0
-        self._decoder = decoder
+        self._model = model
         self._on_progress = on_progress
         self._arena = Arena(budget_bytes // dtype.itemsize)
         self.weights = LoraWeights(
@@ -125,10 +126,10 @@ class Residency:
 
     def _measure(self, digest: str, path: Path) -> Layout:
         self._verify(digest, path)
-        return read_layout(path, self._decoder)
+        return bind.measure(path, self._model)
 
-    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> bind.Bound:
-        return bind.fill(self.weights.arena, offsets, path, layout, self._decoder)
+    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> Binding:
+        return bind.fill(self.weights.arena, offsets, path, layout, self._model)
 
     def _admit(self, digest: str) -> Resident | None:
         layout = self._layouts[digest].result()

@@ -4,23 +4,21 @@ q, k, v, gate and up are cut by outputs. o and down are cut by inputs, so the ra
 summed, and only the first rank adds a bias. Norms, the embedding and the head are whole on each.
 """
 
-import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, LOW_RANK_BIAS, REPLACE
-from lorafleet_kernels.weights import GROUP_STEP, FourBit
-from lorafleet_server.models.families.config import ModelConfig, ModelError
-from lorafleet_server.models.loading.checkpoint import Weights
+from lorafleet_server.models.families.config import DecoderConfig
+from lorafleet_server.models.loading.weights import LinearWeights
+from lorafleet_server.models.spec import ModelError
 
 _WIDEST_STEP = 128  # channels; it is the usual 4-bit group, and a whole number of any GPU's tiles
 
 
 @dataclass(frozen=True)
 class Shard:
-    whole: ModelConfig
+    whole: DecoderConfig
     rank: int
     size: int
 
@@ -33,7 +31,7 @@ class Shard:
             )
 
     @property
-    def config(self) -> ModelConfig:
+    def config(self) -> DecoderConfig:
         """Of the narrower model that this rank runs."""
         heads, kv_heads, channels = self._heads, self._kv_heads, self._channels
         return replace(
@@ -60,17 +58,14 @@ class Shard:
                 return _span(self._channels)
         return None
 
-    def cut_base(self, module: str, weight: Tensor | FourBit, bias: Tensor | None) -> Weights:
+    def cut_base(self, module: str, whole: LinearWeights) -> LinearWeights:
+        """This rank's part of a module of the base."""
+        weight, bias = whole
         if rows := self.outputs(module):
-            weight = weight.outputs(rows) if isinstance(weight, FourBit) else weight[rows]
-            return weight, None if bias is None else bias[rows]
+            return LinearWeights(weight.outputs(rows), None if bias is None else bias[rows])
         if columns := self.inputs(module):
-            if isinstance(weight, FourBit):
-                weight = _four_bit_inputs(module, weight, columns)
-            else:
-                weight = weight[:, columns]
-            return weight, None if self.rank else bias
-        return weight, bias
+            return LinearWeights(weight.inputs(columns, module), None if self.rank else bias)
+        return whole
 
     def cut_adapter(self, module: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
         """B goes with the outputs and A with the inputs, so a low rank needs no sum of its own."""
@@ -106,28 +101,9 @@ class Shard:
         return range(start, min(stop, total))
 
 
-def _divides(config: ModelConfig, size: int) -> bool:
+def _divides(config: DecoderConfig, size: int) -> bool:
     return not config.heads % size and not (config.kv_heads % size and size % config.kv_heads)
 
 
 def _span(units: range, width: int = 1) -> slice:
     return slice(units.start * width, units.stop * width)
-
-
-def _four_bit_inputs(module: str, weight: FourBit, columns: slice) -> FourBit:
-    """A cut within a group makes the groups smaller, with their scales and zeros repeated."""
-    start, stop = columns.start, columns.stop
-    size = math.gcd(weight.group_size, start)
-    if weight.order is not None:
-        raise ModelError(
-            f"{module} was quantised in activation order (desc_act), so its inputs cannot be "
-            "shared among ranks. Use a checkpoint without that, or --tensor-parallel-size 1."
-        )
-    if size % GROUP_STEP:
-        raise ModelError(
-            f"{module} would be cut at input {start}, and 4-bit weights can be cut only at a "
-            f"multiple of {GROUP_STEP}. Use a smaller --tensor-parallel-size."
-        )
-    groups = torch.arange(start, stop, size) // weight.group_size
-    words = weight.words[start // 8 : -(-stop // 8)]
-    return FourBit(words, weight.scales[groups], weight.zeros[groups], size, stop - start)

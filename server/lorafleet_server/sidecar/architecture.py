@@ -18,10 +18,10 @@ from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical, is_other_modality
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_server.description import describe_layers
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.checkpoint import weight_files
 from lorafleet_server.models.loading.identity import hash_weights
 from lorafleet_server.models.loading.locate import commit_of, fingerprint_of, small_files
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 

@@ -13,8 +13,8 @@ from lorafleet_server.engine.execution.cuda_graphs import MOST_RANK, batch_sizes
 from lorafleet_server.engine.execution.warmup import Rehearsal
 from lorafleet_server.engine.scheduling.scheduler import SCORED_TOKENS
 from lorafleet_server.engine.settings import EngineSettings, usable_host_bytes
-from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.interface import Model, PagedSpec
+from lorafleet_server.models.spec import ModelError
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +31,25 @@ class Budget:
     step_tokens: int
 
 
-def plan(decoder: Decoder, settings: EngineSettings) -> Budget:
-    config, kernels = decoder.config, decoder.kernels
+def plan(model: Model, settings: EngineSettings) -> Budget:
+    config, kernels = model.spec, model.kernels
     step_tokens = settings.max_num_batched_tokens or (512 if kernels.device.type == "cpu" else 2048)
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * kernels.dtype.itemsize
+    token_bytes = sum(
+        2 * spec.kv_heads * spec.head_dim * kernels.dtype.itemsize
+        if isinstance(spec, PagedSpec)
+        else spec.token_bytes
+        for spec in model.cache_specs()
+    )
     length = settings.max_model_len or config.default_context
     if length > (longest := config.longest_context):
         raise ModelError(f"--max-model-len is {length}, above the model's {longest}.")
     if kernels.device.type == "cpu":
-        ranks = decoder.shard.size if decoder.shard else 1  # which share the host
-        spare = spare_host_bytes(usable_host_bytes(), decoder.weights.nbytes, ranks)
+        spare = spare_host_bytes(usable_host_bytes(), model.nbytes, model.ranks)
         adapter_bytes = settings.adapter_memory_bytes or spare // 3
         kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
     else:
         context = min(length, torch.cuda.mem_get_info()[0] // token_bytes + 1)
-        working = working_bytes(decoder, settings, step_tokens, context, _peak_bytes)
+        working = working_bytes(model, settings, step_tokens, context, _peak_bytes)
         log.info("A step takes at most %d MiB of the GPU's memory.", working >> 20)
         torch.cuda.empty_cache()
         held, share = torch.cuda.memory_reserved(), settings.gpu_memory_utilization
@@ -82,25 +86,25 @@ def divide_device_bytes(spare: int, settings: EngineSettings) -> tuple[int, int]
 
 @torch.inference_mode()
 def working_bytes(
-    decoder: Decoder,
+    model: Model,
     settings: EngineSettings,
     step_tokens: int,
     context: int,
     peak: Callable[[Callable[[], None]], int],
 ) -> int:
     """What steps need beside the weights, the cache and the arena, found by running the largest."""
-    kernels, modules = decoder.kernels, len(decoder.weights.module_numbers)
+    kernels, modules = model.kernels, len(model.modules.numbered)
     weights = LoraWeights(
         torch.empty(1 << 20, dtype=kernels.dtype, device=kernels.device),
         torch.zeros(1, modules, 4, dtype=torch.int64, device=kernels.device),
         torch.zeros(1, modules, device=kernels.device),
     )
-    rehearsal, sampled = Rehearsal(decoder, weights), settings.max_num_seqs + 1
+    rehearsal, sampled = Rehearsal(model, weights), settings.max_num_seqs + 1
     if kernels.capture is None:  # the reference, which would take minutes over a long context
         context = min(context, step_tokens)
     largest = (step_tokens, sampled, SCORED_TOKENS, context)
     working = peak(functools.partial(rehearsal.largest_step, *largest))
-    if kernels.capture and not settings.enforce_eager and not decoder.shard:
+    if kernels.capture and not settings.enforce_eager and model.capturable:
         rows = batch_sizes(settings.max_num_seqs)[-1]
         # Graphs keep a pool of their own, and logits that are no larger than it.
         working += 2 * peak(functools.partial(rehearsal.decode, rows, MOST_RANK))

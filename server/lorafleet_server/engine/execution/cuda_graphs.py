@@ -6,7 +6,6 @@ which one copy fills. Rows beyond the batch have no chunk and no cache slot, so 
 
 import functools
 import itertools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,15 +16,15 @@ from lorafleet_kernels.tables import (
     CHUNK_TOKENS,
     NO_SLOT,
     AttentionBatch,
-    KVCache,
     LoraBatch,
     LoraWeights,
     adapter_chunks,
 )
 from lorafleet_kernels.transfer import staged
-from lorafleet_server.engine.execution.work import Work, angles
-from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.step import Adapters, Step
+from lorafleet_server.engine.execution.work import Work
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.models.batch import ForwardBatch
+from lorafleet_server.models.interface import Cache, Model
 
 MOST_ROWS = 512  # beyond it, launches are a small part of a step
 MOST_RANK = 1024  # which sizes a graph's scratch memory; a higher one runs eagerly
@@ -41,26 +40,26 @@ def batch_sizes(most: int) -> list[int]:
 class Replays:
     def __init__(
         self,
-        decoder: Decoder,
+        model: Model,
         weights: LoraWeights,
-        caches: Sequence[KVCache],
+        caches: Cache,
         capture: Capture,
         most_rows: int,
         context: int,
     ) -> None:
         self.sizes = batch_sizes(most_rows)
-        self._decoder = decoder
+        self._model = model
         self._weights = weights
         self._caches = caches
         self._context = context
-        top, device = self.sizes[-1], decoder.kernels.device
+        top, device = self.sizes[-1], model.kernels.device
         # Each table starts at a multiple of 16 bytes, or Triton would compile for it again.
         room = top + -top % 4
         self._starts = [0, *itertools.accumulate(room * width for width in _WIDTHS)]
         length = self._starts[-1] + top * -(-context // BLOCK_TOKENS)
         self._buffer = torch.zeros(length, dtype=torch.int32, device=device)
         self._tables(self._buffer, top)[3].fill_(NO_SLOT)  # a capture's trial run is all padding
-        self._logits = torch.empty(top, decoder.config.vocab_size, device=device)
+        self._logits = torch.empty(top, model.spec.vocab_size, device=device)
         # The largest first, so that the others fit in its memory.
         self._graphs = {
             (size, adapted): capture(functools.partial(self._forward, size, adapted))
@@ -70,7 +69,10 @@ class Replays:
 
     def covers(self, work: Work) -> bool:
         decodes = len(work.rows) == len(work.spans) == len(work.kept) <= self.sizes[-1]
-        return decodes and not work.grouping.own and work.grouping.max_rank <= MOST_RANK
+        bindings = [run.binding for run in work.grouping if run.binding]
+        return decodes and not any(
+            b.overrides or b.vocab_size or b.max_rank > MOST_RANK for b in bindings
+        )
 
     def run(self, work: Work) -> Tensor:
         """Logits, which the next run overwrites."""
@@ -89,7 +91,7 @@ class Replays:
             for position, _, blocks in work.spans
         ]
         tables[:, 0] = list(itertools.chain.from_iterable(blocks for _, _, blocks in work.spans))
-        if chunks := adapter_chunks(work.grouping.runs, CHUNK_TOKENS):
+        if chunks := adapter_chunks([run[:2] for run in work.grouping], CHUNK_TOKENS):
             adapters[: len(chunks)] = chunks
         filled = staged(host, self._buffer.device)
         self._buffer[: len(host)].copy_(filled, non_blocking=True)
@@ -105,13 +107,16 @@ class Replays:
 
     def _forward(self, size: int, adapted: bool) -> None:
         rows, attention, chunks, slots, tables = self._tables(self._buffer, size)
-        adapters = Adapters(LoraBatch(self._weights, chunks, MOST_RANK) if adapted else None, ())
-        step = Step(
+        adapters = AdapterBatch(LoraBatch(self._weights, chunks, MOST_RANK) if adapted else None)
+        paged = AttentionBatch(attention, tables, slots[:, 0], self._context)
+        step = ForwardBatch(
+            spans=(),
             token_ids=rows[:, 0].long(),
-            angles=angles(rows, self._decoder),
-            attention=AttentionBatch(attention, tables, slots[:, 0], self._context),
+            positions=rows[:, 1:],
+            attention=[paged] * len(self._caches),
             adapters=adapters,
-            sampled_rows=torch.arange(size, device=rows.device),
-            sampled_adapters=adapters,
+            output_rows=torch.arange(size, device=rows.device),
+            output_adapters=adapters,
         )
-        self._logits[:size].copy_(self._decoder.forward(step, self._caches))
+        hidden = self._model.forward(step, self._caches)
+        self._logits[:size].copy_(self._model.head(hidden, step))

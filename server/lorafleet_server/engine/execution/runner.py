@@ -18,22 +18,26 @@ from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.engine.scheduling.scheduler import Batch
 from lorafleet_server.engine.scheduling.sequence import Sequence
 from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.lora.batch import AdapterRun
 from lorafleet_server.lora.residency import Residency
-from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.batch import Span
+from lorafleet_server.models.interface import Cache, Model, PagedSpec
 
 log = logging.getLogger(__name__)
 
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, adapters: Residency, budget: Budget, settings: EngineSettings
+        self, model: Model, adapters: Residency, budget: Budget, settings: EngineSettings
     ) -> None:
-        config, kernels = decoder.config, decoder.kernels
-        self._decoder = decoder
+        kernels = model.kernels
+        self._model = model
         self._adapters = adapters
-        shape = (budget.kv_blocks, config.kv_heads, config.head_dim)
-        self._caches = [
-            KVCache.empty(*shape, kernels.dtype, kernels.device) for _ in range(config.layers)
+        self._caches: Cache = [
+            KVCache.empty(budget.kv_blocks, s.kv_heads, s.head_dim, kernels.dtype, kernels.device)
+            if isinstance(s, PagedSpec)
+            else {}
+            for s in model.cache_specs()
         ]
         self.replays = self._prepare(budget, settings)
 
@@ -55,7 +59,21 @@ class Runner:
             for position in range(s.computed, s.computed + count)
         ]
         spans = [(s.computed, count, s.blocks) for s, count in batch.items()]
-        logits = self._forward(Work(rows, spans, self._group(batch), kept, self._group(wanted)))
+        sequences = [
+            Span(
+                s.request.id,
+                s.computed,
+                s.tokens[s.computed : s.computed + count],
+                len(s.request.prompt),
+                len(s.tokens),
+                [s.blocks],
+                s.request.adapter,
+                wanted.get(s, 0),
+            )
+            for s, count in batch.items()
+        ]
+        work = Work(rows, spans, self._group(batch), kept, self._group(wanted), sequences)
+        logits = self._forward(work)
         if logits.is_cuda and any(s.lacks_mask for s in wanted):
             torch.cuda.current_stream().synchronize()  # the masks come while the GPU works
         tokens: dict[Sequence, Token | None] = {}
@@ -75,18 +93,18 @@ class Runner:
     @torch.inference_mode()
     def _prepare(self, budget: Budget, settings: EngineSettings) -> Replays | None:
         """Compiles all that a request could need, then captures graphs and checks them."""
-        decoder, weights = self._decoder, self._adapters.weights
-        capture = decoder.kernels.capture
+        model, weights = self._model, self._adapters.weights
+        capture = model.kernels.capture
         # A rank whose GPU fell back to the reference must still join the others' rehearsal.
-        if capture is None and decoder.kernels.device.type == "cpu":
+        if capture is None and model.kernels.device.type == "cpu":
             return None
-        rehearsal = Rehearsal(decoder, weights)
+        rehearsal = Rehearsal(model, weights)
         rehearsal.compile()
-        if capture is None or settings.enforce_eager or decoder.shard:
+        if capture is None or settings.enforce_eager or not model.capturable:
             return None
         rows = min(settings.max_num_seqs, budget.kv_blocks)
         try:
-            replays = Replays(decoder, weights, self._caches, capture, rows, budget.max_model_len)
+            replays = Replays(model, weights, self._caches, capture, rows, budget.max_model_len)
             rehearsal.check(replays, self._caches)
         except Exception as error:  # drivers raise anything
             log.warning(
@@ -103,24 +121,18 @@ class Runner:
     def _forward(self, work: Work) -> Tensor:
         if self.replays and self.replays.covers(work):
             return self.replays.run(work)
-        step = eager_step(work, self._decoder, self._adapters.weights)
-        return self._decoder.forward(step, self._caches)
+        step = eager_step(work, self._model, self._adapters.weights)
+        return self._model.head(self._model.forward(step, self._caches), step)
 
     def _group(self, batch: Batch) -> Grouping:
-        runs: list[tuple[int, int | None]] = []
-        own, entries, max_rank, end = [], {}, 0, 0
+        runs = []
         for digest, sequences in itertools.groupby(batch, key=lambda s: s.request.adapter):
-            start, end = end, end + sum(batch[sequence] for sequence in sequences)
-            slot = None
+            run = AdapterRun(sum(batch[sequence] for sequence in sequences))
             if digest:
                 resident = self._adapters.residents[digest]
-                slot, bound = resident.slot, resident.bound.result()
-                max_rank = max(max_rank, bound.max_rank)
-                entries[slot] = bound.places, bound.scales
-                if bound.own:
-                    own.append((slice(start, end), bound.own))
-            runs.append((end - start, slot))
-        return Grouping(runs, max_rank, entries, own)
+                run = AdapterRun(run.tokens, resident.slot, resident.bound.result())
+            runs.append(run)
+        return runs
 
 
 def _score(sequence: Sequence, logits: Tensor) -> bool:

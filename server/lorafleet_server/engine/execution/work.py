@@ -4,21 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from lorafleet_kernels.tables import Entries, LoraWeights, Runs, Spans
+from lorafleet_kernels.tables import LoraWeights, Spans
 from lorafleet_kernels.transfer import upload
-from lorafleet_server.models.decoder import Decoder
-from lorafleet_server.models.step import Adapters, OwnWeights, Step
+from lorafleet_server.lora.batch import AdapterBatch, AdapterRun
+from lorafleet_server.models.batch import ForwardBatch, Span
+from lorafleet_server.models.interface import Model
 
-
-class Grouping(NamedTuple):
-    """Which adapter each of some tokens has."""
-
-    runs: Runs
-    max_rank: int
-    entries: Entries
-    own: Sequence[tuple[slice, OwnWeights]] = ()
+Grouping = Sequence[AdapterRun]
 
 
 class Work(NamedTuple):
@@ -27,25 +20,18 @@ class Work(NamedTuple):
     grouping: Grouping
     kept: Sequence[int]  # the rows whose logits are wanted
     kept_grouping: Grouping
+    sequences: Sequence[Span] = ()
 
 
-def angles(rows: Tensor, decoder: Decoder) -> dict[str, Tensor]:
-    kinds = decoder.config.attention
-    return {name: kind.rotary.angles(rows[:, 1:]) for name, kind in kinds.items()}
-
-
-def eager_step(work: Work, decoder: Decoder, weights: LoraWeights) -> Step:
-    kernels = decoder.kernels
+def eager_step(work: Work, model: Model, weights: LoraWeights) -> ForwardBatch:
+    kernels = model.kernels
     rows = upload(work.rows, kernels.device)
-    adapters, kept_adapters = (
-        Adapters(kernels.group(weights, some.runs, some.max_rank, some.entries), some.own)
-        for some in (work.grouping, work.kept_grouping)
-    )
-    return Step(
+    return ForwardBatch(
+        spans=work.sequences,
         token_ids=rows[:, 0].contiguous(),
-        angles=angles(rows, decoder),
-        attention=kernels.plan(work.spans),
-        adapters=adapters,
-        sampled_rows=upload(work.kept, kernels.device, torch.int64),
-        sampled_adapters=kept_adapters,
+        positions=rows[:, 1:],
+        attention=[kernels.plan(work.spans)] * len(model.cache_specs()),
+        adapters=AdapterBatch.of(work.grouping, weights, kernels),
+        output_rows=upload(work.kept, kernels.device, torch.int64),
+        output_adapters=AdapterBatch.of(work.kept_grouping, weights, kernels),
     )

@@ -24,7 +24,7 @@ from lorafleet_server.engine.request import (
     Sampling,
     Stats,
 )
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 
 _STOPPED = "the engine's process has stopped"
 

@@ -4,19 +4,17 @@ import pickle
 import struct
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from lorafleet_server.engine.request import Failure, Limits, Output, Processors, Request, Stats
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.families.config import ModelConfig
+from lorafleet_server.models.spec import BaseFiles
 
 LENGTH = struct.Struct("!I")
 
 
 @dataclass(frozen=True)
 class Start:
-    config: ModelConfig
-    folder: Path
+    base: BaseFiles
     settings: EngineSettings
 
 

@@ -19,10 +19,10 @@ from typing import Any
 from lorafleet_adapters.workers.process import end_with_parent
 from lorafleet_fleet import logs
 from lorafleet_kernels.choose import UnusableDevice
-from lorafleet_server.engine.core import Engine, load_decoder
+from lorafleet_server.engine.core import Engine, load
 from lorafleet_server.engine.ipc import messages as wire
 from lorafleet_server.engine.parallel.launch import launch
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 
 log = logging.getLogger("lorafleet_server.engine")
 
@@ -51,8 +51,8 @@ def main(link: socket.socket) -> None:
         return
     log.info(
         "Running in %s on %s, with a context of %d tokens and %d MiB for adapters.",
-        str(engine.decoder.kernels.dtype).removeprefix("torch."),
-        engine.decoder.kernels.device,
+        str(engine.model.kernels.dtype).removeprefix("torch."),
+        engine.model.kernels.device,
         engine.budget.max_model_len,
         engine.budget.adapter_bytes >> 20,
     )
@@ -73,10 +73,10 @@ def main(link: socket.socket) -> None:
 
 
 def _load(start: wire.Start, on_loaded: Callable[[], None]) -> Engine:
-    config, folder, settings = start.config, start.folder, start.settings
+    base, settings = start.base, start.settings
     if settings.tensor_parallel_size > 1:
-        return launch(config, folder, settings, on_loaded)
-    return Engine(load_decoder(config, folder, settings), settings, on_loaded)
+        return launch(base, settings, on_loaded)
+    return Engine(load(base, settings), settings, on_loaded)
 
 
 def _receive(link: socket.socket, deliver: Callable[[Any], None]) -> None:

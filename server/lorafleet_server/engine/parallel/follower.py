@@ -37,20 +37,21 @@ class Follower:
         self._batches = BatchReader()
 
     def load(self) -> None:
-        self._decoder = self._member.load()
+        self._model = self._member.load()
 
     def join(self) -> None:
         with self._awaited():
             self._member.join()
 
     def plan(self) -> budget.Budget:
-        return budget.plan(self._decoder, self._member.settings)
+        return budget.plan(self._model, self._member.settings)
 
     def build(self, sizes: budget.Budget) -> None:
         settings = self._member.settings
-        engine = Engine(self._decoder, settings, sizes=sizes, residency=FollowerResidency)
+        engine = Engine(self._model, settings, sizes=sizes, residency=FollowerResidency)
         assert isinstance(engine.adapters, FollowerResidency)
-        self._decoder.connect(self._member.all_reduce)
+        engine.adapters.rank = self._member.rank
+        self._model.connect(self._member.all_reduce)
         self._runner, self._adapters = engine.runner, engine.adapters
         for link in (self._links.measures, self._links.fills):
             threading.Thread(target=serve, args=(link, self._adapters), daemon=True).start()
@@ -85,7 +86,7 @@ def main(pulse: socket.socket, links: Lanes[Connection]) -> None:
         leave()
 
     def fail(error: Exception) -> None:
-        log.error("Rank %d has failed.", member.shard.rank, exc_info=error)
+        log.error("Rank %d has failed.", member.rank, exc_info=error)
         leave()
 
     Watch({0: pulse}, member.settings.distributed_timeout_seconds).start(lost)

@@ -1,6 +1,5 @@
 """What every rank does to start: it loads its shard, and joins the others for all-reduces."""
 
-import functools
 import os
 import sys
 from dataclasses import dataclass
@@ -10,26 +9,24 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
-from lorafleet_server.engine.core import load_decoder
+from lorafleet_server.engine.core import load
 from lorafleet_server.engine.parallel.watch import STARTING_SECONDS
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.families.config import ModelError
-from lorafleet_server.models.shard import Shard
-from lorafleet_server.models.sharded import ShardedDecoder
+from lorafleet_server.models.interface import ShardedModel
+from lorafleet_server.models.spec import BaseFiles, ModelError
 
 
 @dataclass(frozen=True)
 class Member:
-    shard: Shard
-    folder: Path
+    rank: int
+    base: BaseFiles
     settings: EngineSettings  # with the device and the dtype that the leader chose
     meeting: Path  # a folder that only this user can open
 
-    def load(self) -> ShardedDecoder:
-        build = functools.partial(ShardedDecoder, shard=self.shard)
-        decoder = load_decoder(self.shard.config, self.folder, self.settings, build)
-        assert isinstance(decoder, ShardedDecoder)
-        return decoder
+    def load(self) -> ShardedModel:
+        model = load(self.base, self.settings, self.rank)
+        assert isinstance(model, ShardedModel)
+        return model
 
     def all_reduce(self, tensor: Tensor) -> None:
         distributed.all_reduce(tensor)
@@ -46,12 +43,12 @@ class Member:
             NCCL_NET="Socket",  # GPUs of one machine still talk directly, or in shared memory
             NCCL_RAS_ENABLE="0",  # its port is fixed, and nothing here reads it
         )
-        on_gpus, size = self.settings.device == "cuda", self.shard.size
+        on_gpus, size = self.settings.device == "cuda", self.settings.tensor_parallel_size
         store = distributed.FileStore(str(self.meeting / "store"), size)  # type: ignore[attr-defined]
         distributed.init_process_group(
             "nccl" if on_gpus else "gloo",
             store=store,
-            rank=self.shard.rank,
+            rank=self.rank,
             world_size=size,
             # For the start. After that the watch comes first, and says what happened.
             timeout=timedelta(seconds=self.settings.distributed_timeout_seconds + STARTING_SECONDS),

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 
 T = TypeVar("T")
 End = TypeVar("End")

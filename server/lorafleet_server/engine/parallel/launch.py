@@ -24,21 +24,19 @@ from lorafleet_server.engine.parallel.lanes import Lane, Lanes
 from lorafleet_server.engine.parallel.leader import Leader
 from lorafleet_server.engine.parallel.watch import Task, Watch
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
-from lorafleet_server.models.families.config import ModelConfig, ModelError
-from lorafleet_server.models.shard import Shard
+from lorafleet_server.models.load import check_ranks
+from lorafleet_server.models.spec import BaseFiles, ModelError
 
 log = logging.getLogger(__name__)
 
 
-def launch(
-    config: ModelConfig, folder: Path, settings: EngineSettings, on_loaded: Callable[[], None]
-) -> Leader:
+def launch(base: BaseFiles, settings: EngineSettings, on_loaded: Callable[[], None]) -> Leader:
     """For the engine's own process, which this makes rank 0 and may end at any time."""
     size = settings.tensor_parallel_size
-    shards = [Shard(config, rank, size) for rank in range(size)]
-    settings = _for_each_rank(settings, config)
+    check_ranks(base, size)
+    settings = _for_each_rank(settings, base)
     meeting = Path(tempfile.mkdtemp(prefix="lorafleet-ranks-"))
-    own, *others = (Member(shard, folder, settings, meeting) for shard in shards)
+    own, *others = (Member(rank, base, settings, meeting) for rank in range(size))
     followers = _Followers(others)
     try:
         return Leader(own, followers.lanes, followers.guard, on_loaded)
@@ -46,11 +44,11 @@ def launch(
         raise ModelError("a rank has stopped while loading. It may be short of memory.") from error
 
 
-def _for_each_rank(settings: EngineSettings, config: ModelConfig) -> EngineSettings:
+def _for_each_rank(settings: EngineSettings, base: BaseFiles) -> EngineSettings:
     size, device = settings.tensor_parallel_size, choose_device(settings.device)
     if device.type == "cuda" and (count := torch.cuda.device_count()) < size:
         raise UnusableDevice(f"--tensor-parallel-size is {size}, and torch sees {count} GPU(s).")
-    dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
+    dtype = choose_dtype(settings.dtype, base.spec.checkpoint_dtype, device)
     return dataclasses.replace(
         settings,
         device=device.type,
@@ -67,7 +65,7 @@ class _Followers:
         self._ending = threading.Lock()
         pulses, links = {}, []
         for member in members:
-            pulses[member.shard.rank], *ends = self._start(member)
+            pulses[member.rank], *ends = self._start(member)
             links.append([Connection(end.detach()) for end in ends])
             links[-1][0].send_bytes(pickle.dumps(member))
         self.lanes = Lanes(*map(Lane, zip(*links, strict=True)))
@@ -86,7 +84,7 @@ class _Followers:
         """Returns our end of its pulse, and then of each lane."""
         env, name = dict(os.environ), "CUDA_VISIBLE_DEVICES"
         if member.settings.device == "cuda":
-            env[name] = visible_devices(env.get(name), torch.cuda.device_count(), member.shard.rank)
+            env[name] = visible_devices(env.get(name), torch.cuda.device_count(), member.rank)
         pairs = [socket.socketpair() for _ in range(1 + len(dataclasses.fields(Lanes)))]
         numbers = [theirs.fileno() for _, theirs in pairs]
         command = [sys.executable, "-P", "-m", "lorafleet_server.engine.parallel.follower"]

@@ -31,17 +31,17 @@ class Leader(Engine):
         self._guard = guard
         self._batches = BatchWriter()
         # All load before any joins, so that one rank's refusal leaves no other waiting for it.
-        decoder = lane.together(member.load, "load")[0]
+        model = lane.together(member.load, "load")[0]
         with guard(JOINING):  # NCCL's start has no time limit of its own
             lane.call("join")
             member.join()
             lane.results()
-        sizes = _least(lane.together(lambda: budget.plan(decoder, member.settings), "plan"))
+        sizes = _least(lane.together(lambda: budget.plan(model, member.settings), "plan"))
         lane.call("build", sizes)
         residency = functools.partial(LeaderResidency, lanes=lanes)
-        super().__init__(decoder, member.settings, on_loaded, sizes=sizes, residency=residency)
+        super().__init__(model, member.settings, on_loaded, sizes=sizes, residency=residency)
         lane.results()
-        decoder.connect(member.all_reduce)
+        model.connect(member.all_reduce)
 
     def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
         digests = filter(None, (sequence.request.adapter for sequence in batch))

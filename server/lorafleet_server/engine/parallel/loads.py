@@ -4,7 +4,6 @@ A load is done, or has failed, only once every rank has said so. The leader's sc
 sees it as it would on one device.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,9 +13,10 @@ import torch
 
 from lorafleet_server.engine.parallel.lanes import Lane, Lanes
 from lorafleet_server.lora import binding as bind
-from lorafleet_server.lora.layout import Layout, read_layout
+from lorafleet_server.lora.batch import Binding
+from lorafleet_server.lora.binding import Layout
 from lorafleet_server.lora.residency import Residency, Resident
-from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.interface import Model
 
 
 @dataclass
@@ -27,41 +27,42 @@ class _Joint(Layout):
 
 
 def _join(layouts: list[Layout]) -> _Joint:
-    squares = {
-        module: torch.stack([layout.squares[module] for layout in layouts]).sum(0)
-        for module in layouts[0].squares
-    }
-    joint = _Joint(layouts[0].header)
+    for name, first in layouts[0].modules.items():
+        if first.squares is not None:
+            modules = [layout.modules[name] for layout in layouts]
+            total = torch.stack([m.squares for m in modules if m.squares is not None]).sum(0)
+            for module in modules:
+                module.squares = total
+    joint = _Joint(layouts[0].header, {}, {}, layouts)
     for layout in layouts:
-        joint.by_rank.append(dataclasses.replace(layout, squares=squares))
         for piece, size in layout.sizes.items():
             joint.sizes[piece] = max(size, joint.sizes.get(piece, 0))
     return joint
 
 
 class _RankResidency(Residency):
-    def _fill_own(self, digest: str, offsets: bind.Offsets, path: Path, own: Layout) -> bind.Bound:
+    def _fill_own(self, digest: str, offsets: bind.Offsets, path: Path, own: Layout) -> Binding:
         return super()._fill(digest, {piece: offsets[piece] for piece in own.sizes}, path, own)
 
 
 class LeaderResidency(_RankResidency):
     def __init__(
         self,
-        decoder: Decoder,
+        model: Model,
         budget_bytes: int,
         slots: int,
         on_progress: Callable[[], None],
         lanes: Lanes[Lane],
     ) -> None:
-        super().__init__(decoder, budget_bytes, slots, on_progress)
+        super().__init__(model, budget_bytes, slots, on_progress)
         self._lanes = lanes
 
     def _measure(self, digest: str, path: Path) -> Layout:
         self._verify(digest, path)
         lane = self._lanes.measures
-        return _join(lane.together(lambda: read_layout(path, self._decoder), "measure", path))
+        return _join(lane.together(lambda: bind.measure(path, self._model), "measure", path))
 
-    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> bind.Bound:
+    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> Binding:
         assert isinstance(layout, _Joint)
         return self._lanes.fills.together(
             lambda: self._fill_own(digest, offsets, path, layout.by_rank[0]),
@@ -77,19 +78,20 @@ class LeaderResidency(_RankResidency):
 class FollowerResidency(_RankResidency):
     """It holds what it is told to, where it is told to."""
 
+    rank: int
+
     def __init__(
-        self, decoder: Decoder, budget_bytes: int, slots: int, on_progress: Callable[[], None]
+        self, model: Model, budget_bytes: int, slots: int, on_progress: Callable[[], None]
     ) -> None:
-        super().__init__(decoder, budget_bytes, slots, on_progress)
+        super().__init__(model, budget_bytes, slots, on_progress)
         self._seated: dict[int, Resident] = {}  # whose rows each slot of the tables has
 
     def measure(self, path: Path) -> Layout:
-        return read_layout(path, self._decoder)
+        return bind.measure(path, self._model)
 
     def fill(self, digest: str, offsets: bind.Offsets, path: Path, by_rank: list[Layout]) -> None:
-        assert self._decoder.shard
-        bound: Future[bind.Bound] = Future()
-        bound.set_result(self._fill_own(digest, offsets, path, by_rank[self._decoder.shard.rank]))
+        bound: Future[Binding] = Future()
+        bound.set_result(self._fill_own(digest, offsets, path, by_rank[self.rank]))
         self.residents[digest] = Resident([], [], bound)
 
     def forget(self, digest: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 
 # Its code has switches for other models too: (the value that `glm` stands for, its default).
 _SWITCHES = {

@@ -7,6 +7,7 @@ from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_kernels.tables import Scoring
 from lorafleet_server.models.families.table import Family
 from lorafleet_server.models.layers.rotary import Rotary
+from lorafleet_server.models.spec import ModelSpec
 
 # A layer's linears, in groups that share an input and run as one product.
 PRODUCTS = {
@@ -19,18 +20,18 @@ ATTENTION_NORM, FINAL_NORM = "input_layernorm", "norm"
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 
-class ModelError(Exception):
-    """The base model cannot be served. The message is for the person who started the pod."""
-
-
 @dataclass(frozen=True)
-class Attention:
+class AttentionKind:
+    """How the layers of one type attend."""
+
     scoring: Scoring
     rotary: Rotary
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class DecoderConfig:
+    """A model of a native family, in numbers."""
+
     family: Family
     vocab_size: int
     hidden_size: int
@@ -39,7 +40,7 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     layer_types: tuple[str, ...]
-    attention: Mapping[str, Attention]  # by the layer's type
+    attention: Mapping[str, AttentionKind]  # by the layer's type
     default_context: int
     longest_context: int  # more than the default where rotary scaling stretches it
     norm_eps: float
@@ -55,7 +56,7 @@ class ModelConfig:
         return len(self.layer_types)
 
     def linears(self) -> dict[str, list[int]]:
-        """[outputs, inputs] by canonical name. The order numbers the modules for the kernels."""
+        """[outputs, inputs] by canonical name."""
         hidden, inner = self.hidden_size, self.intermediate_size
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes = {
@@ -92,6 +93,15 @@ class ModelConfig:
         """Of every module's weight."""
         return self.linears() | self.other_weights()
 
-    def rotary_regime(self, prompt_tokens: int, tokens: int) -> str:
-        """Cached keys are good only for a sequence in the regime that they were rotated in."""
-        return str([kind.rotary.regime(prompt_tokens, tokens) for kind in self.attention.values()])
+    def spec(self) -> ModelSpec:
+        """What the engine and validation know of this model."""
+        return ModelSpec(
+            vocab_size=self.vocab_size,
+            default_context=self.default_context,
+            longest_context=self.longest_context,
+            checkpoint_dtype=self.checkpoint_dtype,
+            linears=self.linears(),
+            other_weights=self.other_weights(),
+            biases=self.biases(),
+            tied_head=self.tied_head,
+        )

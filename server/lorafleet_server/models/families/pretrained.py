@@ -1,4 +1,4 @@
-"""From config.json to a `ModelConfig`, with transformers' own defaults and rotary scalings."""
+"""From config.json to a `DecoderConfig`, with transformers' own defaults and rotary scalings."""
 
 import copy
 from collections.abc import Mapping
@@ -10,9 +10,10 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lorafleet_kernels.tables import NO_WINDOW, Scoring
 from lorafleet_server.models.families import chatglm
-from lorafleet_server.models.families.config import Attention, ModelConfig, ModelError
+from lorafleet_server.models.families.config import AttentionKind, DecoderConfig
 from lorafleet_server.models.families.table import FAMILIES, MULTIMODAL, SAME_ON_TEXT, Family
 from lorafleet_server.models.layers.rotary import Rotary
+from lorafleet_server.models.spec import ModelError
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -48,7 +49,7 @@ def _build(kind: str, saved: Mapping[str, Any]) -> Any:
     return CONFIG_MAPPING[kind].from_dict(copy.deepcopy({**saved, "model_type": kind}))
 
 
-def model_config(config: Any, quantisation: str | None) -> ModelConfig:
+def model_config(config: Any, quantisation: str | None) -> DecoderConfig:
     family = FAMILIES[config.model_type]
     heads, activation = config.num_attention_heads, getattr(config, family.activation_field)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -67,8 +68,8 @@ def model_config(config: Any, quantisation: str | None) -> ModelConfig:
         own = kind if kind in config.rope_parameters else None  # Gemma 3 has one for each
         rotary, reach = _rotary(config, own, head_dim, "partial_rotary_factor" in read)
         scoring = Scoring(scale, read.get("attn_logit_softcapping") or 0.0, window)
-        attention[kind], longest = Attention(scoring, rotary), max(longest, reach)
-    return ModelConfig(
+        attention[kind], longest = AttentionKind(scoring, rotary), max(longest, reach)
+    return DecoderConfig(
         family=family,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

@@ -11,11 +11,10 @@ from torch import Tensor
 from lorafleet_adapters import modules
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.text import read_object
-from lorafleet_kernels.weights import FourBit
-from lorafleet_server.models.families.config import ModelConfig, ModelError
+from lorafleet_server.models.families.config import DecoderConfig
 from lorafleet_server.models.loading.quantised import READERS
-
-Weights = tuple[Tensor | FourBit, Tensor | None]  # and the bias
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights, Weight
+from lorafleet_server.models.spec import ModelError
 
 _BLOCK_ROWS = 4096
 _PACKED = ("qweight", "qzeros", "weight_packed", "weight_zero_point")
@@ -73,12 +72,14 @@ class _Module:
 class Checkpoint:
     """Each module can be read once."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    def __init__(self, folder: Path, config: DecoderConfig) -> None:
         self._config = config
         self._shapes = config.shapes()
         self._biases = set(config.biases())
         self._modules: dict[str, _Module] = {}
-        self._split: dict[str, Weights] = {}  # the parts of a fused layer that are yet to be read
+        self._split: dict[
+            str, LinearWeights
+        ] = {}  # the parts of a fused layer that are yet to be read
         for file in (safe_open(path, "pt") for path in weight_files(folder)):
             for key in file.keys():  # noqa: SIM118
                 if not modules.is_other_modality(key) and not modules.is_rotary_constant(key):
@@ -92,15 +93,16 @@ class Checkpoint:
         """The weight of a norm or of the embedding."""
         return self._module(module).take("weight", *self._shapes[module])
 
-    def linear(self, module: str) -> Weights:
+    def linear(self, module: str) -> LinearWeights:
         if module not in self._split:
             holder = self._holders.get(module, module)
             members, start = modules.unfused(holder), 0
             weight, bias = self._read_linear(self._module(holder), members)
             for member in members:
                 rows = slice(start, start := start + self._shapes[member][0])
-                part = weight.outputs(rows) if isinstance(weight, FourBit) else weight[rows]
-                self._split[member] = part, None if bias is None else bias[rows]
+                self._split[member] = LinearWeights(
+                    weight.outputs(rows), None if bias is None else bias[rows]
+                )
         return self._split.pop(module)
 
     def finish(self) -> None:
@@ -112,17 +114,17 @@ class Checkpoint:
     def _module(self, name: str) -> _Module:
         return self._modules.get(name) or _Module(name, {})
 
-    def _read_linear(self, tensors: _Module, members: list[str]) -> Weights:
+    def _read_linear(self, tensors: _Module, members: list[str]) -> LinearWeights:
         outputs = sum(self._shapes[member][0] for member in members)
         inputs, kind = self._shapes[members[0]][1], self._config.quantisation
-        weight: Tensor | FourBit
+        weight: Weight
         if kind and not tensors.has("weight"):
             weight = READERS[kind](tensors, outputs, inputs)
         else:
-            weight = tensors.take("weight", outputs, inputs)
+            weight = DenseWeight(tensors.take("weight", outputs, inputs))
         if members[0] in self._biases:
-            return weight, tensors.take("bias", outputs)
+            return LinearWeights(weight, tensors.take("bias", outputs))
         # AutoGPTQ writes a bias of zeros for a layer that has none.
         if kind and tensors.has("bias") and tensors.take("bias", outputs).any():
             raise ModelError(f"{tensors.module} has a bias, and its config gives it none.")
-        return weight, None
+        return LinearWeights(weight)

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from huggingface_hub import cached_assets_path
 
-from lorafleet_server.models.families.config import ModelError
 from lorafleet_server.models.loading.checkpoint import weight_files
+from lorafleet_server.models.spec import ModelError
 
 _THREADS = 8
 _CHUNK_BYTES = 1 << 20

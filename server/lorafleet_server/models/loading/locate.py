@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,15 @@ from lorafleet_adapters.modules import HEAD, canonical
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.models.families import pretrained
-from lorafleet_server.models.families.config import ModelConfig, ModelError
 from lorafleet_server.models.loading import hub, quantised
 from lorafleet_server.models.loading.checkpoint import has_own_head, weight_files
+from lorafleet_server.models.spec import BaseFiles, ModelError
 
 _COSMETIC = ("transformers_version", "_name_or_path", "use_cache")
 _DAMAGE = (SafetensorError, StrictDataclassError, OSError, LookupError, ValueError, TypeError)
 
 
-@dataclass(frozen=True)
-class Model:
-    folder: Path
-    config: ModelConfig
-    fingerprint: str
-    commit: str = ""  # on the Hub; a folder has none
-
-
-def locate(name: str, revision: str | None = None) -> Model:
+def locate(name: str, revision: str | None = None) -> BaseFiles:
     folder = small_files(name, revision)
     with _explained(name, folder):
         saved = read_object(folder / "config.json")
@@ -41,17 +33,18 @@ def locate(name: str, revision: str | None = None) -> Model:
         if commit := commit_of(name, folder):  # only now, so that a refusal costs no download
             hub.weights(name, commit, set(_weight_map(folder).values()))
         config = replace(config, tied_head=config.tied_head and not has_own_head(folder))
-        return Model(folder, config, fingerprint_of(folder, saved), commit)
+        return BaseFiles(folder, config.spec(), config, fingerprint_of(folder, saved), commit)
 
 
-def locate_shapes(name: str, revision: str | None = None) -> Model:
+def locate_shapes(name: str, revision: str | None = None) -> BaseFiles:
     """Without the weights, so with no fingerprint, and however they are quantised."""
     folder = small_files(name, revision)
     with _explained(name, folder):
         text = pretrained.text_config(read_object(folder / "config.json"))
         config = pretrained.model_config(text, None)
         tied = config.tied_head and not _may_have_own_head(folder)
-        return Model(folder, replace(config, tied_head=tied), "", commit_of(name, folder))
+        config = replace(config, tied_head=tied)
+        return BaseFiles(folder, config.spec(), config, "", commit_of(name, folder))
 
 
 def with_tokenizer(model: Path, tokenizer: Path, scratch: Path) -> Path:

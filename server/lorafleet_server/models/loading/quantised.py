@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_kernels.weights import GROUP_STEP, FourBit, pack_nibbles, unpack_nibbles
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.loading.weights import FourBitWeight, Weight
+from lorafleet_server.models.spec import ModelError
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -68,7 +69,7 @@ def _compressed_settings(settings: Mapping[str, Any]) -> dict[str, tuple[Any, An
     return found
 
 
-def _awq(tensors: Tensors, outputs: int, inputs: int) -> FourBit:
+def _awq(tensors: Tensors, outputs: int, inputs: int) -> Weight:
     def by_output(words: Tensor) -> Tensor:
         nibbles: Tensor = unpack_nibbles(words.T).unflatten(0, (-1, 8))
         return nibbles[:, _AWQ_PLACES].flatten(0, 1).T
@@ -79,14 +80,14 @@ def _awq(tensors: Tensors, outputs: int, inputs: int) -> FourBit:
     return _grouped(tensors, pack_nibbles(nibbles), scales, zeros, inputs, "g_idx")
 
 
-def _gptq(tensors: Tensors, outputs: int, inputs: int, zero_offset: int) -> FourBit:
+def _gptq(tensors: Tensors, outputs: int, inputs: int, zero_offset: int) -> Weight:
     words = tensors.take("qweight", -(-inputs // 8), outputs)
     scales = tensors.take("scales", -1, outputs)
     packed = tensors.take("qzeros", len(scales), -(-outputs // 8)) + zero_offset
     return _grouped(tensors, words, scales, unpack_nibbles(packed.T)[:outputs].T, inputs, "g_idx")
 
 
-def _compressed(tensors: Tensors, outputs: int, inputs: int) -> FourBit:
+def _compressed(tensors: Tensors, outputs: int, inputs: int) -> Weight:
     words = tensors.take("weight_packed", outputs, -(-inputs // 8)).T
     scales = tensors.take("weight_scale", outputs, -1).T
     if tensors.has("weight_shape"):
@@ -100,7 +101,7 @@ def _compressed(tensors: Tensors, outputs: int, inputs: int) -> FourBit:
 
 def _grouped(
     tensors: Tensors, words: Tensor, scales: Tensor, zeros: Tensor, inputs: int, index: str
-) -> FourBit:
+) -> Weight:
     """Sorts the inputs by group, if the quantiser took them in another order."""
     in_turn = torch.arange(inputs)
     groups = in_turn // -(-inputs // len(scales))
@@ -115,12 +116,12 @@ def _grouped(
             f"size, which is a multiple of {GROUP_STEP}."
         )
     if torch.equal(order, in_turn):
-        return FourBit(words, scales.float(), zeros, size, inputs)
+        return FourBitWeight(FourBit(words, scales.float(), zeros, size, inputs))
     words = pack_nibbles(unpack_nibbles(words)[order])
-    return FourBit(words, scales.float(), zeros, size, inputs, order)
+    return FourBitWeight(FourBit(words, scales.float(), zeros, size, inputs, order))
 
 
-READERS: dict[str, Callable[[Tensors, int, int], FourBit]] = {
+READERS: dict[str, Callable[[Tensors, int, int], Weight]] = {
     "awq": _awq,
     # Its first format stores zero - 1, by a subtraction from the word that borrows across nibbles.
     "gptq": functools.partial(_gptq, zero_offset=0x11111111),

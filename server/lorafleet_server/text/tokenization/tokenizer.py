@@ -17,7 +17,7 @@ from lorafleet_adapters.text.chat import RESERVED, ChatTemplate, Messages, Templ
 from lorafleet_adapters.text.files import DEFAULT, FAST, PIECES, TOOL_USE, TokenizerFiles
 from lorafleet_adapters.text.templates import digest_of_templates, tokens_read_by
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.parsing.settings import Parsers
 from lorafleet_server.text.request import Chat, Prompt
 from lorafleet_server.text.size_limits import check_prompt

@@ -1,0 +1,38 @@
+"""A step as a model is given it: the scheduler's spans, and the same tokens on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lorafleet_kernels.tables import AttentionBatch
+from lorafleet_server.lora.batch import AdapterBatch
+
+
+class Span(NamedTuple):
+    """One sequence's part of a step."""
+
+    sequence: int
+    start: int  # the position of its first token here
+    tokens: Sequence[int]
+    prompt_length: int
+    length: int  # of the whole sequence so far
+    blocks: Sequence[Sequence[int]]  # by cache group; a model reads `ForwardBatch.attention`
+    adapter: str | None
+    outputs: int  # how many of its last rows need hidden states
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """A step's tokens end to end, in the order of its spans."""
+
+    spans: Sequence[Span]
+    token_ids: Tensor
+    positions: Tensor  # [tokens, 3]: each token's position, its prompt's length and its sequence's
+    attention: Sequence[AttentionBatch | None]  # for each layer whose cache is paged
+    adapters: AdapterBatch
+    output_rows: Tensor  # the tokens whose hidden states are wanted
+    output_adapters: AdapterBatch  # of those alone
+    # What one layer works out from the step for others to use, such as rotary angles.
+    memo: dict[object, Any] = field(default_factory=dict)

@@ -1,0 +1,89 @@
+"""The embedding layer, with adapters' new tokens, saved rows, LoRA and DoRA."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, MAGNITUDE, REPLACE, ROWS
+from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.weights import PackedWeight
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.lora.change import BaseWeight, Change
+from lorafleet_server.lora.modules import A, B, ModuleLayout, Modules, Room, SavedModule
+from lorafleet_server.models.layers.linear import measure_rows, pack, put_rows
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
+
+
+@dataclass
+class EmbeddingOverride:
+    """All that an adapter changes in an embedding."""
+
+    rows: tuple[Tensor, PackedWeight] | None = None  # ascending token ids, and their rows
+    low_rank: tuple[Tensor, Tensor, float] | None = None  # [tokens, rank], [rank, hidden], scale
+    gain: Tensor | None = None
+
+    def apply(self, x: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+        """The adapter's rows for `ids`, given the base's in `x`."""
+        if self.rows:
+            replaced, weight = self.rows
+            places = torch.searchsorted(replaced, ids).clamp(max=len(replaced) - 1)
+            x = torch.where((replaced[places] == ids)[:, None], kernels.rows(weight, places), x)
+        if self.low_rank:
+            a, b, scale = self.low_rank
+            x = x.addmm(a[ids].float(), b.float(), alpha=scale)
+        return x if self.gain is None else x * self.gain
+
+
+class Embedding:
+    """Looks up a row for each id. It is packed as a linear's weight, so a tied head shares it."""
+
+    def __init__(self, modules: Modules, name: str, weight: Tensor) -> None:
+        self.name = name
+        self.weight = packed = pack(modules, LinearWeights(DenseWeight(weight)))
+        self._kernels = kernels = modules.kernels
+        self.base = BaseWeight(
+            lambda rows: kernels.unpack(packed, rows),
+            None,
+            list(weight.shape),
+            kernels.device,
+            is_embedding=True,
+        )
+        modules.by_name[name] = self
+
+    def __call__(self, ids: Tensor, adapters: AdapterBatch) -> Tensor:
+        """[tokens] to [tokens, hidden], in fp32."""
+        x = self._kernels.rows(self.weight, ids.clamp(max=self.weight.out_features - 1))
+        for tokens, override in adapters.overrides(self.name):
+            x[tokens] = override.apply(x[tokens], ids[tokens], self._kernels)
+        return x
+
+    def measure(self, saved: SavedModule) -> ModuleLayout:
+        shapes, layout = saved.header.shapes[self.name], ModuleLayout()
+        tokens, hidden = saved.header.adapted_shape(self.name, self.base.shape)
+        if REPLACE in shapes or ROWS in shapes:
+            measure_rows(layout, self._change(saved), self._kernels)
+        if LOW_RANK_A in shapes:
+            row = shapes[LOW_RANK_A][0] * self._kernels.dtype.itemsize
+            layout.sizes |= {A: row * tokens, B: row * hidden}
+        if MAGNITUDE in shapes:
+            layout.sizes["gain"] = 4 * hidden
+        return layout
+
+    def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> EmbeddingOverride:
+        override, change, kernels = EmbeddingOverride(), self._change(saved), self._kernels
+        if (ids := layout.replaced_rows) is not None:
+            rows = put_rows(room, change.weight, change, ids, kernels)
+            override.rows = room.put("ids", ids), rows
+        if LOW_RANK_A in saved.parts:
+            override.low_rank = (
+                room.put(A, saved.parts[LOW_RANK_A].T, kernels.dtype),
+                room.put(B, saved.parts[LOW_RANK_B].T, kernels.dtype),
+                saved.header.scales[self.name],
+            )
+        if change.gain is not None:
+            override.gain = room.put("gain", change.gain)
+        return override
+
+    def _change(self, saved: SavedModule) -> Change:
+        return Change(self.name, saved.parts, saved.header, self.base)

@@ -1,0 +1,53 @@
+"""The RMS norm, whose gain an adapter may replace."""
+
+from torch import Tensor
+
+from lorafleet_adapters.artifact import REPLACE
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule
+
+
+class Norm:
+    """An RMS norm. Its gain is its weight plus `offset`, which is 1 in Gemma."""
+
+    def __init__(
+        self, modules: Modules, name: str, weight: Tensor, eps: float, offset: float = 0.0
+    ) -> None:
+        self.name = name
+        self.eps = eps
+        self._kernels = modules.kernels
+        self._offset = offset
+        self.gain = self._as_gain(weight)
+        modules.by_name[name] = self
+
+    def __call__(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+        """The norm of `x`, in fp32."""
+        return self._kernels.norm(x, self._gains(x, adapters), self.eps)
+
+    def after_adding(
+        self, residual: Tensor, delta: Tensor | None, adapters: AdapterBatch
+    ) -> Tensor:
+        """Adds `delta` to `residual` in place, and returns the norm of the sum."""
+        return self._kernels.add_norm(residual, delta, self._gains(residual, adapters), self.eps)
+
+    def on_heads(self, qkv: Tensor, first: int, heads: int, adapters: AdapterBatch) -> None:
+        """Norms some of the heads in place, each on its own."""
+        self._kernels.norm_heads(qkv, first, heads, self._gains(qkv, adapters), self.eps)
+
+    def measure(self, saved: SavedModule) -> ModuleLayout:
+        gain = self._as_gain(saved.parts[REPLACE])
+        return ModuleLayout({} if gain.equal(self.gain) else {"gain": gain.nbytes})
+
+    def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> Tensor:
+        return room.put("gain", self._as_gain(saved.parts[REPLACE]))
+
+    def _as_gain(self, weight: Tensor) -> Tensor:
+        return weight.to(self._kernels.device).float() + self._offset
+
+    def _gains(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+        """One gain for all tokens, or one for each if an adapter has replaced it."""
+        gain = self.gain
+        for tokens, replaced in adapters.overrides(self.name):
+            gain = gain if gain.dim() == 2 else gain.repeat(x.shape[0], 1)
+            gain[tokens] = replaced
+        return gain
