@@ -23,7 +23,7 @@ _DTYPES = {
 
 
 class ArtifactFile:
-    """Reading `header` has checked the file's offsets. The mapping goes with the last tensor."""
+    """An open artifact, whose offsets `read_header` has checked. It closes with its last tensor."""
 
     def __init__(self, path: Path, header: Header) -> None:
         self._header = header
@@ -38,6 +38,7 @@ class ArtifactFile:
             offset += math.prod(shape) * _DTYPES[dtype].itemsize
 
     def parts(self, module: str) -> dict[str, Tensor]:
+        """The tensors of one module, by part."""
         parts = self._header.shapes.get(module, ())
         return {part: self._tensor(self._header.key(module, part)) for part in parts}
 

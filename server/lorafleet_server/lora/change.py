@@ -59,11 +59,12 @@ class Change:
         self._squares = squares
 
     def blocks(self) -> Iterator[slice]:
+        """The rows, in runs that are small enough to hold in fp32."""
         step = max(1, _BLOCK_ELEMENTS // self._base.shape[1])
         return (slice(at, min(at + step, self.size)) for at in range(0, self.size, step))
 
     def weight(self, rows: slice) -> Tensor:
-        """Before its low rank and its magnitude."""
+        """Some rows of the weight, as saved or the base's, before LoRA and DoRA are applied."""
         if REPLACE in self.parts:
             weight = self._wide(self.parts[REPLACE][rows])
         else:
@@ -76,6 +77,7 @@ class Change:
         return weight
 
     def merged(self, rows: slice) -> Tensor:
+        """Some rows of the weight, with all of the adapter applied."""
         weight = self._with_low_rank(rows)
         if self.gain is None:
             return weight
@@ -83,7 +85,7 @@ class Change:
 
     @functools.cached_property
     def gain(self) -> Tensor | None:
-        """DoRA's: for each output, the magnitude over the length of its adapted weights."""
+        """DoRA's gain for each output: the magnitude over the length of its adapted weights."""
         if MAGNITUDE not in self.parts:
             return None
         squares = self.squares() if self._squares is None else self._wide(self._squares)
@@ -97,7 +99,7 @@ class Change:
         return torch.cat([block.sum(1) for block in blocks])
 
     def bias(self) -> Tensor:
-        """All that is added after the gain."""
+        """The bias that is added after the gain, with that of lora_B."""
         bias = self._wide(self.parts[BIAS]) if BIAS in self.parts else self._base.bias
         if bias is None:
             bias = torch.zeros(self.size, device=self._base.device)
@@ -107,7 +109,7 @@ class Change:
         return bias
 
     def replaced_rows(self, dtype: torch.dtype) -> Tensor:
-        """The rows that the base cannot give, for a base that is held in `dtype`."""
+        """The ids of the rows that are new, or differ from a base that is held in `dtype`."""
         replaced = torch.arange(self.size) >= self._base.shape[0]
         if ROWS in self.parts:
             replaced[self.parts[ROW_IDS]] = True
@@ -124,7 +126,7 @@ class Change:
         return self.weight(rows).addmm(self._wide(left[rows]), self._wide(right), alpha=self._scale)
 
     def _base_rows(self, rows: slice) -> Tensor:
-        """With zeros for tokens that the base lacks."""
+        """The base's rows, with zeros for tokens that it lacks."""
         count, inputs = self._base.shape
         if rows.start >= count:
             return torch.zeros(rows.stop - rows.start, inputs, device=self._base.device)

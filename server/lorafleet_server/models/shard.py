@@ -18,6 +18,8 @@ _WIDEST_STEP = 128  # channels; it is the usual 4-bit group, and a whole number 
 
 @dataclass(frozen=True)
 class Shard:
+    """The part of `whole` that one of `size` ranks holds."""
+
     whole: DecoderConfig
     rank: int
     size: int
@@ -32,14 +34,14 @@ class Shard:
 
     @property
     def config(self) -> DecoderConfig:
-        """Of the narrower model that this rank runs."""
+        """The config of the narrower model that this rank runs."""
         heads, kv_heads, channels = self._heads, self._kv_heads, self._channels
         return replace(
             self.whole, heads=len(heads), kv_heads=len(kv_heads), intermediate_size=len(channels)
         )
 
     def outputs(self, module: str) -> slice | None:
-        """This rank's, if the module is cut by outputs."""
+        """This rank's outputs, if the module is cut by outputs."""
         match module.rpartition(".")[2]:
             case "q_proj":
                 return _span(self._heads, self.whole.head_dim)
@@ -50,7 +52,7 @@ class Shard:
         return None
 
     def inputs(self, module: str) -> slice | None:
-        """This rank's, if the module is cut by inputs."""
+        """This rank's inputs, if the module is cut by inputs."""
         match module.rpartition(".")[2]:
             case "o_proj":
                 return _span(self._heads, self.whole.head_dim)
@@ -68,7 +70,10 @@ class Shard:
         return whole
 
     def cut_adapter(self, module: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
-        """B goes with the outputs and A with the inputs, so a low rank needs no sum of its own."""
+        """This rank's part of an adapter's module.
+
+        B is cut with the outputs and A with the inputs, so LoRA needs no all-reduce of its own.
+        """
         if rows := self.outputs(module):
             return {name: t if name == LOW_RANK_A else t[rows] for name, t in parts.items()}
         if columns := self.inputs(module):
@@ -86,13 +91,13 @@ class Shard:
 
     @property
     def _kv_heads(self) -> range:
-        """Where there are fewer than ranks, several ranks hold the same one."""
+        """This rank's KV heads. If there are fewer than ranks, several ranks hold the same one."""
         first = self.rank * self.whole.kv_heads // self.size
         return range(first, first + max(1, self.whole.kv_heads // self.size))
 
     @property
     def _channels(self) -> range:
-        """In whole steps, so the ranks' counts may differ by one step."""
+        """This rank's channels of the MLP, in whole steps, so ranks may differ by one step."""
         total, step = self.whole.intermediate_size, _WIDEST_STEP
         while step > 1 and total < step * self.size:
             step //= 2

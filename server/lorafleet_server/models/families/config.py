@@ -49,7 +49,7 @@ class DecoderConfig:
     tied_head: bool
     biased: tuple[str, ...]  # such as "q_proj"
     checkpoint_dtype: str
-    quantisation: str | None  # one of `quantised.READERS`
+    quantisation: str | None  # a key of `quantised.FORMATS`
 
     @property
     def layers(self) -> int:
@@ -73,9 +73,11 @@ class DecoderConfig:
         } | {HEAD: [self.vocab_size, hidden]}
 
     def biases(self) -> list[str]:
+        """The linear modules that have a bias."""
         return [name for name in self.linears() if name.rpartition(".")[2] in self.biased]
 
     def norms(self) -> dict[str, list[int]]:
+        """Each norm, and the shape of its weight."""
         family = self.family
         widths = dict.fromkeys(
             (ATTENTION_NORM, family.mlp_norm, *family.output_norms), self.hidden_size
@@ -87,10 +89,11 @@ class DecoderConfig:
         } | {FINAL_NORM: [self.hidden_size]}
 
     def other_weights(self) -> dict[str, list[int]]:
+        """The modules that are not linear, and the shapes of their weights."""
         return {EMBEDDING: [self.vocab_size, self.hidden_size]} | self.norms()
 
     def shapes(self) -> dict[str, list[int]]:
-        """Of every module's weight."""
+        """The shape of every module's weight."""
         return self.linears() | self.other_weights()
 
     def spec(self) -> ModelSpec:

@@ -8,6 +8,8 @@ _QKV = ("q_proj", "k_proj", "v_proj")
 
 @dataclass(frozen=True)
 class Family:
+    """What sets a family of decoders apart. The defaults are those of Llama."""
+
     # The names of a layer's norms: on the way into attention and the MLP, and on the way out.
     mlp_norm: str = "post_attention_layernorm"
     output_norms: tuple[str, ...] = ()

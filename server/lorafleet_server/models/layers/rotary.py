@@ -9,6 +9,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rotary:
+    """A rotary position embedding, with its scaling."""
+
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
     trained_length: int = 0
@@ -18,6 +20,7 @@ class Rotary:
     dynamic_factor: float = 0.0
 
     def regime(self, prompt_tokens: int, tokens: int) -> int:
+        """Two sequences with the same value have the same angle at each position."""
         if self.dynamic_factor:
             return max(prompt_tokens, self.trained_length)
         return int(bool(self.long_frequencies) and tokens > self.trained_length)

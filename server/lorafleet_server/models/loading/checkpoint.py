@@ -12,15 +12,15 @@ from lorafleet_adapters import modules
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_server.models.families.config import DecoderConfig
-from lorafleet_server.models.loading.quantised import READERS
+from lorafleet_server.models.loading.quantised import FORMATS
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights, Weight
 from lorafleet_server.models.spec import ModelError
 
 _BLOCK_ROWS = 4096
-_PACKED = ("qweight", "qzeros", "weight_packed", "weight_zero_point")
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that hold a model, whether they exist yet or not."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
@@ -30,7 +30,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def has_own_head(folder: Path) -> bool:
-    """transformers then leaves the head untied, whatever the config says."""
+    """Whether the saved head differs from the embedding, which unties it in transformers."""
     found: dict[str, tuple[Any, str]] = {}
     for file in (safe_open(path, "pt") for path in weight_files(folder)):
         found |= {modules.canonical(key): (file, key) for key in file.keys()}  # noqa: SIM118
@@ -53,7 +53,7 @@ class _Module:
     def has(self, name: str) -> bool:
         return name in self.unread
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self.unread:
             raise ModelError(f"the checkpoint has no tensor {self.module}.{name}.")
         file, key = self.unread.pop(name)
@@ -64,13 +64,13 @@ class _Module:
         ):
             raise ModelError(f"{key} has shape {found}, but config.json gives {list(shape)}.")
         plain = tensor.is_floating_point() and tensor.itemsize > 1
-        if (name in _PACKED and tensor.dtype != torch.int32) or (name == "weight" and not plain):
+        if tensor.dtype != dtype if dtype else name == "weight" and not plain:
             raise ModelError(f"{key} has the dtype {tensor.dtype}, which is not supported there.")
         return tensor
 
 
 class Checkpoint:
-    """Each module can be read once."""
+    """A native family's weights on disk. Each module can be read once."""
 
     def __init__(self, folder: Path, config: DecoderConfig) -> None:
         self._config = config
@@ -94,6 +94,7 @@ class Checkpoint:
         return self._module(module).take("weight", *self._shapes[module])
 
     def linear(self, module: str) -> LinearWeights:
+        """A linear module's weights, also where the checkpoint has it fused with others."""
         if module not in self._split:
             holder = self._holders.get(module, module)
             members, start = modules.unfused(holder), 0
@@ -106,6 +107,7 @@ class Checkpoint:
         return self._split.pop(module)
 
     def finish(self) -> None:
+        """Raises if any tensor was not read."""
         unread = sorted(f"{m.module}.{name}" for m in self._modules.values() for name in m.unread)
         if unread:
             names = ", ".join(unread[:3])
@@ -118,8 +120,8 @@ class Checkpoint:
         outputs = sum(self._shapes[member][0] for member in members)
         inputs, kind = self._shapes[members[0]][1], self._config.quantisation
         weight: Weight
-        if kind and not tensors.has("weight"):
-            weight = READERS[kind](tensors, outputs, inputs)
+        if kind and tensors.has(FORMATS[kind].marker):
+            weight = FORMATS[kind].read(tensors, outputs, inputs)
         else:
             weight = DenseWeight(tensors.take("weight", outputs, inputs))
         if members[0] in self._biases:

@@ -21,7 +21,7 @@ _LONGEST_GUESS_SECONDS = 60
 
 
 def small_files(name: str, revision: str | None) -> Path:
-    """A snapshot's folder, which its commit names, with the configs and the tokenizer."""
+    """Downloads the configs and the tokenizer. Returns their folder, named for its commit."""
     folder = _download(name, revision, _SMALL_FILES, ignored="*/*")
     # With configs that are here already, since the client warns when nothing matches.
     templates = ["additional_chat_templates/*.jinja", "config.json", "tokenizer_config.json"]
@@ -29,7 +29,7 @@ def small_files(name: str, revision: str | None) -> Path:
 
 
 def weights(name: str, commit: str, shards: Iterable[str]) -> None:
-    """`shards` are those that its index names, if it has one."""
+    """Downloads the weights. `shards` are the files that its index names, if it has one."""
     patterns = [glob.escape(shard) for shard in shards] or ["gptq_model*.safetensors"]
     _download(name, commit, ["model.safetensors", *patterns])
 
@@ -59,7 +59,7 @@ def _download(
 
 
 def _pause_after(error: BaseException | None, waited: float) -> float | None:
-    """None unless a 429 is behind the error. The client retries that for only some of its calls."""
+    """How long to wait, if the error is a 429. The client itself retries only some of those."""
     while error and not (isinstance(error, HfHubHTTPError) and error.response.status_code == 429):
         error = error.__cause__
     if not isinstance(error, HfHubHTTPError):

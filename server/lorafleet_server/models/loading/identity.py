@@ -18,7 +18,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def hash_weights(folder: Path) -> str:
-    """Only the tensors go into it, so that pods of different releases agree."""
+    """Hashes the tensors and nothing else, so that pods of different releases agree."""
     hashes: dict[str, str] = {}
     for path in weight_files(folder):
         try:
@@ -29,7 +29,7 @@ def hash_weights(folder: Path) -> str:
 
 
 def _remembered(path: Path) -> dict[str, str]:
-    """The Hub's cache names a file by its contents, so that one is read only once."""
+    """A file's hashes. One in the Hub's cache never changes, so they are saved beside it."""
     note = None
     with contextlib.suppress(OSError, ValueError):  # no link, no note yet, or a read-only cache
         if (blob := path.readlink()).parent.name == "blobs":
@@ -43,7 +43,7 @@ def _remembered(path: Path) -> dict[str, str]:
 
 
 def _hash_tensors(path: Path) -> dict[str, str]:
-    """From the file's bytes, so that no tensor is ever in memory."""
+    """Each tensor's hash, streamed from the file so that none is ever in memory."""
     with path.open("rb") as file, ThreadPoolExecutor(_THREADS) as threads:
         header_bytes = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(header_bytes))

@@ -1,16 +1,16 @@
 """A matrix as it was read, whatever its format: all that layers, shards and `merge` know of it."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from lorafleet_kernels.interface import Kernels
-from lorafleet_kernels.weights import GROUP_STEP, FourBit, PackedWeight
-from lorafleet_server.models.spec import ModelError
+from lorafleet_kernels.weights import PackedWeight
+
+Settings = Mapping[str, Any]
 
 
 class Weight(Protocol):
@@ -33,6 +33,29 @@ class Weight(Protocol):
 
     def pack(self, kernels: Kernels, bias: Tensor | None) -> PackedWeight:
         """In the layout that the kernels multiply by."""
+
+
+class Tensors(Protocol):
+    """One module's tensors in a checkpoint."""
+
+    module: str
+
+    def has(self, name: str) -> bool:
+        """Whether it has such a tensor, not yet taken."""
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Raises unless the tensor has that shape, where -1 is any size, and that dtype."""
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """One way in which checkpoints store quantised weights. `Settings` is their config of it."""
+
+    method: str  # the `quant_method` that it goes by
+    marker: str  # a tensor that a module has only if it is stored so
+    # For each setting that matters: what the config has, and the only value that can be read.
+    requirements: Callable[[Settings], dict[str, tuple[Any, Any]]]
+    read: Callable[[Tensors, int, int], Weight]  # given a module's outputs and inputs
 
 
 class LinearWeights(NamedTuple):
@@ -63,49 +86,6 @@ class DenseWeight:
 
     def dense(self) -> Tensor:
         return self.values.float()
-
-    def pack(self, kernels: Kernels, bias: Tensor | None) -> PackedWeight:
-        return kernels.pack(self.values, bias)
-
-
-@dataclass(frozen=True)
-class FourBitWeight:
-    """A `Weight` of 4-bit integers, with a zero and a scale for each group of inputs."""
-
-    values: FourBit
-
-    @property
-    def shape(self) -> Sequence[int]:
-        return self.values.shape
-
-    def outputs(self, rows: slice) -> "FourBitWeight":
-        return FourBitWeight(self.values.outputs(rows))
-
-    def inputs(self, columns: slice, module: str) -> "FourBitWeight":
-        """A cut within a group makes the groups smaller, with their scales and zeros repeated."""
-        whole, start, stop = self.values, columns.start, columns.stop
-        size = math.gcd(whole.group_size, start)
-        if whole.order is not None:
-            raise ModelError(
-                f"{module} was quantised in activation order (desc_act), so its inputs cannot be "
-                "shared among ranks. Use a checkpoint without that, or --tensor-parallel-size 1."
-            )
-        if size % GROUP_STEP:
-            raise ModelError(
-                f"{module} would be cut at input {start}, and 4-bit weights can be cut only at a "
-                f"multiple of {GROUP_STEP}. Use a smaller --tensor-parallel-size."
-            )
-        groups = torch.arange(start, stop, size) // whole.group_size
-        words = whole.words[start // 8 : -(-stop // 8)]
-        part = FourBit(words, whole.scales[groups], whole.zeros[groups], size, stop - start)
-        return FourBitWeight(part)
-
-    def joined(self, others: Sequence["FourBitWeight"]) -> "FourBitWeight | None":
-        joined = FourBit.joined([weight.values for weight in (self, *others)])
-        return None if joined is None else FourBitWeight(joined)
-
-    def dense(self) -> Tensor:
-        return self.values.dense()
 
     def pack(self, kernels: Kernels, bias: Tensor | None) -> PackedWeight:
         return kernels.pack(self.values, bias)
