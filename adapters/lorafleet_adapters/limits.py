@@ -1,4 +1,4 @@
-"""How large and how slow an adapter may be. A variable sets them, so that workers inherit them."""
+"""How large and how slow an adapter may be. The limits are in a variable that workers inherit."""
 
 import functools
 import os
@@ -7,15 +7,17 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.sizes import parse_size
 
 T = TypeVar("T")
 
 VARIABLE = "LORAFLEET_ADAPTER_LIMITS"
-_UNITS = {None: 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits on one adapter, with their defaults."""
+
     weights_bytes: int = 16 << 30
     text_bytes: int = 128 << 20
     archive_bytes: int = 32 << 30
@@ -28,11 +30,12 @@ class Limits:
 
 
 def current() -> Limits:
+    """The limits that this process's environment sets. Raises `ValueError` for bad ones."""
     return parse(Limits, VARIABLE, os.environ.get(VARIABLE, ""))
 
 
 def parse(kind: type[T], variable: str, text: str) -> T:
-    """A dataclass of limits, from a variable's text such as `weightsBytes=32Gi,files=500000`."""
+    """Reads a dataclass of limits from text such as `weightsBytes=32Gi,files=500000`."""
     return cast(T, _parse(cast(Any, kind), variable, text))
 
 
@@ -44,9 +47,7 @@ def _parse(kind: Any, variable: str, text: str) -> Any:
         name, _, value = map(str.strip, entry.partition("="))
         if name not in known:
             raise ValueError(f"{variable} has no limit {name!r}. It takes {', '.join(known)}.")
-        parts = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,6})?)([KMG]i)?", value)
-        number = float(parts[1]) * _UNITS[parts[2]] if parts else 0
-        field = known[name]
+        field, number = known[name], parse_size(value) or 0
         given[field.name] = int(number) if field.type is int else number
         if not given[field.name]:
             raise ValueError(f"{name} in {variable} must be above 0, such as 500 or 32Gi.")
@@ -54,15 +55,20 @@ def _parse(kind: Any, variable: str, text: str) -> Any:
 
 
 def check(limit: str, count: int, what: str, remedy: str = "") -> None:
-    """The last `{}` in `what` stands for the limit's value: `sql.zip has more than {} files`."""
+    """Refuses with `TooLarge` if `count` is above the named limit.
+
+    The last `{}` in `what` stands for the limit's value: `sql.zip has more than {} files`.
+    """
     if count > (most := getattr(current(), limit)):
         before, _, after = what.rpartition("{}")
         raise exceeded(limit, f"{before}{most:,}{after}", remedy)
 
 
 def exceeded(limit: str, problem: str, remedy: str = "") -> Refusal:
+    """The refusal for something that is past the named limit."""
     return Refusal(Reason.TOO_LARGE, f"{problem} (the limit {spelled(limit)}). {remedy}".strip())
 
 
 def spelled(name: str) -> str:
+    """A limit's name as users write it, in camel case."""
     return re.sub("_(.)", lambda letter: letter[1].upper(), name)

@@ -1,11 +1,11 @@
 """The namespaces that share one installation, and what each is granted."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from pydantic import Field, field_validator
 
+from lorafleet_adapters.sizes import parse_size
 from lorafleet_fleet.resource import LoraAdapter, Model
 
 
@@ -28,9 +28,9 @@ class Quota(Model):
     def _in_bytes(cls, size: object) -> object:
         if not isinstance(size, str):
             return size
-        if not (parts := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,6})?)(?:([KMGT])i)?", size)):
+        if (number := parse_size(size)) is None:
             raise ValueError("must be a number of bytes, or a size such as 500Mi or 10Gi")
-        return int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))
+        return int(number)
 
 
 class Tenant(Model):
