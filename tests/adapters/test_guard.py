@@ -61,7 +61,9 @@ def test_only_a_network_inside_the_machines_own_ranges_opens_them():
 def test_only_a_plain_name_is_under_a_domain(start):
     guard, host = Guard.parse(["*.ml.svc"]).confined_to(["http://*.ml.svc"]), f"{start}.ml.svc"
     assert permitted(guard, host) == PUBLIC and not guard.lists(host, 80)
-    assert guard.strays(host, 80) and not guard.strays("a_1.b-2.ml.svc", 80)
+    assert guard.is_outside_confinement(host, 80) and not guard.is_outside_confinement(
+        "a_1.b-2.ml.svc", 80
+    )
     assert _exempts(".ml.svc", "a.ml.svc", 80) and not _exempts(".ml.svc", host, 80)
 
 
@@ -70,10 +72,12 @@ def test_an_address_is_under_no_domain():
     assert _exempts("10.0.0.1:80", "10.0.0.1", 80) and not _exempts(".0.1", "10.0.0.1", 80)
 
 
-def test_a_confined_client_strays_anywhere_else():
+def test_a_confined_client_may_reach_no_other_host():
     guard = Guard().confined_to(["https://*.amazonaws.com"])
-    assert not guard.strays("s3.eu-west-3.amazonaws.com", 443)
-    assert guard.strays("s3.amazonaws.com", 80) and guard.strays("notamazonaws.com", 443)
+    assert not guard.is_outside_confinement("s3.eu-west-3.amazonaws.com", 443)
+    assert guard.is_outside_confinement("s3.amazonaws.com", 80) and guard.is_outside_confinement(
+        "notamazonaws.com", 443
+    )
 
 
 @pytest.mark.parametrize("entry", ["", "*", "http://minio:9000", "10.0.0.1/8", "a b", "a,b"])

@@ -11,7 +11,7 @@ from obstore.store import S3Store
 
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_adapters.sources.buckets.clients import Access, Place
+from lorafleet_adapters.sources.buckets.clients import Access, BucketPath
 from lorafleet_adapters.sources.buckets.errors import explained
 from lorafleet_adapters.sources.credentials import Keys, Settings, endpoint_in
 from lorafleet_adapters.sources.files import CONFIG
@@ -148,7 +148,7 @@ def test_azure_takes_a_connection_string_and_inherits_no_other_accounts_endpoint
     text = f"AccountName=other;AccountKey={AZURE_KEY};BlobEndpoint={site.url};"
     download("az://ml1/sql", secret={"AZURE_STORAGE_CONNECTION_STRING": text})
     assert signature(site).startswith("SharedKey other:")
-    access = Access(Place.parse("az://ml1"), Settings({"AZURE_STORAGE_ACCOUNT": "other"}, {}))
+    access = Access(BucketPath.parse("az://ml1"), Settings({"AZURE_STORAGE_ACCOUNT": "other"}, {}))
     assert access.location["endpoint"] == "https://other.blob.core.windows.net"
 
 
@@ -249,7 +249,7 @@ def test_an_object_that_google_unpacks_as_it_sends_is_named(site, name, headers,
 
 def test_a_key_is_deleted_from_a_store_with_no_bulk_delete(site):
     site.intercept = lambda request: (204 if request.method == "DELETE" else 501, {}, b"")
-    access = Access(Place.parse("s3://ml1"), Settings(AWS, {}))
+    access = Access(BucketPath.parse("s3://ml1"), Settings(AWS, {}))
     access.client(access.to_write)[0].delete("old")
     assert [(request.method, request.path) for request in site.requests] == [("DELETE", "/ml1/old")]
 
@@ -399,9 +399,12 @@ def test_a_panic_of_the_client_is_a_refusal(awaited):
         await store.head_async("a")
 
     store = S3Store("ml1", endpoint="http://127.0.0.1:99999", skip_signature=True)
-    with pytest.raises(Refusal, match="cannot use the endpoint"), explained(Place("s3", "ml1", "")):
+    with (
+        pytest.raises(Refusal, match="cannot use the endpoint"),
+        explained(BucketPath("s3", "ml1", "")),
+    ):
         asyncio.run(head()) if awaited else store.head("a")
-    with pytest.raises(asyncio.CancelledError), explained(Place("s3", "ml1", "")):
+    with pytest.raises(asyncio.CancelledError), explained(BucketPath("s3", "ml1", "")):
         raise asyncio.CancelledError
 
 

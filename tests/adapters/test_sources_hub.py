@@ -29,7 +29,7 @@ URI = "hf://acme/sql"
 
 @pytest.fixture
 def hub(site, monkeypatch, tmp_path):
-    monkeypatch.setattr(rate_limit, "_holds", {})
+    monkeypatch.setattr(rate_limit, "_backoffs", {})
     with Hub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         server.first = server.publish("acme/sql", written(tmp_path / "repo", ADAPTER))
@@ -128,7 +128,7 @@ def test_with_no_header_the_back_off_grows_once_for_each_round(hub, monkeypatch)
     limit, now, waits = rate_limit.RateLimit(hub.url, None), 0, []
     for statuses in [(429, 429, 200)] * 6 + [(200, 429)]:
         for status in statuses:
-            limit.note(status, {})
+            limit.record(status, {})
         waits.append(limit.seconds_left())
         now += waits[-1]
     assert waits == [1, 4, 16, 64, 256, 300, 1]

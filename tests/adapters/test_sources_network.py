@@ -14,7 +14,7 @@ from lorafleet_adapters.sources.credentials import basic
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.network import transport
 from lorafleet_adapters.sources.network.guard import Guard
-from lorafleet_adapters.sources.network.proxy import Gate
+from lorafleet_adapters.sources.network.proxy import GuardProxy
 from support.hub import Hub
 from support.processes import eventually, free_port
 from support.registry import push_files
@@ -94,11 +94,11 @@ def test_a_secret_with_no_key_for_the_scheme_is_refused(serving, scheme):
 def test_a_server_that_falls_silent_in_a_file_is_given_up(serving, monkeypatch, scheme):
     monkeypatch.setattr(transport, "IDLE_SECONDS", 0.2)
     server, uri = serving(scheme)
-    gate = threading.Event()
+    release = threading.Event()
 
     def stalling(data):
         yield data[:1]
-        gate.wait(60)
+        release.wait(60)
 
     def intercept(request):
         status, headers, body = server.serve(request)
@@ -108,7 +108,7 @@ def test_a_server_that_falls_silent_in_a_file_is_given_up(serving, monkeypatch, 
 
     server.intercept = intercept
     assert "stopped answering" in refusal(uri)
-    gate.set()
+    release.set()
 
 
 @pytest.mark.parametrize(
@@ -190,17 +190,17 @@ def test_an_object_with_a_secret_cannot_be_led_to_the_identity_service(
 
 
 @pytest.mark.parametrize("proxied", [False, True])
-def test_the_address_that_was_judged_is_the_one_that_is_dialled(site, monkeypatch, proxied):
+def test_the_address_that_was_checked_is_the_one_connected_to(site, monkeypatch, proxied):
     """Of the name's two addresses, the refused one comes first. Nothing listens there."""
     site.files["/sql.zip"] = zipped(ADAPTER)
-    resolve, connect, dialled = socket.getaddrinfo, socket.create_connection, []
+    resolve, connect, connected = socket.getaddrinfo, socket.create_connection, []
 
     def moving(host, *rest, **options):
         addresses = ["127.0.0.2", "127.0.0.1"] if host == "moving.test" else [host]
         return [entry for one in addresses for entry in resolve(one, *rest, **options)]
 
     def noted(place, *rest, **options):
-        dialled.append(place[0])
+        connected.append(place[0])
         return connect(place, *rest, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", moving)
@@ -208,7 +208,7 @@ def test_the_address_that_was_judged_is_the_one_that_is_dialled(site, monkeypatc
     monkeypatch.setenv("NO_PROXY", "" if proxied else ".test")
     uri = f"http://moving.test:{site.server_port}/sql.zip"
     assert download(uri, guard=Guard.parse(["127.0.0.1/32"]))[0] == ADAPTER
-    assert set(dialled) == {"127.0.0.1"}
+    assert set(connected) == {"127.0.0.1"}
     assert set(site.proxy.requests) == ({site.host} if proxied else set())
     assert "not a public address" in refusal(uri, guard=Guard())
 
@@ -224,11 +224,11 @@ def test_a_proxy_may_have_tls_and_a_login(site, serving, certificate, monkeypatc
 
 
 def test_a_gate_that_is_no_longer_kept_stops_listening(site):
-    gate = Gate(Guard.parse([site.host]))
-    url = gate.proxy_url
+    proxy = GuardProxy(Guard.parse([site.host]))
+    url = proxy.proxy_url
     assert httpx.get(site.url, proxy=url).status_code == 404
-    kept = weakref.ref(gate)
-    del gate
+    kept = weakref.ref(proxy)
+    del proxy
     eventually(lambda: kept() is None)
     with pytest.raises(httpx.ConnectError):
         httpx.get(site.url, proxy=url)

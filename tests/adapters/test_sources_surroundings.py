@@ -85,10 +85,10 @@ def test_no_tokenizer_is_taken_from_above_the_root(tmp_path):
 def test_a_link_that_is_swapped_in_after_the_check_is_not_followed(swapped, monkeypatch, tmp_path):
     root = written(tmp_path / "root", within("sql", BARE))
     outside = written(tmp_path / "outside", within("sql", BARE | {WEIGHTS: b"private"}))
-    survey, chunks, read = folder._Folder.survey, folder._Folder.chunks, []
+    list_files, chunks, read = folder._Folder.list_files, folder._Folder.chunks, []
 
     def overtaken(self):
-        found = survey(self)
+        found = list_files(self)
         target = root / swapped.replace("pipe", f"sql/{WEIGHTS}")
         target.rename(root / "old")
         os.mkfifo(target) if swapped == "pipe" else target.symlink_to(outside / swapped)
@@ -98,7 +98,7 @@ def test_a_link_that_is_swapped_in_after_the_check_is_not_followed(swapped, monk
         read.extend(chunks(self, path))
         return []
 
-    monkeypatch.setattr(folder._Folder, "survey", overtaken)
+    monkeypatch.setattr(folder._Folder, "list_files", overtaken)
     monkeypatch.setattr(folder._Folder, "chunks", noted)
     assert "changed" in refusal("./sql", root=root) and b"private" not in read
 

@@ -128,7 +128,7 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(site, pauses)
     site.intercept = lambda _: answers and answers.pop(0)
     assert download(f"{site.url}/sql.zip")[0] == ADAPTER
     assert pauses == [7, 2 * transport.FIRST_PAUSE_SECONDS]
-    assert transport.asked_pause({"retry-after": "Tue, 01 Sep 2020 10:00:00 GMT"}) == 0
+    assert transport.retry_after({"retry-after": "Tue, 01 Sep 2020 10:00:00 GMT"}) == 0
 
 
 @pytest.mark.parametrize(
@@ -244,9 +244,14 @@ def test_no_member_or_link_leaves_the_scratch_folder(site, tmp_path, monkeypatch
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     (private := tmp_path / "private").write_text("kept")
-    strays = {"../../stray": b"x", str(private): b"x", "out": str(tmp_path), "out/stray": b"x"}
+    is_outside_confinement = {
+        "../../stray": b"x",
+        str(private): b"x",
+        "out": str(tmp_path),
+        "out/stray": b"x",
+    }
     site.files = {
-        "/a.tar": tar(ADAPTER | strays),
+        "/a.tar": tar(ADAPTER | is_outside_confinement),
         "/b.tar": tar(ADAPTER | {TEMPLATE: str(private)}),
     }
     assert download(f"{site.url}/a.tar")[0] == ADAPTER

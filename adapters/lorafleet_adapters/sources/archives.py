@@ -1,4 +1,4 @@
-"""Zip and tar files as listings. No member is unpacked under its own path, and no link is made."""
+"""Reads zip and tar files as listings. It unpacks no entry to its own path, and makes no link."""
 
 import bz2
 import contextlib
@@ -19,14 +19,14 @@ from typing import IO, Any, cast
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import invalid, unsupported
 from lorafleet_adapters.sources import files
-from lorafleet_adapters.sources.scratch import Member, Scratch, under
+from lorafleet_adapters.sources.scratch import Scratch, SourceFile, under
 
 _PACK_IT_ALONE = "Pack the adapter's folder alone."
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
 _CHUNK_BYTES = 1 << 20
 _LINKS_IN_A_ROW = 8
 _WRAPPING_FOLDERS = 16
-_FROM_MACOS = re.compile(r"(^|/)(__MACOSX/|\._[^/]*$|\.DS_Store$)")
+_MACOS_FILES = re.compile(r"(^|/)(__MACOSX/|\._[^/]*$|\.DS_Store$)")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -37,11 +37,12 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 
 
 def is_archive(name: str) -> bool:
+    """Whether the name has an archive's suffix."""
     return name.lower().endswith(_SUFFIXES)
 
 
 def begins_as_tar(start: bytes) -> bool:
-    """Plain, or with gzip."""
+    """Whether these first bytes are those of a tar file, plain or compressed with gzip."""
     return start[257:263] in (b"ustar\0", b"ustar ") or files.is_gzip(start)
 
 
@@ -52,15 +53,16 @@ def unpack(subfolder: str | None, scratch: Scratch, where: str) -> None:
 
 
 def take(
-    members: Mapping[str, Member], subfolder: str | None, scratch: Scratch, where: str
+    members: Mapping[str, SourceFile], subfolder: str | None, scratch: Scratch, where: str
 ) -> None:
+    """Writes the adapter's files from an archive's listing to the scratch folder."""
     where = f"{subfolder} in {where}" if subfolder else where
     scratch.take(unwrapped(members, subfolder), subfolder, where)
 
 
-def unwrapped(members: Mapping[str, Member], subfolder: str | None) -> dict[str, Member]:
-    """Archives often wrap all in folders, like `opt/ml/model`, that a subfolder need not name."""
-    members = {path: member for path, member in members.items() if not _FROM_MACOS.search(path)}
+def unwrapped(members: Mapping[str, SourceFile], subfolder: str | None) -> dict[str, SourceFile]:
+    """Strips the folders, like `opt/ml/model`, that wrap a whole archive, and macOS's own files."""
+    members = {path: member for path, member in members.items() if not _MACOS_FILES.search(path)}
     for _ in range(_WRAPPING_FOLDERS):
         tops = {path.partition("/")[0] for path in members}
         if under(members, subfolder) or len(tops) != 1:
@@ -70,8 +72,11 @@ def unwrapped(members: Mapping[str, Member], subfolder: str | None) -> dict[str,
 
 
 @contextlib.contextmanager
-def listed(scratch: Scratch, where: str) -> Iterator[dict[str, Member]]:
-    """The format is told by content, since servers unpack and people misname. Removes the file."""
+def listed(scratch: Scratch, where: str) -> Iterator[dict[str, SourceFile]]:
+    """Opens the scratch folder's archive, gives its files by path, and removes it.
+
+    The format is told by content, since servers decompress files and people misname them.
+    """
     path = scratch.folder / files.ARCHIVE
     with path.open("rb") as file:
         start = file.read(8)
@@ -129,7 +134,7 @@ class _Bounded(io.BufferedIOBase):
         return self._stream.tell()
 
     def finish(self) -> None:
-        """A compressed stream's checksum is at its end."""
+        """Reads to the end, where a compressed stream has its checksum."""
         while data := self._stream.read(_CHUNK_BYTES):
             self._scratch.advance(len(data))
             self._check(self.tell())
@@ -139,7 +144,7 @@ class _Bounded(io.BufferedIOBase):
         limits.check("archive_bytes", offset, what, _PACK_IT_ALONE)
 
 
-def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
+def _tar(reader: _Bounded, where: str) -> dict[str, SourceFile]:
     archive = tarfile.TarFile(fileobj=cast(IO[bytes], reader))
     members, links = {}, {}
     for count, entry in enumerate(archive, 1):
@@ -149,7 +154,7 @@ def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
         name = _normal(entry.name)
         if entry.isreg():
             read = functools.partial(_chunks, functools.partial(archive.extractfile, entry), where)
-            members[name] = Member(entry.size, read, entry.offset)
+            members[name] = SourceFile(entry.size, read, entry.offset)
         elif entry.issym():
             links[name] = _beside(name, entry.linkname)
         elif entry.islnk():
@@ -160,7 +165,7 @@ def _tar(reader: _Bounded, where: str) -> dict[str, Member]:
     return _with_links(members, links, where)
 
 
-def _zip(reader: _Bounded, where: str) -> dict[str, Member]:
+def _zip(reader: _Bounded, where: str) -> dict[str, SourceFile]:
     archive = zipfile.ZipFile(cast(IO[bytes], reader))
     _check_count(len(archive.infolist()), where)
     members, links = {}, {}
@@ -172,13 +177,13 @@ def _zip(reader: _Bounded, where: str) -> dict[str, Member]:
         # The library inflates the other methods without a bound. Windows Explorer picks Deflate64
         # for a large file alone, such as an optimizer's state, so only a needed one is refused.
         if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
-            members[name] = Member(entry.file_size, functools.partial(_unreadable, name, where))
+            members[name] = SourceFile(entry.file_size, functools.partial(_unreadable, name, where))
         elif stat.S_ISLNK(entry.external_attr >> 16):
             with archive.open(entry) as link:
                 links[name] = _beside(name, link.read(4096).decode(errors="replace"))
         else:
             read = functools.partial(_chunks, functools.partial(archive.open, entry), where)
-            members[name] = Member(entry.file_size, read)
+            members[name] = SourceFile(entry.file_size, read)
     return _with_links(members, links, where)
 
 
@@ -186,12 +191,16 @@ def _check_count(count: int, where: str) -> None:
     limits.check("files", count, f"{where} has more than {{}} files", _PACK_IT_ALONE)
 
 
-def _with_links(members: dict[str, Member], links: dict[str, str], where: str) -> dict[str, Member]:
-    """A link stands for the member that it names. Any other is refused if it is ever needed."""
+def _with_links(
+    members: dict[str, SourceFile], links: dict[str, str], where: str
+) -> dict[str, SourceFile]:
+    """Resolves links to the files that they name. A dangling one is refused only if it is read."""
     for name, target in links.items():
         for _ in range(_LINKS_IN_A_ROW):
             target = links.get(target, target)
-        members[name] = members.get(target) or Member(0, functools.partial(_dangling, name, where))
+        members[name] = members.get(target) or SourceFile(
+            0, functools.partial(_dangling, name, where)
+        )
     inside = {name: member for name, member in members.items() if not name.startswith("../")}
     # `zip -r sql.zip ../sql` keeps the dots in every name.
     return inside or {re.sub(r"^(\.\./)+", "", name): member for name, member in members.items()}

@@ -1,8 +1,8 @@
-"""What a source is told by its object's Secret, the operator's Secret and the environment.
+"""A source's credentials and settings: from its own Secret, the operator's, and the environment.
 
 Settings such as an endpoint are inherited in that order. Credentials are not: an object with a
-Secret has that Secret's alone, so the operator's never reach an endpoint that an object names.
-A source that is not `ambient` never has the operator's.
+Secret uses only that Secret's, so the operator's never reach an endpoint that an object names. A
+source that is not `ambient` never gets the operator's.
 """
 
 import base64
@@ -20,13 +20,13 @@ CA = "ca.crt"
 
 
 class Keys:
-    """One Secret, or the environment, without what editors and shells add to a value."""
+    """The values of one Secret or of the environment, less what editors and shells add to them."""
 
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = {name.upper(): text.lstrip("\ufeff") for name, text in values.items()}
 
     def text(self, *names: str) -> str | None:
-        """The first that is set and not empty."""
+        """The value of the first of these names that is set and not empty."""
         for name in names:
             text = self.values.get(name.upper(), "").strip()
             # `kubectl create secret --from-env-file` keeps the quotes.
@@ -35,13 +35,14 @@ class Keys:
         return None
 
     def word(self, *names: str) -> str | None:
-        """A value that goes into a header or a URL."""
+        """As `text`, for a value that must be fit for a header or a URL."""
         text = self.text(*names)
         if text and not re.fullmatch(r"[!-~]+", text):
             raise forbidden(f"{names[0]} has a space, a line break or a non-ASCII character in it.")
         return text
 
     def bearer(self, *names: str) -> str | None:
+        """As `word`, for a token that may have been pasted with `Bearer` before it."""
         text = re.sub(r"(?i)^bearer\s+", "", self.text(*names) or "")
         return Keys({names[0]: text}).word(names[0])
 
@@ -52,6 +53,8 @@ class Keys:
 
 
 class Settings:
+    """The layers of keys that apply to one source, and which of them may give credentials."""
+
     def __init__(
         self, secret: Mapping[str, str] | None, defaults: Mapping[str, str], ambient: bool = True
     ) -> None:
@@ -75,16 +78,18 @@ class Settings:
         return pem
 
     def require_any(self, scheme: str, expected: str, *names: str) -> None:
-        """A Secret that would be ignored is a mistake: most often a key has another name."""
+        """Refuses a Secret that has none of these keys, since one is probably misnamed."""
         if self.own and not self.own.text(*names):
             raise forbidden(f"the Secret has no key for {scheme}:// sources. It needs {expected}.")
 
 
 def word_in(layers: list[Keys], *names: str) -> str | None:
+    """The value from the first layer that has one of these names."""
     return next(filter(None, (keys.word(*names) for keys in layers)), None)
 
 
 def endpoint_in(layers: list[Keys], *names: str) -> str | None:
+    """As `word_in`, for an endpoint's URL, which is checked. It defaults to HTTPS."""
     text = word_in(layers, *names)
     if text is None:
         return None
@@ -101,7 +106,7 @@ def endpoint_in(layers: list[Keys], *names: str) -> str | None:
 
 
 def _has_host(url: SplitResult) -> bool:
-    """Python's parser takes hosts on which obstore's panics, such as 127.0.0.999."""
+    """Whether the host is well formed. Python takes 127.0.0.999, on which obstore panics."""
     host = re.sub(r":[0-9]*\Z", "", url.netloc)
     try:
         if inside := re.fullmatch(r"\[([^%]+)\]", host):
@@ -114,8 +119,10 @@ def _has_host(url: SplitResult) -> bool:
 
 
 def basic(user: str, password: str) -> str:
+    """The value of an Authorization header for HTTP basic authentication."""
     return "Basic " + base64.b64encode(f"{user}:{password}".encode(errors="replace")).decode()
 
 
 def forbidden(problem: str) -> Refusal:
+    """The refusal for a Secret that cannot be used."""
     return Refusal(Reason.SOURCE_FORBIDDEN, f"{problem} Correct the Secret.")

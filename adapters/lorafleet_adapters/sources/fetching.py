@@ -1,4 +1,4 @@
-"""The way in to every source: fetch its files, or only look at its revision."""
+"""The entry point for every source: fetch its files, or only get its revision."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Protocol
 
 from lorafleet_adapters import invisible, limits
-from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.refusal import Reason, Refusal, disk_errors
 from lorafleet_adapters.sources import files, folder, web
 from lorafleet_adapters.sources.buckets import objects
 from lorafleet_adapters.sources.hub import repository
@@ -18,9 +18,11 @@ from lorafleet_adapters.sources.scratch import Scratch, stalled
 from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.workers.threads import in_own_thread
 
+_NOT_STORED = ("the download could not be stored", "Make room in TMPDIR.")
+
 
 class _Remote(Protocol):
-    """Both give the revision. `fetch` leaves the adapter's files in the scratch folder."""
+    """A scheme's module. Both calls return the revision, and `fetch` also writes the files."""
 
     def get_revision(self, source: Source, scratch: Scratch) -> str: ...
     def fetch(self, source: Source, scratch: Scratch) -> str: ...
@@ -39,6 +41,7 @@ _REMOTES: dict[str, _Remote] = {
 
 @contextlib.asynccontextmanager
 async def fetched(source: Source) -> AsyncIterator[Fetched]:
+    """Downloads the adapter's files to a folder that lasts for the block."""
     with contextlib.ExitStack() as stack:
         with _explained(source):
             remote = _remote_of(source)
@@ -53,7 +56,7 @@ async def fetched(source: Source) -> AsyncIterator[Fetched]:
 
 
 async def get_revision(source: Source) -> str:
-    """The revision that a fetch would give now."""
+    """The revision that a fetch would give now, found without downloading where possible."""
     with _explained(source):
         remote = _remote_of(source)
         if remote is None:
@@ -63,7 +66,7 @@ async def get_revision(source: Source) -> str:
 
 
 def _remote_of(source: Source) -> _Remote | None:
-    """None for a folder."""
+    """The module that reads the URI's scheme, or None for a local folder."""
     scheme = source.uri.partition("://")[0] if "://" in source.uri else "such"
     if source.revision and scheme != "hf":
         message = f"{redacted(source.uri)} has no revisions: only an hf:// source has. Remove it."
@@ -80,7 +83,7 @@ def _remote_of(source: Source) -> _Remote | None:
 @contextlib.contextmanager
 def _scratch() -> Iterator[Scratch]:
     with contextlib.ExitStack() as stack:
-        with _disk_faults():
+        with disk_errors(*_NOT_STORED):
             scratch = Scratch(stack.enter_context(temporary_folder("lorafleet-source-")))
         stack.callback(scratch.cancelled.set)
         yield scratch
@@ -89,7 +92,7 @@ def _scratch() -> Iterator[Scratch]:
 async def _run(step: Callable[[Source, Scratch], str], source: Source, scratch: Scratch) -> str:
     def run() -> str:
         try:
-            with _disk_faults():
+            with disk_errors(*_NOT_STORED):
                 return step(source, scratch)
         finally:
             if scratch.cancelled.is_set():  # a file may have been made while the folder was removed
@@ -117,7 +120,7 @@ async def _look_at_volume(source: Source) -> str:
 
 @contextlib.contextmanager
 def _explained(source: Source) -> Iterator[None]:
-    """Why nothing is found, where the address itself shows it."""
+    """Adds to a refusal what the address itself shows: a GGUF file, or an invisible character."""
     try:
         yield
     except Refusal as refusal:
@@ -130,12 +133,3 @@ def _explained(source: Source) -> Iterator[None]:
             raise
         hint = invisible.hint(f"{address}{source.revision}", "the source's address")
         raise Refusal(refusal.reason, refusal.message + hint, refusal.retry) from None
-
-
-@contextlib.contextmanager
-def _disk_faults() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        message = f"the download could not be stored: {error.strerror}. Make room in TMPDIR."
-        raise Refusal(Reason.LOAD_FAILED, message, retry=True) from None

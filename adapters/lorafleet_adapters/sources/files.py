@@ -48,17 +48,18 @@ _DEEPEST = 32  # folders down that a config is looked for, which keeps the searc
 _TORCHTUNE = "adapter_model.pt"
 
 
-class Surroundings(Protocol):
-    """What lies around a listing. Paths are relative to it, and may begin with `..`."""
+class SourceTree(Protocol):
+    """A source's files beyond one listing. Paths are relative, and may begin with `..`."""
 
     def has(self, path: str) -> bool:
-        """False too if the source's credentials do not reach that far."""
+        """Whether the file exists and the source's credentials can reach it."""
 
     def files_in(self, folder: str) -> Mapping[str, int]:
-        """Names and sizes."""
+        """The sizes of the files directly in a folder, by name."""
 
 
 def weights_in(folder: Path) -> Path:
+    """The path of the weights file in a fetched adapter's folder."""
     return next(
         (folder / name for name in WEIGHTS if (folder / name).is_file()), folder / WEIGHTS[0]
     )
@@ -77,6 +78,7 @@ def is_beside(name: str) -> bool:
 
 
 def may_be_needed(path: str) -> bool:
+    """Whether a file at this path could be part of an adapter."""
     folder, name = posixpath.split(path)
     if posixpath.basename(folder) == TEMPLATES:
         return _TEMPLATE.fullmatch(name) is not None
@@ -84,15 +86,19 @@ def may_be_needed(path: str) -> bool:
 
 
 def in_revision(chosen: Mapping[str, T]) -> dict[str, T]:
-    """A tokenizer.json holds the vocabulary, so the files that repeat it tell nothing more."""
+    """The files that count for a revision: not the vocabulary files that tokenizer.json repeats."""
     repeats = VOCABULARY_FILES if "tokenizer.json" in chosen else ()
     return {name: value for name, value in chosen.items() if name not in repeats}
 
 
 def choose(
-    sizes: Mapping[str, int], where: str, around: Surroundings | None = None
+    sizes: Mapping[str, int], where: str, around: SourceTree | None = None
 ) -> tuple[PurePosixPath, dict[str, str]]:
-    """The adapter's folder, and the path of each file to read by the name that it is to have."""
+    """Picks the adapter's files from a listing of sizes by path, or refuses.
+
+    Returns the adapter's folder, and each file's path by the name that it gets in the scratch
+    folder.
+    """
     folder = _adapter_folder(sizes, where)
     present = {p.name: sizes[str(p)] for p in map(PurePosixPath, sizes) if p.parent == folder}
     weights = next((name for name in WEIGHTS if name in present), None)
@@ -119,6 +125,7 @@ def choose(
 
 
 def check_size(name: str, size: int, where: str) -> None:
+    """Refuses a file that is past the limit for its kind."""
     if name == ARCHIVE:
         limits.check("archive_bytes", size, f"{where} has more than {{}} bytes")
     else:
@@ -127,22 +134,24 @@ def check_size(name: str, size: int, where: str) -> None:
 
 
 def gguf(what: str) -> Refusal:
+    """The refusal for a GGUF file."""
     remedy = "Give the PEFT adapter that it was converted from."
     return unsupported(f"{what} is in llama.cpp's GGUF format", remedy)
 
 
 def is_gzip(start: bytes) -> bool:
-    """A safetensors file may begin with any number, but `{` follows it."""
+    """Whether these first bytes are gzip's. Safetensors may begin alike, but has `{` next."""
     return start.startswith(b"\x1f\x8b\x08") and start[8:9] != b"{"
 
 
 def gzipped(what: str) -> Refusal:
+    """The refusal for a file that a store keeps compressed."""
     remedy = "Upload it uncompressed: with no Content-Encoding, gsutil's -z or -Z, or --gzip-local."
     return unsupported(f"{what} is stored compressed with gzip", remedy)
 
 
 def _text_in(
-    folder: str, present: Mapping[str, int], around: Surroundings | None, where: str
+    folder: str, present: Mapping[str, int], around: SourceTree | None, where: str
 ) -> dict[str, tuple[str, int]]:
     """The path and the size of each of the tokenizer's files."""
     sizes = {name: present[name] for name in (*TEXT_FILES, *VOCABULARY_FILES) if name in present}

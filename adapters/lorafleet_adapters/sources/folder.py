@@ -1,7 +1,7 @@
 """`file://` and `./` sources.
 
 Others may write to a volume. So each of its files is opened once, by a path that follows no link,
-and copied. A trusted source's files are only linked to, and read where they lie.
+and copied. A trusted source's files are not copied: the scratch folder gets links to them.
 """
 
 import contextlib
@@ -22,8 +22,9 @@ _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 
 
 def fetch(source: Source, scratch: Scratch) -> str:
+    """Copies or links the adapter's files into the scratch folder, and returns their revision."""
     volume = _Folder(source)
-    paths, revision = volume.survey()
+    paths, revision = volume.list_files()
     for name, path in paths.items():
         if source.trusted:
             scratch.place_for(name).symlink_to(path)
@@ -35,10 +36,12 @@ def fetch(source: Source, scratch: Scratch) -> str:
 
 
 def get_revision(source: Source) -> str:
-    return _Folder(source).survey()[1]
+    """A revision made from the sizes and times of the adapter's files."""
+    return _Folder(source).list_files()[1]
 
 
 def confirm(source: Source, revision: str) -> None:
+    """Refuses if the files no longer have this revision."""
     revisions.confirm(revision, lambda: get_revision(source), source.uri)
 
 
@@ -48,7 +51,7 @@ class _Folder:
         given = source.uri.removeprefix("file://")
         self.path = (source.root or Path()) / given / (source.subfolder or "")
 
-    def survey(self) -> tuple[dict[str, Path], str]:
+    def list_files(self) -> tuple[dict[str, Path], str]:
         """The adapter's files by name, with their links resolved, and the revision."""
         with self._explained():
             self._resolved(self.path)
@@ -58,8 +61,10 @@ class _Folder:
             paths = {name: self._resolved(self.path / path) for name, path in chosen.items()}
             stats = {name: path.stat() for name, path in paths.items()}
         # A copy can keep the size and the time of modification, but not the time of change.
-        marks = {name: f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for name, s in stats.items()}
-        return paths, revisions.of_files(files.in_revision(marks))
+        versions = {
+            name: f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for name, s in stats.items()
+        }
+        return paths, revisions.of_files(files.in_revision(versions))
 
     def has(self, path: str) -> bool:
         if path.startswith("../") and not self._allows((self.path / "..").resolve()):
@@ -73,7 +78,7 @@ class _Folder:
         return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
 
     def chunks(self, path: Path) -> Iterator[bytes]:
-        """`path` had no link in it when it was checked, so one that is there now is a swap."""
+        """Reads a file by a path that was checked to have no links, and refuses if it now has."""
         assert self._source.root is not None
         root = self._source.root.resolve()
         with self._explained(), contextlib.ExitStack() as stack:

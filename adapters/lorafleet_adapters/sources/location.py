@@ -1,4 +1,4 @@
-"""What a person asked for, and what a source made of it."""
+"""Where an adapter is to be read from, and the result of fetching it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,6 +11,8 @@ from lorafleet_adapters.sources.network.guard import Guard
 
 @dataclass(frozen=True)
 class Source:
+    """An adapter's address, with the credentials and permissions that apply to reading it."""
+
     uri: str
     revision: str | None = None  # a branch, tag or commit on the Hub
     subfolder: str | None = None
@@ -27,6 +29,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Fetched:
+    """A local folder with an adapter's files, and the revision that they are of."""
+
     folder: Path
     revision: str
     # Files that are read where they lie may change meanwhile. This refuses if they have.
@@ -44,7 +48,7 @@ def redacted(uri: str) -> str:
 
 
 def trusted_source(text: str) -> Source:
-    """For a command line or the load route, which also take a bare path or Hub id."""
+    """The source for a command's or the load route's argument: a URI, a bare path or a Hub id."""
     source = Source(text, trusted=True)
     if "://" in text:
         return source

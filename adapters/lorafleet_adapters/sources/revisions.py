@@ -12,19 +12,19 @@ _TWO_PARTS = re.compile(r"weights:(\w+),rest:(\w+)")
 
 
 class Revision(str):
-    """One that knows its files' marks, so that a poll can tell which of them have changed."""
+    """A revision that keeps its files' versions, so that a poll can tell which have changed."""
 
-    marks: Mapping[str, str]
+    versions: Mapping[str, str]
 
 
-def of_files(marks: Mapping[str, str]) -> str:
-    """Takes for each chosen file a text that changes when the file does."""
-    if ARCHIVE in marks:  # which arrives whole
-        return f"archive:{_short_hash(marks[ARCHIVE])}"
-    weights = {name: mark for name, mark in marks.items() if name in WEIGHTS}
-    rest = {name: mark for name, mark in marks.items() if name not in WEIGHTS}
+def of_files(versions: Mapping[str, str]) -> str:
+    """Makes a revision from each file's version: any text that changes when the file does."""
+    if ARCHIVE in versions:  # which arrives whole
+        return f"archive:{_short_hash(versions[ARCHIVE])}"
+    weights = {name: mark for name, mark in versions.items() if name in WEIGHTS}
+    rest = {name: mark for name, mark in versions.items() if name not in WEIGHTS}
     revision = Revision(f"weights:{_short_hash(weights)},rest:{_short_hash(rest)}")
-    revision.marks = marks
+    revision.versions = versions
     return revision
 
 
@@ -33,16 +33,19 @@ def _short_hash(value: object) -> str:
 
 
 def changed_files(first: str, second: str) -> set[str] | None:
-    """None for revisions that arrive whole. Any file of weights is given as `WEIGHTS[0]`.
+    """The files that differ between two revisions, or None for sources that arrive whole.
 
-    A revision from a status has no marks, and its small files then count as the config.
+    Any file of weights is given as `WEIGHTS[0]`. A revision that was read from a status has no
+    versions of single files, so a change to any other file is then given as the config.
     """
     one, other = _TWO_PARTS.fullmatch(first), _TWO_PARTS.fullmatch(second)
     if not (one and other):
         return None
     changed = {WEIGHTS[0]} if one[1] != other[1] else set()
     if isinstance(first, Revision) and isinstance(second, Revision):
-        return changed | {n for n, _ in first.marks.items() ^ second.marks.items()} - {*WEIGHTS}
+        return changed | {n for n, _ in first.versions.items() ^ second.versions.items()} - {
+            *WEIGHTS
+        }
     return changed | ({CONFIG} if one[2] != other[2] else set())
 
 
@@ -59,5 +62,6 @@ def confirm(revision: str, get_revision: Callable[[], str], where: str) -> None:
 
 
 def changed(where: str) -> Refusal:
+    """The refusal for a source that changed during a fetch. It is retried."""
     message = f"{where} changed while it was read. Let the upload finish."
     return Refusal(Reason.SOURCE_UNAVAILABLE, message)

@@ -16,15 +16,15 @@ from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import files
 
-_STRIDE_BYTES = 1 << 20  # what counts as progress, so that a drip does not
+_STRIDE_BYTES = 1 << 20  # the least that counts as progress, so that a trickle is a stall
 
 
 class Cancelled(BaseException):
-    """Ends a fetch that nobody waits for, past the handlers that explain faults."""
+    """Ends a fetch that nobody waits for. It is no `Exception`, so that no handler catches it."""
 
 
 @dataclass(frozen=True)
-class Member:
+class SourceFile:
     """A file in a source, which has not been read yet."""
 
     size: int
@@ -33,34 +33,39 @@ class Member:
 
 
 class Scratch:
+    """One fetch's folder, which enforces the size limits and tracks progress and cancellation."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.cancelled = threading.Event()
         self._moved_at, self._bytes_since = time.monotonic(), 0
 
     def pause(self, seconds: float = 0) -> None:
+        """Waits that long, and raises `Cancelled` if the fetch has been given up."""
         self._moved_at += seconds  # a wait that the source asked for is no stall
         if self.cancelled.wait(seconds):
             raise Cancelled
 
     def advance(self, size: int) -> None:
+        """Records that this many bytes have arrived."""
         self.pause()
         self._bytes_since += size
         if self._bytes_since >= _STRIDE_BYTES:
             self._moved_at, self._bytes_since = time.monotonic(), 0
 
     def seconds_left(self) -> float:
-        """Until the fetch has stalled, unless it advances."""
+        """The time until the fetch counts as stalled, unless more bytes arrive."""
         return self._moved_at + limits.current().stall_seconds - time.monotonic()
 
     def place_for(self, name: str) -> Path:
+        """The path to write a file to. It makes the file's subfolder, if it has one."""
         self.pause()
         if "/" in name:
             (self.folder / name).parent.mkdir(exist_ok=True)
         return self.folder / name
 
     def write(self, name: str, chunks: Iterable[bytes], where: str) -> str:
-        """Returns the digest of what it wrote. The size that a listing gave is not trusted."""
+        """Writes a file within its size limit, whatever a listing said, and returns its digest."""
         digest, size = hashlib.sha256(), 0
         with self.place_for(name).open("wb") as file:
             for chunk in chunks:
@@ -70,7 +75,7 @@ class Scratch:
                 file.write(chunk)
         return f"sha256:{digest.hexdigest()}"
 
-    def take(self, members: Mapping[str, Member], subfolder: str | None, where: str) -> None:
+    def take(self, members: Mapping[str, SourceFile], subfolder: str | None, where: str) -> None:
         """Writes the files that make the adapter in the subfolder, and reads no other."""
         chosen = _Listing(members, subfolder).chosen(where)
         for name, member in sorted(chosen.items(), key=lambda pair: pair[1].position):
@@ -80,11 +85,11 @@ class Scratch:
 class _Listing:
     """All the files of a repository, an archive or an image, seen from one of its folders."""
 
-    def __init__(self, members: Mapping[str, Member], subfolder: str | None) -> None:
+    def __init__(self, members: Mapping[str, SourceFile], subfolder: str | None) -> None:
         self._members = under(members, None)
         self._start = (subfolder or "").strip("/")
 
-    def chosen(self, where: str) -> dict[str, Member]:
+    def chosen(self, where: str) -> dict[str, SourceFile]:
         sizes = {path: member.size for path, member in under(self._members, self._start).items()}
         if not sizes:
             raise Refusal(Reason.SOURCE_NOT_FOUND, f"{where} has no files. Check the path.")
@@ -103,12 +108,14 @@ class _Listing:
 
 
 def stalled(where: str) -> Refusal:
+    """The refusal for a source that sends too little for too long."""
     seconds = limits.current().stall_seconds
     message = f"{where} hangs or is too slow: it gave less than 1 MiB in {seconds:g} seconds."
     return Refusal(Reason.SOURCE_UNAVAILABLE, message)
 
 
-def under(members: Mapping[str, Member], subfolder: str | None) -> dict[str, Member]:
+def under(members: Mapping[str, SourceFile], subfolder: str | None) -> dict[str, SourceFile]:
+    """The files within a subfolder, by their paths from it."""
     start = "".join(f"{name}/" for name in PurePosixPath((subfolder or "").strip("/")).parts)
     paths = ((posixpath.normpath(path), member) for path, member in members.items())
     return {
@@ -119,6 +126,7 @@ def under(members: Mapping[str, Member], subfolder: str | None) -> dict[str, Mem
 
 
 def verified(chunks: Iterable[bytes], digest: str, what: str) -> Iterator[bytes]:
+    """Passes the chunks on, and refuses at their end unless they have this digest."""
     algorithm, _, expected = digest.partition(":")
     found = hashlib.new(algorithm)
     for chunk in chunks:

@@ -25,19 +25,21 @@ _TEMPLATES = ("default.jinja", "rag.jinja", "tool_use.jinja")  # the names that 
 
 
 def get_revision(source: Source, scratch: Scratch) -> str:
+    """A revision made from the files' ETags or dates, or else from their content."""
     with contextlib.closing(_Site(source, scratch)) as site:
-        return site.revision(site.survey(), {})
+        return site.revision(site.list_files(), {})
 
 
 def fetch(source: Source, scratch: Scratch) -> str:
+    """Downloads the adapter's files into the scratch folder, and returns their revision."""
     with contextlib.closing(_Site(source, scratch)) as site:
-        found = site.survey()
+        found = site.list_files()
         digests = {name: site.download(name, file) for name, file in found.items()}
         revision = site.revision(found, digests)
         archive = found.get(files.ARCHIVE)
-        if archive is None or archive.validator:  # else the revision is of the very bytes
+        if archive is None or archive.validator:  # otherwise the revision is the archive's hash
             # A file with no validator is written again here, and is refused unless it is the same.
-            revisions.confirm(revision, lambda: site.revision(site.survey(), {}), site.where)
+            revisions.confirm(revision, lambda: site.revision(site.list_files(), {}), site.where)
         if archive:
             archives.unpack(source.subfolder, scratch, site.where)
         return revision
@@ -73,7 +75,7 @@ class _Site:
         if "@" in url.netloc:
             user, password = unquote(url.username or ""), unquote(url.password or "")
             self._headers = {"Authorization": basic(user, password)}
-        # The operator's defaults are for no host in particular, so none is sent.
+        # The operator's defaults name no host, so they are never sent to a web server.
         if settings.own and (token := settings.own.bearer(*_BEARER)):
             self._headers = {"Authorization": f"Bearer {token}"}
         elif settings.own and (login := settings.own.basic()):
@@ -87,7 +89,7 @@ class _Site:
     def close(self) -> None:
         self._web.close()
 
-    def survey(self) -> dict[str, _File]:
+    def list_files(self) -> dict[str, _File]:
         """The adapter's files by name, or its archive."""
         name = self._url.path.rpartition("/")[2]
         if name in (files.CONFIG, *files.WEIGHTS):
@@ -105,12 +107,12 @@ class _Site:
         return self._folder(self._readable(config, f"{self.where.rstrip('/')}/{files.CONFIG}"))
 
     def revision(self, found: dict[str, _File], digests: dict[str, str]) -> str:
-        """A file that the server gives no validator for is known only by its content."""
-        marks = {
+        """Makes a revision, and downloads any file that has no validator or known digest."""
+        versions = {
             name: file.validator or digests.get(name) or self.download(name, file)
             for name, file in files.in_revision(found).items()
         }
-        return revisions.of_files(marks)
+        return revisions.of_files(versions)
 
     def download(self, name: str, file: _File) -> str:
         return self._scratch.write(name, self._chunks(file), self.where)
@@ -179,16 +181,16 @@ class _Site:
         return self._url._replace(path=f"{folder}/{name}").geturl()
 
     def _probe(self, url: str) -> _File:
-        file = self._ask(url)
+        file = self._get_headers(url)
         if file.just_written:  # a second write within this second would get the same date
             self._scratch.pause(1)
-            file = self._ask(url)
+            file = self._get_headers(url)
         return replace(file, validator=None) if file.just_written else file
 
-    def _ask(self, url: str) -> _File:
-        """By a GET of one byte, since a URL that is signed for GET refuses a HEAD."""
+    def _get_headers(self, url: str) -> _File:
+        """Gets one byte of the file, since a URL that is signed for GET refuses a HEAD."""
         with self._web.open(url, self._headers | {"Range": "bytes=0-0"}) as response:
-            if transport.is_passing(response.status_code):
+            if transport.is_transient(response.status_code):
                 raise transport.refusal_for(response.status_code, self.where, _REMEDY)
             if re.fullmatch("[0-9]{1,3}", response.headers.get("content-length", "")):
                 response.read()  # so that the connection serves the next name

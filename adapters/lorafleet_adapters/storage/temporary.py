@@ -16,6 +16,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def temporary_folder(prefix: str) -> Iterator[Path]:
+    """Makes a folder for the block, and first removes those that dead processes have left."""
     _remove_abandoned(prefix)
     while True:
         folder = Path(tempfile.mkdtemp(prefix=prefix))

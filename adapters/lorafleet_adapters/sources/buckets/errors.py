@@ -1,4 +1,4 @@
-"""What an object store's error means. Its own text may hold a signature, and is never shown."""
+"""Turns obstore's errors into refusals. Their text may hold a signature, and is never shown."""
 
 import contextlib
 import re
@@ -8,7 +8,8 @@ from obstore.exceptions import BaseError
 
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources import files, revisions
-from lorafleet_adapters.sources.buckets.clients import CREDENTIALS, Place, unusable_google_login
+from lorafleet_adapters.sources.buckets.clients import BucketPath
+from lorafleet_adapters.sources.buckets.providers import PROVIDERS, unusable_google_login
 from lorafleet_adapters.sources.network import transport
 
 _METADATA_SERVICE = "/latest/api/token|/latest/meta-data|/computeMetadata/|/identity/oauth2/token"
@@ -19,15 +20,17 @@ _PANICS = ("PanicException", "RustPanic")  # of a plain call and an awaited one;
 
 
 class WrongRegion(Refusal):
+    """The bucket is in another region than the client was made for."""
+
     pass
 
 
 class Unreachable(Refusal):
-    """No answer came, so the gate may know why."""
+    """No answer came. The guard's proxy may know why."""
 
 
 class Rejected(Refusal):
-    """A status that some stores give a stranger in place of 403: Azure 404, and others 400."""
+    """A status that may mean "denied" for an anonymous client: Azure gives 404, and others 400."""
 
     def __init__(self, status: int, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.message)
@@ -35,8 +38,8 @@ class Rejected(Refusal):
 
 
 @contextlib.contextmanager
-def explained(place: Place, building: bool = False) -> Iterator[None]:
-    """`building` is for making a client, which can fail only by what it was given."""
+def explained(place: BucketPath, building: bool = False) -> Iterator[None]:
+    """Turns the block's obstore errors into refusals. Set `building` while making a client."""
     try:
         yield
     except (BaseError, FileNotFoundError, ValueError) as error:
@@ -45,7 +48,7 @@ def explained(place: Place, building: bool = False) -> Iterator[None]:
             raise unusable_google_login(where, kind[1]) from None
         if building:
             message = f"the credentials or settings for {place} are malformed."
-            remedy = f"Check {CREDENTIALS[place.scheme]}, and the endpoint."
+            remedy = f"Check {PROVIDERS[place.scheme].expected_keys}, and the endpoint."
             raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} {remedy}") from None
         raise _explain(error, place) from None
     except BaseException as error:
@@ -55,14 +58,15 @@ def explained(place: Place, building: bool = False) -> Iterator[None]:
         raise transport.unavailable(str(place), cause) from None
 
 
-def _explain(error: Exception, place: Place) -> Refusal:
+def _explain(error: Exception, place: BucketPath) -> Refusal:
     text, where = str(error), str(place)
-    remedy = f"Give {CREDENTIALS[place.scheme]} in a Secret, or let the workload's identity in."
+    expected = PROVIDERS[place.scheme].expected_keys
+    remedy = f"Give {expected} in a Secret, or let the workload's identity in."
     found = re.search(r"status code: (\d{3})", text)
     status = int(found[1]) if found else 404 if isinstance(error, FileNotFoundError) else 0
     code = re.search(r"<Code>([A-Za-z.]{1,60})</Code>", text)
-    if transport.is_passing(status):
-        return transport.unavailable(where, transport.in_words(status))
+    if transport.is_transient(status):
+        return transport.unavailable(where, transport.status_text(status))
     if re.search(_METADATA_SERVICE, text):
         message = f"{where} needs credentials, and this workload has no identity. {remedy}"
         return Refusal(Reason.SOURCE_FORBIDDEN, message)
@@ -70,7 +74,7 @@ def _explain(error: Exception, place: Place) -> Refusal:
         message = f"{where} is in another region. Set AWS_REGION to the bucket's."
         return WrongRegion(Reason.SOURCE_NOT_FOUND, message)
     if status in (401, 403) or (status and re.search(f"{_BAD_KEY}|{_TOKEN_SERVICE}", text)):
-        cause = code[1] if code else transport.in_words(status)
+        cause = code[1] if code else transport.status_text(status)
         return Refusal(Reason.SOURCE_FORBIDDEN, f"access to {where} is denied ({cause}). {remedy}")
     if status == 412:
         return revisions.changed(where)

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources import archives, files, revisions
-from lorafleet_adapters.sources.buckets.clients import Access, Client, Place
+from lorafleet_adapters.sources.buckets.clients import Access, BucketPath
 from lorafleet_adapters.sources.buckets.errors import Rejected, Unreachable, WrongRegion, explained
+from lorafleet_adapters.sources.buckets.providers import Client
 from lorafleet_adapters.sources.credentials import Settings
 from lorafleet_adapters.sources.location import Source
 from lorafleet_adapters.sources.network import transport
-from lorafleet_adapters.sources.network.proxy import Gate
+from lorafleet_adapters.sources.network.proxy import GuardProxy
 from lorafleet_adapters.sources.scratch import Scratch, stalled
 
 if TYPE_CHECKING:
@@ -25,56 +26,58 @@ if TYPE_CHECKING:
 
 
 def get_revision(source: Source, scratch: Scratch) -> str:
-    return _with_access(source, scratch, lambda prefix: _revision(prefix.survey()))
+    """A revision made from the objects' sizes and ETags."""
+    return _with_access(source, scratch, lambda prefix: _revision(prefix.list_files()))
 
 
 def fetch(source: Source, scratch: Scratch) -> str:
+    """Downloads the adapter's files into the scratch folder, and returns their revision."""
     return _with_access(source, scratch, lambda prefix: prefix.fetch(source.subfolder))
 
 
 def _with_access(source: Source, scratch: Scratch, read: Callable[["_Prefix"], str]) -> str:
     try:
-        place = Place.parse(source.uri)
+        place = BucketPath.parse(source.uri)
         if source.subfolder and not archives.is_archive(place.prefix):
-            place = Place.parse(f"{place}/{source.subfolder}")
+            place = BucketPath.parse(f"{place}/{source.subfolder}")
     except ValueError as error:
         raise Refusal(Reason.SOURCE_NOT_FOUND, str(error)) from None
     settings = Settings(source.secret, source.defaults, source.ambient)
     access = Access(place, settings, source.guard)
     try:
-        return _each_way(access, place, scratch, read)
+        return _with_each_auth(access, place, scratch, read)
     except WrongRegion:
         if not (region := _region(access, place, settings, scratch)):
             raise
     access.location["region"] = region
-    return _each_way(access, place, scratch, read)
+    return _with_each_auth(access, place, scratch, read)
 
 
-def _each_way(
-    access: Access, place: Place, scratch: Scratch, read: Callable[["_Prefix"], str]
+def _with_each_auth(
+    access: Access, place: BucketPath, scratch: Scratch, read: Callable[["_Prefix"], str]
 ) -> str:
     refusals = []
-    for way in access.to_read:
+    for auth in access.to_read:
         with explained(place, building=True):
-            client, gate = access.client(way)
+            client, proxy = access.client(auth)
         begun = time.monotonic()
         try:
-            return read(_Prefix(client, gate, place, scratch))
+            return read(_Prefix(client, proxy, place, scratch))
         except Unreachable as refusal:
-            raise (gate and gate.fault_since(begun, str(place))) or refusal from None
+            raise (proxy and proxy.failure_since(begun, str(place))) or refusal from None
         except Refusal as refusal:
-            as_stranger = way is not access.to_write and _may_be_denial(refusal, place)
-            if refusal.reason != Reason.SOURCE_FORBIDDEN and not as_stranger:
+            is_anonymous = auth is not access.to_write and _may_be_denial(refusal, place)
+            if refusal.reason != Reason.SOURCE_FORBIDDEN and not is_anonymous:
                 raise
             refusals.append(refusal)
     raise refusals[access.to_read.index(access.to_write)]
 
 
-def _may_be_denial(refusal: Refusal, place: Place) -> bool:
+def _may_be_denial(refusal: Refusal, place: BucketPath) -> bool:
     return isinstance(refusal, Rejected) and (refusal.status != 404 or place.scheme == "az")
 
 
-def _region(access: Access, place: Place, settings: Settings, scratch: Scratch) -> str | None:
+def _region(access: Access, place: BucketPath, settings: Settings, scratch: Scratch) -> str | None:
     """S3 tells anyone where a bucket is, so one identity can read buckets in many regions."""
     regional = f"https://s3.{access.location['region']}.amazonaws.com"
     url = f"{access.location.get('aws_endpoint_url_s3', regional)}/{place.bucket}"
@@ -85,27 +88,29 @@ def _region(access: Access, place: Place, settings: Settings, scratch: Scratch) 
 
 
 class _Prefix:
-    def __init__(self, client: Client, gate: Gate | None, place: Place, scratch: Scratch) -> None:
+    def __init__(
+        self, client: Client, proxy: GuardProxy | None, place: BucketPath, scratch: Scratch
+    ) -> None:
         self._client = client
-        self._accounted = gate.accounted if gate else lambda _: None
+        self._consumed = proxy.consumed if proxy else lambda _: None
         self._place = place
         self._where = str(place)
         self._scratch = scratch
         self._seen: dict[str, ObjectMeta] = {}  # by their paths from the prefix
 
     def fetch(self, subfolder: str | None) -> str:
-        found = self.survey()
+        found = self.list_files()
         for name, entry in found.items():
-            with contextlib.closing(self._chunks(entry)) as chunks:  # which hangs up
+            with contextlib.closing(self._chunks(entry)) as chunks:  # to close the connection
                 self._scratch.write(name, chunks, self._where)
         revision = _revision(found)
         if files.ARCHIVE in found:
             archives.unpack(subfolder, self._scratch, self._where)
         else:
-            revisions.confirm(revision, lambda: _revision(self.survey()), self._where)
+            revisions.confirm(revision, lambda: _revision(self.list_files()), self._where)
         return revision
 
-    def survey(self) -> dict[str, "ObjectMeta"]:
+    def list_files(self) -> dict[str, "ObjectMeta"]:
         """The adapter's files by name, or its archive."""
         prefix = self._place.prefix
         if archives.is_archive(prefix):
@@ -122,7 +127,7 @@ class _Prefix:
         return {name: self._seen[path] for name, path in paths.items()}
 
     def has(self, path: str) -> bool:
-        """By a HEAD, since the folder above may hold thousands of adapters."""
+        """Asks with a HEAD, since the folder above may hold thousands of adapters."""
         if (key := self._key(path)).startswith("../"):
             return False
         try:
@@ -144,17 +149,17 @@ class _Prefix:
         return "" if key == "." else key
 
     def _listed(self, listing: Awaitable[dict[str, "ObjectMeta"]]) -> dict[str, "ObjectMeta"]:
-        """Only obstore's asynchronous calls can be stopped, and a listing may never end."""
+        """Waits for a listing, which is asynchronous so that an endless one can be stopped."""
         try:
             with explained(self._place):
                 found = asyncio.run(asyncio.wait_for(listing, limits.current().stall_seconds))
         except TimeoutError:
             raise stalled(self._where) from None
-        self._accounted(math.inf)
+        self._consumed(math.inf)
         return found
 
     async def _listing(self) -> dict[str, "ObjectMeta"]:
-        """What lies deeper, such as a run's checkpoints, is listed only if no adapter is here."""
+        """Lists the prefix, and its subfolders too only if no adapter is at its top."""
         prefix = self._place.prefix
         if files.CONFIG in (top := await self._level(prefix)):
             return top
@@ -180,13 +185,13 @@ class _Prefix:
                 result = self._client.get(entry["path"])
             except FileNotFoundError:
                 raise revisions.changed(self._where) from None
-            if _mark(result.meta) != _mark(entry):
+            if _version(result.meta) != _version(entry):
                 # Google gives a weak tag to what it has unpacked.
                 if self._place.scheme == "gs" and (result.meta["e_tag"] or "").startswith("W/"):
                     raise files.gzipped(f"{posixpath.basename(entry['path'])} in {self._where}")
                 raise revisions.changed(self._where)
-            for chunk in result.stream(1):  # as they come, or a drip could not be stopped
-                self._accounted(len(chunk))
+            for chunk in result.stream(1):  # unbuffered, so that a trickle can be cancelled
+                self._consumed(len(chunk))
                 yield bytes(chunk)
 
 
@@ -195,13 +200,13 @@ def _by_path(entries: list["ObjectMeta"], prefix: str) -> dict[str, "ObjectMeta"
     return {e["path"].removeprefix(start): e for e in entries if e["path"].startswith(start)}
 
 
-def _mark(entry: "ObjectMeta") -> str:
-    """Azure quotes a tag in a header, and not in a listing."""
+def _version(entry: "ObjectMeta") -> str:
+    """An object's size and ETag, without the quotes that Azure adds only in a header."""
     tag = (entry["e_tag"] or "").removeprefix("W/").strip('"')
     return f"{entry['size']} {tag or int(entry['last_modified'].timestamp())}"
 
 
 def _revision(found: dict[str, "ObjectMeta"]) -> str:
     return revisions.of_files(
-        {name: _mark(entry) for name, entry in files.in_revision(found).items()}
+        {name: _version(entry) for name, entry in files.in_revision(found).items()}
     )

@@ -1,4 +1,4 @@
-"""One back-off for all of a process's calls to a Hub with one token, since the Hub counts so."""
+"""Backs off after a 429 from the Hub, which counts all the calls that are made with one token."""
 
 import hashlib
 import threading
@@ -13,38 +13,43 @@ _LONGEST_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class _Hold:
+class _Backoff:
     until: float
     in_a_row: int
 
 
-_holds: dict[tuple[str, bytes], _Hold] = {}
+_backoffs: dict[tuple[str, bytes], _Backoff] = {}
 _changing = threading.Lock()
 
 
 class RateLimit:
+    """The back-off that all of this process's calls to one endpoint with one token share."""
+
     def __init__(self, endpoint: str, token: str | None) -> None:
         self._key = endpoint, hashlib.sha256((token or "").encode()).digest()
 
     def seconds_left(self) -> float:
-        hold = _holds.get(self._key)
-        return max(0, hold.until - time.monotonic()) if hold else 0
+        """How long to wait before the next call."""
+        backoff = _backoffs.get(self._key)
+        return max(0, backoff.until - time.monotonic()) if backoff else 0
 
-    def note(self, status: int, headers: Mapping[str, str]) -> None:
-        """Takes every answer. One that was already under way does not end or double a back-off."""
+    def record(self, status: int, headers: Mapping[str, str]) -> None:
+        """Records a reply. A reply that arrives during a back-off neither ends nor escalates it."""
         with _changing:
             now = time.monotonic()
-            last = _holds.get(self._key, _Hold(now, 0))
+            last = _backoffs.get(self._key, _Backoff(now, 0))
             is_over = last.until <= now
             if status != 429:
                 if is_over:
-                    _holds.pop(self._key, None)
+                    _backoffs.pop(self._key, None)
                 return
             in_a_row = min(last.in_a_row + is_over, 10)
-            seconds = transport.asked_pause(headers)
+            seconds = transport.retry_after(headers)
             if seconds is None:
                 seconds = min(transport.FIRST_PAUSE_SECONDS * 4**in_a_row, _WINDOW_SECONDS)
-            for key in [key for key, hold in _holds.items() if hold.until < now - _LONGEST_SECONDS]:
-                del _holds[key]
+            for key in [
+                key for key, backoff in _backoffs.items() if backoff.until < now - _LONGEST_SECONDS
+            ]:
+                del _backoffs[key]
             until = max(last.until, now + min(seconds, _LONGEST_SECONDS))
-            _holds[self._key] = _Hold(until, in_a_row)
+            _backoffs[self._key] = _Backoff(until, in_a_row)

@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -22,14 +22,15 @@ from lorafleet_adapters import limits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.credentials import CA, Settings, endpoint_in
 from lorafleet_adapters.sources.files import CONFIG
-from lorafleet_adapters.sources.hub import cache
 from lorafleet_adapters.sources.hub.rate_limit import RateLimit
 from lorafleet_adapters.sources.location import Source, redacted
 from lorafleet_adapters.sources.network import transport
-from lorafleet_adapters.sources.scratch import Member, Scratch, verified
+from lorafleet_adapters.sources.scratch import Scratch, SourceFile, verified
 
 _TOKEN = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _ENDPOINT = "HF_ENDPOINT"
+_CHUNK_BYTES = 1 << 20
+_COMMIT = re.compile("[0-9a-f]{40,64}")
 _COMMIT_HEADER = "x-repo-commit"
 # huggingface_hub's `@revision`, in which only a pull request's has bare slashes, or KServe's colon.
 _URI = re.compile(r"hf://([^/]*/*[^/@:]*)(?:[@:](refs/pr/\d+|[^/]*))?(.*)", re.DOTALL)
@@ -37,13 +38,14 @@ _REMEDY = "Set HF_TOKEN to a token that may read it; a gated repository's terms 
 
 
 def get_revision(source: Source, scratch: Scratch) -> str:
-    """It waits out no rate limit, since the next poll will come."""
-    with contextlib.closing(_Repository(source, scratch, patience=0)) as repository:
+    """The commit that the source's revision names. It does not wait out a rate limit."""
+    with contextlib.closing(_Repository(source, scratch, longest_wait=0)) as repository:
         return repository.head()
 
 
 def fetch(source: Source, scratch: Scratch) -> str:
-    repository = _Repository(source, scratch, patience=transport.LONGEST_PAUSE_SECONDS)
+    """Downloads the adapter's files into the scratch folder, and returns their commit."""
+    repository = _Repository(source, scratch, longest_wait=transport.LONGEST_PAUSE_SECONDS)
     with contextlib.closing(repository):
         commit, members = repository.commit()
         scratch.take(members, str(repository.inside), repository.where)
@@ -64,13 +66,13 @@ def _parts(source: Source) -> tuple[str, str | None, str]:
 
 
 class _Repository:
-    def __init__(self, source: Source, scratch: Scratch, patience: float) -> None:
+    def __init__(self, source: Source, scratch: Scratch, longest_wait: float) -> None:
         if redacted(source.uri) != source.uri:
             message = f"{redacted(source.uri)} takes no credentials or query in its URI. {_REMEDY}"
             raise Refusal(Reason.SOURCE_NOT_FOUND, message)
         name, revision, path = _parts(source)
         self._source, self._name, self._revision = source, name, source.pinned or revision
-        self._scratch, self._patience = scratch, patience
+        self._scratch, self._longest_wait = scratch, longest_wait
         try:
             validate_repo_id(self._name)
         except errors.HFValidationError:
@@ -93,7 +95,7 @@ class _Repository:
         self._web.close()
 
     def head(self) -> str:
-        """The commit, by the route for files, which the Hub rations far less than its API."""
+        """Gets the commit from the route for files, whose rate limit is far above the API's."""
         if constants.HF_HUB_OFFLINE:
             return self._cached()[0]
         at = quote(self._revision or "main", safe="", errors="replace")
@@ -103,14 +105,14 @@ class _Repository:
         with self._open(url, "HEAD", until=_COMMIT_HEADER) as response:
             status, code = response.status_code, response.headers.get("x-error-code")
             commit: str = response.headers.get(_COMMIT_HEADER, "")
-        if cache.COMMIT.fullmatch(commit):  # the Hub gives it even if that file is elsewhere
+        if _COMMIT.fullmatch(commit):  # the Hub gives it even if that file is elsewhere
             return commit
-        if status == 200 or (status == 404 and code in (None, "EntryNotFound")):  # a mirror may not
+        if status == 200 or (status == 404 and code in (None, "EntryNotFound")):  # as on a mirror
             return self.commit()[0]
         raise self._explain(status, code, self._revision)
 
-    def commit(self) -> tuple[str, dict[str, Member]]:
-        """And its files."""
+    def commit(self) -> tuple[str, dict[str, SourceFile]]:
+        """Gets the commit and its files from the Hub's API."""
         if constants.HF_HUB_OFFLINE:
             return self._cached()
         revision = self._revision
@@ -124,7 +126,7 @@ class _Repository:
         try:
             listing = json.loads(body)
             commit, files = listing["sha"], listing.get("siblings") or []
-            if not cache.COMMIT.fullmatch(commit):  # it goes into URLs and the status
+            if not _COMMIT.fullmatch(commit):  # it goes into URLs and the status
                 raise ValueError(commit)
             limits.check("files", len(files), f"{self.where} has more than {{}} files")
             inside = (file for file in files if ".." not in file["rfilename"].split("/"))
@@ -133,12 +135,12 @@ class _Repository:
             cause = f"what answers is not the Hub's API; check {_ENDPOINT}"
             raise transport.unavailable(self.where, cause) from None
 
-    def _cached(self) -> tuple[str, dict[str, Member]]:
-        """The cache may hold what only the process's own token can read."""
+    def _cached(self) -> tuple[str, dict[str, SourceFile]]:
+        """Reads the Hub's cache, if the source may use the token that may have filled it."""
         revision = self._revision or "main"
         if not self._ambient:
             cause = "the Hub's cache is only for sources that use the process's own credentials"
-        elif found := cache.snapshot(self._name, revision):
+        elif found := _cached_snapshot(self._name, revision):
             return found
         else:
             cause = f"the Hub's cache lacks its revision {revision}; fill it with `hf download`"
@@ -149,11 +151,11 @@ class _Repository:
         self, url: str, method: str = "GET", until: str | None = None
     ) -> Iterator[httpx.Response]:
         for _ in range(1 + transport.RETRIES):
-            if (seconds := self._limit.seconds_left()) > self._patience:
+            if (seconds := self._limit.seconds_left()) > self._longest_wait:
                 break
             self._scratch.pause(seconds)
             with self._web.open(url, self._headers, method, until) as response:
-                self._limit.note(response.status_code, response.headers)
+                self._limit.record(response.status_code, response.headers)
                 if response.status_code != 429:
                     yield response
                     return
@@ -169,10 +171,10 @@ class _Repository:
             limits.check("header_bytes", len(body), f"{self.where} lists more than {{}} bytes")
         return body
 
-    def _member(self, commit: str, file: Any) -> Member:
+    def _member(self, commit: str, file: Any) -> SourceFile:
         digest = f"sha256:{file['lfs']['sha256']}" if file.get("lfs") else None
         read = functools.partial(self._read, commit, file["rfilename"], digest)
-        return Member(int(file.get("size") or 0), read)
+        return SourceFile(int(file.get("size") or 0), read)
 
     def _read(self, commit: str, name: str, digest: str | None) -> Iterator[bytes]:
         what = f"{name} in {redacted(self._source.uri)}"
@@ -198,6 +200,32 @@ class _Repository:
             message = f"the Hub has no repository {repo}. Check the name; if private, set HF_TOKEN."
         else:
             reason = Reason.SOURCE_UNAVAILABLE
-            message = f"{repo} could not be fetched from the Hub: {transport.in_words(status)}."
+            message = f"{repo} could not be fetched from the Hub: {transport.status_text(status)}."
         note = f" There is no folder ./{repo} either." if self._source.guessed else ""
         return Refusal(reason, message + note)
+
+
+def _cached_snapshot(repo: str, revision: str) -> tuple[str, dict[str, SourceFile]] | None:
+    """The commit and those of its files that huggingface_hub has cached, for `HF_HUB_OFFLINE`."""
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    try:
+        refs = {p.relative_to(folder / "refs").as_posix(): p for p in folder.glob("refs/**/*")}
+        commit = refs[revision].read_text().strip() if revision in refs else revision
+        if not _COMMIT.fullmatch(commit):
+            return None
+        top = folder / "snapshots" / commit
+        members = {
+            p.relative_to(top).as_posix(): SourceFile(
+                p.stat().st_size, functools.partial(_chunks, p)
+            )
+            for p in top.rglob("*")
+            if p.is_file()
+        }
+    except (OSError, UnicodeError):
+        return None
+    return (commit, members) if members else None
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")

@@ -1,7 +1,7 @@
 """Opens a connection that a `Guard` permits, directly or through the environment's proxy.
 
-A name is resolved once, and the address that was judged is the one that is dialled or given to the
-proxy, so a name that changes its answer gains nothing.
+A name is resolved once, and the address that was checked is the one that is connected to, or given
+to the proxy. So DNS rebinding gains nothing.
 """
 
 import contextlib
@@ -23,16 +23,21 @@ _REMEDY = "add it to the chart's sources.allowedHosts (the operator's --allow-ho
 
 
 @dataclass(frozen=True)
-class Line:
-    far: socket.socket
-    # What a plain request needs if `far` is a proxy: a start for its path, and more headers.
+class Upstream:
+    """An open connection to a server, or to the proxy that leads to it."""
+
+    socket: socket.socket
+    # What a plain request needs if the socket leads to a proxy: a prefix for its path, and headers.
     origin: str = ""
     headers: str = ""
 
 
-def dial(guard: Guard, host: str, port: int, tunnel: bool) -> Line:
-    """Raises a `Refusal` whose message lacks the source at its start, or an `OSError`."""
-    if guard.strays(host, port):
+def connect(guard: Guard, host: str, port: int, tunnel: bool) -> Upstream:
+    """Connects to a host if the guard permits it. `tunnel` is for TLS.
+
+    Raises an `OSError`, or a `Refusal` whose message is to follow the source's name.
+    """
+    if guard.is_outside_confinement(host, port):
         message = f"redirects to {_joined(host, port)}, which must not get its session token."
         raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} Set that as the endpoint.")
     proxy = _proxy_for(host, port, tunnel)
@@ -40,8 +45,8 @@ def dial(guard: Guard, host: str, port: int, tunnel: bool) -> Line:
     *others, last = [host] if by_name else _permitted(guard, host, port, bool(proxy))
     for address in others:
         with contextlib.suppress(OSError):
-            return _connect(address, port, proxy, tunnel)
-    return _connect(last, port, proxy, tunnel)
+            return _connect_to(address, port, proxy, tunnel)
+    return _connect_to(last, port, proxy, tunnel)
 
 
 def _permitted(guard: Guard, host: str, port: int, proxied: bool) -> list[str]:
@@ -59,21 +64,21 @@ def _permitted(guard: Guard, host: str, port: int, proxied: bool) -> list[str]:
     raise Refusal(Reason.SOURCE_FORBIDDEN, f"{message} To allow that, {_REMEDY}.")
 
 
-def _connect(address: str, port: int, proxy: SplitResult | None, tunnel: bool) -> Line:
+def _connect_to(address: str, port: int, proxy: SplitResult | None, tunnel: bool) -> Upstream:
     if proxy is None:
-        return Line(socket.create_connection((address, port), _CONNECT_SECONDS))
+        return Upstream(socket.create_connection((address, port), _CONNECT_SECONDS))
     login = basic(unquote(proxy.username or ""), unquote(proxy.password or ""))
     headers = f"Proxy-Authorization: {login}\r\n" if proxy.username else ""
     target, secure = _joined(address, port), proxy.scheme == "https"
     with contextlib.ExitStack() as on_failure:
         place = proxy.hostname, proxy.port or (443 if secure else 80)
-        far = on_failure.enter_context(socket.create_connection(place, _PROXY_SECONDS))
+        sock = on_failure.enter_context(socket.create_connection(place, _PROXY_SECONDS))
         if secure:
-            far = ssl.create_default_context().wrap_socket(far, server_hostname=proxy.hostname)
-            on_failure.enter_context(far)
+            sock = ssl.create_default_context().wrap_socket(sock, server_hostname=proxy.hostname)
+            on_failure.enter_context(sock)
         if tunnel:
-            far.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{headers}\r\n".encode())
-            with http.client.HTTPResponse(far, method="CONNECT") as answer:
+            sock.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{headers}\r\n".encode())
+            with http.client.HTTPResponse(sock, method="CONNECT") as answer:
                 answer.begin()
             if answer.status != 200:
                 message = f"could not be reached: the proxy gave HTTP {answer.status} for {target}."
@@ -81,7 +86,7 @@ def _connect(address: str, port: int, proxy: SplitResult | None, tunnel: bool) -
                     Reason.SOURCE_UNAVAILABLE, f"{message} If it needs a name, {_REMEDY}."
                 )
         on_failure.pop_all()
-    return Line(far, f"http://{target}", headers)
+    return Upstream(sock, f"http://{target}", headers)
 
 
 def _proxy_for(host: str, port: int, tunnel: bool) -> SplitResult | None:

@@ -1,4 +1,4 @@
-"""Which addresses a source may lead to. This only decides; `gate` connects."""
+"""Decides which addresses a source may lead to, against server-side request forgery."""
 
 import contextlib
 import ipaddress
@@ -13,11 +13,11 @@ Network = IPv4Network | IPv6Network
 Host = tuple[str, int | None]  # a name or `*.domain`, and its port if only one is meant
 
 # The machine itself, and where clouds hand out its credentials.
-_OWN_MACHINE = [
+_LOCAL = [
     *map(ip_network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "::/127", "fe80::/10")),
     *map(ip_network, ("fd00:ec2::/32", "fd20:ce::254", "100.100.100.200", "168.63.129.16")),
 ]
-# Python takes these for public. The last is where GKE puts Services.
+# `ipaddress` calls these public. The last is where GKE puts Services.
 _INTERNAL = [*map(ip_network, ("192.0.0.0/24", "224.0.0.0/4", "34.118.224.0/20"))]
 _UNICAST, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
 _HOST = re.compile(r"((?:\*\.)?[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?", re.ASCII)
@@ -25,7 +25,7 @@ _HOST = re.compile(r"((?:\*\.)?[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:]+\])(?::([0-9]{
 
 @dataclass(frozen=True)
 class Guard:
-    """Public addresses, and whatever else is listed."""
+    """A policy that permits public addresses, and the private hosts and networks that it lists."""
 
     hosts: frozenset[Host] = frozenset()
     networks: tuple[Network, ...] = ()
@@ -34,6 +34,7 @@ class Guard:
 
     @classmethod
     def parse(cls, allowed: Iterable[str], cluster: Iterable[str] = ()) -> "Guard":
+        """Reads the values of `--allow-host` and `--cluster-network`, or raises `ValueError`."""
         hosts, networks = set(), []
         for entry in allowed:
             with contextlib.suppress(ValueError):
@@ -46,25 +47,30 @@ class Guard:
         return cls(frozenset(hosts), tuple(networks), tuple(map(ip_network, cluster)))
 
     def allowing(self, urls: Iterable[str | None]) -> "Guard":
+        """A copy that also permits these URLs' hosts."""
         return replace(self, hosts=self.hosts | _hosts_of(urls))
 
     def confined_to(self, urls: Iterable[str | None]) -> "Guard":
+        """A copy that permits no hosts but these URLs'."""
         return replace(self, only=_hosts_of(urls))
 
-    def strays(self, host: str, port: int) -> bool:
+    def is_outside_confinement(self, host: str, port: int) -> bool:
+        """Whether `confined_to` has ruled this host out."""
         return self.only is not None and not _among(self.only, host, port)
 
     def lists(self, host: str, port: int) -> bool:
+        """Whether the host is permitted by name."""
         return _among(self.hosts, host, port)
 
     def permits(self, host: str, port: int, address: str) -> bool:
-        """Whether to connect to this address, which the host's name has given."""
+        """Whether to connect to this address, which the host's name has resolved to."""
         found = _unwrapped(ipaddress.ip_address(address))
         if not host.startswith("*") and self.hosts & {(host, port), (host, None)}:
             return True
-        # A wide network holds these by accident, and others may add a name to a listed domain.
-        if _within(found, _OWN_MACHINE):
-            return _within(found, filter(_is_own_machine, self.networks))
+        # These need an entry of their own: a wide network holds them by accident, and a name
+        # in a listed domain can be pointed at them.
+        if _within(found, _LOCAL):
+            return _within(found, filter(_is_local, self.networks))
         if _within(found, self.networks):
             return True
         public = found.is_global and (found.version == 4 or found in _UNICAST)
@@ -73,7 +79,7 @@ class Guard:
 
 
 def is_name(host: str) -> bool:
-    """Not a pattern, nor what a resolver could read as an address, as it does a final number."""
+    """Whether it is a DNS name: no pattern, and nothing that a resolver may read as an address."""
     labels = re.fullmatch(r"(?:[\w-]+\.)*([\w-]+)\.?", host, re.ASCII)
     return labels is not None and not re.fullmatch(r"(?i)[0-9]+|0x[0-9a-f]*", labels[1])
 
@@ -86,8 +92,8 @@ def _among(hosts: frozenset[Host], host: str, port: int) -> bool:
     )
 
 
-def _is_own_machine(network: Network) -> bool:
-    return any(network[0] in own and network[-1] in own for own in _OWN_MACHINE)
+def _is_local(network: Network) -> bool:
+    return any(network[0] in own and network[-1] in own for own in _LOCAL)
 
 
 def _hosts_of(urls: Iterable[str | None]) -> frozenset[Host]:

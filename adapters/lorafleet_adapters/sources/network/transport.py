@@ -19,7 +19,7 @@ import httpx
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.credentials import CA, Settings
 from lorafleet_adapters.sources.network.guard import Guard
-from lorafleet_adapters.sources.network.proxy import Gate
+from lorafleet_adapters.sources.network.proxy import GuardProxy
 from lorafleet_adapters.sources.scratch import Scratch
 
 IDLE_SECONDS = 30.0
@@ -33,6 +33,8 @@ for _name in ("httpx", "httpcore"):  # they log whole URLs
 
 
 class Transport:
+    """An HTTP client for one fetch. It obeys the guard, retries, and raises only refusals."""
+
     def __init__(
         self,
         settings: Settings,
@@ -44,11 +46,11 @@ class Transport:
         self._retried = retried
         self._scratch = scratch
         self._where = where
-        self._gate = Gate(guard, scratch.cancelled) if guard else None
+        self._proxy = GuardProxy(guard, scratch.cancelled) if guard else None
         try:
             trust = _trust(settings.authorities(), os.environ.get("SSL_CERT_FILE"))
             headers = {"User-Agent": "lorafleet", "Accept-Encoding": "identity"}
-            proxy = self._gate.proxy_url if self._gate else None
+            proxy = self._proxy.proxy_url if self._proxy else None
             self._client = httpx.Client(
                 verify=trust, timeout=IDLE_SECONDS, headers=headers, proxy=proxy
             )
@@ -57,9 +59,10 @@ class Transport:
             raise unavailable(where, cause) from None
 
     def close(self) -> None:
+        """Closes its connections and its proxy."""
         self._client.close()
-        if self._gate:
-            self._gate.close()
+        if self._proxy:
+            self._proxy.close()
 
     @contextlib.contextmanager
     def open(
@@ -69,9 +72,9 @@ class Transport:
         method: str = "GET",
         until: str | None = None,
     ) -> Iterator[httpx.Response]:
-        """The answer after any redirects and rate limits, with its body unread.
+        """Gives the response after any redirects and rate limits, with its body unread.
 
-        A redirect that has the header `until` is the answer.
+        It stops at a redirect that has the header named by `until`.
         """
         begun = time.monotonic()
         try:
@@ -86,8 +89,8 @@ class Transport:
             message = f"{self._where} is not, or does not lead to, a valid URL. Check it."
             raise Refusal(Reason.SOURCE_NOT_FOUND, message) from None
         except httpx.HTTPError as error:
-            fault = self._gate.fault_since(begun, self._where) if self._gate else None
-            raise fault or unavailable(self._where, cause_of(error)) from None
+            failure = self._proxy.failure_since(begun, self._where) if self._proxy else None
+            raise failure or unavailable(self._where, cause_of(error)) from None
 
     def _follow(self, request: httpx.Request, until: str | None) -> httpx.Response:
         for _ in range(_REDIRECTS):
@@ -110,7 +113,7 @@ class Transport:
             response = self._client.send(request, stream=True)
             if response.status_code not in self._retried or attempt >= RETRIES:
                 return response
-            asked = asked_pause(response.headers)
+            asked = retry_after(response.headers)
             seconds = FIRST_PAUSE_SECONDS * 2**attempt if asked is None else asked
             if seconds > LONGEST_PAUSE_SECONDS:
                 return response
@@ -128,8 +131,8 @@ def _trust(authorities: str | None, _bundle: str | None) -> ssl.SSLContext:
     return context
 
 
-def asked_pause(headers: Mapping[str, str]) -> float | None:
-    """The seconds that an answer says to wait before asking again."""
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response asks its client to wait, if it says."""
     asked = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]{1,9}", asked):
         return int(asked)
@@ -139,32 +142,35 @@ def asked_pause(headers: Mapping[str, str]) -> float | None:
     return int(window[1]) if window else None
 
 
-def is_passing(status: int) -> bool:
+def is_transient(status: int) -> bool:
+    """Whether the same request may succeed later."""
     return status in (407, 408, 425, 429) or status >= 500
 
 
 def refusal_for(status: int, where: str, credentials: str) -> Refusal:
-    """`credentials` says how to give some."""
-    if is_passing(status):
-        return unavailable(where, in_words(status))
+    """The refusal for an HTTP error. `credentials` is the remedy for a 401 or a 403."""
+    if is_transient(status):
+        return unavailable(where, status_text(status))
     if status in (401, 403):
-        message = f"access to {where} is denied ({in_words(status)}). {credentials}"
+        message = f"access to {where} is denied ({status_text(status)}). {credentials}"
         return Refusal(Reason.SOURCE_FORBIDDEN, message)
-    message = f"there is nothing to read at {where} ({in_words(status)}). Check the URI."
+    message = f"there is nothing to read at {where} ({status_text(status)}). Check the URI."
     return Refusal(Reason.SOURCE_NOT_FOUND, message)
 
 
 def unavailable(where: str, cause: str) -> Refusal:
+    """The refusal for a source that cannot be reached. It is retried."""
     return Refusal(Reason.SOURCE_UNAVAILABLE, f"{where} could not be reached: {cause}.")
 
 
-def in_words(status: int) -> str:
+def status_text(status: int) -> str:
+    """A status with its phrase, such as `HTTP 404 Not Found`."""
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
     return f"HTTP {status} {phrase}".strip()
 
 
 def cause_of(error: Exception) -> str:
-    """By the error's text, since each client has types of its own."""
+    """Says why a connection failed. It goes by the error's text, since clients' types differ."""
     causes = {
         "certificate": f"its certificate is not trusted; give its CA in {CA} or SSL_CERT_FILE",
         "timed ?out|timeout(?!:)": "it stopped answering",

@@ -15,7 +15,7 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources import archives, files
 from lorafleet_adapters.sources.location import Source
 from lorafleet_adapters.sources.oci.registry import Registry
-from lorafleet_adapters.sources.scratch import Member, Scratch, under
+from lorafleet_adapters.sources.scratch import Scratch, SourceFile, under
 
 _TITLE = "org.opencontainers.image.title"
 _PACKED_FOLDER = "io.deis.oras.content.unpack"
@@ -36,17 +36,19 @@ class _Layer:
 
 
 def get_revision(source: Source, scratch: Scratch) -> str:
+    """The digest of the manifest that the reference names."""
     with contextlib.closing(Registry(source, scratch)) as registry:
         return registry.digest()
 
 
 def fetch(source: Source, scratch: Scratch) -> str:
+    """Downloads the layers that hold the adapter's files, and returns the manifest's digest."""
     with contextlib.ExitStack() as stack:
         registry = stack.enter_context(contextlib.closing(Registry(source, scratch)))
         digest, manifest = registry.manifest(registry.reference)
         layers = _layers(registry, manifest)
         members = {
-            layer.path: Member(layer.size, functools.partial(_file, layer, registry, scratch))
+            layer.path: SourceFile(layer.size, functools.partial(_file, layer, registry, scratch))
             for layer in layers
             if layer.path
         }
@@ -81,7 +83,7 @@ def _layers(registry: Registry, manifest: Any) -> list[_Layer]:
 
 
 def _one_of(index: list[Any]) -> Any:
-    """An adapter is the same on every platform. Attestations have the platform `unknown`."""
+    """Picks any platform's image from an index. Attestations have the platform `unknown`."""
     images = [entry for entry in index if entry.get("platform", {}).get("os") != "unknown"]
     if len(images) > 1 and not all("platform" in entry for entry in images):
         message = "the index holds several artifacts. Name one by its digest."
@@ -117,7 +119,7 @@ def _digest_in(descriptor: Any) -> str:
 
 
 def _file(layer: _Layer, registry: Registry, scratch: Scratch) -> Iterator[bytes]:
-    """A title is given to plain files and to tars of one file alike, so the content decides."""
+    """Reads a one-file layer, which is plain or a tar: only its content tells which."""
     rest, start = _blob(layer, registry), b""
     while len(start) < 512 and (chunk := next(rest, None)) is not None:
         start += chunk
@@ -133,13 +135,13 @@ def _file(layer: _Layer, registry: Registry, scratch: Scratch) -> Iterator[bytes
 
 def _listed(
     chunks: Iterable[bytes], registry: Registry, scratch: Scratch
-) -> contextlib.AbstractContextManager[dict[str, Member]]:
+) -> contextlib.AbstractContextManager[dict[str, SourceFile]]:
     scratch.write(files.ARCHIVE, chunks, registry.where)
     return archives.listed(scratch, registry.where)
 
 
 def _blob(layer: _Layer, registry: Registry) -> Iterator[bytes]:
-    """No more than the manifest says, since the limits were checked against that."""
+    """Reads a layer, up to the size in the manifest, which the limits were checked against."""
     left = layer.size
     for chunk in registry.blob(layer.digest):
         if (left := left - len(chunk)) < 0:
@@ -148,7 +150,7 @@ def _blob(layer: _Layer, registry: Registry) -> Iterator[bytes]:
         yield chunk
 
 
-def _overlaid(lower: dict[str, Member], upper: dict[str, Member]) -> dict[str, Member]:
+def _overlaid(lower: dict[str, SourceFile], upper: dict[str, SourceFile]) -> dict[str, SourceFile]:
     """An image's layer deletes `x` by holding `.wh.x`, and empties a folder by `.wh..wh..opq`."""
     gone, added = [], {}
     for path, member in upper.items():

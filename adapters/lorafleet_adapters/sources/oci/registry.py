@@ -38,7 +38,7 @@ _DOCKER_HUB = dict.fromkeys(("docker.io", "index.docker.io"), "registry-1.docker
 
 
 class Registry:
-    """One repository."""
+    """A client for one repository in an OCI registry, which logs in when it is asked to."""
 
     def __init__(self, source: Source, scratch: Scratch) -> None:
         self.where = redacted(source.uri)
@@ -60,15 +60,17 @@ class Registry:
         self._url = httpx.URL(f"{self._scheme(host, settings)}://{host}/v2/{name}/")
 
     def close(self) -> None:
+        """Closes its connections."""
         self._web.close()
 
     def digest(self) -> str:
-        """Registries count a GET of a manifest against a pull limit, and a HEAD not."""
+        """The manifest's digest, by a HEAD, which registries do not count as a pull."""
         with self._open(f"manifests/{self.reference}", "HEAD") as response:
             digest: str = response.headers.get("docker-content-digest", "")
         return digest if re.fullmatch(_DIGEST, digest) else self.manifest(self.reference)[0]
 
     def manifest(self, reference: str) -> tuple[str, Any]:
+        """The digest and the JSON of the manifest with this tag or digest."""
         with self._open(f"manifests/{reference}") as response:
             body = self._document(response)
         if reference.startswith("sha256:"):
@@ -76,12 +78,13 @@ class Registry:
         return f"sha256:{hashlib.sha256(body).hexdigest()}", _parsed(body)
 
     def blob(self, digest: str) -> Iterator[bytes]:
+        """Streams a blob, and checks its digest."""
         with self._open(f"blobs/{digest}") as response:
             yield from verified(response.iter_bytes(), digest, f"a layer of {self.where}")
 
     def _scheme(self, host: str, settings: Settings) -> str:
-        choosers = [settings.own] if settings.own else settings.operators  # whose login is at stake
-        listed = (keys.text(_PLAIN) or "" for keys in choosers)
+        layers = [settings.own] if settings.own else settings.operators  # whoever owns the login
+        listed = (keys.text(_PLAIN) or "" for keys in layers)
         if host in re.split(r"[\s,]+", ",".join(listed)):
             return "http"
         if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", host):  # as Docker has it
@@ -144,7 +147,7 @@ def _is_host(text: str) -> bool:
 
 
 def _parsed(body: bytes | str) -> dict[str, Any]:
-    """Empty for what is no JSON object, so that the caller misses its field."""
+    """Parses a JSON object. Anything else gives an empty one, so that every field is missing."""
     try:
         found = json.loads(body)
     except (ValueError, RecursionError):
@@ -153,7 +156,7 @@ def _parsed(body: bytes | str) -> dict[str, Any]:
 
 
 def _login(settings: Settings, repository: str) -> str | None:
-    """Of the operator's defaults, only an entry for this very registry is sent."""
+    """The Authorization header, if any. Of the operator's logins, only this registry's is used."""
     for keys in settings.credentials:
         if login := _docker_login(keys, repository):
             return login
@@ -181,7 +184,7 @@ def _docker_login(keys: Keys, repository: str) -> str | None:
 
 
 def _covers(name: str, repository: str) -> bool:
-    """An entry's name may have a scheme, a path, and a `*` for one label of the host."""
+    """Whether a Docker login's name, which may have a scheme, a path or a `*`, applies here."""
     name = re.sub(r"^https?://|(/v[12])?/?$", "", name)
     (pattern, _, prefix), (host, _, path) = name.partition("/"), repository.partition("/")
     patterns, labels = _DOCKER_HUB.get(pattern, pattern).split("."), host.split(".")
