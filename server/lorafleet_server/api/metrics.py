@@ -130,11 +130,15 @@ class PodMetrics:
         cache = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(stats.kv_blocks)}
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         loads = counter("lorafleet_loads", "Adapters bound and probed.", labels=["outcome"])
-        for outcome, count in self._adapters.loads.items():
+        for outcome, count in self._adapters.copies.loads.items():
             loads.add_metric([outcome], count)
         return [
             loads,
-            counter("lorafleet_load_seconds", "Of those that worked.", self._adapters.load_seconds),
+            counter(
+                "lorafleet_load_seconds",
+                "Of those that worked.",
+                self._adapters.copies.load_seconds,
+            ),
             _labelled(gauge, "vllm:num_requests_running", stats.running, labels),
             _labelled(gauge, "vllm:num_requests_waiting", stats.waiting, labels),
             _labelled(

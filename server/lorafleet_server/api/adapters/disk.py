@@ -1,4 +1,4 @@
-"""A pod's disk budget: it counts the artifacts that are held, on their way in, or undeletable."""
+"""Keeps a pod's artifacts within its disk budget."""
 
 import contextlib
 import logging
@@ -14,45 +14,52 @@ log = logging.getLogger(__name__)
 
 
 def no_room(size: int, room: int) -> Refusal:
+    """The refusal of an adapter that does not fit."""
     message = f"the adapter has {size:,} bytes, and the disk {max(room, 0):,} free."
     return Refusal(Reason.INSUFFICIENT_CAPACITY, message)
 
 
 class Disk:
-    def __init__(self, store: Store, budget: int | None, evict: Callable[[], bool]) -> None:
-        """`evict` gives up a copy that is only cached, if there is one."""
+    """Counts the bytes of the artifacts that are stored, arriving, or could not be deleted.
+
+    `evict` is called to make room. It drops one cached copy, and says whether there was one.
+    """
+
+    def __init__(
+        self, store: Store, budget: int | None, evict: Callable[[], bool] = lambda: False
+    ) -> None:
         free = shutil.disk_usage(store.folder).free
         self.budget = min(budget or free // 2, free)  # a node's disk is shared
-        self._held = 0
-        self._store = store
+        self._used = 0
+        self.store = store
         self._evict = evict
         self._sizes: dict[str, int] = {}
         self._undeleted: set[str] = set()
         self._arriving = 0
         self._arrived = Changes()
 
-    def hold(self, digest: str) -> int:
-        """Counts a file that is in the store, and gives its size."""
+    def count(self, digest: str) -> int:
+        """Counts a file that is in the store, if it is new, and returns its size."""
         self._undeleted.discard(digest)
         if digest not in self._sizes:
-            self._sizes[digest] = self._store.path(digest).stat().st_size
-            self._held += self._sizes[digest]
+            self._sizes[digest] = self.store.path(digest).stat().st_size
+            self._used += self._sizes[digest]
         return self._sizes[digest]
 
     def delete(self, digest: str) -> None:
-        """A file that cannot be deleted still counts, and is tried again when room is needed."""
+        """Deletes a file. If that fails it still counts, and is tried again when room is needed."""
         try:
-            self._store.remove(digest)
+            self.store.remove(digest)
         except OSError as error:
             if digest not in self._undeleted:
                 log.warning("Cannot delete %s: %s", digest, error)
             self._undeleted.add(digest)
         else:
             self._undeleted.discard(digest)
-            self._held -= self._sizes.pop(digest, 0)
+            self._used -= self._sizes.pop(digest, 0)
 
     def keep(self, digest: str) -> None:
-        """It is wanted again, so it must not be deleted for room."""
+        """Cancels a pending deletion, since the file is wanted again."""
         self._undeleted.discard(digest)
 
     @contextlib.contextmanager
@@ -62,22 +69,23 @@ class Disk:
 
         def expect(size: int) -> None:
             nonlocal taken
-            self._arriving -= taken  # by a server that then failed
+            self._arriving -= taken  # reserved for an earlier peer, which failed
             taken = 0
             if size > room() or not self._make_room(size):
                 raise no_room(size, min(room(), self._free))
             self._arriving += (taken := size)
 
         try:
-            yield _Metered(self._store.folder, expect)
+            yield _LimitedStore(self.store.folder, expect)
         finally:
             self._release(taken)
 
     @contextlib.asynccontextmanager
     async def writing(self, estimate: int, room: Callable[[], int]) -> AsyncIterator[None]:
-        """For a load, until it is accepted or deleted. Only writing an artifact shows its size.
+        """Reserves room for an artifact that validation is about to write.
 
-        So one that may not fit beside others waits for them, and is then tried alone.
+        Its exact size is known only once it is written. So one that may not fit beside others that
+        are arriving waits for them, and is then tried alone.
         """
         while self._arriving and estimate > min(self._free, room() - self._arriving):
             await self._arrived.wait(self._arrived.count)
@@ -91,7 +99,7 @@ class Disk:
 
     @property
     def _free(self) -> int:
-        return self.budget - self._held - self._arriving
+        return self.budget - self._used - self._arriving
 
     def _make_room(self, size: int) -> bool:
         if size > self._free:
@@ -106,7 +114,7 @@ class Disk:
         self._arrived.notify()
 
 
-class _Metered(Store):
+class _LimitedStore(Store):
     def __init__(self, folder: Path, expect: Callable[[int], None]) -> None:
         super().__init__(folder)
         self._expect = expect

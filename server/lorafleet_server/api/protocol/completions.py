@@ -151,23 +151,3 @@ class CompletionRequest(Generation):
 
 def are_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and all(type(token) is int for token in prompt)
-
-
-class LoadRequest(Strict):
-    neutral_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
-
-    lora_name: str = Field(min_length=1, max_length=253)
-    lora_path: str = Field(min_length=1, max_length=4096)
-    load_inplace: bool = False
-
-    @field_validator("lora_name")
-    @classmethod
-    def _printable(cls, name: str) -> str:
-        if not name.isprintable():
-            raise ValueError("must be printable text")
-        return name
-
-
-class UnloadRequest(Strict):
-    lora_name: str
-    lora_int_id: int | None = None  # vLLM's own number for it, which it ignores too

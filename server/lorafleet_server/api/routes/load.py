@@ -1,14 +1,37 @@
 """vLLM's routes that load and unload an adapter by name."""
 
+from typing import ClassVar
+
 from fastapi import APIRouter, Depends
 from fastapi.responses import PlainTextResponse
+from pydantic import Field, field_validator
 
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.adapters.manager import AdapterManager
-from lorafleet_server.api.protocol.completions import LoadRequest, UnloadRequest
+from lorafleet_server.api.protocol.strict import Strict
+
+
+class LoadRequest(Strict):
+    neutral_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
+
+    lora_name: str = Field(min_length=1, max_length=253)
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False
+
+    @field_validator("lora_name")
+    @classmethod
+    def _printable(cls, name: str) -> str:
+        if not name.isprintable():
+            raise ValueError("must be printable text")
+        return name
+
+
+class UnloadRequest(Strict):
+    lora_name: str
+    lora_int_id: int | None = None  # vLLM's own number for it, which it ignores too
 
 
 def load_routes(adapters: AdapterManager, pipeline: Pipeline, token: AdminToken) -> APIRouter:
