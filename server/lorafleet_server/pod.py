@@ -15,7 +15,6 @@ from lorafleet_adapters.reading.text import read_text
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.storage.temporary import temporary_folder
-from lorafleet_adapters.text.generation_config import not_applied
 from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet import pool_record
 from lorafleet_fleet.admin.client import admin_client
@@ -145,8 +144,6 @@ async def _load_base(
         )
     except ModelError as error:
         raise lifecycle.StartupError(f"cannot serve {settings.model}{pin}: {error}") from error
-    for warning in not_applied(tokenizer.defaults):
-        log.warning("%s", warning)
     served_name = next(iter(settings.served_model_names), None)
     base = describe(settings.model, model, tokenizer, served_name)
     commits |= pool_record.pin(settings.model, settings.revision, model.commit)
@@ -168,11 +165,11 @@ def _tokenizer(
 ) -> tuple[Tokenizer, dict[str, str]]:
     """With its commit, if it has a repository of its own."""
     if not (name := settings.tokenizer) or name == settings.model:
-        return Tokenizer(model.folder, template, settings.parsers), {}
+        return Tokenizer.for_serving(model.folder, template, settings.parsers), {}
     own = small_files(name, pool_record.pinned(name, None))
     with tempfile.TemporaryDirectory() as scratch:
         folder = with_tokenizer(model.folder, own, Path(scratch))
-        tokenizer = Tokenizer(folder, template, settings.parsers)
+        tokenizer = Tokenizer.for_serving(folder, template, settings.parsers)
     return tokenizer, pool_record.pin(name, None, commit_of(name, own))
 
 

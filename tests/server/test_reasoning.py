@@ -1,7 +1,10 @@
 """Replies that the parsers must leave alone: with no thoughts after all, or with a parser off."""
 
+from unittest import mock
+
 import pytest
 
+from lorafleet_adapters.text import chat
 from lorafleet_server.text.parsing.reply import ReplyParser, ReplySpec
 from lorafleet_server.text.parsing.settings import Parsers
 from support.actor import acting, tool
@@ -85,3 +88,19 @@ def test_a_tool_reaches_the_template_as_the_client_wrote_it(actor):
     assert written in actor.prompt
     client.responses.create(model="hermes", input="a", tools=[function | {"type": "function"}])
     assert written in actor.prompt
+
+
+@pytest.mark.parametrize("model", ["thinker", "thinker+special", "opener"])
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_a_known_template_is_rendered_once_for_a_request(actor, monkeypatch, model, tools):
+    def ask():
+        actor._extended.cache_clear()  # as a pod derives an adapter's tokenizer for each request
+        client = actor.says("")
+        client.chat.completions.create(
+            model=model, messages=ASK, tools=tools, reasoning_effort="high"
+        )
+
+    ask()
+    monkeypatch.setattr(chat._workers, "run", run := mock.Mock(wraps=chat._workers.run))
+    ask()
+    assert run.call_count == 1

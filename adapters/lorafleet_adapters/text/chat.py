@@ -1,6 +1,7 @@
-"""A chat template is a stranger's program. transformers' sandbox runs it, in a process of its own.
+"""Renders chat templates in transformers' sandbox, in a worker process.
 
-The sandbox keeps it from Python's objects, and the process bounds its time and memory.
+A template is untrusted code. The sandbox keeps it from Python's objects, and the process bounds its
+time and memory.
 """
 
 import functools
@@ -18,6 +19,7 @@ from lorafleet_adapters.workers.process import serve_jobs
 Messages = Sequence[Mapping[str, Any]]
 
 RENDER_SECONDS = 2.0  # of CPU time
+REMEMBERED_TEMPLATES = 256  # whose habits are kept, once sample chats have shown them
 _MEMORY_BYTES = 512 << 20
 _LONGEST_OUTPUT = 1 << 24  # characters
 # The renderer takes these for itself, so a caller cannot have them as a template's variables.
@@ -36,23 +38,24 @@ _CITY = {"city": {"type": "string", "description": "Its name."}}
 _PARAMETERS = {"type": "object", "properties": _CITY, "required": ["city"]}
 _FUNCTION = {"name": "offered_tool", "description": "A tool.", "parameters": _PARAMETERS}
 SAMPLE_TOOLS = [{"type": "function", "function": _FUNCTION}]
-_MARK = "73051946"  # which stays as it is in a template that changes case or escapes
+_MARK = "73051946"  # digits survive a template that changes case or escapes text
 _QUESTION = {"role": "user", "content": _MARK}
 
 _workers = WorkerPool(__name__)
 
 
 class TemplateFailure(Exception):
-    pass
+    """A template raised an error, or passed a limit."""
 
 
 class JoinedParts(str):
-    """Content that was given as several parts, for a template that takes only a text."""
+    """A message's parts as one text, which keeps them for a template that reads parts."""
 
     texts: Sequence[str]
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> str:
+        """Joins the texts. Fewer than two give a plain `str`."""
         if len(texts) < 2:
             return "".join(texts)
         joined = cls("\n".join(texts))
@@ -62,14 +65,20 @@ class JoinedParts(str):
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A Jinja template, with the named tokens that it may print."""
+
     source: str
     special_tokens: Mapping[str, str]
 
+    def __hash__(self) -> int:
+        return hash(self.source)
+
     def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+        """The prompt for a chat. Raises `TemplateFailure`."""
         return self._render(messages, self._takes_parts, variables or {})
 
-    def trial(self, variables: Mapping[str, Any]) -> str:
-        """The prompt for a simple chat. Raises unless there is one that holds the question."""
+    def render_sample(self, variables: Mapping[str, Any]) -> str:
+        """The prompt for a simple chat. Raises `TemplateFailure` if the question is not in it."""
         try:
             prompt = self.render([_QUESTION], variables)
         except TemplateFailure:
@@ -78,42 +87,15 @@ class ChatTemplate:
             raise TemplateFailure("it leaves the user's message out")
         return prompt
 
-    @functools.cached_property
+    @property
     def _takes_parts(self) -> bool:
-        """A multimodal model's template may read only a list of parts, and drop plain text."""
-
-        def shows(as_parts: bool, variables: Mapping[str, Any]) -> bool:
-            try:
-                return _MARK in self._render([_QUESTION], as_parts, variables)
-            except TemplateFailure:
-                return False
-
-        for variables in ({}, {"tools": SAMPLE_TOOLS}):  # a template for tools may fail without any
-            for as_parts in (False, True):
-                if shows(as_parts, variables):
-                    return as_parts
-        return False
-
-    @functools.cached_property
-    def _roles_with_parts(self) -> set[str]:
-        """Those whose parts the template joins in its own way. For others it prints the list."""
-
-        def reads_parts(role: str) -> bool:
-            own: dict[str, Any] = {"role": role, "content": _parts(["6142", "8359"])}
-            before, after = [_QUESTION] * (role == "assistant"), [_QUESTION] * (role != "user")
-            try:
-                prompt = self._render([*before, own, *after], False, {})
-            except TemplateFailure:
-                return False
-            return "6142" in prompt and "8359" in prompt and not re.search("8359['\"]", prompt)
-
-        return set(filter(reads_parts, ("system", "user", "assistant")))
+        return _needs_parts(self)
 
     def _shaped(self, message: Mapping[str, Any], as_parts: bool) -> dict[str, Any]:
         content = message.get("content")
         if isinstance(content, JoinedParts):
-            own_way = as_parts or message["role"] in self._roles_with_parts
-            return {**message, "content": _parts(content.texts) if own_way else str(content)}
+            keeps_parts = as_parts or message["role"] in _roles_with_parts(self)
+            return {**message, "content": _parts(content.texts) if keeps_parts else str(content)}
         return {**message, "content": _parts([content or ""])} if as_parts else dict(message)
 
     def _render(self, messages: Messages, as_parts: bool, variables: Mapping[str, Any]) -> str:
@@ -128,6 +110,39 @@ class ChatTemplate:
         if prompt is None:
             raise TemplateFailure(problem)
         return str(prompt)
+
+
+@functools.lru_cache(REMEMBERED_TEMPLATES)
+def _needs_parts(template: ChatTemplate) -> bool:
+    """Whether it reads content only as a list of parts, as a multimodal model's may."""
+
+    def shows(as_parts: bool, variables: Mapping[str, Any]) -> bool:
+        try:
+            return _MARK in template._render([_QUESTION], as_parts, variables)
+        except TemplateFailure:
+            return False
+
+    for variables in ({}, {"tools": SAMPLE_TOOLS}):  # a template for tools may fail without any
+        for as_parts in (False, True):
+            if shows(as_parts, variables):
+                return as_parts
+    return False
+
+
+@functools.lru_cache(REMEMBERED_TEMPLATES)
+def _roles_with_parts(template: ChatTemplate) -> frozenset[str]:
+    """The roles whose parts it joins in its own way. For others it would print the list."""
+
+    def reads_parts(role: str) -> bool:
+        message: dict[str, Any] = {"role": role, "content": _parts(["6142", "8359"])}
+        before, after = [_QUESTION] * (role == "assistant"), [_QUESTION] * (role != "user")
+        try:
+            prompt = template._render([*before, message, *after], False, {})
+        except TemplateFailure:
+            return False
+        return "6142" in prompt and "8359" in prompt and not re.search("8359['\"]", prompt)
+
+    return frozenset(filter(reads_parts, ("system", "user", "assistant")))
 
 
 def _parts(texts: Sequence[str]) -> list[dict[str, str]]:

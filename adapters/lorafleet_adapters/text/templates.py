@@ -65,7 +65,7 @@ def trial(text: Text, base: BaseDescription) -> str:
         (f"{TOOL_USE} template", text.named_templates.get(TOOL_USE), {"tools": SAMPLE_TOOLS}),
     ):
         try:
-            prompts.append(ChatTemplate(source, special).trial(variables) if source else "")
+            prompts.append(ChatTemplate(source, special).render_sample(variables) if source else "")
         except TemplateFailure as error:
             raise invalid(
                 f"its {what} fails on a simple chat: {error}. Correct it, or remove it to use "

@@ -26,9 +26,9 @@ def plan_reply(
     template = tokenizer.source_for(chat)
     if tokenizer.parsers.tool_call_parser == "none" and not use.required:
         use = ToolUse()  # a forced call needs no parser, since its grammar says where it is
-    is_read = tokenizer.parsers.reasoning_parser != "none"
+    parses_reasoning = tokenizer.parsers.reasoning_parser != "none"
     spec = ReplySpec(
-        thinking=thinking(chat, tokenizer) if is_read else "no",
+        thinking=thinking(chat, tokenizer) if parses_reasoning else "no",
         form=format_of(template, tokenizer.parsers.tool_call_parser) or HERMES,
         callable=frozenset(tool.name for tool in use.tools),
         must_call=use.required,
@@ -38,8 +38,8 @@ def plan_reply(
     constraint = request.constraint
     check_constraint(constraint)
     # With nothing to enforce, the model writes freely, exactly as it would under PEFT.
-    limited = use.required or not use.parallel or len(use.tools) < len(chat.tools)
-    binds_calls = use.tools and (limited or constraint or any(t.strict for t in use.tools))
+    is_limited = use.required or not use.parallel or len(use.tools) < len(chat.tools)
+    binds_calls = use.tools and (is_limited or constraint or any(t.strict for t in use.tools))
     if binds_calls or (constraint and spec.thinking != "no"):
         grammar = reply_grammar(spec, use.tools, use.parallel, constraint, tokens)
         at_fault = constraint.parameter if constraint and not use.required else "tools"
@@ -50,10 +50,10 @@ def plan_reply(
 def thinking(chat: Chat, tokenizer: Tokenizer) -> Thinking:
     """Whether the model's reply begins with thoughts, be they set apart or not."""
     template = tokenizer.source_for(chat)
-    is_named = tokenizer.parsers.reasoning_parser not in (None, "none")
-    if not (is_named or OPEN in template or CLOSE in template):
+    has_parser = tokenizer.parsers.reasoning_parser not in (None, "none")
+    if not (has_parser or OPEN in template or CLOSE in template):
         return "no"
     if chat.continue_final_message:
         written = chat.messages[-1]["content"]
         return "begun" if written.lstrip().startswith(OPEN) and CLOSE not in written else "no"
-    return thinking_after(tokenizer.render(chat)) if template else "maybe"
+    return "maybe" if chat.rendered is None else thinking_after(chat.rendered)

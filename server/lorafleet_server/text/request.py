@@ -17,6 +17,7 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    rendered: str | None = None  # what the template made of it, so that it is run only once
 
 
 @dataclass(frozen=True)

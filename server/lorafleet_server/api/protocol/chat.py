@@ -132,9 +132,9 @@ class ChatRequest(Generation, Conversation):
         if self.top_logprobs and not self.logprobs:
             message = "top_logprobs needs logprobs to be true."
             raise ApiError(400, "invalid_request", message, "top_logprobs")
-        chat = self.chat()
-        request = self.request_for([chat], self.top_logprobs if self.logprobs else None)
         use = tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+        chat = tokenizer.with_rendering(self.chat())
+        request = self.request_for([chat], self.top_logprobs if self.logprobs else None)
         self._check_effort(chat, tokenizer)
         return plan_reply(request, chat, use, tokenizer)
 

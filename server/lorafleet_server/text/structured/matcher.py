@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from lorafleet_adapters.workers.threads import fork_safe_executor
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.text.request import Constraint
 from lorafleet_server.text.structured import complexity, validation
+from lorafleet_server.text.tokenization.lru_cache import LruCache
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from lorafleet_server.text.tokenization.vocabulary import Vocabulary
 
@@ -27,7 +27,7 @@ _SPECIAL = b"\xff"  # llguidance's mark on a token that no text may match
 _LARGE_GRAMMAR = 1 << 16  # characters; its matcher may take tens of megabytes
 # Room for a model's own way of indenting, and none for blank space without end.
 _WHITESPACE = r"[ \n\r\t]{1,32}"
-_building = threading.Lock()  # so that requests that wait for one vocabulary share it
+_vocabularies: LruCache[LLTokenizer] = LruCache(8)
 # Threads of their own, so that no mask waits behind a long prompt or a schema being compiled, and
 # no cheap mask behind costly ones.
 _mask_threads = fork_safe_executor(None, "mask")
@@ -62,8 +62,8 @@ class GrammarMatcher:
         """`vocab_size` is the model's, which need not be its tokenizer's."""
         try:
             validation.check(grammar := _grammar(constraint))
-            with _building:
-                tokens = _tokens(tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
+            key = (tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
+            tokens = _vocabularies.get(key, lambda: _tokens(*key))
             matcher = (_large if len(grammar) > _LARGE_GRAMMAR else _small)(grammar, tokens)
         except (ValueError, TypeError, RecursionError) as error:
             raise _refusal(constraint.parameter, str(error)) from error
@@ -138,7 +138,6 @@ def _refusal(parameter: str, cause: str) -> InvalidRequest:
     return InvalidRequest(parameter, f"{parameter} cannot be enforced: {cause.strip()}")
 
 
-@functools.lru_cache(8)
 def _tokens(vocabulary: Vocabulary, stop_tokens: frozenset[int], vocab_size: int) -> LLTokenizer:
     size = min(vocabulary.size, vocab_size)
     # It needs an end token. A model with none is given one that it has no logit for.

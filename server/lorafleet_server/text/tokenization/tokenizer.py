@@ -2,37 +2,36 @@
 
 import copy
 import json
+import logging
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.base import BaseTokenizer
-from lorafleet_adapters.reading.text import read_object, refuse_stand_ins
 from lorafleet_adapters.refusal import Refusal, invalid
-from lorafleet_adapters.text import overlay
+from lorafleet_adapters.text import generation_config
 from lorafleet_adapters.text.chat import RESERVED, ChatTemplate, Messages, TemplateFailure
-from lorafleet_adapters.text.files import DEFAULT, FAST, PIECES, TOOL_USE, TokenizerFiles
+from lorafleet_adapters.text.files import DEFAULT, TOOL_USE, TokenizerFiles
 from lorafleet_adapters.text.templates import digest_of_templates, tokens_read_by
 from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.parsing.settings import Parsers
 from lorafleet_server.text.request import Chat, Prompt
 from lorafleet_server.text.size_limits import check_prompt
-from lorafleet_server.text.tokenization import chatglm
+from lorafleet_server.text.tokenization import loading
 from lorafleet_server.text.tokenization.adapter_vocabulary import AdapterVocabulary
 from lorafleet_server.text.tokenization.lru_cache import LruCache
 from lorafleet_server.text.tokenization.vocabulary import (
     AddedTokens,
-    BaseVocabulary,
-    FastVocabulary,
     Vocabulary,
-    load_pretrained,
 )
 from lorafleet_server.text.tools.formats import format_of
 from lorafleet_server.text.tools.prompt import described, render_with_tools
+
+log = logging.getLogger(__name__)
 
 # Each is a whole copy of a tokenizer. Adapters that bring the same one share it.
 _VOCABULARIES = 8
@@ -40,84 +39,102 @@ _SLICE_CHARACTERS = 1 << 16
 
 
 class Tokenizer:
+    """Turns one model's prompts into tokens, and its tokens into bytes.
+
+    The constructor loads a base's, and `for_adapter` derives an adapter's from that.
+    """
+
     def __init__(
         self, folder: Path, chat_template: str | None, parsers: Parsers | None = None
     ) -> None:
         self.parsers = parsers or Parsers()
-        self.special_tokens: dict[str, str]
         self.affixes: list[list[int]] = []  # in place of those that the vocabulary adds
-        self._base: BaseVocabulary
-        self._classes: list[str] = []
-        self._settings: dict[str, Any] = {}
         try:
-            generation, config = folder / "generation_config.json", folder / "config.json"
-            self.defaults = read_object(generation if generation.exists() else config)
+            self.defaults = loading.read_generation_defaults(folder)
             files = TokenizerFiles(folder)
             self.saved_templates, self._digests = files.templates(), files.digests()
             self.is_chatglm = files.declared_class == "ChatGLMTokenizer"
-            sources, stops = self._chatglm(files) if self.is_chatglm else self._fast(files)
+            self._base = (loading.load_chatglm if self.is_chatglm else loading.load_fast)(files)
         except Exception as error:  # `tokenizers` raises plain exceptions
             cause = error.message if isinstance(error, Refusal) else error
             raise ModelError(f"the tokenizer in {folder} cannot be read: {cause}") from error
-        self.vocabulary: Vocabulary = self._base
-        self._use({DEFAULT: chat_template} if chat_template else sources)
+        self.vocabulary: Vocabulary = self._base.vocabulary
+        self.special_tokens = self._base.special_tokens
+        self._set_templates({DEFAULT: chat_template} if chat_template else self._base.templates)
         ids = self.defaults.get("eos_token_id")
-        stops += ids if isinstance(ids, list) else [ids]
+        stops = [*self._base.stop_tokens, *(ids if isinstance(ids, list) else [ids])]
         found = (self._id_of(stop) for stop in stops if stop is not None)
-        self.stop_tokens = frozenset(token for token in found if token is not None)
+        # Some configs say that there is none with -1.
+        self.stop_tokens = frozenset(token for token in found if token is not None and token >= 0)
         self._vocabularies: LruCache[Vocabulary] = LruCache(_VOCABULARIES)
+
+    @classmethod
+    def for_serving(
+        cls, folder: Path, chat_template: str | None, parsers: Parsers | None = None
+    ) -> "Tokenizer":
+        """Loads a base's tokenizer, and refuses one that would not give transformers' text."""
+        tokenizer = cls(folder, chat_template, parsers)
+        if problem := tokenizer._base.problem:
+            raise ModelError(f"its tokenizer cannot be served: {problem}")
+        for warning in generation_config.not_applied(tokenizer.defaults):
+            log.warning("%s", warning)
+        return tokenizer
 
     @property
     def template(self) -> ChatTemplate | None:
-        """For a chat without tools."""
+        """The template for a chat without tools, if there is one."""
         return self.templates.get(DEFAULT)
 
     @property
     def sources(self) -> dict[str, str]:
-        """Of the templates in use, by name."""
+        """The text of each template in use, by name."""
         return {name: template.source for name, template in self.templates.items()}
 
     def description(self) -> BaseTokenizer:
-        """Of the model's files alone, so that --chat-template changes no artifact."""
+        """What validation compares an adapter's tokenizer with.
+
+        It depends on the model's files alone, so that --chat-template changes no artifact.
+        """
         return BaseTokenizer(
-            behaviour=self._base.behaviour(),
+            behaviour=self._base.vocabulary.behaviour(),
             files=self._digests,
-            classes=self._classes,
-            settings=self._settings,
+            classes=self._base.classes,
+            settings=self._base.settings,
             templates=digest_of_templates(self.saved_templates),
             tokens_read=tokens_read_by(self.saved_templates.values()),
         )
 
     def for_adapter(self, text: Text) -> "Tokenizer":
-        """It may take seconds, for an adapter that brings tokens or a tokenizer."""
-        other = copy.copy(self)
+        """A copy with an adapter's tokens, templates and defaults. New tokens may take seconds."""
+        adapted = copy.copy(self)
         if whole := text.tokenizer:
-            own = other.vocabulary = self._vocabularies.get(
-                whole.digest, lambda: AdapterVocabulary(whole)
-            )
-            other.stop_tokens = frozenset(  # and none whose id is now a part of a word
+            ours = self.vocabulary
+            theirs = self._vocabularies.get(whole.digest, lambda: AdapterVocabulary(whole))
+            adapted.vocabulary = theirs
+            # In another vocabulary, a base's stop token may have become a part of a word.
+            adapted.stop_tokens = frozenset(
                 token
                 for token in self.stop_tokens
-                if token in own.hidden or own.token_bytes(token) == self._base.token_bytes(token)
+                if token in theirs.hidden or theirs.token_bytes(token) == ours.token_bytes(token)
             )
         elif added := text.added_tokens:
-            other.vocabulary = self._vocabularies.get(
+            adapted.vocabulary = self._vocabularies.get(
                 json.dumps(added), lambda: self._extend(added)
             )
-        other.affixes = text.affixes
-        other.defaults = self.defaults | text.generation_config
+        adapted.affixes = text.affixes
+        adapted.defaults = self.defaults | text.generation_config
         named = self.special_tokens | text.special_tokens
-        other.special_tokens = {name: token for name, token in named.items() if token}
+        adapted.special_tokens = {name: token for name, token in named.items() if token}
         sources = {DEFAULT: text.chat_template} if text.chat_template else self.sources
-        other._use(sources | text.named_templates)
+        adapted._set_templates(sources | text.named_templates)
         for stop in text.stop_tokens:
-            if (token := other._id_of(stop)) is None:
+            if (token := adapted._id_of(stop)) is None:
                 raise invalid(f"its stop token {stop!r} is not a token of its tokenizer.")
-            other.stop_tokens |= {token}
-        return other
+            adapted.stop_tokens |= {token}
+        return adapted
 
     def template_for(self, chat: Chat) -> ChatTemplate | None:
-        """As transformers picks one."""
+        """The template that transformers would pick for a chat."""
         if (name := chat.template_kwargs.get("chat_template")) is None:
             return (self.templates.get(TOOL_USE) if chat.tools else None) or self.template
         if not isinstance(name, str) or name not in self.templates:
@@ -127,12 +144,13 @@ class Tokenizer:
         return self.templates[name]
 
     def source_for(self, chat: Chat) -> str:
-        """Of that template, or nothing."""
+        """The text of a chat's template, or an empty one."""
         return template.source if (template := self.template_for(chat)) else ""
 
     def encode(
         self, text: str, add_special_tokens: bool = True, context: float = math.inf
     ) -> list[int]:
+        """A text's tokens. A text that is far longer than `context` is refused early."""
         _valid(text, "prompt")
         # Encoding takes hundreds of bytes a token, so a long text is first measured in slices.
         counted = 0
@@ -149,20 +167,30 @@ class Tokenizer:
     def encode_prompt(
         self, prompt: Prompt, add_special_tokens: bool | None = None, context: float = math.inf
     ) -> list[int]:
-        """A template writes its own special tokens, so by default only a text is given them."""
+        """The tokens of any kind of prompt.
+
+        A template writes its own special tokens, so by default only a plain text is given them.
+        """
         if isinstance(prompt, list):
             return prompt
         if isinstance(prompt, str):
             check_prompt(len(prompt), "prompt")
             return self.encode(prompt, add_special_tokens is not False, context)
-        if prompt.add_generation_prompt and prompt.continue_final_message:
+        if (text := self.with_rendering(prompt).rendered) is None:
+            return self._without_template(prompt)
+        return self.encode(text, bool(add_special_tokens), context)
+
+    def with_rendering(self, chat: Chat) -> Chat:
+        """The chat with `rendered` set, if there is a template. Later stages then reuse that."""
+        if chat.add_generation_prompt and chat.continue_final_message:
             problem = "continue_final_message needs add_generation_prompt to be false."
             raise InvalidRequest("continue_final_message", problem)
-        if not self.template_for(prompt):
-            return self._without_template(prompt)
-        return self.encode(self.render(prompt), bool(add_special_tokens), context)
+        if chat.rendered is not None or not self.template_for(chat):
+            return chat
+        return replace(chat, rendered=self.render(chat))
 
     def render(self, prompt: Chat) -> str:
+        """Runs a chat's template, which must exist."""
         template = self.template_for(prompt)
         assert template
         _check_length(prompt)
@@ -193,10 +221,12 @@ class Tokenizer:
         return _valid(text, "messages")
 
     def shown_bytes(self, token: int, first: bool, with_special: bool = False) -> bytes:
+        """What a token adds to a reply. A special token adds nothing, unless `with_special`."""
         hidden = token in self.vocabulary.hidden and not with_special
         return b"" if hidden else self.vocabulary.token_bytes(token, first)
 
     def decode(self, tokens: Sequence[int], with_special: bool = False) -> str:
+        """The text of a whole list of tokens."""
         data = bytearray()
         for token in tokens:
             data += self.shown_bytes(token, not data, with_special)
@@ -222,32 +252,7 @@ class Tokenizer:
             "or use /v1/completions.",
         )
 
-    def _fast(self, files: TokenizerFiles) -> tuple[dict[str, str], list[Any]]:
-        if not files.has(FAST) and files.has(PIECES):
-            refuse_stand_ins(files.folder / PIECES)
-        try:
-            full = load_pretrained(files.folder)
-        except ValueError as error:
-            raise ValueError(files.cause(str(error))) from error
-        self._base = FastVocabulary(full.backend_tokenizer)
-        self._classes = [files.declared_class, type(full).__name__]
-        for name in overlay.SETTINGS:
-            saved = files.settings.get(name)
-            self._settings[name] = getattr(full, name, None) if saved is None else saved
-        self.special_tokens = dict(full.special_tokens_map)
-        return self.saved_templates, [full.eos_token_id]
-
-    def _chatglm(self, files: TokenizerFiles) -> tuple[dict[str, str], list[Any]]:
-        """The template in its config only imitates the format that it was trained on."""
-        added = (files.settings.get("added_tokens_decoder") or {}).items()
-        has_roles = "chatglm2" not in str(files.saved_settings.get("name_or_path")).lower()
-        plain = chatglm.ChatGlmVocabulary(files.folder / PIECES, has_roles)
-        self._base = plain.extended([token | {"id": int(i)} for i, token in added])
-        self.special_tokens = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
-        sources = self.saved_templates if files.has("chat_template.jinja") else {}
-        return sources, list(chatglm.STOP_TOKENS)
-
-    def _use(self, sources: dict[str, str]) -> None:
+    def _set_templates(self, sources: dict[str, str]) -> None:
         self.templates = {n: ChatTemplate(text, self.special_tokens) for n, text in sources.items()}
 
     def _id_of(self, token: int | str) -> int | None:
@@ -255,7 +260,7 @@ class Tokenizer:
 
     def _extend(self, tokens: AddedTokens) -> Vocabulary:
         try:
-            vocabulary = self._base.extended(tokens)
+            vocabulary = self._base.vocabulary.extended(tokens)
         except Exception as error:
             raise invalid(f"its added tokens do not fit the base's tokenizer: {error}") from error
         for token in tokens:

@@ -1,4 +1,7 @@
-"""Gives a template a chat's tools, calls and results. One that ignores tools gets them in words."""
+"""Puts a chat's tools, calls and results into its prompt.
+
+A template that reads them is given them. For one that does not, they are described in the messages.
+"""
 
 import functools
 import json
@@ -8,7 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lorafleet_adapters.text.chat import SAMPLE_TOOLS, ChatTemplate, Messages, TemplateFailure
+from lorafleet_adapters.text.chat import (
+    REMEMBERED_TEMPLATES,
+    SAMPLE_TOOLS,
+    ChatTemplate,
+    Messages,
+    TemplateFailure,
+)
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tools.formats import HERMES, ToolFormat
 
@@ -30,8 +39,11 @@ _GO_ON = "\nIf that is enough, answer my question in plain words."
 
 
 @dataclass(frozen=True)
-class _Shows:
+class _Support:
+    """What a template puts into the prompt, as sample chats show."""
+
     tools: bool = False
+    tools_without_system: bool = False  # some show them only after a system message
     calls: bool = False  # and their results
     system: bool = True
 
@@ -39,37 +51,36 @@ class _Shows:
 def render_with_tools(
     chat: Chat, template: ChatTemplate, is_for_tools: bool, form: ToolFormat | None, render: Render
 ) -> str:
-    """A template that reads `tools` writes its own prompt, whatever its format for them is."""
+    """Renders a chat. A template that reads `tools` writes them in its own format."""
     if not _has_tools(chat):
         return render(chat)
-    shows = _tried(template.source, tuple(template.special_tokens.items()))
+    support = _support_of(template)
     form = form or HERMES
     if is_for_tools or re.search(r"\btools\b", template.source):
         try:
             prompt, given = _first_accepted(chat, form, render)
         except TemplateFailure:
-            if is_for_tools or shows.tools:  # and otherwise it may refuse tools as such
+            if is_for_tools or support.tools:  # otherwise it may refuse any tools at all
                 raise
         else:
-            # Some show tools only after a system message, so this very chat decides.
-            if is_for_tools or not chat.tools or _depends_on_tools(prompt, given, render):
+            if is_for_tools or not chat.tools or _shows_tools(prompt, given, support, render):
                 return prompt
-    return render(described(chat, form, shows))
+    return render(described(chat, form, support))
 
 
-def described(chat: Chat, form: ToolFormat | None, shows: _Shows | None = None) -> Chat:
-    """The chat for a template that ignores `tools`, or for a model that has no template."""
+def described(chat: Chat, form: ToolFormat | None, support: _Support | None = None) -> Chat:
+    """Rewrites a chat with its tools in plain messages, for a template that ignores them."""
     if not _has_tools(chat):
         return chat
-    form, shows = form or HERMES, shows or _Shows()
-    messages = list((_as_fields if shows.calls else _as_words)(chat.messages, form))
+    form, support = form or HERMES, support or _Support()
+    messages = list((_as_fields if support.calls else _as_words)(chat.messages, form))
     if not chat.tools:
         return replace(chat, messages=messages)
     description = _DESCRIPTION.format(
         tools="\n".join(_json(tool.get("function", tool)) for tool in chat.tools),
         example=form.written([("tool_name", '{"parameter": "value"}')]),
     )
-    return replace(chat, messages=_led_by(description, messages, shows.system), tools=())
+    return replace(chat, messages=_led_by(description, messages, support.system), tools=())
 
 
 def _has_tools(chat: Chat) -> bool:
@@ -79,7 +90,10 @@ def _has_tools(chat: Chat) -> bool:
 
 
 def _first_accepted(chat: Chat, form: ToolFormat, render: Render) -> tuple[str, Chat]:
-    """Calls go as they came. While the template refuses, they get its ids, a turn each, words."""
+    """Renders the first form of the calls that the template accepts.
+
+    They are tried as they came, with ids in its format, with a message for each call, and as text.
+    """
     failure, tried = None, []
     for rewritten in (
         chat.messages,
@@ -97,16 +111,22 @@ def _first_accepted(chat: Chat, form: ToolFormat, render: Render) -> tuple[str, 
     raise failure
 
 
-def _depends_on_tools(prompt: str, chat: Chat, render: Render) -> bool:
+def _shows_tools(prompt: str, chat: Chat, support: _Support, render: Render) -> bool:
+    """Whether the template has put this chat's tools into `prompt`."""
+    has_system = chat.messages[0]["role"] in ("system", "developer")
+    is_expected = support.tools if has_system else support.tools_without_system
+    name = str(chat.tools[0].get("function", chat.tools[0]).get("name"))
+    if is_expected and name in prompt:
+        return True
+    # It mentions `tools` and does not list them as usual. Only this very chat can then tell.
     try:
         return prompt != render(replace(chat, tools=()))
     except TemplateFailure:
         return True
 
 
-@functools.lru_cache(256)
-def _tried(source: str, special_tokens: tuple[tuple[str, str], ...]) -> _Shows:
-    template = ChatTemplate(source, dict(special_tokens))
+@functools.lru_cache(REMEMBERED_TEMPLATES)
+def _support_of(template: ChatTemplate) -> _Support:
     question, identity = {"role": "user", "content": "Hello"}, "a12345678"
     called = {"name": "called_tool", "arguments": {}}
     call = {"id": identity, "type": "function", "function": called}
@@ -123,7 +143,8 @@ def _tried(source: str, special_tokens: tuple[tuple[str, str], ...]) -> _Shows:
     system = [{"role": "system", "content": "an_instruction"}]
     has_system = shows([*system, question], "an_instruction")
     start = [*system, question] if has_system else [question]
-    return _Shows(
+    return _Support(
+        tools_without_system=shows([question], "offered_tool", tools=SAMPLE_TOOLS),
         tools=shows(start, "offered_tool", tools=SAMPLE_TOOLS),
         calls=shows([*start, turn, result], "called_tool", "its_result"),
         system=has_system,
@@ -160,7 +181,7 @@ def _turn(call: Message) -> Message:
 
 
 def _as_words(messages: Messages, form: ToolFormat) -> Iterator[Message]:
-    """Results join one user's message, since many templates need the roles to alternate."""
+    """Writes calls and results as text. Results share one user message, so that roles alternate."""
     results: list[str] = []
     names: dict[str, str] = {}  # by call's id
     for message in messages:
