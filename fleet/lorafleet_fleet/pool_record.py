@@ -14,11 +14,12 @@ BASE_KEY = "base"  # what the pool served last, as `messages.Base` in JSON
 
 
 def name_of(pool: str) -> str:
+    """The name of a pool's ConfigMap."""
     return f"lorafleet-pool-{pool}"
 
 
 def commit_key(repository: str, revision: str | None) -> str:
-    """The chart computes the same key for vLLM's container."""
+    """The key that pins a repository's revision. The chart computes the same for vLLM."""
     asked = f"{repository}\n{revision or ''}".encode(errors="surrogateescape")
     return f"commit-{hashlib.sha256(asked).hexdigest()[:16]}"
 

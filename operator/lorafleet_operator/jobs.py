@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.timescale import scaled
 from lorafleet_operator.work_queue import Pace
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 FIRST_RETRY_SECONDS = 0.5
-_LONGEST_RETRY_SECONDS = 60.0
+_LONGEST_RETRY_SECONDS = scaled(60)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What has changed, so that tasks never poll, and never look at what has stayed the same."""
+"""Change notification, so that tasks never poll, and never look at what has stayed the same."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,18 @@ from typing import TypeVar
 
 V = TypeVar("V")
 
-_SPARE_MARKS = 1000
+_DELETED_KEYS_KEPT = 1000  # at the least, for readers that lag
 
 
 class Changes:
-    """A counter that tasks wait on."""
+    """Counts changes, and lets tasks wait for the next one."""
 
     def __init__(self) -> None:
         self.count = 0
         self._event = asyncio.Event()
 
     def notify(self) -> None:
+        """Counts a change, and wakes every waiting task."""
         self.count += 1
         self._event.set()
         self._event = asyncio.Event()
@@ -33,14 +34,14 @@ class Changes:
 
 
 class Tracked(MutableMapping[str, V]):
-    """A dict that notifies `changes`, and can tell any reader which keys it has yet to see."""
+    """A dict that notifies `changes`, and tells each reader which keys have changed."""
 
     def __init__(self, changes: Changes) -> None:
         self.version = 0  # the count at its own last change; others may share `changes`
         self._changes = changes
         self._items: dict[str, V] = {}
         self._marks: OrderedDict[str, int] = OrderedDict()  # the count at each key's last change
-        self._forgotten = 0
+        self._forgotten = 0  # the latest count whose mark has been dropped
 
     def since(self, count: int) -> list[str] | None:
         """The keys that were set or deleted after that count, or None if it is too long ago."""
@@ -50,13 +51,14 @@ class Tracked(MutableMapping[str, V]):
         return list(newer)[::-1]
 
     def put(self, key: str, value: V | None) -> None:
-        """None deletes."""
+        """Sets a key, or deletes it if the value is None."""
         if value is None:
             self.pop(key, None)
         else:
             self[key] = value
 
     def replace(self, items: Mapping[str, V]) -> None:
+        """Makes the dict equal to `items`. Only the keys that differ count as changed."""
         for key in [key for key in self._items if key not in items]:
             del self[key]
         self.update(items)
@@ -86,5 +88,5 @@ class Tracked(MutableMapping[str, V]):
         self._changes.notify()
         self.version = self._marks[key] = self._changes.count
         self._marks.move_to_end(key)
-        while len(self._marks) > 2 * len(self._items) + _SPARE_MARKS:
+        while len(self._marks) > 2 * len(self._items) + _DELETED_KEYS_KEPT:
             _, self._forgotten = self._marks.popitem(last=False)

@@ -20,38 +20,41 @@ log = logging.getLogger(__name__)
 
 _SCAN_SECONDS = 0.5
 _SETTLE_SECONDS = 0.2
-_SHARE_OF_A_CORE = 0.004  # that looking may take, however large the folder is
+_CPU_SHARE = 0.004  # of one core, that scanning may take however large the folder is
 
 
 class FolderCluster(Cluster):
+    """Takes its adapters and Secrets from the YAML files in a folder."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
         self._listing = Listing()
-        self._files: dict[Path, ManifestFile] = {}  # as each was when it last had no mistake
-        self._mistakes: dict[Path, str] = {}
-        self._saves: dict[Path, str] = {}  # when each was last read
-        self._homes: dict[str, Path] = {}  # the file that each object is from
-        self._tools: dict[Path, str] = {}
+        self._files: dict[Path, ManifestFile] = {}  # as each was when it last had no error
+        self._errors: dict[Path, str] = {}
+        self._stamps: dict[Path, str] = {}  # each file's stamp when it was last read
+        self._file_of: dict[str, Path] = {}  # by object name
+        self._tool_inputs: dict[Path, str] = {}  # files meant for Helm or kustomize, with why
         self._skipped: dict[Path, str] = {}
 
     async def watch(self) -> None:
-        """Acts on a change once it has stood for a moment, since editors save in several steps."""
+        """Applies each change once the folder is still, since editors save in several steps."""
         before = self._listing
         while True:
-            listing, cost = await asyncio.to_thread(self._look)
+            listing, cost = await asyncio.to_thread(self._list_files)
             if listing == before:
                 self._apply(listing)
-                await asyncio.sleep(max(_SCAN_SECONDS, cost / _SHARE_OF_A_CORE))
+                await asyncio.sleep(max(_SCAN_SECONDS, cost / _CPU_SHARE))
             else:
                 await asyncio.sleep(max(_SETTLE_SECONDS, cost))
             before = listing
 
     def scan(self) -> None:
-        self._apply(self._look()[0])
+        """Applies the folder as it is now."""
+        self._apply(self._list_files()[0])
 
     def retry(self, uid: str) -> None:
-        """A new generation fetches again what has failed. Unlike a save, it leaves what serves."""
+        """Retries an object's failed work by raising its generation. What serves stays."""
         if old := self.adapters.get(uid):
             self.adapters[uid] = replace(
                 old, generation=old.generation + 1, resource_version=old.resource_version + 1
@@ -71,7 +74,7 @@ class FolderCluster(Cluster):
         found = (file.secrets[name] for file in self._files.values() if name in file.secrets)
         return parse_secret(name, next(found, None))
 
-    def _look(self) -> tuple[Listing, float]:
+    def _list_files(self) -> tuple[Listing, float]:
         began = time.thread_time()
         return manifest_tree.list_yaml(self._folder), time.thread_time() - began
 
@@ -79,20 +82,20 @@ class FolderCluster(Cluster):
         if listing == self._listing and self.synced:
             return
         self._read(listing)
-        invalid = dict(self._mistakes)
+        invalid = dict(self._errors)
         known = {adapter.name: adapter for adapter in self.adapters.values()}
         found: dict[str, tuple[Path, LoraAdapter]] = {}
         entries = [
             (path, m.metadata.name, m) for path, file in self._files.items() for m in file.manifests
         ]
         # A name stays with its file, so that a copied manifest does not take it over.
-        for path, name, manifest in sorted(entries, key=lambda e: self._homes.get(e[1]) != e[0]):
+        for path, name, manifest in sorted(entries, key=lambda e: self._file_of.get(e[1]) != e[0]):
             if name in found:
                 clash = f"{path}: {name} is in {found[name][0]} already, which wins."
                 invalid.setdefault(path, printable(clash))
             else:
-                found[name] = path, _applied(manifest, known.get(name), self._saves[path])
-        self._homes = {name: path for name, (path, _) in found.items()}
+                found[name] = path, _applied(manifest, known.get(name), self._stamps[path])
+        self._file_of = {name: path for name, (path, _) in found.items()}
         for path, message in invalid.items():
             if self.invalid.get(str(path)) != message:
                 log.error("%s", message)
@@ -107,32 +110,34 @@ class FolderCluster(Cluster):
         """Reads the files that have been saved, or that a kustomization has ceased to name."""
         tools = manifest_tree.inputs_of_tools(listing.files)
         stamps = {path: stamp for path, stamp in listing.files.items() if path not in tools}
-        homes = set(self._homes.values())
+        in_use = set(self._file_of.values())
         for path, stamp in stamps.items():
-            if stamp == self._listing.files.get(path) and path not in self._tools:
+            if stamp == self._listing.files.get(path) and path not in self._tool_inputs:
                 continue
-            self._mistakes.pop(path, None)
-            if path in homes or manifest_tree.may_be_ours(path):
+            self._errors.pop(path, None)
+            if path in in_use or manifest_tree.may_be_ours(path):
                 try:
-                    self._files[path], self._saves[path] = read_file(path), str(stamp)
+                    self._files[path], self._stamps[path] = read_file(path), str(stamp)
                 except ManifestError as error:
-                    self._mistakes[path] = f"{error}. Nothing in that file was applied."
+                    self._errors[path] = f"{error}. Nothing in that file was applied."
             else:
                 self._files.pop(path, None)
-        self._listing, self._tools = listing, tools
+        self._listing, self._tool_inputs = listing, tools
         self._files = {path: self._files[path] for path in stamps if path in self._files}
-        self._mistakes = {path: self._mistakes[path] for path in stamps if path in self._mistakes}
+        self._errors = {path: self._errors[path] for path in stamps if path in self._errors}
         used = {path for path, file in self._files.items() if file.manifests or file.secrets}
-        unused = (path for path in stamps if path not in used and path not in self._mistakes)
+        unused = (path for path in stamps if path not in used and path not in self._errors)
         skipped = listing.skipped | tools | dict.fromkeys(unused, manifest_tree.NO_ADAPTER)
-        news = {path: why for path, why in skipped.items() if self._skipped.get(path) != why}
-        for sentence in manifest_tree.in_words(news):
+        newly_skipped = {
+            path: why for path, why in skipped.items() if self._skipped.get(path) != why
+        }
+        for sentence in manifest_tree.in_words(newly_skipped):
             log.info("%s", sentence)
         self._skipped = skipped
 
 
 def _applied(manifest: Manifest, old: LoraAdapter | None, save: str) -> LoraAdapter:
-    """Each save stands for the reconcile annotation: it is how a person asks for a new fetch."""
+    """The object that a manifest makes. Saving its file acts as the reconcile annotation."""
     name, spec = manifest.metadata.name, manifest.spec
     if old is None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -1,4 +1,4 @@
-"""Who has which keys, kept up one owner at a time."""
+"""A secondary index, such as from digests to the objects that use them."""
 
 from collections.abc import Collection, Hashable, Iterable
 from typing import Generic, TypeVar
@@ -7,12 +7,14 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Index(Generic[K]):
+    """Maps each key to the owners that have it. It is updated one owner at a time."""
+
     def __init__(self) -> None:
         self._keys: dict[str, tuple[K, ...]] = {}
         self._owners: dict[K, dict[str, None]] = {}
 
     def put(self, owner: str, keys: Iterable[K]) -> tuple[K, ...]:
-        """Gives the owner these keys and no others. Returns them, with those that it had."""
+        """Replaces an owner's keys. Returns the new keys, and then those that it has lost."""
         old, new = self._keys.pop(owner, ()), tuple(dict.fromkeys(keys))
         if new:
             self._keys[owner] = new
@@ -26,9 +28,11 @@ class Index(Generic[K]):
         return new + lost
 
     def owners(self, key: K) -> Collection[str]:
+        """The owners that have this key, in the order in which they got it."""
         return self._owners.get(key, ())
 
     def all_owners(self) -> list[str]:
+        """The owners that have any key."""
         return list(self._keys)
 
     def __contains__(self, key: object) -> bool:

@@ -1,14 +1,15 @@
-"""Objects as the API server gives them, in events and lists, made into what we use of them.
+"""Merges the API server's watch events and lists into parsed pods and adapters.
 
-A watch can miss a deletion, so whole lists are laid over its events, and resource versions decide
-which of the two is newer. They only go down when etcd is restored from a backup.
+A watch can miss a deletion, so lists correct it, and resource versions decide whether an event or
+a list is newer. Resource versions only go down when etcd is restored from a backup.
 """
 
 import logging
-from collections.abc import Callable, Container, Mapping, MutableMapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Container, MutableMapping
+from typing import Generic, TypeVar
 
 from lorafleet_fleet import resource
+from lorafleet_fleet.cluster.client import Body, version_of
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.resource import LoraAdapter, Spec, Status
 from lorafleet_fleet.serving.lifecycle import url_of
@@ -16,37 +17,38 @@ from lorafleet_fleet.serving.lifecycle import url_of
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Body = Mapping[str, Any]
 
 _DEFAULT_PORT = 8000
 
 
 class Mirror(Generic[T]):
-    """Keeps `items` equal to one kind in one namespace, whatever order its news arrives in."""
+    """Keeps `items` equal to one kind in one namespace, in any order of events and lists."""
 
     def __init__(self, items: MutableMapping[str, T], parse: Callable[[Body], T | None]) -> None:
-        self.listed_at = 0
+        self.listed_at = 0  # the resource version of the last whole list
         self.newest = 0  # the highest version seen: a list that begins now cannot be older
         self._items = items
         self._parse = parse
         self._versions: dict[str, int] = {}  # of deleted objects too, until the next list
 
-    def apply_event(self, kind: str | None, body: Body) -> None:
+    def apply_event(self, event_type: str | None, body: Body) -> None:
+        """Applies a watch event, unless a list or an event has brought something newer."""
         if (version := version_of(body)) > self.listed_at:
-            self._apply(body, version, deleted=kind == "DELETED")
+            self._apply(body, version, deleted=event_type == "DELETED")
 
     def apply_page(self, page: Body) -> None:
+        """Applies one page of a list. `end_list` must follow the last."""
         if (listed_at := version_of(page)) < self.listed_at:
             return
         for body in page["items"]:
             uid, version = body["metadata"]["uid"], version_of(body)
-            # A list has all that came before it, so such a change was undone by a restore.
+            # We know of a change that this later list lacks, so a restore of etcd has undone it.
             if version < self._versions.get(uid, 0) <= listed_at:
                 del self._versions[uid]
             self._apply(body, version, deleted=False)
 
     def end_list(self, listed_at: int, present: Container[str]) -> None:
-        """After its last page. `present` has the UIDs of them all."""
+        """Removes the objects that a list lacks. `present` has the UIDs of all its pages."""
         if listed_at < self.listed_at:
             return
         self.listed_at, self.newest = listed_at, max(listed_at, self.newest)
@@ -56,11 +58,12 @@ class Mirror(Generic[T]):
                 self._items.pop(uid, None)
 
     def rewind(self) -> None:
-        """After a restore. The items stay until the next list, which overrules all of them."""
+        """Forgets all resource versions after a restore, so that the next list overrules them."""
         self.listed_at = self.newest = 0
         self._versions = dict.fromkeys(self._versions, 0)
 
     def clear(self) -> None:
+        """Removes this mirror's objects from `items`, which other mirrors may share."""
         while self._versions:
             self._items.pop(self._versions.popitem()[0], None)
 
@@ -82,11 +85,8 @@ class Mirror(Generic[T]):
             self._items[uid] = item
 
 
-def version_of(body: Body) -> int:
-    return int(body["metadata"]["resourceVersion"])
-
-
 def parse_adapter(body: Body, prefix: str = "") -> LoraAdapter | None:
+    """Parses a `LoraAdapter` object. None if it is being deleted."""
     metadata = body["metadata"]
     if "deletionTimestamp" in metadata:
         return None
@@ -106,11 +106,13 @@ def parse_adapter(body: Body, prefix: str = "") -> LoraAdapter | None:
 
 
 def port_of(pod: Body) -> int:
+    """The port on which a Pod serves: the one named `http`, or else the default."""
     ports = (port for c in pod["spec"]["containers"] for port in c.get("ports", []))
     return next((p["containerPort"] for p in ports if p.get("name") == "http"), _DEFAULT_PORT)
 
 
 def parse_pod(pod: Body) -> PodInfo | None:
+    """Parses a Pod. None unless it is one of our inference pods or routers, and is ready."""
     labels, status = pod["metadata"].get("labels", {}), pod.get("status", {})
     ready = any(
         c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])

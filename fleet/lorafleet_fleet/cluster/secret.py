@@ -12,13 +12,15 @@ SOURCE_LABEL = "lorafleet.dev/source"
 
 
 class Secret(dict[str, str]):
+    """A Secret's decoded keys. It is `labelled` if adapters' sources may use them."""
+
     def __init__(self, keys: Mapping[str, str], labels: Mapping[str, object] | None = None) -> None:
         super().__init__(keys)
         self.labelled = (labels or {}).get(SOURCE_LABEL) == "true"
 
 
 def parse_secret(name: str, body: Mapping[str, Any] | None) -> Secret:
-    """From a Secret as the API server or a manifest has it, or from None if there is none."""
+    """Decodes a Secret from the API server or a manifest. A missing one (None) is refused."""
     if body is None:
         message = f"there is no Secret {name}. Create it, or name another."
         raise Refusal(Reason.SOURCE_FORBIDDEN, message)

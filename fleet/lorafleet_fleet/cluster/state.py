@@ -25,38 +25,41 @@ class PodInfo:
 
 
 class Cluster(ABC):
+    """A local cache of the adapters and the ready pods, and the calls that write back."""
+
     def __init__(self, tenancy: Tenancy | None = None) -> None:
         self.tenancy = tenancy or Tenancy()
         self.changes = Changes()
         self.adapters: Tracked[LoraAdapter] = Tracked(self.changes)  # by UID
         self.pods: Tracked[PodInfo] = Tracked(self.changes)  # by UID
-        self.synced = False  # whether both have been listed whole, so that absence means something
-        self.unsynced_tenants: set[str] = (
-            set()
-        )  # tenants that are left out of that, and may soon be back
+        self.synced = False  # both have been listed, so what is absent does not exist
+        # Tenants that forbid a list, so that their objects are unknown though `synced` is true.
+        self.unsynced_tenants: set[str] = set()
         self.invalid: dict[str, str] = {}  # why a file of manifests was not applied, by its path
         self.records: dict[str, dict[str, str]] = {}  # by pool, where there are no ConfigMaps
 
     @abstractmethod
     async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:
-        """False, and no write, if the object has changed since `adapter` was read."""
+        """Writes a status. False, and no write, if the object has changed since it was read."""
 
     @abstractmethod
-    async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None: ...
+    async def post_warning(self, adapter: LoraAdapter, reason: str, message: str) -> None:
+        """Posts an event of type Warning on an adapter."""
 
     @abstractmethod
     async def read_secret(self, namespace: str, name: str) -> Secret:
-        """Its keys as they are now, or a `Refusal`."""
+        """Reads a Secret's current keys, or raises a `Refusal`."""
 
     async def post_event(self, adapter: LoraAdapter, reason: str, message: str) -> None:  # noqa: B027
-        """An event of type Normal, such as a rollout."""
+        """Posts an event of type Normal on an adapter, such as a rollout."""
 
     async def read_record(self, pool: str) -> Mapping[str, str]:
+        """Reads a pool's record, which `pool_record.py` describes."""
         return self.records.get(pool, {})
 
     async def write_record(self, pool: str, changes: Mapping[str, str]) -> None:
-        """Leaves its other keys as they are."""
+        """Sets these keys of a pool's record, and leaves its others as they are."""
         self.records.setdefault(pool, {}).update(changes)
 
     async def post_pod_warning(self, pod: PodInfo, reason: str, message: str) -> None:  # noqa: B027
-        """An event on the Pod, where there is one."""
+        """Posts an event of type Warning on a Pod."""

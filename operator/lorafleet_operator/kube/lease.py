@@ -11,15 +11,17 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from lorafleet_fleet.cluster.kube import KubeCluster, cause_of
+from lorafleet_fleet.cluster.client import cause_of
+from lorafleet_fleet.cluster.kube import KubeCluster
+from lorafleet_fleet.timescale import scaled
 
 log = logging.getLogger(__name__)
 
 NAME = "lorafleet-operator"
-_LEASE_SECONDS = 15  # that a standby waits after the last renewal
-_ACT_SECONDS = 10.0  # that the holder goes on after it
-_RENEW_SECONDS = 2.0
-_LOOK_SECONDS = 0.5
+_LEASE_SECONDS = round(scaled(15))  # that a standby waits after the last renewal
+_ACT_SECONDS = scaled(10)  # that the holder goes on after it
+_RENEW_SECONDS = scaled(2)
+_LOOK_SECONDS = scaled(0.5)
 _CALL_SECONDS = 4.0
 
 

@@ -11,13 +11,12 @@ import kubernetes
 from kubernetes.client import ApiException
 
 from lorafleet_adapters.workers.threads import in_own_thread
-from lorafleet_fleet.cluster.kube import cause_of
+from lorafleet_fleet.cluster.client import REQUEST_SECONDS, cause_of
 from lorafleet_fleet.serving.lifecycle import StartupError
 
 log = logging.getLogger(__name__)
 
 KEY = "token"
-_REQUEST_SECONDS = 30
 _REFRESH_SECONDS = 5
 
 
@@ -47,7 +46,7 @@ class SecretToken:
                 log.warning("The admin token stays as it was: %s", cause_of(error))
 
     def _refresh(self) -> None:
-        secret = self._api.read_namespaced_secret(*self._where, _request_timeout=_REQUEST_SECONDS)
+        secret = self._api.read_namespaced_secret(*self._where, _request_timeout=REQUEST_SECONDS)
         old = self._file.read_bytes() if self._file.exists() else None
         if KEY in (secret.data or {}):
             token = base64.b64decode(secret.data[KEY])
@@ -60,7 +59,7 @@ class SecretToken:
             }
             try:
                 self._api.patch_namespaced_secret(
-                    *self._where, patch, _request_timeout=_REQUEST_SECONDS
+                    *self._where, patch, _request_timeout=REQUEST_SECONDS
                 )
             except ApiException as error:
                 if error.status != 409:

@@ -42,7 +42,7 @@ class Sharing:
         for name, pool in world.pools.items():
             route = Route(pool=name, digest=digest)
             trouble = str(world.troubles.get(route))
-            copies = tuple(len(pods.holders(digest)) for pods in (pool, *pool.others.values()))
+            copies = tuple(len(pods.holders(digest)) for pods in (pool, *pool.other_bases.values()))
             states.append((copies, trouble, route in world.overdue))
         before, self._states[digest] = self._states.get(digest), hash(tuple(states))
         return users if before != self._states[digest] else ()

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from lorafleet_fleet import pool_record as records
-from lorafleet_fleet import pools
-from lorafleet_fleet.cluster import kube
+from lorafleet_fleet import pool_record, pools
+from lorafleet_fleet.cluster import informer, kube
 from lorafleet_fleet.serving.lifecycle import first_to_end
+from lorafleet_fleet.tenants import Tenant
 from lorafleet_operator.index import Register
-from lorafleet_operator.kube import handlers
+from lorafleet_operator.kube import watch
 from lorafleet_operator.kube.lease import Lease
-from lorafleet_operator.status import pool_records as recorder
+from lorafleet_operator.status import pool_records
 from support.control_plane import manifest
 from support.fleets import adapter, inventory, pod, serving
 from support.fronts import ApiFront
@@ -113,13 +113,91 @@ def test_kopf_watches_on_after_401s_a_fatal_error_and_a_restore(front, kubectl, 
     async def play():
         cluster = kube.KubeCluster(None)
         await first_to_end(
-            cluster.watch_beside_kopf(),
-            handlers.keep_watching(cluster),
+            watch.watch(cluster),
             Lease(cluster, "me").lead(asyncio.Event().wait),
             faults(cluster),
         )
 
     asyncio.run(play())
+
+
+def test_a_tenant_that_refuses_us_holds_up_no_list_and_is_dropped_in_the_end(kubectl, monkeypatch):
+    kubectl("delete", "lora", "--all")
+    kubectl("create", "namespace", "shut")
+    kubectl("create", "serviceaccount", "reader")
+    kubectl("create", "clusterrole", "reader", "--verb=list", "--resource=pods,loraadapters")
+    binding = ["reader", "--clusterrole=reader", f"--serviceaccount={kubectl.namespace}:reader"]
+    kubectl("create", "rolebinding", *binding)
+    tenant = kubectl.within("shut")
+    tenant("apply", "-f", "-", body=manifest("sql", "hf://org/sql"))
+    log_in(monkeypatch, kubectl.as_service_account("reader").config)
+
+    async def play():
+        cluster = kube.KubeCluster(None, {"shut": Tenant()})
+
+        async def until(titles, unread):
+            while ([a.title for a in cluster.adapters.values()], cluster.unsynced_tenants) != (
+                titles,
+                unread,
+            ):
+                await cluster.resync()
+                await asyncio.sleep(0.1)
+            assert cluster.synced
+
+        await until([], {"shut"})
+        tenant("create", "rolebinding", *binding)
+        await until(["shut/sql"], set())
+        tenant("delete", "rolebinding", "reader")
+        await asyncio.sleep(0.5)
+        await cluster.resync()
+        await asyncio.sleep(0.1)
+        assert len(cluster.adapters) == 1
+        monkeypatch.setattr(informer, "_DROP_TENANT_SECONDS", 0)
+        await until([], set())
+
+    asyncio.run(asyncio.wait_for(play(), 60))
+
+
+def test_kopf_watches_the_tenants_and_one_that_refuses_it_stops_no_other(
+    kubectl, monkeypatch, caplog
+):
+    kubectl("create", "serviceaccount", "watcher")
+    kubectl("create", "clusterrole", "watcher", "--verb=list,watch", "--resource=pods,loraadapters")
+    binding = ["watcher", "--clusterrole=watcher", f"--serviceaccount={kubectl.namespace}:watcher"]
+    kubectl("create", "rolebinding", *binding)
+    for name in ("open", "closed"):
+        kubectl("create", "namespace", name)
+    kubectl.within("open")("create", "rolebinding", *binding)
+    log_in(monkeypatch, kubectl.as_service_account("watcher").config)
+    monkeypatch.setattr(watch, "_TENANT_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr(watch, "FORBIDDEN_RETRY_SECONDS", 0.2)
+
+    async def changes(cluster):
+        async def is_watched(namespace):
+            """A deletion makes no list due, so only the watch can have brought it."""
+            path = f"/apis/lorafleet.dev/v1alpha1/namespaces/{namespace}/loraadapters"
+
+            def is_known():
+                return any(a.namespace == namespace for a in cluster.adapters.values())
+
+            kubectl.http.post(path, json=manifest("sql", "hf://org/sql")).raise_for_status()
+            await until(is_known)
+            kubectl.http.delete(f"{path}/sql").raise_for_status()
+            await until(lambda: not is_known())
+
+        await until(lambda: caplog.text.count("APIForbiddenError") > 50)
+        assert cluster.synced and cluster.unsynced_tenants == {"closed"}
+        await is_watched("open")
+        kubectl.within("closed")("create", "rolebinding", *binding)
+        await until(lambda: not cluster.unsynced_tenants)
+        await is_watched("closed")
+
+    async def play():
+        cluster = kube.KubeCluster(None, {"open": Tenant(), "closed": Tenant()})
+        await first_to_end(watch.watch(cluster), changes(cluster))
+
+    asyncio.run(play())
+    assert "starting again" not in caplog.text
 
 
 def test_routers_are_not_awaited_at_a_version_that_a_restore_has_undone():
@@ -133,9 +211,9 @@ def test_a_record_keeps_its_pins_outlives_its_pods_and_a_stray_pod_gets_an_event
     kubectl, monkeypatch, caplog
 ):
     log_in(monkeypatch, kubectl.config)
-    monkeypatch.setattr(recorder, "_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr(pool_records, "_CHECK_SECONDS", 0.1)
     maps = f"/api/v1/namespaces/{kubectl.namespace}/configmaps"
-    key, other = records.commit_key("org/base", None), records.commit_key("org/base", "v2")
+    key, other = pool_record.commit_key("org/base", None), pool_record.commit_key("org/base", "v2")
 
     def record():
         return kubectl.http.get(f"{maps}/lorafleet-pool-default").json().get("data", {})
@@ -146,13 +224,13 @@ def test_a_record_keeps_its_pins_outlives_its_pods_and_a_stray_pod_gets_an_event
 
     async def play():
         cluster = kube.KubeCluster(None)
-        keeper, cluster.pods["uid-1"] = recorder.Recorder(cluster), pod(1)
+        recorder, cluster.pods["uid-1"] = pool_records.Recorder(cluster), pod(1)
 
         def note(*commits):
             held = {pod(n): inventory() for n in range(len(commits))}
             for report, pins in zip(held.values(), commits, strict=True):
                 report.base.commits, report.base.identity = pins, {"weights": str(pins)}
-            keeper.note(pools.group(held), held)
+            recorder.note(pools.group(held), held)
 
         note({key: "first"}, {key: "pushed"}, {other: "asked for"})
         await until(lambda: "lorafleet-pool-default cannot be written (Not Found)" in caplog.text)
@@ -162,7 +240,7 @@ def test_a_record_keeps_its_pins_outlives_its_pods_and_a_stray_pod_gets_an_event
         await until(lambda: "pushed" in record()["base"])
         note()
         await asyncio.sleep(0.3)
-        keeper.close()
+        recorder.close()
 
     asyncio.run(play())
     kept, (event,) = record(), events()

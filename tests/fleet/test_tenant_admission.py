@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lorafleet_fleet.cluster import kube
+from lorafleet_fleet.cluster.informer import Feed
 from lorafleet_fleet.tenants import Tenancy, Tenant
 from support.control_plane import manifest
 from support.fleets import adapter, serving
@@ -50,11 +51,16 @@ def test_a_new_tenants_statuses_are_erased_before_anyone_reads_them(kubectl, mon
         kubectl.within(name)("apply", "-f", "-", body=manifest("sql", "hf://org/sql"))
         forge(name)
 
+    forged = kubectl.within("late").get("lora", "sql")
+
     def digests(*tenants, admits):
         """As a process that starts with these tenants has them."""
 
         async def read():
             cluster = kube.KubeCluster("admitting", dict.fromkeys(tenants, Tenant()), admits)
+            # A watch may bring an object before its tenant has been admitted.
+            cluster.informer.apply_event(Feed("loraadapters", "late"), "ADDED", forged)
+            assert not cluster.adapters
             await cluster.resync()
             return {a.namespace: a.status.digest for a in cluster.adapters.values()}
 
