@@ -147,7 +147,7 @@ def operator(
     from lorafleet_fleet.serving.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
     from lorafleet_operator.app import OperatorSettings
-    from lorafleet_operator.kube import handlers
+    from lorafleet_operator.kube.main import run_operator
 
     settings = OperatorSettings(
         admin_token_file=admin_token_file,
@@ -162,7 +162,7 @@ def operator(
 
     def start() -> Awaitable[None]:
         tenants = read_tenants(tenants_file)
-        return handlers.run(namespace, bind(host, port), settings, admin_token_secret, tenants)
+        return run_operator(namespace, bind(host, port), settings, admin_token_secret, tenants)
 
     run(start, log_format)
 
@@ -181,6 +181,7 @@ def router(
 ) -> None:
     """Run the endpoint that a cluster's clients use."""
     from lorafleet_fleet.cluster.kube import KubeCluster
+    from lorafleet_fleet.cluster.watch import while_watching
     from lorafleet_fleet.serving.authentication import AuthSettings
     from lorafleet_fleet.serving.lifecycle import bind
     from lorafleet_fleet.tenants_file import read_tenants
@@ -188,11 +189,11 @@ def router(
 
     def start() -> Awaitable[None]:
         cluster = KubeCluster(namespace, read_tenants(tenants_file))
-        cluster.watch()
         auth = AuthSettings(
             api_keys=api_keys or (), api_keys_dir=api_keys_dir, access_log=access_log
         )
-        return route(cluster, bind(host, port), admin_token_file, auth)
+        serving = route(cluster, bind(host, port), admin_token_file, auth)
+        return while_watching(cluster.informer, serving)
 
     run(start, log_format)
 

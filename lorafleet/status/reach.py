@@ -12,7 +12,7 @@ import urllib3
 from lorafleet.local.instances import running_ups
 from lorafleet_adapters.refusal import printable
 from lorafleet_fleet.admin.token import TOKEN_HEADER, parse_tokens
-from lorafleet_fleet.cluster.kube import log_in
+from lorafleet_fleet.cluster.client import log_in
 from lorafleet_fleet.cluster.mirror import parse_pod, port_of
 from lorafleet_fleet.resource import ROUTER_LABEL
 from lorafleet_fleet.serving.lifecycle import StartupError

@@ -20,7 +20,7 @@ def test_help_the_router_and_the_operator_import_no_torch():
     modules = (
         "lorafleet.cli, lorafleet.adapter_tools.check, lorafleet.local.app, lorafleet_router.app"
     )
-    modules += ", lorafleet_operator.kube.handlers"
+    modules += ", lorafleet_operator.kube.main"
     code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
