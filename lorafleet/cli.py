@@ -217,7 +217,7 @@ def status(
 ) -> None:
     """Show adapters, versions, pods and memory, of a cluster or of `lorafleet up`."""
     from lorafleet.status.command import show
-    from lorafleet.status.reach import find_router
+    from lorafleet.status.connection import find_router
 
     def start() -> Awaitable[bool]:
         return show(find_router(namespace, url, admin_token_file), name, watch, as_json)

@@ -22,6 +22,7 @@ _COLUMNS = [  # name, type, path, and 1 if only `-o wide` shows it
 
 
 def render() -> str:
+    """The CustomResourceDefinition, as YAML."""
     spec, status = (
         _structural(schema, schema.pop("$defs"))
         for schema in (Spec.model_json_schema(), Status.model_json_schema())

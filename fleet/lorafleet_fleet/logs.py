@@ -1,4 +1,4 @@
-"""Logs, as text or as one JSON object to a line. A line about a request carries its id."""
+"""Logging, as text or as JSON lines. A line about a request carries the request's id."""
 
 import json
 import logging
@@ -14,18 +14,19 @@ request: ContextVar[dict[str, object] | None] = ContextVar("request", default=No
 
 
 def note(**fields: object) -> None:
-    """Adds to the line that is written when the request ends."""
+    """Adds fields to the access log's line for the current request."""
     if (known := request.get()) is not None:
         known.update(fields)
 
 
 def request_id() -> str | None:
+    """The id of the request that is being served, if any."""
     known = request.get()
     return str(known["request_id"]) if known else None
 
 
 def configure(kind: str | None = None) -> None:
-    """A child process gives no `kind`, and takes its parent's."""
+    """Sets up logging as "text" or "json". A child process gives None, and follows its parent."""
     os.environ[FORMAT_VARIABLE] = kind or os.environ.get(FORMAT_VARIABLE, "text")
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if is_json() else _Text())
@@ -39,11 +40,15 @@ def configure(kind: str | None = None) -> None:
 
 
 def is_json() -> bool:
+    """Whether this process logs JSON."""
     return os.environ.get(FORMAT_VARIABLE) == "json"
 
 
 def _adopted_record(name: str | None, *args: Any, **options: Any) -> logging.LogRecord:
-    """Libraries add handlers of their own when they are imported, which may be at any time."""
+    """Makes a log record, and removes any handler that a library has added for itself.
+
+    Libraries add those when they are imported, which may be at any time.
+    """
     logger = logging.getLogger(name)
     while logger.parent:
         if own := [h for h in logger.handlers if type(h) is logging.StreamHandler]:
@@ -60,7 +65,7 @@ def _escaped(text: str) -> str:
 
 
 class _Text(logging.Formatter):
-    """A file's name may hold anything, so only a record's first line begins at the margin."""
+    """Escapes messages and indents their further lines, so that no text can forge a record."""
 
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")

@@ -24,10 +24,10 @@ API_VERSION = f"{GROUP}/{VERSION}"
 POOL_LABEL = f"{GROUP}/pool"
 ROUTER_LABEL = f"{GROUP}/router"
 RECONCILE_ANNOTATION = f"{GROUP}/reconcile"
-# The reasons of the Ready condition that are no refusal's.
+# The reasons of the Ready condition, other than a refusal's `Reason`.
 SERVING = "Serving"
 FETCHING, LOADING, CHECKING, ROUTING = PROGRESS = ("Fetching", "Loading", "Checking", "Routing")
-CANARY_ERRORS = 3  # of the engine, that withdraw a canary
+CANARY_ERRORS = 3  # this many engine errors withdraw a canary
 
 # The API server checks each rule in CEL, and `lorafleet up` checks it here, in the same words.
 _URI = "^((hf|oci)://[^/]+/[^/]+|(s3|gs|az|https?)://[^/]|file:///|[.]/)"
@@ -50,7 +50,7 @@ _QUESTION_MESSAGE = "a check has either a prompt or messages"
 
 
 def timestamp() -> str:
-    """Now, as Kubernetes writes a time."""
+    """The current time, as Kubernetes writes times."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -59,12 +59,14 @@ def _cel(rule: str, message: str) -> dict[str, Any]:
 
 
 def _differ(field: str) -> str:
-    """The API server cannot price a comparison of CEL's optionals."""
+    """CEL for "this field differs in the canary". The API server cannot price CEL's optionals."""
     ours, theirs = f"self.source.{field}", f"self.canary.source.{field}"
     return f"(has({ours}) && has({theirs}) ? {ours} != {theirs} : has({ours}) != has({theirs}))"
 
 
 class Model(BaseModel):
+    """The base of the resource's parts: frozen, in camel case, and with no unknown fields."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         validate_by_name=True,
@@ -114,19 +116,22 @@ class SourceSpec(Model):
     """How often to look for a new version, such as 5m. Never, if absent."""
 
     def redacted(self) -> Self:
-        """Without a password or a signature."""
+        """A copy whose URI has no password or signature."""
         return self.model_copy(update={"uri": redacted(self.uri)})
 
     @property
     def place(self) -> tuple[str, str | None, str | None]:
+        """The fields that say which files it is, whatever its credentials and polling."""
         return self.uri, self.revision, self.subfolder
 
     @property
     def is_local(self) -> bool:
+        """Whether it is a folder on a volume."""
         return self.uri.startswith(("file://", "./"))
 
     @property
     def poll_seconds(self) -> int:
+        """The poll interval in seconds, or 0 for none."""
         parts = re.findall("([0-9]+)([hms])", self.poll_interval or "")
         return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in parts)
 
@@ -252,6 +257,7 @@ class Spec(Model):
         return self
 
     def replicas_among(self, pods: int) -> int:
+        """How many pods should hold the adapter, in a pool of that size."""
         if isinstance(self.replicas, str):
             return max(1, math.ceil(pods * int(self.replicas.removesuffix("%")) / 100))
         return max(1, min(self.replicas, pods))
@@ -352,6 +358,8 @@ class Status(Model):
     """How many pods should."""
 
     def redacted(self) -> Self:
+        """A copy in which no source's URI has a password or a signature."""
+
         def clean(version: Any) -> Any:
             source = version and version.source
             return version.model_copy(update={"source": source.redacted()}) if source else version
@@ -361,14 +369,18 @@ class Status(Model):
         return whole
 
     def condition(self, kind: str) -> Condition | None:
+        """The condition of that type, if it is present."""
         return next((c for c in self.conditions if c.type == kind), None)
 
     def holds(self, kind: str) -> bool:
+        """Whether the condition of that type is present and true."""
         return any(c.type == kind and c.status == "True" for c in self.conditions)
 
 
 @dataclass(frozen=True)
 class LoraAdapter:
+    """One object, as it was read from the cluster or from a manifest."""
+
     uid: str
     name: str
     generation: int
@@ -382,16 +394,17 @@ class LoraAdapter:
 
     @property
     def title(self) -> str:
-        """Tells it from another namespace's object of the same name."""
+        """Its name for people, with its namespace's prefix."""
         return self.prefix + self.name
 
     @property
     def wanted_name(self) -> str:
+        """The served name that its spec asks for."""
         return self.prefix + (self.spec.served_name or self.name)
 
     @property
     def trial(self) -> str | None:
-        """Names the canary's run, if one is on, so that no other's errors count against it."""
+        """An id for the current canary, so that an earlier one's errors are not counted."""
         canary = self.status.canary
         if canary is None or canary.withdrawn:
             return None
@@ -399,4 +412,5 @@ class LoraAdapter:
 
     @property
     def seniority(self) -> tuple[str, str, str]:
+        """A sort key that puts older objects first. The first wins a contested name."""
         return self.created, self.name, self.namespace

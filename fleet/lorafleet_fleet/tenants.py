@@ -10,7 +10,7 @@ from lorafleet_fleet.resource import LoraAdapter, Model
 
 
 class Quota(Model):
-    """None is no limit."""
+    """A namespace's limits. None is no limit."""
 
     adapters: int | None = Field(default=None, ge=0)
     bytes: int | None = Field(default=None, ge=0)  # of the artifacts that each object serves
@@ -34,6 +34,8 @@ class Quota(Model):
 
 
 class Tenant(Model):
+    """What a namespace is granted, and its quota."""
+
     bare_names: bool = False  # or else its adapters are served as `namespace/name`
     operator_identity: bool = False  # the default Secret, the environment, the workload's identity
     volumes: bool = False  # file:// and ./ sources
@@ -42,21 +44,25 @@ class Tenant(Model):
 
 @dataclass(frozen=True)
 class Tenancy:
+    """All the namespaces that an installation serves."""
+
     home: str = ""  # the operator's own namespace, which has every grant
     listed: Mapping[str, Tenant] = field(default_factory=dict)  # home too, to give it a quota
 
     @property
     def namespaces(self) -> list[str]:
+        """Their names, with the operator's own first."""
         return list(dict.fromkeys([self.home, *self.listed]))
 
     def of(self, namespace: str) -> Tenant:
+        """A namespace's grants. One that is not listed has none."""
         tenant = self.listed.get(namespace, _NO_GRANTS)
         if namespace != self.home:
             return tenant
         return Tenant(bare_names=True, operator_identity=True, volumes=True, quota=tenant.quota)
 
     def prefix(self, namespace: str) -> str:
-        """What the names of its adapters begin with."""
+        """What the served names of a namespace's adapters begin with."""
         return "" if self.of(namespace).bare_names else f"{namespace}/"
 
     def reserved_for_another(self, namespace: str, name: str) -> str | None:
@@ -65,9 +71,10 @@ class Tenancy:
         return first if slash and first != namespace and self._has_prefix(first) else None
 
     def confine(self, adapter: LoraAdapter | None) -> LoraAdapter | None:
-        """The object with a served name that its namespace may have now, or with none.
+        """Corrects an object's served name to one that its namespace may have, or clears it.
 
-        Its status may be older than a tenant or a grant. It keeps its version either way.
+        Its status may have been written before a tenant or a grant changed. It keeps its version
+        either way.
         """
         if adapter is None or not (name := adapter.status.served_name):
             return adapter

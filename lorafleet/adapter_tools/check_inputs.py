@@ -1,4 +1,4 @@
-"""What the arguments of `lorafleet check` stand for: adapters to judge, or why there are none."""
+"""Turns the arguments of `lorafleet check` into the adapters to check."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.sources.location import Source, redacted, trusted_source
 from lorafleet_fleet.cluster.secret import SOURCE_LABEL, parse_secret
-from lorafleet_fleet.manifests import discovery as manifest_tree
+from lorafleet_fleet.manifests import discovery
 from lorafleet_fleet.manifests.discovery import KUSTOMIZATION, NO_ADAPTER
 from lorafleet_fleet.manifests.manifest import (
     Manifest,
@@ -32,6 +32,8 @@ _Secrets = Mapping[str, Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class CheckInput:
+    """One adapter to check, with what its manifest says of it."""
+
     name: str
     source: Source
     file: str | None = None  # of its manifest, if it has one
@@ -42,6 +44,8 @@ class CheckInput:
 
 @dataclass(frozen=True)
 class UnreadableInput:
+    """An argument or a manifest that gives no adapter to check, and why."""
+
     name: str
     reason: str
     message: str
@@ -65,14 +69,14 @@ class _Manifests:
 def collect_inputs(
     targets: Sequence[str], local_root: Path | None
 ) -> tuple[list[CheckInput | UnreadableInput], dict[Path, str]]:
-    """Also gives the files and folders that were passed over, and why."""
+    """The inputs that the arguments name, and the paths that were skipped, each with why."""
     found = [_manifests_in(target) or _adapter(target) for target in targets]
     groups = [one for one in found if isinstance(one, _Manifests)]
     by_folder: dict[Path, dict[str, Any]] = defaultdict(dict)
     for path, file in (item for group in groups for item in group.files.items()):
         by_folder[path.parent] |= file.secrets if isinstance(file, ManifestFile) else {}
     anywhere = {name: body for secrets in by_folder.values() for name, body in secrets.items()}
-    # `check *.yaml` names other files too. But a gate that has checked nothing must not pass.
+    # `check *.yaml` names other files too. But a run that has checked nothing must not pass.
     any_adapters = any(group.has_adapters for group in groups)
     inputs: list[CheckInput | UnreadableInput] = []
     for one in found:
@@ -101,20 +105,20 @@ def _adapter(target: str) -> CheckInput | UnreadableInput:
 
 
 def _has_content(target: str) -> bool:
-    """An empty file or pipe is what a failed step before this one leaves."""
+    """Whether it is a file that is not empty. A failed earlier step leaves empty output."""
     return target != STANDARD_INPUT and Path(target).stat().st_size > 0
 
 
 def _manifests_in(target: str) -> _Manifests | None:
-    """None for what is to be taken as an adapter."""
+    """The manifests that an argument names, or None if it is to be taken as an adapter."""
     path = Path(target)
     with contextlib.suppress(OSError, ValueError):  # fetching it will say why
         if target == STANDARD_INPUT or path.is_fifo():  # as `<(helm template ...)` gives
             return _piped(target)
-        if manifest_tree.is_yaml(path.name) and path.is_file():
+        if discovery.is_yaml(path.name) and path.is_file():
             return _read(_Manifests(target, path.parent), [path])
         if target and path.is_dir() and not (path / CONFIG).exists():
-            listing = manifest_tree.list_yaml(path)
+            listing = discovery.list_yaml(path)
             group = _read(_Manifests(target, path, skipped=listing.skipped), list(listing.files))
             # A training run's folder may hold YAML of its own.
             if group.has_adapters or KUSTOMIZATION in group.skipped.values():
@@ -134,10 +138,10 @@ def _piped(target: str) -> _Manifests:
 
 
 def _read(group: _Manifests, paths: list[Path]) -> _Manifests:
-    group.skipped |= manifest_tree.inputs_of_tools(paths)
+    group.skipped |= discovery.inputs_of_tools(paths)
     for path in (path for path in paths if path not in group.skipped):
         try:
-            file = read_file(path) if manifest_tree.may_be_ours(path) else None
+            file = read_file(path) if discovery.may_be_ours(path) else None
         except ManifestError as error:
             group.files[path] = error
             continue

@@ -5,12 +5,13 @@ import contextlib
 import json
 import logging
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import aiohttp
 from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
 
-from lorafleet.gather import gathered
 from lorafleet.local.instances import registered
 from lorafleet.local.source_watcher import SourceWatcher
 from lorafleet.local.supervisor import Supervisor
@@ -25,7 +26,8 @@ from lorafleet_router.app import route
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 20  # for slow sources, before the first request is shown without them
+_SETTLE_SECONDS = 20  # how long the sample request waits for slow sources
+_SCRAPE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 async def up(
@@ -37,7 +39,10 @@ async def up(
     replicas: int,
     auth: AuthSettings,
 ) -> None:
-    """`base` is the name that the pods serve their model under."""
+    """Runs the operator, a router and the pods until it is cancelled.
+
+    `base` is the name that the pods serve their model under.
+    """
     with contextlib.ExitStack() as stack:
         public = stack.enter_context(lifecycle.bind(host, port))
         private = stack.enter_context(lifecycle.bind("127.0.0.1", 0))
@@ -60,14 +65,14 @@ async def up(
 
         async def metrics() -> Iterable[Metric]:
             urls = {pod.name: pod.url for pod in cluster.pods.values() if pod.pool}
-            return await gathered(urls | {"operator": lifecycle.url_of(*private.getsockname())})
+            return await _scrape_all(urls | {"operator": lifecycle.url_of(*private.getsockname())})
 
         async def reconcile() -> None:
             await pods.started.wait()  # or every adapter would begin with a warning of NoPods
             await lifecycle.first_to_end(
                 SourceWatcher(cluster, folder).run(),
                 operate(cluster, private, settings),
-                _greet(cluster, url, base, auth),
+                _print_sample_request(cluster, url, base, auth),
             )
 
         await lifecycle.first_to_end(
@@ -78,14 +83,16 @@ async def up(
         )
 
 
-async def _greet(cluster: FolderCluster, url: str, base: str, auth: AuthSettings) -> None:
-    """Prints a request to paste, once the adapters have settled. Then it only waits."""
+async def _print_sample_request(
+    cluster: FolderCluster, url: str, base: str, auth: AuthSettings
+) -> None:
+    """Prints a request to paste, once the adapters have settled, and then waits for ever."""
 
     def settled() -> bool:
         conditions = (adapter.status.condition("Ready") for adapter in cluster.adapters.values())
         return all(ready and ready.reason not in PROGRESS for ready in conditions)
 
-    for _ in range(_PATIENCE_SECONDS * 10):
+    for _ in range(_SETTLE_SECONDS * 10):
         await asyncio.sleep(0.1)
         if settled():
             break
@@ -107,3 +114,25 @@ async def _greet(cluster: FolderCluster, url: str, base: str, auth: AuthSettings
         flush=True,
     )
     await asyncio.Event().wait()
+
+
+async def _scrape_all(urls: Mapping[str, str]) -> Iterable[Metric]:
+    """Merges the pods' metrics for the router's port, each labelled `pod` as in a cluster."""
+    async with aiohttp.ClientSession(timeout=_SCRAPE_TIMEOUT) as session:
+
+        async def scrape(url: str) -> str:
+            try:
+                async with session.get(f"{url}/metrics", raise_for_status=True) as reply:
+                    return await reply.text()
+            except (aiohttp.ClientError, TimeoutError):  # it is starting or has gone
+                return ""
+
+        texts = await asyncio.gather(*map(scrape, urls.values()))
+    merged: dict[str, Metric] = {}
+    for pod, text in zip(urls, texts, strict=True):
+        for family in text_string_to_metric_families(text):
+            if not family.name.startswith("process_"):  # the router has those names itself
+                whole = Metric(family.name, family.documentation, family.type)
+                samples = (s._replace(labels=s.labels | {"pod": pod}) for s in family.samples)
+                merged.setdefault(family.name, whole).samples += samples
+    return merged.values()

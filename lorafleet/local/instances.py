@@ -1,4 +1,4 @@
-"""How `lorafleet status` finds this user's `lorafleet up`: by its private folder."""
+"""Lets `lorafleet status` find this user's running `lorafleet up`, through a private folder."""
 
 import contextlib
 import fcntl
@@ -15,8 +15,11 @@ _PREFIX, _TOKEN, _URL = "lorafleet-up-", "admin-token", "url"
 
 @contextlib.contextmanager
 def registered(url: str) -> Iterator[Path]:
-    """Gives a new admin token's file, in a folder that has room for other state too."""
-    for abandoned, _, is_running in _announcements():
+    """Registers this process for the block, and gives the file of a new admin token.
+
+    The file's folder is temporary, and may be used for other state.
+    """
+    for abandoned, _, is_running in _instances():
         if not is_running:  # it was killed, and its store and its pods' disks may be large
             shutil.rmtree(abandoned, ignore_errors=True)
     with (
@@ -30,16 +33,16 @@ def registered(url: str) -> Iterator[Path]:
 
 
 def running_ups() -> dict[str, str]:
-    """Their admin tokens, by URL."""
+    """The admin token of each `lorafleet up` that this user is running, by URL."""
     found = {}
-    for folder, url, is_running in _announcements():
+    for folder, url, is_running in _instances():
         with contextlib.suppress(OSError):  # it has just ended
             if is_running:
                 found[url] = (folder / _TOKEN).read_text()
     return found
 
 
-def _announcements() -> Iterator[tuple[Path, str, bool]]:
+def _instances() -> Iterator[tuple[Path, str, bool]]:
     """Each of this user's folders, its URL, and whether its process still runs."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError, ValueError):

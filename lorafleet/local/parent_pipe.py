@@ -14,12 +14,12 @@ STOP_SECONDS = 5
 
 
 def exit_when_closed() -> None:
-    """Does nothing in a pod that `up` did not start."""
+    """Makes this pod exit when `up` does. It does nothing in a pod that `up` did not start."""
     if os.environ.pop(VARIABLE, None):
-        # Its line gives the pod's own address, which is not the one for clients.
+        # This logger prints the pod's own address, which clients should not use.
         logging.getLogger("lorafleet_server.api.serving").setLevel(logging.WARNING)
         # A thread, since imports and downloads may hold the event loop up.
-        threading.Thread(target=_end_with_input, name="lifeline", daemon=True).start()
+        threading.Thread(target=_end_with_input, name="parent-pipe", daemon=True).start()
 
 
 def _end_with_input() -> None:

@@ -10,7 +10,7 @@ from asyncio.subprocess import PIPE, Process
 from pathlib import Path
 
 from lorafleet.local import parent_pipe
-from lorafleet_fleet import pool_record as records
+from lorafleet_fleet import pool_record
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.serving import lifecycle
 from lorafleet_server.engine.settings import usable_cores
@@ -22,6 +22,8 @@ _HOST = "127.0.0.1"
 
 
 class Supervisor:
+    """Runs `lorafleet serve` processes, and lists those that listen as the cluster's pods."""
+
     def __init__(
         self, cluster: Cluster, arguments: list[str], replicas: int, token_file: Path
     ) -> None:
@@ -37,6 +39,7 @@ class Supervisor:
         ]
 
     async def run(self) -> None:
+        """Runs until cancelled. It raises `StartupError` if a pod ends before all have started."""
         await lifecycle.first_to_end(*map(self._keep_running, self._names))
 
     async def _keep_running(self, name: str) -> None:
@@ -56,7 +59,7 @@ class Supervisor:
             record.mkdir()
             for key, text in self._cluster.records.get(_POOL, {}).items():
                 (record / key).write_text(text)
-            ours = {"POD_NAME": name, "TMPDIR": scratch, records.VARIABLE: str(record)}
+            ours = {"POD_NAME": name, "TMPDIR": scratch, pool_record.VARIABLE: str(record)}
             process = await asyncio.create_subprocess_exec(
                 *self._command,
                 *("--port", str(port)),

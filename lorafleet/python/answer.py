@@ -18,6 +18,7 @@ class Answer:
 
 
 def answer_of(outputs: Sequence[ChoiceOutput]) -> Answer:
+    """Joins one prompt's outputs into an answer."""
     tokens = [output.token for output in outputs if output.token]
     return Answer(
         index=outputs[0].index,
@@ -29,6 +30,7 @@ def answer_of(outputs: Sequence[ChoiceOutput]) -> Answer:
 
 
 def whole_answers(outputs: Sequence[ChoiceOutput]) -> list[Answer]:
+    """Sorts a request's outputs into one answer for each prompt, in order."""
     by_prompt: dict[int, list[ChoiceOutput]] = {}
     for output in outputs:
         by_prompt.setdefault(output.index, []).append(output)

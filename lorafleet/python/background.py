@@ -10,34 +10,37 @@ from typing import Generic, TypeVar
 
 from lorafleet_server.engine.request import EngineError
 
-Held = TypeVar("Held")
+Resource = TypeVar("Resource")
 T = TypeVar("T")
 
 _CLOSED = "this Engine is closed"
 _FORKED = "this Engine belongs to the process that made it. Make another in this one."
 
 
-class Background(Generic[Held]):
-    """Holds what `opening` gives until `close`. It raises what entering that raised."""
+class Background(Generic[Resource]):
+    """Enters `opening` on its own loop, and runs calls on what that gives until `close`.
 
-    def __init__(self, opening: contextlib.AbstractAsyncContextManager[Held]) -> None:
+    If entering fails, the constructor raises the error.
+    """
+
+    def __init__(self, opening: contextlib.AbstractAsyncContextManager[Resource]) -> None:
         self._owner = os.getpid()
         self._closed = False
         self._lock = threading.Lock()  # so that no call begins once the loop is ending
         self._calls: set[asyncio.Task[object]] = set()
-        self._held: Future[Held] = Future()
+        self._resource: Future[Resource] = Future()
         self._loop = asyncio.new_event_loop()
         self._main = self._loop.create_task(self._hold(opening))
         self._thread = threading.Thread(target=self._run, name="lorafleet", daemon=True)
         self._thread.start()
         try:
-            self._held.result()
+            self._resource.result()
         except BaseException:
             self.close()
             raise
 
-    def submit(self, call: Callable[[Held], Awaitable[T]]) -> Future[T]:
-        """Cancelling the future cancels the call."""
+    def submit(self, call: Callable[[Resource], Awaitable[T]]) -> Future[T]:
+        """Starts a call on the loop. Cancelling the future cancels the call."""
         if os.getpid() != self._owner:  # a fork has no loop's thread, so the call would never end
             raise EngineError(_FORKED)
         with self._lock:
@@ -45,7 +48,8 @@ class Background(Generic[Held]):
                 raise EngineError(_CLOSED)
             return asyncio.run_coroutine_threadsafe(self._call(call), self._loop)
 
-    def wait(self, call: Callable[[Held], Awaitable[T]]) -> T:
+    def wait(self, call: Callable[[Resource], Awaitable[T]]) -> T:
+        """Runs a call on the loop, and blocks until it returns."""
         future = self.submit(call)
         try:
             return future.result()
@@ -53,6 +57,7 @@ class Background(Generic[Held]):
             future.cancel()  # for a Ctrl-C
 
     def close(self) -> None:
+        """Cancels the calls in flight, exits `opening`, and ends the thread."""
         if os.getpid() != self._owner:  # what a fork has inherited is still its parent's
             return
         with self._lock:
@@ -66,12 +71,12 @@ class Background(Generic[Held]):
         with contextlib.closing(self._loop), contextlib.suppress(asyncio.CancelledError):
             self._loop.run_until_complete(self._main)
 
-    async def _hold(self, opening: contextlib.AbstractAsyncContextManager[Held]) -> None:
+    async def _hold(self, opening: contextlib.AbstractAsyncContextManager[Resource]) -> None:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                self._held.set_result(await stack.enter_async_context(opening))
+                self._resource.set_result(await stack.enter_async_context(opening))
             except Exception as error:
-                self._held.set_exception(error)
+                self._resource.set_exception(error)
             try:
                 await asyncio.Event().wait()
             finally:
@@ -79,12 +84,12 @@ class Background(Generic[Held]):
                     call.cancel()
                 await asyncio.gather(*self._calls, return_exceptions=True)
 
-    async def _call(self, call: Callable[[Held], Awaitable[T]]) -> T:
+    async def _call(self, call: Callable[[Resource], Awaitable[T]]) -> T:
         task = asyncio.current_task()
         assert task
         self._calls.add(task)
         try:
-            return await call(self._held.result())
+            return await call(self._resource.result())
         except asyncio.CancelledError:
             if self._closed:
                 raise EngineError(_CLOSED) from None

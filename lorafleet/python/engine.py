@@ -125,11 +125,11 @@ class Engine:
 
 
 def _outputs(start: Start) -> Generator[ChoiceOutput]:
-    arrivals: queue.SimpleQueue[ChoiceOutput | None] = queue.SimpleQueue()
-    future = start(arrivals.put)
+    received: queue.SimpleQueue[ChoiceOutput | None] = queue.SimpleQueue()
+    future = start(received.put)
     try:
-        future.add_done_callback(lambda _: arrivals.put(None))
-        yield from iter(arrivals.get, None)
+        future.add_done_callback(lambda _: received.put(None))
+        yield from iter(received.get, None)
         future.result()
     finally:
         future.cancel()
@@ -142,15 +142,15 @@ def _parts(start: Start) -> Generator[Answer]:
 
 
 async def _parts_async(start: Start) -> AsyncGenerator[Answer]:
-    loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[ChoiceOutput | None]()
+    loop, received = asyncio.get_running_loop(), asyncio.Queue[ChoiceOutput | None]()
 
     def deliver(output: ChoiceOutput | None) -> None:
-        loop.call_soon_threadsafe(arrivals.put_nowait, output)
+        loop.call_soon_threadsafe(received.put_nowait, output)
 
     future = start(deliver)
     try:
         future.add_done_callback(lambda _: deliver(None))
-        while output := await arrivals.get():
+        while output := await received.get():
             yield answer_of([output])
         future.result()
     finally:

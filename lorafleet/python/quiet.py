@@ -1,4 +1,4 @@
-"""A library prints nothing of its own accord. A program asks by setting up `logging`."""
+"""Keeps the Python API from printing. A program that wants its messages sets up `logging`."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
-from lorafleet_adapters.workers import output as child_output
+from lorafleet_adapters.workers import output
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ for _package in ("", "_adapters", "_fleet", "_kernels", "_server"):
 
 @contextlib.contextmanager
 def quiet_start() -> Iterator[None]:
-    """Children write to our log from now on, and the libraries that load a base do meanwhile."""
+    """Sends libraries' messages during the block to `logging`, and children's from now on."""
 
     def divert(record: logging.LogRecord) -> bool:
         library = record.name.partition(".")[0]
@@ -32,7 +32,7 @@ def quiet_start() -> Iterator[None]:
             log.log(record.levelno, "%s", record.getMessage())
         return library not in _LIBRARIES
 
-    child_output.send_to_logging()
+    output.send_to_logging()
     with contextlib.ExitStack() as stack:
         for handler in (h for name in _LIBRARIES for h in logging.getLogger(name).handlers):
             # Those that the libraries print through, and not the program's own.

@@ -1,4 +1,4 @@
-"""Asks for the overview, once or again and again."""
+"""Gets a router's overview and prints it, once or whenever it changes."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from lorafleet.status import tables
-from lorafleet.status.reach import Router
+from lorafleet.status.connection import Router
 from lorafleet_adapters.refusal import printable
 from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet.admin.overview import Overview
@@ -19,6 +19,7 @@ _WATCH_SECONDS = 1.0
 
 
 async def show(router: Router, name: str | None, watch: bool, as_json: bool) -> bool:
+    """Prints the overview, of one adapter if `name` is given. With `watch`, it keeps doing so."""
     # A pipe has no width, and must get whole lines.
     console = Console(width=None if sys.stdout.isatty() else 10_000, highlight=False)
 
@@ -33,7 +34,7 @@ async def show(router: Router, name: str | None, watch: bool, as_json: bool) -> 
             console.print(*tables.render(overview), sep="\n")
         print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
 
-    first = await in_own_thread(lambda: _ask(router, name))
+    first = await in_own_thread(lambda: _get_overview(router, name))
     last: Overview | str = first
     # A watch is meant to end by Ctrl-C, or by its reader leaving.
     with contextlib.suppress(asyncio.CancelledError, BrokenPipeError):
@@ -41,7 +42,7 @@ async def show(router: Router, name: str | None, watch: bool, as_json: bool) -> 
         while watch:
             await asyncio.sleep(_WATCH_SECONDS)
             try:
-                overview = await in_own_thread(lambda: _ask(router, name))
+                overview = await in_own_thread(lambda: _get_overview(router, name))
             except StartupError as error:  # a router may be restarting
                 if last != (last := str(error)):
                     print(f"lorafleet: {error}", file=sys.stderr)
@@ -51,7 +52,7 @@ async def show(router: Router, name: str | None, watch: bool, as_json: bool) -> 
     return True
 
 
-def _ask(router: Router, name: str | None) -> Overview:
+def _get_overview(router: Router, name: str | None) -> Overview:
     status, data = router({"name": name} if name else {})
     with contextlib.suppress(ValidationError):
         return Overview.model_validate_json(data, extra="ignore")

@@ -1,4 +1,4 @@
-"""The overview, for people."""
+"""Renders the overview as tables for a terminal."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +11,7 @@ from lorafleet_fleet.admin.overview import AdapterView, Overview, PodView, Route
 
 
 def render(overview: Overview) -> Iterator[RenderableType]:
+    """The tables and lines to print, in order."""
     heads = "NAME READY POOL REPLICAS RANK SIZE DIGEST CANARY"
     yield _table(heads, map(_adapter, overview.adapters))
     for adapter in overview.adapters:

@@ -19,7 +19,6 @@ from lorafleet_fleet.serving import lifecycle, web
 from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings, namespaces_of
 from lorafleet_fleet.serving.metrics import Gauges, add_metrics_route
 from lorafleet_fleet.serving.replies import model_list, while_connected
-from lorafleet_router import sight
 from lorafleet_router.directory import Directory
 from lorafleet_router.overview import add_overview_routes
 from lorafleet_router.proxy import Proxy
@@ -30,31 +29,32 @@ from lorafleet_router.request import parse_request
 def create_app(
     cluster: Cluster, directory: Directory, admin: AdminClient, more_metrics: Gauges | None
 ) -> FastAPI:
+    """The router's web application. `more_metrics` adds gauges to its /metrics."""
     app, proxy, started = web.create_app("lorafleet router"), Proxy(directory, admin), time.time()
     quotas = Quotas(cluster.tenancy)
     app.add_middleware(quotas.releasing)
 
     @app.get("/ready")
     async def ready() -> dict[str, str]:
-        if not directory.ready:
-            raise web.ApiError(503, "not_ready", "The router has yet to list the cluster.")
+        directory.require_ready()
         return {"status": "ok"}
 
-    def cards(names: Iterable[str], namespaces: frozenset[str] | None) -> dict[str, Any]:
+    def visible_models(names: Iterable[str], namespaces: frozenset[str] | None) -> dict[str, Any]:
         found = ((name, directory.table.get(name)) for name in names)
-        seen = ((name, to) for name, to in found if to and sight.sees(namespaces, to))
-        served = ((name, to) for name, to in seen if to.pods or directory.balancer.holders(to))
-        return model_list({name: to.base for name, to in served if to.base}, int(started))
+        seen = ((name, dest) for name, dest in found if dest and dest.is_visible_to(namespaces))
+        holders = directory.balancer.holders
+        served = ((name, dest) for name, dest in seen if dest.pods or holders(dest))
+        return model_list({name: dest.base for name, dest in served if dest.base}, int(started))
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
-        return cards(directory.table, namespaces_of(request.scope))
+        return visible_models(directory.table, namespaces_of(request.scope))
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Any:
         namespaces = namespaces_of(request.scope)
-        if not (found := cards([name], namespaces)["data"]):
-            raise web.ApiError.no_model(name, directory.why_not(name, namespaces))
+        if not (found := visible_models([name], namespaces)["data"]):
+            raise web.ApiError.no_model(name, directory.why_not_served(name, namespaces))
         return found[0]
 
     @app.post("/v1/completions")
@@ -64,16 +64,18 @@ def create_app(
     @app.post("/detokenize")
     async def forward(request: Request) -> Response:
         scope, body = request.scope, await request.body()
-        first_base = next((n for n, to in directory.table.items() if to.namespace is None), "")
-        asked = parse_request(scope["route"].path, body, first_base, namespaces_of(scope))
-        logs.note(model=asked.model[:300])
+        first_base = next((n for n, dest in directory.table.items() if dest.namespace is None), "")
+        parsed = parse_request(scope["route"].path, body, first_base, namespaces_of(scope))
+        logs.note(model=parsed.model[:300])
         try:
-            sight.require(directory, asked.model, asked.namespaces)
-            to = directory.table.get(asked.model)
-            # A base is nobody's, so its requests count against the namespaces of their key.
-            payers = [to.namespace] if to and to.namespace is not None else asked.namespaces or ()
-            quotas.take(scope, payers)
-            return await while_connected(request.receive, proxy.forward(asked))
+            directory.require_visible(parsed.model, parsed.namespaces)
+            dest = directory.table.get(parsed.model)
+            # A base has no namespace, so its requests count against those of their key.
+            charged = (
+                [dest.namespace] if dest and dest.namespace is not None else parsed.namespaces or ()
+            )
+            quotas.take(scope, charged)
+            return await while_connected(request.receive, proxy.forward(parsed))
         except web.ApiError as error:
             if error.status >= 500:
                 directory.metrics.unserved.inc()
@@ -91,7 +93,7 @@ def create_app(
 
 
 def _pods(cluster: Cluster, directory: Directory) -> list[Metric]:
-    """A pool that objects ask for has a series even with no pod, so that an alert can see that."""
+    """Gauges of each pool's pods. A wanted pool has a series even with none, for alerts to see."""
     found = pools.group(directory.inventories)
     inside = GaugeMetricFamily("lorafleet_pool_pods", "Pods that take requests.", labels=["pool"])
     outside = GaugeMetricFamily(
@@ -111,7 +113,7 @@ async def route(
     auth: AuthSettings,
     more_metrics: Gauges | None = None,
 ) -> None:
-    """Runs until it is cancelled."""
+    """Runs a router on the listener until it is cancelled."""
     async with admin_client(AdminToken(token_file, listener.getsockname()[0])) as admin:
         directory = Directory(cluster, admin)
         following = asyncio.create_task(

@@ -16,7 +16,6 @@ from lorafleet_fleet.cluster.changes import Changes, Tracked
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.resource import CANARY_ERRORS
 from lorafleet_fleet.serving import lifecycle
-from lorafleet_fleet.serving.lifecycle import first_to_end
 from lorafleet_fleet.serving.replies import BASE_DIGEST
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_router.balancer import Balancer
@@ -24,28 +23,34 @@ from lorafleet_router.metrics import RequestMetrics
 from lorafleet_router.request import ClientRequest
 from lorafleet_router.table import Destination, Table
 
-GONE_SECONDS = 90.0  # for a pod that is no longer ready to finish; its node may be gone too
-_DRAIN_ALLOWED_FOR = 25  # of those seconds; a longer drain adds to them
-_TIDY_SECONDS = 30
+# How long a pod that has left the cluster gets to finish a request, since its node may be gone.
+# This includes the default drain time, and a longer drain adds to it.
+GONE_SECONDS = 90.0
+_PRUNE_SECONDS = 30
 _TOO_LONG = b"maximum context length"  # OpenAI's words, which our pods and vLLM use
 
 
 class _Entry(NamedTuple):
+    """What the operator is told of one name."""
+
     route: Route | None  # None while no pod has it
     split: Split | None
     trial: str | None
-    read: int
+    read: int  # the resource version of its object
 
 
 class Directory:
+    """The router's view of the fleet: what each name leads to, and which pods answer."""
+
     def __init__(self, cluster: Cluster, admin: AdminClient) -> None:
         self.table = Table(cluster.adapters)
         self.changes = Changes()
         self.ready = False
         self._closing = False
         self._waits: dict[asyncio.Timeout, PodInfo] = {}
-        self._patience: dict[str, float | None] = {}  # by URL, which a pod keeps as it leaves
-        self._longer_drain = max(0, lifecycle.drain_seconds() - _DRAIN_ALLOWED_FOR)
+        # Seconds to wait for a reply, or None for no limit. By URL, which a leaving pod keeps.
+        self._timeouts: dict[str, float | None] = {}
+        self._extra_drain = max(0, lifecycle.drain_seconds() - lifecycle.DEFAULT_DRAIN_SECONDS)
         self._cluster = cluster
         self._pods = ReportWatcher(
             admin, "/inventory", Inventory, cluster.changes, self._pins_changed
@@ -57,17 +62,19 @@ class Directory:
 
     @property
     def inventories(self) -> Mapping[PodInfo, Inventory]:
+        """The latest inventory of each pod that answers."""
         return self._pods.reports
 
     async def run(self) -> None:
-        await first_to_end(self._follow(), self._tidy())
+        """Follows the cluster and its pods until it is cancelled."""
+        await lifecycle.first_to_end(self._follow(), self._prune())
 
     async def _follow(self) -> None:
         cluster, seen, turnover = self._cluster, -1, -1
         try:
             while True:
                 if cluster.pods.since(seen) != []:
-                    self._pods.follow(m for m in cluster.pods.values() if m.pool is not None)
+                    self._pods.follow(p for p in cluster.pods.values() if p.pool is not None)
                 names = self.table.read(cluster.adapters.since(seen))
                 seen = cluster.changes.count
                 if turnover != (turnover := self._pods.turnover):
@@ -80,23 +87,23 @@ class Directory:
         finally:
             self._pods.follow([])
 
-    async def _tidy(self) -> None:
+    async def _prune(self) -> None:
         while True:
-            await asyncio.sleep(_TIDY_SECONDS)
-            self.metrics.keep_only(self.table)
+            await asyncio.sleep(_PRUNE_SECONDS)
+            self.metrics.prune(self.table)
 
     def _regroup(self) -> set[str]:
-        """A pod has come, gone or stopped answering. Returns the names that this concerns."""
+        """Regroups the pools after a pod has come or gone. Returns the names that are affected."""
         found = pools.group(self._pods.reports)
         reachable = {pod for pool in found.values() for pod in pool.reachable()}
         self.balancer.activity.follow(
             p for p in self._pods.reports if p in reachable or not p.leaving
         )
-        self._patience = {pod.url: None for pod in self._cluster.pods.values()}
-        self._patience |= {pod.url: 0 for pod in self._pods.frozen}
+        self._timeouts = {pod.url: None for pod in self._cluster.pods.values()}
+        self._timeouts |= {pod.url: 0 for pod in self._pods.frozen}
         for wait, pod in self._waits.items():
             if not wait.expired():
-                end = self._end_of_patience(pod)
+                end = self._deadline_for(pod)
                 wait.reschedule(end and min(end, wait.when() or end))
         return self.table.set_pools(found)
 
@@ -105,33 +112,33 @@ class Directory:
             self._report(name)
 
     def _report(self, name: str) -> None:
-        """Brings what the operator is told of a name up to date."""
-        to, old = self.table.get(name), self._entries.get(name)
-        trial = to.canary.trial if to and to.canary else None
+        """Updates a name's entry in the report that the operator polls."""
+        dest, old = self.table.get(name), self._entries.get(name)
+        trial = dest.canary.trial if dest and dest.canary else None
         if old and old.trial and old.trial != trial:
             self.metrics.canary_errors.pop(old.trial, None)
-        if to is None or to.digest == BASE_DIGEST:
+        if dest is None or dest.digest == BASE_DIGEST:
             self._entries.put(name, None)
             return
         split = None
-        if to.canary and trial and to.canary.pods:
+        if dest.canary and trial and dest.canary.pods:
             errors = self.metrics.canary_errors[trial]
             split = Split(
-                route=to.canary.route, percent=to.canary.percent, trial=trial, errors=errors
+                route=dest.canary.route, percent=dest.canary.percent, trial=trial, errors=errors
             )
         self._entries[name] = _Entry(
-            to.route if to.pods else None, split, trial, to.resource_version
+            dest.route if dest.pods else None, split, trial, dest.resource_version
         )
 
     def close(self) -> None:
-        """From now on no request waits for a pod, so that the router's drain can end."""
+        """Stops requests from waiting for a pod, so that the router's drain can end."""
         self._closing = True
         self.changes.notify()
 
     @contextlib.asynccontextmanager
     async def unless_frozen(self, pod: PodInfo) -> AsyncIterator[None]:
-        """An answer may take any time, so a wait ends only if the pod stops reporting too."""
-        async with asyncio.timeout_at(self._end_of_patience(pod)) as wait:
+        """Times the block out only if the pod stops reporting, since answers take any time."""
+        async with asyncio.timeout_at(self._deadline_for(pod)) as wait:
             self._waits[wait] = pod
             try:
                 yield
@@ -139,9 +146,10 @@ class Directory:
                 del self._waits[wait]
 
     def names(self, after: str) -> Names:
+        """The report for /admin/names, with only what has changed since the stamp `after`."""
         only = changed_keys(after, self._boot_id, self._entries)
-        asked = self._entries if only is None else only
-        entries = {name: self._entries[name] for name in asked if name in self._entries}
+        names = self._entries if only is None else only
+        entries = {name: self._entries[name] for name in names if name in self._entries}
         return Names(
             boot_id=self._boot_id,
             version=self._entries.version,
@@ -152,25 +160,25 @@ class Directory:
         )
 
     async def find(
-        self, ask: ClientRequest, tried: Collection[tuple[PodInfo, str]], deadline: float
+        self, request: ClientRequest, tried: Collection[tuple[PodInfo, str]], deadline: float
     ) -> tuple[Destination, PodInfo] | None:
-        """A version and the best pod for it. While no pod has it, the request waits for one.
+        """Picks the version and the pod for a request, and waits while no pod has the version.
 
-        None means that only pods that were `tried` for its digest have it.
+        Returns None if every pod that has it is among those `tried`.
         """
-        loop, name = asyncio.get_running_loop(), ask.model
+        loop, name = asyncio.get_running_loop(), request.model
         while True:
-            if destination := self.table.get(name):
-                for to in (*self._canary_for(ask, destination), destination):
-                    holders = _that_may_fit(ask, to, self.balancer.holders(to))
-                    if pods := [pod for pod in holders if (pod, to.digest) not in tried]:
-                        return to, self.balancer.pick(to, pods, ask.prefixes)
+            if stable := self.table.get(name):
+                for dest in (*self._canary_for(request, stable), stable):
+                    holders = _that_may_fit(request, dest, self.balancer.holders(dest))
+                    if pods := [pod for pod in holders if (pod, dest.digest) not in tried]:
+                        return dest, self.balancer.pick(dest, pods, request.prefixes)
                 if holders:
                     return None
-                roomy = _that_may_fit(ask, destination, destination.pool_pods)
-                self.balancer.spill(destination, roomy)
-            why = self.why_not(name, ask.namespaces)
-            if self.ready and not destination:
+                large_enough = _that_may_fit(request, stable, stable.pool_pods)
+                self.balancer.replicate(stable, large_enough)
+            why = self.why_not_served(name, request.namespaces)
+            if self.ready and not stable:
                 if not why and not self.table:
                     raise ApiError(503, "no_pods", "No inference pod is ready yet.")
                 raise ApiError.no_model(name, why)
@@ -178,28 +186,45 @@ class Directory:
                 raise ApiError(503, "no_pods", f"No pod can serve `{name}` just now. {why}".strip())
             await self.changes.wait(self.changes.count, min(1, deadline - loop.time()))
 
-    def for_a_larger_pod(
-        self, ask: ClientRequest, to: Destination, pod: PodInfo, reply: bytes
+    def retry_on_larger_pod(
+        self, request: ClientRequest, dest: Destination, pod: PodInfo, reply: bytes
     ) -> ClientRequest | None:
-        """The request to send again, if `reply` is a 400 that another pod's context may avoid."""
-        context, largest = to.context_of(pod), (to.base and to.base.max_model_len) or 0
-        if _TOO_LONG in reply and ask.outgrows < context < largest:
-            return replace(ask, outgrows=context)
+        """The request to send again, if `reply` says it is too long and a pod has more context."""
+        context = dest.context_of(pod)
+        if _TOO_LONG in reply and request.too_long_for < context < dest.largest_context:
+            return replace(request, too_long_for=context)
         return None
 
-    def _end_of_patience(self, pod: PodInfo) -> float | None:
-        seconds = self._patience.get(pod.url, GONE_SECONDS + self._longer_drain)
+    def _deadline_for(self, pod: PodInfo) -> float | None:
+        seconds = self._timeouts.get(pod.url, GONE_SECONDS + self._extra_drain)
         return None if seconds is None else asyncio.get_running_loop().time() + seconds
 
-    def _canary_for(self, ask: ClientRequest, to: Destination) -> list[Destination]:
-        """It stops at its own count of errors, since the operator may be down."""
-        if to.canary is None or self.metrics.canary_errors[to.canary.trial or ""] >= CANARY_ERRORS:
-            return []
-        return [to.canary] if ask.ticket < to.canary.percent else []
+    def _canary_for(self, request: ClientRequest, dest: Destination) -> list[Destination]:
+        """The canary, if the request is in its share and this router has seen few errors of it.
 
-    def why_not(self, name: str, namespaces: Collection[str] | None = None) -> str:
-        """From an object in one of these namespaces, or in any."""
-        for adapter in self.table.asking_for(name):
+        The router counts for itself, since the operator that withdraws a canary may be down.
+        """
+        canary = dest.canary
+        if canary is None or self.metrics.canary_errors[canary.trial or ""] >= CANARY_ERRORS:
+            return []
+        return [canary] if request.canary_bucket < canary.percent else []
+
+    def require_ready(self) -> None:
+        """Raises a 503 until the router has heard of every object and pod."""
+        if not self.ready:
+            raise ApiError(503, "not_ready", "The router has yet to list the cluster.")
+
+    def require_visible(self, name: str, namespaces: frozenset[str] | None) -> None:
+        """Refuses a name that the client's key may not see, exactly as one that does not exist."""
+        dest = self.table.get(name)
+        if namespaces is None or (dest and dest.is_visible_to(namespaces)):
+            return
+        self.require_ready()
+        raise ApiError.no_model(name, self.why_not_served(name, namespaces))
+
+    def why_not_served(self, name: str, namespaces: Collection[str] | None = None) -> str:
+        """A sentence on why the name's object is not ready, if one in `namespaces` has it."""
+        for adapter in self.table.adapters_wanting(name):
             ready = adapter.status.condition("Ready")
             visible = namespaces is None or adapter.namespace in namespaces
             if visible and ready and ready.status == "False":
@@ -208,9 +233,9 @@ class Directory:
 
 
 def _that_may_fit(
-    ask: ClientRequest, to: Destination, pods: Collection[PodInfo]
+    request: ClientRequest, dest: Destination, pods: Collection[PodInfo]
 ) -> Collection[PodInfo]:
-    """If the pool's larger pods have gone meanwhile, any may give the refusal."""
-    if ask.outgrows and ask.outgrows < ((to.base and to.base.max_model_len) or 0):
-        return [pod for pod in pods if to.context_of(pod) > ask.outgrows]
+    """The pods whose context may hold the request. If no larger pod is left, any may refuse it."""
+    if 0 < request.too_long_for < dest.largest_context:
+        return [pod for pod in pods if dest.context_of(pod) > request.too_long_for]
     return pods

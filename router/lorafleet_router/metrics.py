@@ -1,4 +1,4 @@
-"""How requests have ended: the metrics by digest, canaries' errors, and each name's last error."""
+"""Records how requests end: metrics by digest, canaries' errors, and each name's last error."""
 
 import contextlib
 import time
@@ -18,8 +18,8 @@ ENGINE_ERROR, FAILED, POD_LOST = "engine_error", "failed", "pod_lost"
 
 
 @dataclass
-class Entry:
-    """One try on one pod."""
+class Attempt:
+    """One try of a request on one pod."""
 
     outcome: str = CANCELLED
     message: str = ""
@@ -28,6 +28,8 @@ class Entry:
 
 
 class RequestMetrics:
+    """The router's Prometheus metrics, and the errors that canaries and `status` go by."""
+
     def __init__(self, on_canary_error: Callable[[str], None]) -> None:
         self.canary_errors: Counter[str] = Counter()  # by trial
         self.last_errors: dict[str, LastError] = {}  # by name
@@ -53,34 +55,38 @@ class RequestMetrics:
         )
 
     @contextlib.contextmanager
-    def entry(self, name: str, to: Destination, pod: str) -> Iterator[Entry]:
-        entry = Entry()
+    def attempt(self, name: str, dest: Destination, pod: str) -> Iterator[Attempt]:
+        """Gives an `Attempt` for the block to fill in, and records it at the end."""
+        attempt = Attempt()
         try:
-            yield entry
+            yield attempt
         finally:
             now = time.monotonic()
-            self._expiry.touch((name, to.digest))
-            self._requests.labels(name, to.digest, entry.outcome).inc()
-            if entry.outcome == OK and (to.trial or to.canary):
-                self._first_byte.labels(name, to.digest).observe(
-                    (entry.first_byte or now) - entry.begun
+            self._expiry.touch((name, dest.digest))
+            self._requests.labels(name, dest.digest, attempt.outcome).inc()
+            if attempt.outcome == OK and (dest.trial or dest.canary):
+                self._first_byte.labels(name, dest.digest).observe(
+                    (attempt.first_byte or now) - attempt.begun
                 )
-                self._whole.labels(name, to.digest).observe(now - entry.begun)
-            if entry.outcome in (ENGINE_ERROR, FAILED, POD_LOST):
+                self._whole.labels(name, dest.digest).observe(now - attempt.begun)
+            if attempt.outcome in (ENGINE_ERROR, FAILED, POD_LOST):
                 when = timestamp()
                 self.last_errors[name] = LastError(
-                    time=when, reason=entry.outcome, message=f"{pod}: {entry.message}"
+                    time=when, reason=attempt.outcome, message=f"{pod}: {attempt.message}"
                 )
-            if entry.outcome == ENGINE_ERROR and to.trial:
-                self.canary_errors[to.trial] += 1
+            if attempt.outcome == ENGINE_ERROR and dest.trial:
+                self.canary_errors[dest.trial] += 1
                 self._on_canary_error(name)
 
-    def keep_only(self, table: Mapping[str, Destination]) -> None:
+    def prune(self, table: Mapping[str, Destination]) -> None:
+        """Forgets the names, versions and canaries that are no longer in the table."""
         table = dict(table)
-        trials = {to.canary.trial for to in table.values() if to.canary}
+        trials = {dest.canary.trial for dest in table.values() if dest.canary}
         self.canary_errors = Counter({t: n for t, n in self.canary_errors.items() if t in trials})
         self.last_errors = {name: e for name, e in self.last_errors.items() if name in table}
-        current = {(name, v.digest) for name, to in table.items() for v in (to, to.canary) if v}
+        current = {
+            (name, v.digest) for name, dest in table.items() for v in (dest, dest.canary) if v
+        }
         for name, digest in self._expiry.take_expired(current):
             for metric in (self._requests, self._first_byte, self._whole):
                 metric.remove_by_labels({"model": name, "digest": digest})

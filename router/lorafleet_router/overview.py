@@ -1,4 +1,4 @@
-"""The whole fleet in one reply, since a person's machine reaches a router and no pod."""
+"""Describes the whole fleet for `lorafleet status`, which can reach a router and no pod."""
 
 from collections.abc import Mapping
 
@@ -25,31 +25,32 @@ from lorafleet_router.directory import Directory
 def add_overview_routes(
     routes: APIRouter, cluster: Cluster, directory: Directory, admin: AdminClient
 ) -> None:
+    """Adds /overview, and the /view of one name that it collects from every router."""
+
     @routes.get("/view")
     async def view(name: str) -> RouterView:
         found = RouterView(last_error=directory.metrics.last_errors.get(name))
-        if to := directory.table.get(name):
-            found.digest, found.pods = to.digest, len(directory.balancer.holders(to))
-            if canary := to.canary:
+        if dest := directory.table.get(name):
+            found.digest, found.pods = dest.digest, len(directory.balancer.holders(dest))
+            if canary := dest.canary:
                 found.canary_digest, found.canary_percent = canary.digest, canary.percent
                 found.canary_errors = directory.metrics.canary_errors[canary.trial or ""]
         return found
 
     @routes.get("/overview")
     async def overview(name: str | None = None) -> Response:
-        if not directory.ready:
-            raise ApiError(503, "not_ready", "The router has yet to list the cluster.")
-        members = sorted(cluster.pods.values(), key=lambda m: (m.pool or "", m.name))
-        pods, routers = [m for m in members if m.pool], [m for m in members if not m.pool]
+        directory.require_ready()
+        known = sorted(cluster.pods.values(), key=lambda p: (p.pool or "", p.name))
+        pods, routers = [p for p in known if p.pool], [p for p in known if not p.pool]
         inventories = dict(directory.inventories)
-        activity = await admin.ask_all(pods, "/activity", Activity)
+        activity = await admin.get_all(pods, "/activity", Activity)
         adapters = sorted(cluster.adapters.values(), key=lambda adapter: adapter.title)
         if name is None:
             views = [_adapter(adapter) for adapter in adapters]
         else:
             adapter = _named(name, adapters)
             served = adapter.status.served_name or adapter.wanted_name
-            seen = await admin.ask_all(routers, "/view", RouterView, name=served)
+            seen = await admin.get_all(routers, "/view", RouterView, name=served)
             views = [one := _adapter(adapter)]
             one.holders = _holders(adapter, inventories, activity)
             one.routers = [
@@ -60,9 +61,9 @@ def add_overview_routes(
             ]
             one.last_error = _last_error(adapter, one.routers)
         groups = pools.group(inventories).values()
-        shut_out = {pod: parts for pool in groups for pod, parts in pool.excluded.items()}
-        states = [_pod(p, shut_out.get(p), inventories.get(p), activity.get(p)) for p in pods]
-        invalid = [InvalidManifest(file=f, message=m) for f, m in sorted(cluster.invalid.items())]
+        excluded = {pod: parts for pool in groups for pod, parts in pool.excluded.items()}
+        states = [_pod(p, excluded.get(p), inventories.get(p), activity.get(p)) for p in pods]
+        invalid = [InvalidManifest(file=f, message=p) for f, p in sorted(cluster.invalid.items())]
         whole = Overview(adapters=views, pods=states, invalid_manifests=invalid or None)
         body = whole.model_dump_json(by_alias=True, exclude_none=True)
         return Response(body, media_type="application/json")

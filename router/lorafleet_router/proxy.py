@@ -1,6 +1,6 @@
 """Sends a request to a pod and its answer back. Until the first byte, another pod may be tried.
 
-A request may be what kills a pod, so one that two pods have died under is not sent to a third.
+A request may be what kills a pod, so if two pods die serving it, it is not sent to a third.
 """
 
 import asyncio
@@ -21,14 +21,14 @@ from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.serving.authentication import REQUEST_ID_HEADER
 from lorafleet_fleet.serving.replies import DIGEST_HEADER, POD_HEADER, EventStream
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_router import metrics, sight
+from lorafleet_router import metrics
 from lorafleet_router.directory import Directory
 from lorafleet_router.request import ClientRequest
 from lorafleet_router.table import Destination
 
 WAIT_SECONDS = 30.0  # for a lost adapter to be loaded on another pod
 _MOST_DEATHS = 2
-_NO_RETRY = {"X-Should-Retry": "false"}  # OpenAI's clients would send it to four more pods
+_NO_RETRY = {"X-Should-Retry": "false"}  # or OpenAI's clients would retry on four more pods
 _TRY_ANOTHER = (421, 503)  # the pod no longer holds the digest, is stopping, or has no engine
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _RESET_BEHIND_ENVOY = b"reset reason: connection termination"  # a mesh's 503 for a pod that died
@@ -52,16 +52,16 @@ class _PodError:
             error = {}
         return cls(error.get("code"), str(error.get("message") or repr(data[:200])))
 
-    def record(self, entry: metrics.Entry) -> None:
-        entry.outcome = metrics.ENGINE_ERROR if self.code == "engine_error" else metrics.FAILED
-        entry.message = self.message
+    def record(self, attempt: metrics.Attempt) -> None:
+        attempt.outcome = metrics.ENGINE_ERROR if self.code == "engine_error" else metrics.FAILED
+        attempt.message = self.message
 
 
-class _TurnedAway(aiohttp.ClientError):
-    """The pod lives, or was dead before the request came."""
+class _Rejected(aiohttp.ClientError):
+    """The pod turned the request away, and did not die of it."""
 
 
-class _Drained(_TurnedAway):
+class _Drained(_Rejected):
     """The pod kept the request until its drain ran out."""
 
 
@@ -70,73 +70,84 @@ def _refusal(reply: aiohttp.ClientResponse, body: bytes) -> aiohttp.ClientError:
     engine_died = error.code == "engine_stopped" and "Retry-After" not in reply.headers
     if engine_died or _RESET_BEHIND_ENVOY in body:
         return aiohttp.ClientError(error.message)
-    return (_Drained if error.code == "draining" else _TurnedAway)(error.message)
+    return (_Drained if error.code == "draining" else _Rejected)(error.message)
 
 
 class Proxy:
+    """Forwards clients' requests to pods, with retries."""
+
     def __init__(self, directory: Directory, admin: AdminClient) -> None:
         self._directory = directory
         self._admin = admin
 
-    async def forward(self, ask: ClientRequest) -> Response:
+    async def forward(self, request: ClientRequest) -> Response:
+        """Returns the first usable answer from a pod, or raises an `ApiError`."""
         loop = asyncio.get_running_loop()
         deadline, failure, busy, deaths = None, "", None, 0
         tried: set[tuple[PodInfo, str]] = set()
         while deadline is None or loop.time() < deadline:
             try:
                 until = deadline or loop.time() + WAIT_SECONDS
-                found = await self._directory.find(ask, tried, until)
+                found = await self._directory.find(request, tried, until)
             finally:  # while it waited, the name may have passed to another namespace
-                sight.require(self._directory, ask.model, ask.namespaces)
+                self._directory.require_visible(request.model, request.namespaces)
             if found is None and busy is not None:
                 return busy
-            if found is None:  # the table has yet to catch up with what those pods said
+            if found is None:  # every holder has refused, and the table does not show it yet
                 tried.clear()
                 await self._directory.changes.wait(self._directory.changes.count, 0.5)
                 continue
-            (to, pod), begun = found, loop.time()
+            (dest, pod), begun = found, loop.time()
             try:
-                response = await self._try(ask, to, pod)
+                response = await self._try(request, dest, pod)
             except _LOST as error:
                 failure = f"{pod.name}: {_cause(error)}"
-                tried.add((pod, to.digest))
-                died = not isinstance(error, (_TurnedAway, *_UNSENT))
+                tried.add((pod, dest.digest))
+                died = not isinstance(error, (_Rejected, *_UNSENT))
                 if (deaths := deaths + died) == _MOST_DEATHS:
                     message = f"{deaths} pods were lost under this request. The last was {failure}"
                     raise ApiError(502, "pod_lost", message, headers=_NO_RETRY) from error
                 if deadline is None:
                     deadline = loop.time() + WAIT_SECONDS
-                elif died or isinstance(error, _Drained):  # its time there was no wait for a pod
+                elif died or isinstance(error, _Drained):  # time on a pod is not waiting
                     deadline += loop.time() - begun
                 continue
             if response.status_code == _BUSY:
                 busy = response
-                tried.add((pod, to.digest))
+                tried.add((pod, dest.digest))
                 continue
             if response.status_code == 400 and (
-                again := self._directory.for_a_larger_pod(ask, to, pod, bytes(response.body))
+                again := self._directory.retry_on_larger_pod(
+                    request, dest, pod, bytes(response.body)
+                )
             ):
-                ask = again
+                request = again
                 continue
-            if not (to.trial and response.status_code >= 500):
+            if not (dest.trial and response.status_code >= 500):
                 return response
-            # Nothing has been sent yet, so a canary's fault need not be the client's.
-            ask, deadline = replace(ask, ticket=100), None
-        raise ApiError(503, "no_pods", f"No pod answered for `{ask.model}`. The last was {failure}")
+            # Nothing has been sent yet, so the stable version can answer in place of the canary.
+            request, deadline = replace(request, canary_bucket=100), None
+        raise ApiError(
+            503, "no_pods", f"No pod answered for `{request.model}`. The last was {failure}"
+        )
 
-    async def _try(self, ask: ClientRequest, to: Destination, pod: PodInfo) -> Response:
-        directory, url = self._directory, pod.url + ask.path
-        sent = {"Content-Type": "application/json", DIGEST_HEADER: to.digest, POD_HEADER: pod.name}
+    async def _try(self, request: ClientRequest, dest: Destination, pod: PodInfo) -> Response:
+        directory, url = self._directory, pod.url + request.path
+        sent = {
+            "Content-Type": "application/json",
+            DIGEST_HEADER: dest.digest,
+            POD_HEADER: pod.name,
+        }
         sent |= self._admin.token.headers() | {REQUEST_ID_HEADER: logs.request_id() or ""}
-        logs.note(digest=to.digest, pod=pod.name)
+        logs.note(digest=dest.digest, pod=pod.name)
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(directory.balancer.using(pod, to.digest))
-            entry = stack.enter_context(directory.metrics.entry(ask.model, to, pod.name))
-            stack.enter_context(_noting_a_loss(entry))
+            stack.enter_context(directory.balancer.using(pod, dest.digest))
+            attempt = stack.enter_context(directory.metrics.attempt(request.model, dest, pod.name))
+            stack.enter_context(_recording_loss(attempt))
             async with directory.unless_frozen(pod):
                 # Leaving this before the reply ends closes the connection, and the pod cancels.
                 reply = await stack.enter_async_context(
-                    self._admin.session.post(url, data=ask.body, headers=sent, timeout=_TIMEOUT)
+                    self._admin.session.post(url, data=request.body, headers=sent, timeout=_TIMEOUT)
                 )
                 streamed = reply.content_type == EventStream.media_type
                 body = b"" if streamed else await reply.read()
@@ -144,14 +155,14 @@ class Proxy:
                 raise _refusal(reply, body)
             headers = {name: reply.headers[name] for name in _PASSED_ON if name in reply.headers}
             if streamed:
-                events = _relay(reply, pod, directory, entry, stack.pop_all())
+                events = _relay(reply, pod, directory, attempt, stack.pop_all())
                 return EventStream(await anext(events), events, headers)
-            entry.outcome = metrics.OK if reply.status < 400 else metrics.REFUSED
+            attempt.outcome = metrics.OK if reply.status < 400 else metrics.REFUSED
             if reply.status >= 400:
                 error = _PodError.read(body)
                 logs.note(error=error.code)
                 if reply.status >= 500:
-                    error.record(entry)
+                    error.record(attempt)
             return Response(body, reply.status, headers, reply.content_type)
 
 
@@ -159,10 +170,10 @@ async def _relay(
     reply: aiohttp.ClientResponse,
     pod: PodInfo,
     directory: Directory,
-    entry: metrics.Entry,
+    attempt: metrics.Attempt,
     cleanup: contextlib.AsyncExitStack,
 ) -> AsyncGenerator[bytes]:
-    """Whole events only, so that the error event of a broken stream can still be parsed."""
+    """Passes a stream on in whole events, so that an error event can follow if it breaks."""
     partial = b""
     try:
         async with cleanup:
@@ -172,26 +183,26 @@ async def _relay(
                 events, end, partial = (partial + data).rpartition(b"\n\n")
                 if not end:
                     continue
-                entry.first_byte = entry.first_byte or time.monotonic()
+                attempt.first_byte = attempt.first_byte or time.monotonic()
                 if error := _ERROR_EVENT.search(events):
-                    _PodError.read(error[1]).record(entry)
-                elif events.endswith(b"data: [DONE]") and not entry.message:
-                    entry.outcome = metrics.OK  # now, since a client may leave once it has this
+                    _PodError.read(error[1]).record(attempt)
+                elif events.endswith(b"data: [DONE]") and not attempt.message:
+                    attempt.outcome = metrics.OK  # now, since a client may leave once it has this
                 yield events + end
-            if not entry.first_byte:
+            if not attempt.first_byte:
                 raise aiohttp.ClientError("its stream was empty")
     except _LOST as error:
-        if not entry.first_byte:
+        if not attempt.first_byte:
             raise
         raise ApiError(502, "pod_lost", f"{pod.name} was lost in mid-answer.") from error
 
 
 @contextlib.contextmanager
-def _noting_a_loss(entry: metrics.Entry) -> Iterator[None]:
+def _recording_loss(attempt: metrics.Attempt) -> Iterator[None]:
     try:
         yield
     except _LOST as error:
-        entry.outcome, entry.message = metrics.POD_LOST, _cause(error)
+        attempt.outcome, attempt.message = metrics.POD_LOST, _cause(error)
         raise
 
 

@@ -12,12 +12,14 @@ _TAKEN = "lorafleet.quota"
 
 
 class Quotas:
+    """Counts the requests in flight for each namespace."""
+
     def __init__(self, tenancy: Tenancy) -> None:
         self._tenancy = tenancy
         self._running: Counter[str] = Counter()
 
     def take(self, scope: Scope, namespaces: Collection[str]) -> None:
-        """Counts the request against each of them, or refuses it."""
+        """Counts the request against each of the namespaces, or raises a 429."""
         for namespace in sorted(namespaces):
             most = self._tenancy.of(namespace).quota.concurrent_requests
             if most is not None and self._running[namespace] >= most:
@@ -30,7 +32,7 @@ class Quotas:
         scope[_TAKEN].extend(namespaces)
 
     def releasing(self, app: ASGIApp) -> ASGIApp:
-        """Middleware, since a stream outlives its handler, and no way out gets past this."""
+        """Middleware that gives back what `take` took, once the whole reply has been sent."""
 
         async def release_after(scope: Scope, receive: Receive, send: Send) -> None:
             taken = scope[_TAKEN] = list[str]()

@@ -1,4 +1,4 @@
-"""What routing needs to know of a client's request. The body goes on as it came, but for a salt."""
+"""Reads what routing needs from a client's request. The body is forwarded, at most salted."""
 
 import hashlib
 import json
@@ -8,28 +8,28 @@ from typing import Any
 
 from lorafleet_fleet.serving import web
 
-_CHUNK, _CHUNKS = (
-    256,
-    128,
-)  # characters in a step of a prefix, and the most steps that are told apart
-
+_BLOCK_CHARACTERS = 256  # a prompt is hashed in blocks of this size
+_MOST_BLOCKS = 128
 _PROMPT_FIELDS = ("cache_salt", "instructions", "input", "messages", "prompt")
 
 
 @dataclass(frozen=True)
 class ClientRequest:
+    """A request to forward, and the facts that decide which pod gets it."""
+
     path: str
     body: bytes
     model: str
-    ticket: float  # from 0 to 100: a canary gets the requests that are below its percent
-    prefixes: tuple[int, ...]  # a hash of each whole step of the prompt, with all before it
+    canary_bucket: float  # from 0 to 100: a canary gets those below its percent
+    prefixes: tuple[int, ...]  # a hash for each whole block of the prompt, with all before it
     namespaces: frozenset[str] | None = None  # whose adapters its key sees; None for all
-    outgrows: int = 0  # the largest context that has been too small for it
+    too_long_for: int = 0  # the largest context that a pod has refused it for
 
 
 def parse_request(
     path: str, body: bytes, first_base: str, namespaces: frozenset[str] | None = None
 ) -> ClientRequest:
+    """Reads a request's body, or raises a 400. `first_base` stands in for /tokenize's model."""
     generates = path.startswith("/v1/")
     try:
         fields = json.loads(body)
@@ -47,13 +47,17 @@ def parse_request(
     if not generates:
         return ClientRequest(path, body, model, 100, (), namespaces)
     prefixes = [0]
-    for end in range(_CHUNK, min(len(prompt), _CHUNK * _CHUNKS) + 1, _CHUNK):
-        prefixes.append(hash((prefixes[-1], prompt[end - _CHUNK : end])))
-    return ClientRequest(path, body, model, _ticket(model, user), tuple(prefixes[1:]), namespaces)
+    for end in range(
+        _BLOCK_CHARACTERS, min(len(prompt), _BLOCK_CHARACTERS * _MOST_BLOCKS) + 1, _BLOCK_CHARACTERS
+    ):
+        prefixes.append(hash((prefixes[-1], prompt[end - _BLOCK_CHARACTERS : end])))
+    return ClientRequest(
+        path, body, model, _canary_bucket(model, user), tuple(prefixes[1:]), namespaces
+    )
 
 
 def _salted(fields: dict[str, Any], namespaces: frozenset[str]) -> bytes:
-    """A cached prefix shows in `usage` and in time, so tenants must not share one."""
+    """Sets `cache_salt` by tenant, since a shared prefix would show in `usage` and in timing."""
     own = fields.get("cache_salt")
     if not (own is None or (own and isinstance(own, str))):
         raise web.ApiError(400, "invalid_request", "cache_salt: must be some text", "cache_salt")
@@ -66,8 +70,8 @@ def _salted(fields: dict[str, Any], namespaces: frozenset[str]) -> bytes:
     )
 
 
-def _ticket(model: str, user: object) -> float:
-    """The same for a user on every router, so that a larger percent only adds users."""
+def _canary_bucket(model: str, user: object) -> float:
+    """A number that is the same for a user on every router, so a larger percent only adds users."""
     if not user or not isinstance(user, str):
         return random.random() * 100
     digest = hashlib.sha256(json.dumps([model, user]).encode()).digest()

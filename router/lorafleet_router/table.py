@@ -1,4 +1,4 @@
-"""Where each name leads. It reads only objects' status and pods' inventories, not the operator."""
+"""The routing table. It is built from objects' status and pods' inventories, with no operator."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,51 +13,65 @@ from lorafleet_fleet.serving.replies import BASE_DIGEST
 
 @dataclass(frozen=True)
 class Destination:
-    """Its pods are those of the moment."""
+    """The version that a name leads to. Its properties give the pods as they are now."""
 
     pool: str
     digest: str
     fingerprint: str | None  # of the base that it needs
     pools: Mapping[str, Pool] = field(repr=False, compare=False)
     canary: "Destination | None" = None
-    trial: str | None = None  # of a canary, as is its percent
+    trial: str | None = None  # this and `percent` are set only on a canary
     percent: int = 0
     namespace: str | None = None  # of the object that has the name; None for a base
     resource_version: int = 0
 
     @property
     def route(self) -> Route:
+        """The pool and the digest, as they are reported to the operator."""
         return Route(pool=self.pool, digest=self.digest)
 
     @property
     def pods(self) -> list[PodInfo]:
-        """Those that have it pinned."""
-        home = self._home()
+        """The pods that have the version pinned."""
+        pool = self._pool()
         return (
-            home.holders(self.digest) if home and self.digest != BASE_DIGEST else [*self.pool_pods]
+            pool.holders(self.digest) if pool and self.digest != BASE_DIGEST else [*self.pool_pods]
         )
 
     @property
     def pool_pods(self) -> Collection[PodInfo]:
-        """Those that could take it."""
-        return home.pods if (home := self._home()) else ()
+        """The pods of its pool that have the right base, and so could take it."""
+        return pool.pods if (pool := self._pool()) else ()
 
     @property
     def base(self) -> Base | None:
-        return home.base if (home := self._home()) else None
+        """The base that its pods serve, or None if it has no pods."""
+        return pool.base if (pool := self._pool()) else None
+
+    @property
+    def largest_context(self) -> int:
+        """The largest context length among its pool's pods, or 0 if that is not known."""
+        return (self.base and self.base.max_model_len) or 0
+
+    def is_visible_to(self, namespaces: Collection[str] | None) -> bool:
+        """Whether a key for these namespaces, or for all, may use it. Any key may use a base."""
+        return namespaces is None or self.namespace is None or self.namespace in namespaces
 
     def context_of(self, pod: PodInfo) -> int:
-        """0 if that is not known."""
-        held = home.pods.get(pod) if (home := self._home()) else None
+        """That pod's context length, or 0 if it is not known."""
+        held = pool.pods.get(pod) if (pool := self._pool()) else None
         return (held and held.base.max_model_len) or 0
 
-    def _home(self) -> Pool | None:
+    def _pool(self) -> Pool | None:
         pool = self.pools.get(self.pool)
         return pool and pool.for_base(self.fingerprint)
 
 
 class Table(Mapping[str, Destination]):
-    """The bases come first. Each change returns the names that may lead elsewhere after it."""
+    """Maps served names to destinations. A base's name wins over an adapter's.
+
+    Each method that takes a change returns the names that may lead elsewhere after it.
+    """
 
     def __init__(self, adapters: Mapping[str, LoraAdapter]) -> None:
         self._adapters = adapters
@@ -65,10 +79,11 @@ class Table(Mapping[str, Destination]):
         self._bases: dict[str, Destination] = {}
         self._served: dict[str, Destination] = {}
         self._last_bases: dict[str, list[str]] = {}  # by pool; they outlast a restart of its pods
-        self._names: Index[str] = Index()  # by UID, the one that it serves and the one it wants
+        self._names: Index[str] = Index()  # by UID: the name served, and the one wanted
         self._digests: Index[str] = Index()  # by name
 
     def set_pools(self, pools: Mapping[str, Pool]) -> set[str]:
+        """Replaces the pools, after a pod has come or gone."""
         before, after = (
             {id(held): held for pool in each.values() for held in pool.reachable().values()}
             for each in (self._pools, pools)
@@ -86,22 +101,24 @@ class Table(Mapping[str, Destination]):
         return names | self._bases.keys()
 
     def read(self, uids: Collection[str] | None) -> set[str]:
-        """Takes the objects that have changed, or None for all."""
+        """Reads the objects with these UIDs again, or all of them for None."""
         names: set[str] = set()
         for uid in [*self._names.all_owners(), *self._adapters] if uids is None else uids:
             adapter = self._adapters.get(uid)
             own = (adapter.status.served_name, adapter.wanted_name) if adapter else ()
             names.update(self._names.put(uid, filter(None, own)))
         for name in names:
-            self._award(name)
+            self._resolve(name)
         return names
 
     def pins_changed(self, digests: Collection[str]) -> set[str]:
+        """Takes note that pods have pinned or unpinned these digests."""
         for pool in self._pools.values():
             pool.invalidate(digests)
         return self._leading_to(digests)
 
-    def asking_for(self, name: str) -> list[LoraAdapter]:
+    def adapters_wanting(self, name: str) -> list[LoraAdapter]:
+        """The objects whose spec asks for this served name."""
         return [adapter for adapter in self._named(name) if adapter.wanted_name == name]
 
     def __getitem__(self, name: str) -> Destination:
@@ -129,7 +146,8 @@ class Table(Mapping[str, Destination]):
     def _named(self, name: str) -> list[LoraAdapter]:
         return [self._adapters[uid] for uid in self._names.owners(name) if uid in self._adapters]
 
-    def _award(self, name: str) -> None:
+    def _resolve(self, name: str) -> None:
+        """Gives the name to the oldest object that serves it, if any does."""
         serving = (
             adapter
             for adapter in self._named(name)
@@ -140,7 +158,7 @@ class Table(Mapping[str, Destination]):
             self._digests.put(name, ())
             return
         status = adapter.status
-        to = Destination(
+        dest = Destination(
             status.pool or "",
             status.digest or "",
             status.base_fingerprint,
@@ -150,13 +168,13 @@ class Table(Mapping[str, Destination]):
         )
         if (canary := status.canary) and adapter.trial:
             second = replace(
-                to,
+                dest,
                 pool=canary.pool,
                 digest=canary.digest,
                 fingerprint=canary.base_fingerprint,
                 trial=adapter.trial,
                 percent=canary.percent,
             )
-            to = replace(to, canary=second)
-        self._served[name] = to
-        self._digests.put(name, (version.digest for version in (to, to.canary) if version))
+            dest = replace(dest, canary=second)
+        self._served[name] = dest
+        self._digests.put(name, (version.digest for version in (dest, dest.canary) if version))

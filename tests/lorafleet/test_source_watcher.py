@@ -17,7 +17,7 @@ from support.hub import Hub
 @pytest.fixture
 def retries(tmp_path, monkeypatch):
     """Gives how many retries there had been before `change`, and after it."""
-    monkeypatch.setattr(source_watcher, "_LOOK_SECONDS", 0.005)
+    monkeypatch.setattr(source_watcher, "_POLL_SECONDS", 0.005)
 
     async def story(cluster, reason, change, expected, served, counts):
         (first,) = cluster.adapters.values()

@@ -1,11 +1,11 @@
 import tracemalloc
 
-from lorafleet_router.policy import Prefixes
+from lorafleet_router.policy import PrefixTable
 from support.fleets import pod
 
 
 def test_new_prompts_take_no_memory_and_the_latest_is_still_known():
-    prefixes, one = Prefixes(), pod(0)
+    prefixes, one = PrefixTable(), pod(0)
     tracemalloc.start()
     try:
         for number in range(20_000):
@@ -14,5 +14,5 @@ def test_new_prompts_take_no_memory_and_the_latest_is_still_known():
     finally:
         tracemalloc.stop()
     assert grown < 500_000
-    assert prefixes.warmth("digest", [19_999, -5]) == {one: 1}
-    assert prefixes.warmth("other", [19_999]) == {}
+    assert prefixes.hits("digest", [19_999, -5]) == {one: 1}
+    assert prefixes.hits("other", [19_999]) == {}

@@ -26,8 +26,8 @@ async def until(condition):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ((True, 0, 3), (False, 9, 0)),  # memory, before warmth and the queue
-        ((True, 2, 3), (True, 1, 0)),  # warmth, before the queue
+        ((True, 0, 3), (False, 9, 0)),  # memory, before prefix hits and the queue
+        ((True, 2, 3), (True, 1, 0)),  # prefix hits, before the queue
         ((True, 1, 0), (True, 1, 1)),
         ((False, 0, 0), (True, 9, 5)),  # but not at the end of a long queue
         ((True, 0, 120), (False, 0, 100)),  # which is longer where all are busy

@@ -25,19 +25,21 @@ R = TypeVar("R", bound=Report)
 
 CONNECT_SECONDS = 5.0
 COLD_LOAD_SECONDS = 30.0
-_GLANCE_SECONDS = 2.0
+_GET_ALL_SECONDS = 2.0
 _REPLY_SECONDS = 10.0
 _LOAD_SECONDS = 600.0
 _FINAL_CODES = [(400, "invalid_request"), (500, "engine_error")]  # a bad request; NaN
 
 
 class AdminClient:
+    """Calls the admin routes of pods, routers and the operator, with the admin token."""
+
     def __init__(self, session: aiohttp.ClientSession, token: AdminToken) -> None:
         self.session = session
         self.token = token
 
     async def report(self, url: str, path: str, kind: type[R], known: R | None) -> R:
-        """What has changed since `known`, or `known` itself if nothing does for a while."""
+        """Long-polls for what has changed since `known`, and returns `known` if nothing has."""
         seconds = POLL_SECONDS + _REPLY_SECONDS
         async with self._call("GET", url, path, seconds, known) as reply:
             if known and reply.status == 304:
@@ -45,27 +47,29 @@ class AdminClient:
             return kind.model_validate_json(await reply.read())
 
     async def get(self, url: str, path: str, kind: type[T], **query: str) -> T:
+        """Gets an admin route, and parses its reply as `kind`."""
         async with self._call("GET", url, path, _REPLY_SECONDS, params=query) as reply:
             return TypeAdapter(kind).validate_json(await reply.read())
 
-    async def ask_all(
-        self, members: Sequence[PodInfo], path: str, kind: type[T], **query: str
+    async def get_all(
+        self, pods: Sequence[PodInfo], path: str, kind: type[T], **query: str
     ) -> dict[PodInfo, T]:
-        """The replies of those that answer at once."""
+        """Gets an admin route from each pod, and leaves out those that fail or are slow."""
 
-        async def ask(member: PodInfo) -> T | None:
+        async def get_one(pod: PodInfo) -> T | None:
             try:
-                async with asyncio.timeout(_GLANCE_SECONDS):
-                    return await self.get(member.url, path, kind, **query)
+                async with asyncio.timeout(_GET_ALL_SECONDS):
+                    return await self.get(pod.url, path, kind, **query)
             except (Refusal, TimeoutError):
                 return None
 
-        replies = await asyncio.gather(*map(ask, members))
-        return {member: reply for member, reply in zip(members, replies, strict=True) if reply}
+        replies = await asyncio.gather(*map(get_one, pods))
+        return {pod: reply for pod, reply in zip(pods, replies, strict=True) if reply}
 
     async def pin(
         self, url: str, digest: str, request: PinRequest, known: Inventory | None = None
     ) -> Inventory:
+        """Has a pod load a digest and keep it. Returns its inventory's changes since `known`."""
         path, body = f"/adapters/{digest}", request.model_dump()
         async with self._call("PUT", url, path, _LOAD_SECONDS, known, json=body) as reply:
             return Inventory.model_validate_json(await reply.read())
@@ -73,7 +77,7 @@ class AdminClient:
     async def cache(
         self, pod: PodInfo, digest: str, sources: list[str], known: Activity | None
     ) -> Activity | None:
-        """None if the pod does not take it in time, which is logged."""
+        """Has a pod load a digest that it may evict. Returns its activity, or None on failure."""
         path, body = f"/cache/{digest}", PinRequest(sources=sources).model_dump()
         try:
             async with self._call(
@@ -85,11 +89,12 @@ class AdminClient:
             return None
 
     async def unpin(self, url: str, digest: str, known: Inventory | None = None) -> Inventory:
+        """Lets a pod drop a digest. Returns its inventory's changes since `known`."""
         async with self._call("DELETE", url, f"/adapters/{digest}", _REPLY_SECONDS, known) as reply:
             return Inventory.model_validate_json(await reply.read())
 
     async def generate(self, url: str, digest: str, body: Mapping[str, Any]) -> str:
-        """The text of a chat or a completion, from a digest that may have no name yet."""
+        """Runs a chat or a completion on a digest that may have no name, and gives its text."""
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         headers = {DIGEST_HEADER: digest}
         async with self._request("POST", url, path, _LOAD_SECONDS, headers, json=body) as reply:
@@ -157,6 +162,7 @@ class AdminClient:
 
 @contextlib.asynccontextmanager
 async def admin_client(token: AdminToken) -> AsyncIterator[AdminClient]:
+    """Opens an `AdminClient` for the block."""
     # No limit on connections, so that slow calls never queue quick ones.
     connector = aiohttp.TCPConnector(limit=0)
     # With the default buffer, a pull stops and starts its socket for each piece.

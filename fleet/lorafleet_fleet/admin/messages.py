@@ -1,4 +1,4 @@
-"""What pods, routers and the operator tell each other. Unknown fields pass, for upgrades."""
+"""What pods, routers and the operator tell each other. Unknown fields are ignored, for upgrades."""
 
 import dataclasses
 import hashlib
@@ -20,20 +20,21 @@ _FIRST_FIELDS = (
 
 
 class Report(BaseModel):
-    """A process's own account of itself. A new boot id means that it has started again."""
+    """A process's versioned report of its own state. A new boot id means that it has restarted."""
 
     boot_id: str
     version: int
-    # For a caller that has an earlier one: what has changed since. It speaks of no other key.
+    # Set in a partial report: the keys that have changed since the caller's. It covers no others.
     only: list[str] | None = None
     pod: str | None = None  # its name in the cluster, if it has been told that
 
     @property
     def stamp(self) -> str:
+        """Identifies this version of the report, as a long poll's `after`."""
         return f"{self.boot_id}-{self.version}"
 
     def absorb(self, newer: Self) -> list[str]:
-        """Becomes `newer` in place, at the cost of what has changed. Returns those keys."""
+        """Merges a newer report in place, and returns the keys that it may have changed."""
         keys = [*self._keys(), *newer._keys()] if newer.only is None else newer.only
         _absorb(self, newer, keys)
         self.only = None
@@ -59,6 +60,8 @@ def _absorb(old: BaseModel, new: BaseModel, keys: list[str]) -> None:
 
 
 class Base(BaseModel):
+    """The base model that a pod serves, in brief."""
+
     name: str
     served_name: str
     fingerprint: str
@@ -71,6 +74,7 @@ class Base(BaseModel):
 
     @classmethod
     def of(cls, base: BaseDescription, aliases: Sequence[str], max_model_len: int | None) -> Self:
+        """Summarises a base's description."""
         described = dataclasses.asdict(base)
         first = {field: described[field] for field in _FIRST_FIELDS} | {"served_name": ""}
         return cls(
@@ -86,6 +90,7 @@ class Base(BaseModel):
 
     @property
     def names(self) -> list[str]:
+        """Every name that clients may use for it."""
         return [self.served_name, *self.aliases]
 
 
@@ -94,10 +99,14 @@ def _hash(fields: object) -> str:
 
 
 class Pin(BaseModel):
+    """A digest that a pod keeps until it is told otherwise."""
+
     names: list[str]
 
 
 class Inventory(Report):
+    """A pod's report of its base and of the digests that are pinned on it."""
+
     base: Base
     pins: dict[str, Pin]  # by digest; each has generated a token here
     free_bytes: int
@@ -107,7 +116,7 @@ class Inventory(Report):
 
 
 class Usage(BaseModel):
-    """Of an engine's memory for adapters. What it does not tell is None."""
+    """The use of an engine's memory for adapters. A figure that it does not give is None."""
 
     in_memory: set[str]  # digests
     adapter_bytes_used: int | None = None
@@ -115,7 +124,7 @@ class Usage(BaseModel):
 
 
 class Activity(Report):
-    """What changes with each request, and so is kept out of the inventory."""
+    """A pod's report of its load and caches, which change too often for the inventory."""
 
     requests: int
     cached: set[str]  # digests that it offers, and that are not pinned
@@ -126,17 +135,21 @@ class Activity(Report):
 
 
 class PinRequest(BaseModel):
+    """The body of a call to pin or cache a digest."""
+
     names: Annotated[list[str], FailFast()] = []
     sources: Annotated[list[str], FailFast()] = []  # servers to pull the artifact from, in order
 
 
 class Route(BaseModel, frozen=True):
+    """Where a router sends a name."""
+
     pool: str
     digest: str
 
 
 class Split(BaseModel):
-    """A canary, as a router has it."""
+    """A canary's route and share of the requests, as one router has them."""
 
     route: Route
     percent: int
@@ -145,11 +158,14 @@ class Split(BaseModel):
 
 
 class Names(Report):
+    """A router's report of its routes, which the operator waits for before it writes Ready."""
+
     routes: dict[str, Route]  # the adapters that a router can reach, by served name
     canaries: dict[str, Split] = {}
     read: dict[str, int] = {}  # the resource version of each name's object, as it has read that
 
     def in_use(self, name: str) -> list[Route]:
+        """The routes that the name's requests may take: the stable one, and any canary's."""
         split = self.canaries.get(name)
         return [route for route in (self.routes.get(name), split and split.route) if route]
 

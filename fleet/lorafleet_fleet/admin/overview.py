@@ -13,12 +13,16 @@ class _View(BaseModel):
 
 
 class LastError(_View):
+    """The latest failure of an adapter, or of a request for it."""
+
     time: str
     reason: str
     message: str
 
 
 class Holder(_View):
+    """A pod's copy of one of an adapter's versions."""
+
     pod: str
     digest: str
     pinned: bool  # or else only cached
@@ -39,6 +43,8 @@ class RouterView(_View):
 
 
 class AdapterView(_View):
+    """One `LoraAdapter`, with its status."""
+
     name: str
     served_name: str
     pool: str
@@ -51,6 +57,8 @@ class AdapterView(_View):
 
 
 class PodView(_View):
+    """One inference pod, with its load and its memory."""
+
     name: str
     pool: str
     node: str
@@ -67,11 +75,15 @@ class PodView(_View):
 
 
 class InvalidManifest(_View):
+    """A file that `lorafleet up` could not read."""
+
     file: str
     message: str
 
 
 class Overview(_View):
+    """The whole fleet."""
+
     adapters: list[AdapterView]
     pods: list[PodView]
     invalid_manifests: list[InvalidManifest] | None = None  # only under `lorafleet up`

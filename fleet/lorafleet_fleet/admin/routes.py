@@ -23,10 +23,13 @@ Digest = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
 
 def admin_router(token: AdminToken) -> APIRouter:
+    """An empty group of routes under /admin, all of which need the admin token."""
     return APIRouter(prefix="/admin", dependencies=[Depends(token.require)])
 
 
 def add_artifacts_route(admin: APIRouter, store: Store) -> None:
+    """Lets other processes download the store's artifacts."""
+
     @admin.get("/artifacts/{digest}")
     async def artifact(digest: Digest) -> Response:
         try:
@@ -48,13 +51,13 @@ Reporter = Callable[[str], Report]  # given the stamp of the report that the cal
 
 
 def changed_keys(after: str, boot_id: str, entries: Tracked[Any]) -> list[str] | None:
-    """A report's `only`."""
+    """The keys that have changed since the stamp `after`, or None if a whole report is due."""
     known = re.fullmatch(r"(.+)-([0-9]{1,18})", after)
     return entries.since(int(known[2])) if known and known[1] == boot_id else None
 
 
 async def next_report(after: str, report: Reporter, changes: Changes) -> Report | None:
-    """A long poll: it answers at `changes`, if there is another report than the caller's."""
+    """Waits a short time for a report other than the caller's. None if there is none."""
     if (current := report(after)).stamp == after:
         await changes.wait(changes.count, POLL_SECONDS)
         current = report(after)
@@ -62,6 +65,8 @@ async def next_report(after: str, report: Reporter, changes: Changes) -> Report 
 
 
 def add_report_route(admin: APIRouter, path: str, report: Reporter, changes: Changes) -> None:
+    """Serves a report by long poll, with a 304 if nothing has changed."""
+
     @admin.get(path)
     async def latest(after: str = "") -> Response:
         if (current := await next_report(after, report, changes)) is None:

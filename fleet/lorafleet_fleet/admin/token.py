@@ -19,7 +19,7 @@ TOKEN_HEADER = "X-Lorafleet-Admin-Token"  # the API server's proxy keeps Authori
 
 
 class AdminToken:
-    """Every line of the file is accepted, and the first is sent."""
+    """Checks and sends the admin token. Every line of its file is accepted; the first is sent."""
 
     def __init__(self, file: Path | None, listening_on: str) -> None:
         self._file = file
@@ -35,14 +35,17 @@ class AdminToken:
             log.warning("The admin routes are off: this address needs --admin-token-file.")
 
     def headers(self) -> dict[str, str]:
+        """The headers for a call to another process."""
         return {"Authorization": f"Bearer {self._current()[0]}"} if self._file else {}
 
     def accepts(self, headers: Headers) -> bool:
+        """Whether a request's headers carry one of the tokens."""
         token = headers.get(TOKEN_HEADER)
         given = (f"Bearer {token}" if token else headers.get("Authorization", "")).encode()
         return any(hmac.compare_digest(given, f"Bearer {t}".encode()) for t in self._current())
 
     async def require(self, request: Request) -> None:
+        """Refuses a request without a token. With no token file, only a loopback server is open."""
         if self._file is None:
             if not self._on_loopback:
                 message = "This route is off. Start the server with --admin-token-file."
@@ -72,6 +75,7 @@ class AdminToken:
 
 
 def parse_tokens(data: bytes, shortest: int = 1) -> list[str]:
+    """The tokens in a file, one to a line. Raises `ValueError` for a bad line or an empty file."""
     # Files that were joined keep their BOMs. A space most likely means a comment.
     lines = [line.lstrip("\ufeff").strip() for line in decode(data, "replace").splitlines()]
     for number, line in enumerate(lines, 1):

@@ -1,6 +1,6 @@
-"""Keeps the latest report of each member. One that does not answer has none.
+"""Keeps the latest report of each pod or router. One that does not answer has none.
 
-A report is brought up to date in place, so it is the same object until its member starts again.
+A report is updated in place, so it stays the same object until its process restarts.
 """
 
 import asyncio
@@ -20,92 +20,96 @@ _RETRY_SECONDS = 0.25
 
 
 class ReportWatcher(Generic[R]):
+    """Long-polls one admin route on a changing set of pods, and notifies `changes`."""
+
     def __init__(
         self,
         admin: AdminClient,
         path: str,
         kind: type[R],
         changes: Changes,
-        touch: Callable[[list[str]], object] = lambda keys: None,
+        on_change: Callable[[list[str]], object] = lambda keys: None,
         pause: float = 0,
     ) -> None:
-        """`touch` gets the keys of each change. `pause` is the least time between two reports."""
-        self.turnover = 0  # grows when a member or a whole report comes or goes
+        """`on_change` gets the keys of each change. `pause` is the least time between polls."""
+        self.turnover = 0  # counts the times that a pod or a whole report has come or gone
         self.reports: dict[PodInfo, R] = {}
-        self.silent: set[PodInfo] = set()
-        self.frozen: set[PodInfo] = set()  # silent, and not by refusing as one that drains does
+        self.silent: set[PodInfo] = set()  # those whose last poll failed
+        self.frozen: set[PodInfo] = set()  # silent by a timeout; a draining pod refuses instead
         self._admin = admin
         self._path = path
         self._kind = kind
         self._changes = changes
-        self._touch = touch
+        self._on_change = on_change
         self._pause = pause
         self._tasks: dict[PodInfo, asyncio.Task[None]] = {}
 
     @property
     def has_polled_all(self) -> bool:
-        return all(member in self.reports or member in self.silent for member in self._tasks)
+        """Whether every pod has either answered or failed to."""
+        return all(pod in self.reports or pod in self.silent for pod in self._tasks)
 
-    def follow(self, members: Iterable[PodInfo]) -> None:
-        members = set(members)
-        self.turnover += members != self._tasks.keys()
-        for member in members - self._tasks.keys():
-            if report := self.reports.get(replace(member, leaving=False)):
-                self.reports[member] = report  # or its artifacts would be lost for a moment
-        for member in self._tasks.keys() - members:
-            self._tasks.pop(member).cancel()
-            self.reports.pop(member, None)
-            self.silent.discard(member)
-            self.frozen.discard(member)
-        for member in members - self._tasks.keys():
-            self._tasks[member] = asyncio.create_task(self._follow(member))
+    def follow(self, pods: Iterable[PodInfo]) -> None:
+        """Polls exactly these pods from now on."""
+        pods = set(pods)
+        self.turnover += pods != self._tasks.keys()
+        for pod in pods - self._tasks.keys():
+            if report := self.reports.get(replace(pod, leaving=False)):
+                self.reports[pod] = report  # a pod that begins to leave keeps its report
+        for pod in self._tasks.keys() - pods:
+            self._tasks.pop(pod).cancel()
+            self.reports.pop(pod, None)
+            self.silent.discard(pod)
+            self.frozen.discard(pod)
+        for pod in pods - self._tasks.keys():
+            self._tasks[pod] = asyncio.create_task(self._follow(pod))
 
-    def refresh(self, member: PodInfo, report: R) -> None:
-        """Takes a report that came with another call, if it is the newer."""
-        known = self.reports.get(member)
+    def refresh(self, pod: PodInfo, report: R) -> None:
+        """Merges a report that came with another call's reply, if it is the newer."""
+        known = self.reports.get(pod)
         if known and known.boot_id == report.boot_id and known.version < report.version:
-            self._touch(known.absorb(report))
+            self._on_change(known.absorb(report))
             self._changes.notify()
 
-    async def refetch(self, member: PodInfo) -> None:
-        """Returns once the report is one that the member has made since this call."""
+    async def refetch(self, pod: PodInfo) -> None:
+        """Waits for a report that the pod has made since this call began."""
         while True:
             try:
-                report = await self._admin.report(member.url, self._path, self._kind, None)
-                return self.refresh(member, report)
+                report = await self._admin.report(pod.url, self._path, self._kind, None)
+                return self.refresh(pod, report)
             except Refusal:
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _follow(self, member: PodInfo) -> None:
+    async def _follow(self, pod: PodInfo) -> None:
         while True:
-            known = self.reports.get(member)
+            known = self.reports.get(pod)
             try:
-                report = await self._admin.report(member.url, self._path, self._kind, known)
-                if report.pod not in (None, member.name):  # a Pod can say Ready after its death
+                report = await self._admin.report(pod.url, self._path, self._kind, known)
+                if report.pod not in (None, pod.name):  # a Pod can say Ready after its death
                     raise Refusal(Reason.LOAD_FAILED, f"{report.pod} has its address now.")
             except Refusal as failure:
-                if member not in self.silent:
-                    if not member.leaving:
+                if pod not in self.silent:
+                    if not pod.leaving:
                         log.warning(
-                            "%s%s is out of reach: %s", member.name, self._path, failure.message
+                            "%s%s is out of reach: %s", pod.name, self._path, failure.message
                         )
-                    self.reports.pop(member, None)
-                    self.silent.add(member)
-                    self._turn_over()
-                if isinstance(failure.__cause__, TimeoutError) and member not in self.frozen:
-                    self.frozen.add(member)
-                    self._turn_over()
+                    self.reports.pop(pod, None)
+                    self.silent.add(pod)
+                    self._note_turnover()
+                if isinstance(failure.__cause__, TimeoutError) and pod not in self.frozen:
+                    self.frozen.add(pod)
+                    self._note_turnover()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if known and known.boot_id == report.boot_id:
-                self.refresh(member, report)
+                self.refresh(pod, report)
             else:
-                self.reports[member] = report
-                self.silent.discard(member)
-                self.frozen.discard(member)
-                self._turn_over()
+                self.reports[pod] = report
+                self.silent.discard(pod)
+                self.frozen.discard(pod)
+                self._note_turnover()
             await asyncio.sleep(self._pause)
 
-    def _turn_over(self) -> None:
+    def _note_turnover(self) -> None:
         self.turnover += 1
         self._changes.notify()

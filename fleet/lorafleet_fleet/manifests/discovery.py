@@ -21,7 +21,7 @@ _PART_FIELDS = (
     *("transformers", "generators", "configurations"),
 )
 # Loose, so that a manifest that is misspelt or cut short is still read, and reported.
-_SIGN = re.compile(
+_MARKER = re.compile(
     rb"(?i)lora.?adapter|lorafleet\.dev|(kind|apiVersion)\W{1,9}(lora|secret)|source\W{1,99}uri"
 )
 _NAMES_SHOWN = 3
@@ -29,16 +29,19 @@ _NAMES_SHOWN = 3
 
 @dataclass
 class Listing:
+    """The YAML files under a folder, and the folders that were skipped."""
+
     files: dict[Path, tuple[int, int]] = field(default_factory=dict)  # each one's time and size
     skipped: dict[Path, str] = field(default_factory=dict)  # folders, and why
 
 
 def is_yaml(name: str) -> bool:
+    """Whether a file of this name holds YAML."""
     return name.lower().endswith((".yaml", ".yml")) or name in _KUSTOMIZATIONS
 
 
 def list_yaml(top: Path) -> Listing:
-    """A folder's files come before those of its subfolders. Hidden ones are left out."""
+    """Lists the YAML files under a folder, level by level, without hidden ones."""
     listing, folders = Listing(), [str(top)]
     for folder in folders:
         try:
@@ -62,15 +65,15 @@ def list_yaml(top: Path) -> Listing:
 
 
 def may_be_ours(path: Path) -> bool:
-    """Without parsing it, since other programs' YAML may be large, or in a dialect of its own."""
+    """Whether a file may hold our objects. It is not parsed: others' YAML may be large or odd."""
     try:
-        return bool(_SIGN.search(path.read_bytes().replace(b"\0", b"")))  # UTF-16 too
+        return bool(_MARKER.search(path.read_bytes().replace(b"\0", b"")))  # UTF-16 too
     except OSError:
         return True  # reading it will say why
 
 
 def inputs_of_tools(paths: Iterable[Path]) -> dict[Path, str]:
-    """Those that kustomize or Helm makes manifests from, and why each is passed over."""
+    """Those files that kustomize or Helm makes manifests from, each with why it is skipped."""
     real = {path: path.parent.resolve() / path.name for path in paths}
     folders = {folder for path in real.values() for folder in path.parents}
     kustomizations = _existing(folder / name for folder in folders for name in _KUSTOMIZATIONS)
@@ -82,7 +85,7 @@ def inputs_of_tools(paths: Iterable[Path]) -> dict[Path, str]:
 
 
 def in_words(skipped: Mapping[Path, str]) -> Iterator[str]:
-    """A sentence for each reason."""
+    """Describes what was skipped, in one sentence for each reason."""
     for why in dict.fromkeys(skipped.values()):
         names = [str(path) for path in skipped if skipped[path] == why]
         more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
@@ -96,7 +99,7 @@ def _existing(paths: Iterable[Path]) -> set[Path]:
 def _parts_of(kustomization: Path) -> Iterator[Path]:
     try:
         bodies = [document.value for document in documents.read(kustomization.read_bytes())]
-    except (documents.Mistake, OSError):  # which is kustomize's to report
+    except (documents.YamlError, OSError):  # which is kustomize's to report
         return
     lists = (body.get(name) for body in bodies if isinstance(body, dict) for name in _PART_FIELDS)
     for entry in (entry for entries in lists if isinstance(entries, list) for entry in entries):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from lorafleet_adapters.refusal import printable
 from lorafleet_fleet.manifests import documents, odd_spaces
-from lorafleet_fleet.manifests.documents import Document, Mistake
+from lorafleet_fleet.manifests.documents import Document, YamlError
 from lorafleet_fleet.resource import API_VERSION, GROUP, KIND, Spec
 from lorafleet_fleet.serving.web import describe_problem
 
@@ -27,6 +27,8 @@ _FREE_TEXT = ("annotations", "labels", "checks", "status")
 
 
 class ManifestError(Exception):
+    """A file cannot be read as manifests. The message has its name and the line."""
+
     pass
 
 
@@ -35,12 +37,14 @@ class _Strict(BaseModel):
 
 
 class Metadata(_Strict):
+    """An object's name and annotations. Fields that only a cluster uses are dropped."""
+
     name: str = Field(max_length=253)
     annotations: dict[str, str] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_only_a_cluster_uses(cls, fields: object) -> object:
+    def _drop_cluster_fields(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
         unused = _FOR_A_CLUSTER - cls.model_fields.keys()
@@ -55,6 +59,8 @@ class Metadata(_Strict):
 
 
 class Manifest(_Strict):
+    """One `LoraAdapter`, as it is written in a file."""
+
     api_version: Literal["lorafleet.dev/v1alpha1"] = Field(alias="apiVersion")
     kind: Literal["LoraAdapter"]
     metadata: Metadata
@@ -80,11 +86,14 @@ class _Secret(_Strict):
 
 @dataclass(frozen=True)
 class ManifestFile:
+    """The adapters and the Secrets in one file."""
+
     manifests: list[Manifest]
     secrets: dict[str, dict[str, Any]]  # by name, and decoded only if a source names them
 
 
 def read_file(path: Path) -> ManifestFile:
+    """Reads a file of manifests, or raises a `ManifestError`."""
     try:
         return parse(path.read_bytes(), str(path))
     except OSError as error:
@@ -92,10 +101,10 @@ def read_file(path: Path) -> ManifestFile:
 
 
 def parse(data: bytes, name: str) -> ManifestFile:
-    """Objects of other kinds, and settings that are for other programs, are passed over."""
+    """Parses a file's bytes. It skips objects of other kinds, and other programs' settings."""
     try:
         return documents.interpret(data, _objects_in)
-    except (Mistake, ValueError, RecursionError) as error:
+    except (YamlError, ValueError, RecursionError) as error:
         raise ManifestError(printable(f"{name}: {error}")) from None
 
 
@@ -105,7 +114,7 @@ def _objects_in(found: list[Document]) -> ManifestFile:
     if all(_is_settings(document.value) for document in found):
         return file
     for document in found:
-        for place, body in _ours(document, (), document.value):
+        for place, body in _relevant_objects(document, (), document.value):
             _refuse_stray_spaces(document, place, body)
             if _kind(body) == "secret":
                 secret = _validated(_Secret, document, place, body)
@@ -116,7 +125,7 @@ def _objects_in(found: list[Document]) -> ManifestFile:
 
 
 def _is_settings(body: object) -> bool:
-    """Such as a chart's values or a JSON patch, as opposed to an object, however misspelt."""
+    """Whether a document is no object, even a misspelt one: a chart's values, say."""
     if isinstance(body, list):
         return all(_is_settings(item) for item in body if isinstance(item, dict | list))
     if not isinstance(body, dict):
@@ -129,39 +138,41 @@ def _is_settings(body: object) -> bool:
 
 
 def _kind(body: dict[str, Any]) -> str:
-    """Loosely, so that one that is misspelt is reported and not passed over."""
-    return odd_spaces.made_plain(str(body.get("kind") or "")).strip(" .").lower()
+    """The object's kind, normalised so that a misspelt one is reported and not skipped."""
+    return odd_spaces.normalise(str(body.get("kind") or "")).strip(" .").lower()
 
 
-def _ours(document: Document, place: Place, body: object) -> Iterator[tuple[Place, dict[str, Any]]]:
+def _relevant_objects(
+    document: Document, place: Place, body: object
+) -> Iterator[tuple[Place, dict[str, Any]]]:
     if body is None:
         return
     if not isinstance(body, dict):
-        raise document.mistake(place, "it does not hold a Kubernetes object")
+        raise document.error_at(place, "it does not hold a Kubernetes object")
     kind, group = _kind(body), str(body.get("apiVersion"))
     if kind in ("list", f"{KIND}List".lower(), "secretlist"):
         if not isinstance(items := body.get("items"), list):
-            raise document.mistake(place, f"a {body['kind']} needs a list as its items")
+            raise document.error_at(place, f"a {body['kind']} needs a list as its items")
         for number, item in enumerate(items):
-            yield from _ours(document, (*place, "items", number), item)
+            yield from _relevant_objects(document, (*place, "items", number), item)
     # A kind that is absent or cut short is taken for ours, so that it is reported.
     elif kind == "secret" or KIND.lower().startswith(kind) or group.startswith(GROUP):
         yield place, body
 
 
 def _refuse_stray_spaces(document: Document, place: Place, value: object) -> None:
-    """One at the end of a URI or a token would be valid, and then fail for no cause to be seen."""
+    """Refuses an odd space at either end of a value, where it would fail later, unseen."""
     if isinstance(value, dict):
         for key in (key for key in value if key not in _FREE_TEXT):
             if character := odd_spaces.at_an_end(str(key)):
-                raise document.mistake((*place, key), odd_spaces.complaint(character))
+                raise document.error_at((*place, key), odd_spaces.describe(character))
             _refuse_stray_spaces(document, (*place, key), value[key])
     elif (character := odd_spaces.at_an_end(str(value))) and not document.is_quoted(place):
-        raise document.mistake(place, odd_spaces.complaint(character))
+        raise document.error_at(place, odd_spaces.describe(character))
 
 
 def _validated(model: type[M], document: Document, place: Place, body: dict[str, Any]) -> M:
-    """The API server takes a field left empty as absent, unless there is no such field."""
+    """Validates as the API server does: an empty field counts as absent, if it is a known one."""
     try:
         model.model_validate(body, by_alias=True, by_name=False)
         errors = []
@@ -173,11 +184,11 @@ def _validated(model: type[M], document: Document, place: Place, body: dict[str,
             return model.model_validate_json(text, strict=True, by_alias=True, by_name=False)
         except ValidationError as error:
             errors = error.errors()
-    problem = describe_problem(errors[:1]) + _about_quotes(errors[0])
-    raise document.mistake((*place, *errors[0]["loc"]), problem)
+    problem = describe_problem(errors[:1]) + _quoting_hint(errors[0])
+    raise document.error_at((*place, *errors[0]["loc"]), problem)
 
 
-def _about_quotes(error: Mapping[str, Any]) -> str:
+def _quoting_hint(error: Mapping[str, Any]) -> str:
     if error["type"] in ("int_type", "bool_type") and isinstance(error["input"], str):
         return ", without quotes"
     if error["type"] == "string_type" and isinstance(error["input"], int | float):

@@ -8,17 +8,19 @@ _INVISIBLE = "\u200b\u2060"
 _ODD = f"[{_WIDE}{_INVISIBLE}]"
 
 
-def made_plain(text: str) -> str:
+def normalise(text: str) -> str:
+    """Turns wide spaces into plain ones, and removes invisible ones."""
     return re.sub(f"[{_INVISIBLE}]", "", re.sub(f"[{_WIDE}]", " ", text))
 
 
 def at_an_end(value: str) -> str | None:
+    """The odd space that a value begins or ends with, if any."""
     found = re.search(rf"\A{_ODD}|{_ODD}\Z", value)
     return found[0] if found else None
 
 
-def likeliest(text: str, near: int) -> tuple[int, str]:
-    """The line and the character that most likely caused a mistake at the line `near`."""
+def find_culprit(text: str, near: int) -> tuple[int, str]:
+    """The line and the odd space that most likely caused an error at the line `near`."""
     # In indentation or after a colon, then before any comment, and then anywhere.
     for before in (r"[ -]*|[^#:]*: *", "[^#]*", ".*"):
         pattern = re.compile(f"(?:{before})({_ODD})")
@@ -30,7 +32,8 @@ def likeliest(text: str, near: int) -> tuple[int, str]:
     return min(found, key=lambda one: abs(one[0] - near))
 
 
-def complaint(character: str) -> str:
+def describe(character: str) -> str:
+    """The error message for an odd space."""
     name = unicodedata.name(character).lower().replace("no-break", "non-breaking")
     return (
         f"it has {'an' if name[0] in 'ei' else 'a'} {name} (U+{ord(character):04X}), which YAML "

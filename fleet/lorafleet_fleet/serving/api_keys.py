@@ -17,25 +17,28 @@ from lorafleet_adapters.refusal import printable
 
 log = logging.getLogger(__name__)
 
-SCRAPERS = "_metrics"  # the file of the keys for /metrics; no namespace can have this name
+METRICS_FILE = "_metrics"  # the file of the keys for /metrics; no namespace can have this name
 FRESH_SECONDS = 1.0
-_SHORTEST = 16  # so that the start of a key, in a half-written file, is not one that can be guessed
+_SHORTEST = 16  # so that a half-written file cannot yield a key that is short enough to guess
 
 
 class KeyFolder:
+    """Looks API keys up in a folder's files, which it reads again at most once a second."""
+
     def __init__(self, folder: Path, namespaces: Collection[str]) -> None:
         self._folder = folder
-        self._names = {*namespaces, SCRAPERS}
+        self._names = {*namespaces, METRICS_FILE}
         self._read_at = -math.inf
         self._files: dict[str, bytes] = {}  # as last read
         self._names_by_hash: dict[bytes, frozenset[str]] = {}
         self._problems: set[str] = set()
 
     def files_with(self, key: bytes) -> frozenset[str]:
+        """The names of the files that hold this key: namespaces, or `METRICS_FILE`."""
         if (now := time.monotonic()) - self._read_at >= FRESH_SECONDS:
             self._read_at = now
             self._read()
-        # By its hash, so that the time of a look-up says nothing of any key.
+        # Keys are looked up by hash, so that timing reveals nothing about them.
         return self._names_by_hash.get(hashlib.sha256(key).digest(), frozenset())
 
     def _read(self) -> None:
@@ -67,10 +70,10 @@ class KeyFolder:
     def _index(self, before: dict[str, bytes]) -> None:
         found = self._names_by_hash = {}
         for name, data in self._files.items():
-            keys, mistakes = _parse(data)
+            keys, problems = _parse(data)
             if data != before.get(name):
-                for mistake in mistakes:
-                    log.warning("%s: %s.", self._folder / name, mistake)
+                for problem in problems:
+                    log.warning("%s: %s.", self._folder / name, problem)
             for key in keys:
                 hashed = hashlib.sha256(key.encode()).digest()
                 found[hashed] = found.get(hashed, frozenset()) | {name}
@@ -78,13 +81,13 @@ class KeyFolder:
 
 def _parse(data: bytes) -> tuple[list[str], list[str]]:
     """A file's keys, and what is wrong with its other lines."""
-    keys, mistakes = [], []
+    keys, problems = [], []
     for number, line in enumerate(decode(data, "replace").splitlines(), 1):
         line = line.lstrip("\ufeff").strip()  # files that were joined keep their BOMs
         if not re.fullmatch("[!-~]*", line):
-            mistakes.append(f"line {number} is not printable ASCII with no spaces, so it is no key")
+            problems.append(f"line {number} is not printable ASCII with no spaces, so it is no key")
         elif len(line) >= _SHORTEST:
             keys.append(line)
         elif line:
-            mistakes.append(f"line {number} has fewer than {_SHORTEST} characters, so it is no key")
-    return keys, mistakes
+            problems.append(f"line {number} has fewer than {_SHORTEST} characters, so it is no key")
+    return keys, problems

@@ -1,4 +1,4 @@
-"""What a client's request passes on its way in: it gets an id, shows its key, and is logged."""
+"""Middleware for clients' requests: it gives each an id, checks its API key, and logs it."""
 
 import hmac
 import logging
@@ -15,31 +15,39 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet_fleet import logs
 from lorafleet_fleet.admin.token import AdminToken
-from lorafleet_fleet.serving.api_keys import SCRAPERS, KeyFolder
+from lorafleet_fleet.serving.api_keys import METRICS_FILE, KeyFolder
 from lorafleet_fleet.serving.web import ApiError
 
 log = logging.getLogger(__name__)
 
 REQUEST_ID_HEADER = "X-Request-Id"
-_CLIENTS_PATHS = ("/v1/", "/tokenize", "/detokenize")
+_CLIENT_PATHS = ("/v1/", "/tokenize", "/detokenize")
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
-_SEES = "lorafleet.namespaces"
+_NAMESPACES = "lorafleet.namespaces"
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuthSettings:
+    """The API keys that a server takes, and whether it logs each request."""
+
     api_keys: Sequence[str] = ()  # for the routes under /v1, as in vLLM; none leaves them open
-    api_keys_dir: Path | None = None  # closes all that can name an adapter, /metrics too
+    api_keys_dir: Path | None = None  # protects all that can name an adapter, /metrics too
     access_log: bool = True
 
 
 def namespaces_of(scope: Scope) -> frozenset[str] | None:
-    """Those whose adapters a client's request may see, or None for all."""
-    namespaces: frozenset[str] | None = scope[_SEES]
+    """The namespaces whose adapters a client's request may use, or None for all."""
+    namespaces: frozenset[str] | None = scope[_NAMESPACES]
     return namespaces
 
 
 class AuthMiddleware:
+    """Authenticates clients' requests and /metrics, and writes the access log.
+
+    Of the folder's keys, it accepts only those of `namespaces`. A pod gives none, since it does not
+    know which namespace an adapter belongs to.
+    """
+
     def __init__(
         self,
         app: ASGIApp,
@@ -47,7 +55,6 @@ class AuthMiddleware:
         token: AdminToken,
         namespaces: Collection[str] = (),
     ) -> None:
-        """Only the keys of `namespaces` get in. A pod gives none, not knowing whose a name is."""
         self._app = app
         self._settings = settings
         self._token = token
@@ -55,9 +62,11 @@ class AuthMiddleware:
         self._keys = KeyFolder(folder, namespaces) if folder else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith(_CLIENTS_PATHS):
-            closed = scope.get("path") == "/metrics" and not self._may_scrape(Headers(scope=scope))
-            await (_needs_a_key() if closed else self._app)(scope, receive, send)
+        if scope["type"] != "http" or not scope["path"].startswith(_CLIENT_PATHS):
+            is_denied = scope.get("path") == "/metrics" and not self._may_scrape(
+                Headers(scope=scope)
+            )
+            await (_needs_a_key() if is_denied else self._app)(scope, receive, send)
             return
         headers, begun = Headers(scope=scope), time.monotonic()
         given = headers.get(REQUEST_ID_HEADER, "")
@@ -65,7 +74,7 @@ class AuthMiddleware:
         fields = {"request_id": request_id, "method": scope["method"], "path": scope["path"][:300]}
         fields["status"] = 500
 
-        async def stamped(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 fields["status"] = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
@@ -73,30 +82,31 @@ class AuthMiddleware:
 
         context = logs.request.set(fields)
         try:
-            sees = scope[_SEES] = self._sees(scope["path"], headers)
-            if sees:
-                fields["namespaces"] = ",".join(sorted(sees))
-            await (self._app if sees or sees is None else _needs_a_key())(scope, receive, stamped)
+            namespaces = scope[_NAMESPACES] = self._authenticate(scope["path"], headers)
+            if namespaces:
+                fields["namespaces"] = ",".join(sorted(namespaces))
+            app = self._app if namespaces or namespaces is None else _needs_a_key()
+            await app(scope, receive, send_with_id)
         finally:
             if self._settings.access_log:
                 fields["seconds"] = round(time.monotonic() - begun, 4)
                 log.info("request", extra={"fields": fields})
             logs.request.reset(context)
 
-    def _sees(self, path: str, headers: Headers) -> frozenset[str] | None:
-        """None is every namespace, and a request that sees no namespace stays out."""
+    def _authenticate(self, path: str, headers: Headers) -> frozenset[str] | None:
+        """The namespaces that the request's key is for: None for all, and empty for a bad key."""
         if not (self._keys or (self._settings.api_keys and path.startswith("/v1/"))):
             return None
         key = _bearer(headers)
         known = any(hmac.compare_digest(key, os.fsencode(ours)) for ours in self._settings.api_keys)
         if known or self._token.accepts(headers):
             return None
-        return self._keys.files_with(key) - {SCRAPERS} if self._keys else frozenset()
+        return self._keys.files_with(key) - {METRICS_FILE} if self._keys else frozenset()
 
     def _may_scrape(self, headers: Headers) -> bool:
         if self._keys is None or self._token.accepts(headers):
             return True
-        return SCRAPERS in self._keys.files_with(_bearer(headers))
+        return METRICS_FILE in self._keys.files_with(_bearer(headers))
 
 
 def _bearer(headers: Headers) -> bytes:

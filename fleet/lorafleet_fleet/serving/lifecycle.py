@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 import uvicorn
 from fastapi import FastAPI
 
-from lorafleet_fleet.serving import slow_readers as readers
+from lorafleet_fleet.serving import slow_readers
 
 DRAIN_VARIABLE = "LORAFLEET_DRAIN_SECONDS"
-_DRAIN_SECONDS = 25
-_LAST_WORDS_SECONDS = 2  # after a drain, for the errors that end its requests to be sent
+DEFAULT_DRAIN_SECONDS = 25
+_FLUSH_SECONDS = 2  # after a drain, to send the errors that end its requests
 
 
 class StartupError(Exception):
@@ -23,6 +23,7 @@ class StartupError(Exception):
 
 
 def url_of(host: str, port: int) -> str:
+    """The HTTP URL of an address, with brackets for IPv6."""
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
@@ -41,7 +42,8 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def drain_seconds() -> float:
-    given = os.environ.get(DRAIN_VARIABLE) or _DRAIN_SECONDS
+    """How long a stopping server lets its requests finish."""
+    given = os.environ.get(DRAIN_VARIABLE) or DEFAULT_DRAIN_SECONDS
     with contextlib.suppress(ValueError):
         if 0 <= (seconds := float(given)) < math.inf:
             return seconds
@@ -51,7 +53,7 @@ def drain_seconds() -> float:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `until_signalled` does, since a process may hold several servers
+        yield  # `until_signalled` handles them, since a process may run several servers
 
 
 @contextlib.asynccontextmanager
@@ -60,14 +62,14 @@ async def serving(app: FastAPI, listener: socket.socket) -> AsyncIterator[str]:
     seconds = drain_seconds()
     config = uvicorn.Config(
         app,
-        http=readers.ImpatientProtocol,
+        http=slow_readers.WriteTimeoutProtocol,
         log_config=None,
         access_log=False,
         lifespan="off",
         timeout_keep_alive=75,  # longer than our own clients keep a connection idle
-        timeout_graceful_shutdown=math.ceil(seconds) + _LAST_WORDS_SECONDS,
+        timeout_graceful_shutdown=math.ceil(seconds) + _FLUSH_SECONDS,
     )
-    readers.limit_unsent_bytes(listener)
+    slow_readers.limit_unsent_bytes(listener)
     try:
         listener.listen(config.backlog)
     except OSError as error:

@@ -20,7 +20,7 @@ prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 def add_metrics_route(app: FastAPI, registry: prometheus.CollectorRegistry, now: Gauges) -> None:
-    """`now` gives the metrics that are read off the process's state, on the loop that owns it."""
+    """Serves /metrics. `now` reads gauges from the process's state, on its event loop."""
     snapshot = _Snapshot()
     registry.register(snapshot)
     prometheus.ProcessCollector(registry=registry)
@@ -40,15 +40,20 @@ class _Snapshot(Collector):
 
 
 class Expiry(Generic[K]):
-    """Bounds labels: a series goes ten minutes after its subject, so its last value is scraped."""
+    """Tells when to drop a metric's series: ten minutes after its label was last current.
+
+    The delay lets its last value be scraped.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[K, float] = {}
 
     def touch(self, key: K) -> None:
+        """Marks a key as in use now."""
         self._seen[key] = time.monotonic()
 
     def take_expired(self, current: Container[K]) -> list[K]:
+        """Marks the `current` keys as in use, and returns and forgets those that have expired."""
         now = time.monotonic()
         self._seen = {key: now if key in current else seen for key, seen in self._seen.items()}
         expired = [key for key, seen in self._seen.items() if now - seen > _KEPT_SECONDS]

@@ -20,7 +20,7 @@ DIGEST_HEADER = "X-Lorafleet-Digest"
 POD_HEADER = "X-Lorafleet-Pod"
 BASE_DIGEST = "base"  # stands for no adapter in DIGEST_HEADER
 DONE = b"data: [DONE]\n\n"
-_TURN_SECONDS = 0.005  # that a stream with a backlog may keep the event loop
+_TURN_SECONDS = 0.005  # how long a stream with a backlog may hold the event loop
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
@@ -43,11 +43,12 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 def event(data: object) -> bytes:
+    """One server-sent event with this JSON."""
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
 
 
 class EventStream(Response):
-    """Server-sent events. `events` has begun, with `first`, and is closed however this ends."""
+    """A response of server-sent events: `first`, and then `events`, which it always closes."""
 
     media_type = EVENT_STREAM
 
@@ -68,7 +69,7 @@ class EventStream(Response):
             try:
                 async for data in self._events:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
-                    # Neither await need yield, and after a hang-up `send` never does.
+                    # Neither await above is sure to yield, and after a hang-up `send` never does.
                     if time.monotonic() > turn_ends:
                         await asyncio.sleep(0)
                         turn_ends = time.monotonic() + _TURN_SECONDS
@@ -87,7 +88,7 @@ class EventStream(Response):
 
 
 def model_list(bases: Mapping[str, Base], created: int) -> dict[str, Any]:
-    """`bases` has the base that is behind each name. The last three fields are vLLM's."""
+    """The body of /v1/models, from each name's base. A card's last three fields are vLLM's."""
     cards = [
         {
             "id": name,

@@ -15,6 +15,8 @@ _DESCENT = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord(":"): 0}
 
 @dataclass(frozen=True)
 class RequestLimits:
+    """The limits on one request, with their defaults."""
+
     body_bytes: int = 16 << 20
     json_depth: int = 100
     json_parts: int = 250_000  # objects, arrays and fields, which cost far more than their bytes
@@ -30,31 +32,32 @@ class RequestLimits:
     echo_characters: int = 16 << 20
     schema_bytes: int = 1 << 20
     queue_length: int = 4096
-    # That a client may take no byte of its reply. TCP shows progress only every 100 to 300 kB, so
+    # How long a client may read nothing. TCP shows progress only every 100 to 300 kB, so
     # a client that reads at a person's pace seems to take none for minutes.
     reader_seconds: float = 600
 
 
 def current() -> RequestLimits:
+    """The limits that this process's environment sets. Raises `ValueError` for bad ones."""
     return limits.parse(RequestLimits, VARIABLE, os.environ.get(VARIABLE, ""))
 
 
 def excess(limit: str, count: int, what: str) -> str | None:
-    """The complaint, if `count` is past the limit. `{}` in `what` stands for the limit's value."""
+    """A message if `count` is past the named limit. `{}` in `what` stands for its value."""
     if count > (most := getattr(current(), limit)):
         return f"{what.format(f'{most:,}')} (the limit {limits.spelled(limit)})."
     return None
 
 
 def json_excess(body: bytes) -> str | None:
-    """Found without parsing it, in time and memory that grow as its length does."""
+    """A message if the JSON is past a limit. It is not parsed, and the cost is linear."""
     if (encoding := json.detect_encoding(body)) != "utf-8":  # which json.loads would read too
         body = body.decode(encoding, "replace").encode()
     outside = _marks(body, _NOT_STRUCTURE)
     parts = sum(map(outside.count, b"[{:"))
     if problem := excess("json_parts", parts, "The body has over {} objects, arrays and fields"):
         return problem
-    # Few bodies have so many commas, even with those in their strings.
+    # Counting all commas is quick, and spares most bodies the exact count.
     if body.count(b",") >= current().json_values:
         values = len(_marks(body, _NOT_COMMAS)) + 1
         if problem := excess("json_values", values, "The body has over {} values"):
@@ -65,17 +68,17 @@ def json_excess(body: bytes) -> str | None:
 
 
 def json_parts(text: str) -> int:
-    """The most objects, arrays and fields that parsing it could make."""
+    """An upper bound on the objects, arrays and fields in a JSON text."""
     return sum(map(_marks(text.encode(errors="replace"), _NOT_STRUCTURE).count, b"[{:"))
 
 
 def json_values(text: str) -> int:
-    """The numbers, texts and so on that parsing it would make."""
+    """The number of values, such as numbers and strings, in a JSON text."""
     return len(_marks(text.encode(errors="replace"), _NOT_COMMAS)) + 1
 
 
 def _marks(body: bytes, unwanted: bytes) -> bytearray:
-    """The other bytes that lie outside strings."""
+    """The bytes that lie outside strings, less the `unwanted` ones."""
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, unwanted)
     # Each quote that is left opens or closes a string. Most strings hold no mark, and go at once.
     outside = bytearray()

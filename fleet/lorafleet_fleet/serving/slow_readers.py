@@ -14,24 +14,25 @@ from lorafleet_fleet.serving.replies import POD_HEADER
 
 T = TypeVar("T")
 
-# The kernel would take megabytes, and then hide a slow reader's progress for minutes.
+# Without this limit, the kernel would buffer megabytes and hide a slow reader's progress.
 _UNSENT_BYTES = 1 << 17
-# A router drops its own stalled readers, and its buffers hide a slow one's progress from a pod.
-_ROUTER_PATIENCE = 10
-# A stream is paused and costs little to keep, but a whole reply waits in memory.
-_LARGE_BYTES, _LARGE_PATIENCE = 1 << 20, 1 / 20
+# A router gets a longer timeout: it drops stalled clients itself, and its buffers hide progress.
+_ROUTER_FACTOR = 10
+# A large reply gets a shorter one, since it waits in memory. A stream is only paused.
+_LARGE_BYTES, _LARGE_FACTOR = 1 << 20, 1 / 20
 
 
 def limit_unsent_bytes(listener: socket.socket) -> None:
-    """Its connections inherit this."""
+    """Limits what the kernel buffers for each of the listener's connections."""
     with contextlib.suppress(OSError):  # as under gVisor
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
-class ImpatientProtocol(HttpToolsProtocol):
-    """Aborts a connection whose client has taken nothing for the limit `readerSeconds`.
+class WriteTimeoutProtocol(HttpToolsProtocol):
+    """Aborts a connection whose client has read nothing for the limit `readerSeconds`.
 
-    The application cannot: its last write returns at once, and a close waits for the client.
+    The application cannot do this: its last write returns at once, and a close waits for the
+    client.
     """
 
     _stall: asyncio.TimerHandle | None = None
@@ -56,12 +57,12 @@ class ImpatientProtocol(HttpToolsProtocol):
         unsent = self.transport.get_write_buffer_size()
         most = request_limits.current().reader_seconds
         if unsent > _LARGE_BYTES:
-            most *= _LARGE_PATIENCE
+            most *= _LARGE_FACTOR
         if POD_HEADER.lower().encode() in dict(self.headers or ()):
-            most *= _ROUTER_PATIENCE
+            most *= _ROUTER_FACTOR
         step = min(1, most)
 
-        def look() -> None:
+        def check() -> None:
             if self.transport.get_write_buffer_size() < unsent:
                 self._watch()
             elif stalled + step < most:
@@ -69,7 +70,7 @@ class ImpatientProtocol(HttpToolsProtocol):
             else:
                 self.transport.abort()
 
-        self._stall = self.loop.call_later(step, look)
+        self._stall = self.loop.call_later(step, check)
 
     def _stop_watching(self) -> None:
         if self._stall:
@@ -81,7 +82,7 @@ async def read_ahead(
     most: int,
     paused: Callable[[], contextlib.AbstractContextManager[object]],
 ) -> AsyncGenerator[T]:
-    """The source's items. It runs at its own pace, so that it can end before its reader does.
+    """Buffers the source's items, so that it can finish before a slow reader does.
 
     Once it is `most` items ahead, it waits within `paused` until the reader has caught up.
     """

@@ -1,6 +1,7 @@
 """What every server of ours shares: errors in OpenAI's shape, and bounded bodies."""
 
 import errno
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -15,13 +17,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet_adapters.refusal import Reason, Refusal, printable
 from lorafleet_fleet import logs
-from lorafleet_fleet.serving import request_limits, tracebacks
+from lorafleet_fleet.serving import request_limits
 from lorafleet_fleet.serving.drain import Drain, Drained
 
 log = logging.getLogger(__name__)
 
 EVENT_STREAM = "text/event-stream"
-# On a 503, it also tells a router that no engine died under the request.
+# On a 503, this header also tells a router that the request did not kill an engine.
 RETRY_AFTER = {"Retry-After": "1"}
 _DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EACCES, errno.ENOENT}
 _REFUSAL_STATUS = {
@@ -32,6 +34,8 @@ _REFUSAL_STATUS = {
 
 
 class ApiError(Exception):
+    """An HTTP error with a body in OpenAI's shape. Raise it in any route."""
+
     def __init__(
         self,
         status: int,
@@ -55,11 +59,13 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, refusal: Refusal) -> "ApiError":
+        """The error for a refused adapter."""
         status = 503 if refusal.retry else _REFUSAL_STATUS.get(refusal.reason, 400)
         return cls(status, refusal.reason, refusal.message)
 
     @classmethod
     def no_model(cls, name: str, why: str = "") -> "ApiError":
+        """The 404 for a name that is not served."""
         message = (
             f"The model `{name}` does not exist. {why or 'GET /v1/models lists those that do.'}"
         )
@@ -67,26 +73,30 @@ class ApiError(Exception):
 
     @classmethod
     def cancelled(cls) -> "ApiError":
+        """The error that is logged for a request whose client has left."""
         return cls(499, "cancelled", "The client closed the connection.")
 
     @classmethod
     def draining(cls) -> "ApiError":
+        """The 503 for a request that a shutdown has cut short."""
         message = "The server shut down before it could finish this request. Send it again."
         return cls(503, "draining", message, headers=RETRY_AFTER)
 
     @classmethod
     def unexpected(cls, error: Exception) -> "ApiError":
+        """The error for an unhandled exception, whose details stay in the log."""
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             return cls(503, "disk_error", f"The server's disk failed: {error.strerror}.")
         return cls(500, "internal_error", "The server failed. Its log has the cause.")
 
     def response(self) -> JSONResponse:
+        """The response to send. It also adds the error's code to the access log."""
         logs.note(error=self.body["error"]["code"])
         return JSONResponse(self.body, self.status, self.headers)
 
 
 def describe_problem(errors: Sequence[Mapping[str, Any]]) -> str:
-    """One of pydantic's complaints. A misspelt field explains a missing one, so it goes first."""
+    """Words one of pydantic's errors. An unknown field goes first: it explains a missing one."""
     error = min(errors, key=lambda e: e["type"] != "extra_forbidden")
     where = ".".join(map(str, error["loc"])).removeprefix("body.")
     if error["type"] == "extra_forbidden":
@@ -95,7 +105,7 @@ def describe_problem(errors: Sequence[Mapping[str, Any]]) -> str:
 
 
 class _BodyRefused(HTTPException):
-    """FastAPI lets no other kind of exception out of its reading of a body."""
+    """A body is past a limit. FastAPI lets only an `HTTPException` out while it reads one."""
 
 
 def _with_bounded_bodies(app: ASGIApp) -> ASGIApp:
@@ -125,13 +135,13 @@ def _with_bounded_bodies(app: ASGIApp) -> ASGIApp:
     return bounded
 
 
-def _with_shaped_failures(app: ASGIApp, drain: Drain) -> ASGIApp:
-    """A request that a drain or an unexpected fault cuts short ends as any other error does."""
+def _with_error_replies(app: ASGIApp, drain: Drain) -> ASGIApp:
+    """Middleware that turns a drain's end or an unhandled exception into a usual error."""
 
-    async def shaped(scope: Scope, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         started = streaming = False
 
-        async def noted(message: Message) -> None:
+        async def tracking_send(message: Message) -> None:
             nonlocal started, streaming
             await send(message)
             if message["type"] == "http.response.start":
@@ -142,7 +152,7 @@ def _with_shaped_failures(app: ASGIApp, drain: Drain) -> ASGIApp:
 
         try:
             async with drain.request():
-                await app(scope, receive, noted)
+                await app(scope, receive, tracking_send)
             return
         except Drained:
             failure = ApiError.draining()
@@ -155,14 +165,35 @@ def _with_shaped_failures(app: ASGIApp, drain: Drain) -> ASGIApp:
             last = b"data: %b\n\n" % bytes(failure.response().body)
             await send({"type": "http.response.body", "body": last})
 
-    return shaped
+    return guarded
+
+
+async def _handle_and_free(
+    handler: Callable[[Request, Any], Any], request: Request, error: Exception
+) -> Any:
+    """Runs an async exception handler, and then drops the exception's tracebacks.
+
+    A traceback holds its frames, and so the request's body. A frame often holds the exception too,
+    through a task or a list of errors. Only a full collection frees such a cycle, and a few large
+    strings never trigger one.
+    """
+    response = await handler(request, error)
+    waiting: list[object] = [error]
+    while waiting:
+        if isinstance(one := waiting.pop(), BaseException) and one.__traceback__:
+            one.__traceback__ = None
+            waiting += [one.__cause__, one.__context__]
+            if isinstance(one, RequestValidationError | ValidationError):
+                waiting += [problem.get("ctx", {}).get("error") for problem in one.errors()]
+    return response
 
 
 def create_app(title: str, check_health: Callable[[], None] = lambda: None) -> FastAPI:
+    """A FastAPI application with /health, limits on bodies, a drain, and our error replies."""
     app = FastAPI(title=title, docs_url=None, redoc_url=None)
     app.state.drain = Drain()
     app.add_middleware(_with_bounded_bodies)
-    app.add_middleware(_with_shaped_failures, app.state.drain)
+    app.add_middleware(_with_error_replies, app.state.drain)
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> JSONResponse:
@@ -194,7 +225,8 @@ def create_app(title: str, check_health: Callable[[], None] = lambda: None) -> F
         parameter = message.partition(":")[0].partition(".")[0]
         return ApiError(400, "invalid_request", message, parameter).response()
 
-    tracebacks.drop_once_handled(app)
+    for kind, handler in app.exception_handlers.items():
+        app.exception_handlers[kind] = functools.partial(_handle_and_free, handler)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -205,5 +237,6 @@ def create_app(title: str, check_health: Callable[[], None] = lambda: None) -> F
 
 
 def not_json() -> ApiError:
+    """The 400 for a body that is not a JSON object."""
     message = "The body must be a JSON object, sent with Content-Type: application/json."
     return ApiError(400, "invalid_request", message)

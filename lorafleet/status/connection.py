@@ -24,6 +24,7 @@ Router = Callable[[Mapping[str, str]], tuple[int, bytes]]  # from a query to a s
 
 
 def find_router(namespace: str | None, url: str | None, token_file: Path | None) -> Router:
+    """Gives a function that queries a router's overview, or raises `StartupError`."""
     token = _first_line(_read(token_file), str(token_file)) if token_file else None
     ups = {} if namespace else running_ups()
     if url:
@@ -35,11 +36,11 @@ def find_router(namespace: str | None, url: str | None, token_file: Path | None)
         raise StartupError(f"`lorafleet up` runs at {', '.join(sorted(ups))}. Choose with --url.")
     for url, own_token in ups.items():
         return _at(url, token or own_token)
-    return _Namespace(namespace).through_the_api_server(token)
+    return _Namespace(namespace).proxied_router(token)
 
 
 def _at(url: str, token: str | None) -> Router:
-    def ask(query: Mapping[str, str]) -> tuple[int, bytes]:
+    def get(query: Mapping[str, str]) -> tuple[int, bytes]:
         headers = {TOKEN_HEADER: token} if token else {}
         try:
             reply = urllib3.request(
@@ -49,7 +50,7 @@ def _at(url: str, token: str | None) -> Router:
             raise StartupError(f"{url} does not answer: {error}") from error
         return reply.status, reply.data
 
-    return ask
+    return get
 
 
 class _Namespace:
@@ -58,7 +59,7 @@ class _Namespace:
         self._api: Any = kubernetes.client.CoreV1Api()
 
     def token(self) -> str | None:
-        """From the Secret that the router mounts its token file from."""
+        """The admin token, from the Secret that the router mounts."""
         for volume in self._router()["spec"].get("volumes", []):
             if volume["name"] == "admin" and (name := volume.get("secret", {}).get("secretName")):
                 secret = self._call(
@@ -68,17 +69,17 @@ class _Namespace:
                 return _first_line(data, f"the Secret {name}")
         return None
 
-    def through_the_api_server(self, token: str | None) -> Router:
+    def proxied_router(self, token: str | None) -> Router:
         token = token or self.token()
 
-        def ask(query: Mapping[str, str]) -> tuple[int, bytes]:
+        def get(query: Mapping[str, str]) -> tuple[int, bytes]:
             pod, client = self._router(), self._api.api_client
             where = f"{self._name}/pods/{pod['metadata']['name']}:{port_of(pod)}"
             url = f"{client.configuration.host}/api/v1/namespaces/{where}/proxy{PATH}"
             headers = {TOKEN_HEADER: token} if token else {}
             for login in client.configuration.auth_settings().values():
                 headers[login["key"]] = login["value"]
-            way_round = (
+            workaround = (
                 "A NetworkPolicy or a mesh may keep the API server from the router. Run `kubectl "
                 f"-n {self._name} port-forward pod/{pod['metadata']['name']} 8000:{port_of(pod)}`, "
                 "and give --url 127.0.0.1:8000 with --namespace."
@@ -88,15 +89,15 @@ class _Namespace:
                     "GET", url, fields=query, headers=headers, timeout=_SECONDS, retries=False
                 )
             except urllib3.exceptions.ReadTimeoutError as error:
-                raise StartupError(f"no answer came in {_SECONDS} s. {way_round}") from error
+                raise StartupError(f"no answer came in {_SECONDS} s. {workaround}") from error
             except urllib3.exceptions.HTTPError as error:
                 raise StartupError(f"the API server does not answer: {error}") from error
-            if cause := _api_servers_own(reply.data):
-                message = f"the API server did not reach the router ({cause}). {way_round}"
+            if cause := _api_server_error(reply.data):
+                message = f"the API server did not reach the router ({cause}). {workaround}"
                 raise StartupError(printable(message))
             return reply.status, reply.data
 
-        return ask
+        return get
 
     def _router(self) -> Any:
         pods = self._call("list pods", self._api.list_namespaced_pod, label_selector=ROUTER_LABEL)
@@ -119,8 +120,8 @@ class _Namespace:
         return json.loads(reply.data)
 
 
-def _api_servers_own(body: bytes) -> str | None:
-    """Its message, if the reply is the API server's failure and not the router's answer."""
+def _api_server_error(body: bytes) -> str | None:
+    """The message of a failure that is the API server's own, or None for a router's reply."""
     try:
         status = json.loads(body)
         return str(status["message"]) if status["kind"] == "Status" else None
