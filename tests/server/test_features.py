@@ -51,11 +51,12 @@ def test_all_features_share_one_batch_with_plain_adapters_and_the_base(backend, 
     driver, plain = driver_on(backend, base), models.oracle(base)
     for folder in oracles:
         driver.bring_in(driver.add(folder))
+    steps = 2 if "triton" in backend else 3  # a prefill and a decode; its interpreter is slow
     answers = {
-        folder: driver.submit(own_prompt(0, 14, oracle), folder and folder.name, max_tokens=3)
+        folder: driver.submit(own_prompt(0, 14, oracle), folder and folder.name, max_tokens=steps)
         for folder, oracle in (oracles | {None: plain}).items()
     }
-    for _ in range(3):
+    for _ in range(steps):
         driver.step()
     for folder, answer in answers.items():
         assert answer.distance(oracles.get(folder, plain)) < TOLERANCE[backend.split("-")[1]], (
