@@ -38,7 +38,7 @@ Parts = dict[str, NDArray[Any]]  # one module's tensors, in the dtype that they 
 
 @dataclass(frozen=True)
 class OwnTokenizer:
-    """A whole tokenizer, as JSON. It has megabytes, so a header only says where they are."""
+    """An adapter's whole tokenizer, as JSON. It is large, so it is read only when needed."""
 
     digest: str
     size: int = field(compare=False)
@@ -77,7 +77,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Contents:
-    """An adapter, reduced to primitives."""
+    """What an artifact holds: an adapter, reduced to a few kinds of tensor on each module."""
 
     modules: Mapping[str, Parts]
     scales: Mapping[str, float]  # of each module with a `low_rank`
@@ -93,6 +93,8 @@ class Contents:
 
 @dataclass(frozen=True)
 class Header:
+    """An artifact's metadata and its tensors' shapes, read without the tensors themselves."""
+
     shapes: dict[str, dict[str, Shape]]  # by module, then part
     scales: dict[str, float]
     vocab_size: int | None
@@ -102,6 +104,7 @@ class Header:
     stored: dict[str, tuple[str, Shape]]
 
     def key(self, module: str, part: str) -> str:
+        """The name under which the file stores that part of a module."""
         shared = self.shared_replace and (module, part) == (HEAD, REPLACE)
         return _tensor_name(EMBEDDING if shared else module, part)
 
@@ -111,11 +114,17 @@ class Header:
         return [resized or shape[0], *shape[1:]]
 
 
+def rank_of(parts: Parts) -> int:
+    """The rank of a module's LoRA. For stacked experts, it is each expert's."""
+    return int(parts[LOW_RANK_A].shape[-2])
+
+
 def _tensor_name(module: str, part: str) -> str:
     return f"{module}/{part}"
 
 
 def write(contents: Contents, path: Path) -> None:
+    """Writes an artifact. The same contents always give the same bytes."""
     scales = {module: float(np.float32(scale)) for module, scale in contents.scales.items()}
     # What is empty is left out, so that a new field changes no old adapter's digest.
     text = {name: value for name, value in vars(contents.text).items() if value}
@@ -138,6 +147,7 @@ def write(contents: Contents, path: Path) -> None:
 
 
 def read_header(path: Path) -> Header:
+    """Reads an artifact's header, and refuses a damaged file or one from a newer release."""
     shapes: dict[str, dict[str, Shape]] = {}
     stored = {}
     try:

@@ -2,11 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from typing_extensions import TypedDict
 
-from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical, unfused
+from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical
 from lorafleet_adapters.text.behaviour import Behaviour
 
 
@@ -16,7 +17,7 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class VllmLimits:
-    """What a pool's vLLM was seen to take."""
+    """The adapters that a pool's vLLM applies, as its sidecar found by trying."""
 
     max_rank: int
     modules: list[str]  # the kinds on which it applies LoRA, as `modules.kind` gives them
@@ -35,11 +36,13 @@ class BaseTokenizer(TypedDict):
 
 @dataclass(frozen=True)
 class BaseDescription:
+    """All that validation needs to know of a base. Pods serve it at `GET /admin/base`."""
+
     name: str  # the Hub id or the path that the pod was started with
     served_name: str
     fingerprint: str
     linears: dict[str, list[int]]  # canonical name: [outputs, inputs]
-    other_weights: dict[str, list[int]]  # the embedding and the norms, by shape
+    other_weights: dict[str, list[int]]  # of every other module: embeddings, norms, routers
     biases: list[str]  # the linears that have one
     tied_head: bool
     tokenizer_size: int
@@ -48,34 +51,59 @@ class BaseDescription:
     special_tokens: dict[str, str]  # such as "eos_token", which chat templates read
     stop_tokens: dict[str, int]
     chat_templates: list[str]  # `template_digest` of the model's own, and of the one in use
-    # Only for a base that vLLM runs, which may be of any architecture.
-    paths: dict[str, str] = field(default_factory=dict)  # each module's, as transformers has it
+    # Each module's and parameter's path in transformers, in the model's own order. A base with a
+    # native family has none, since its paths follow from the names.
+    paths: dict[str, str] = field(default_factory=dict)
     vllm: VllmLimits | None = None
     commit: str = ""  # on the Hub, if that is known
     # A hash of each part that the pods of one pool must share, such as "tokenizer".
     identity: dict[str, str] = field(default_factory=dict)
     generation_config: dict[str, Any] | None = None  # the fields that change tokens
     tokenizer: BaseTokenizer | None = None
+    # The next three are as in `ModelSpec`, and only for a base that has no native family.
+    parameters: dict[str, list[int]] = field(default_factory=dict)
+    transposed: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
 
     @property
     def vocab_size(self) -> int:
         return self.linears[HEAD][0]
 
     def shapes(self) -> dict[str, list[int]]:
-        """Of every module's weight."""
-        return self.linears | self.other_weights
+        """The shape of every module's weight, and of every other parameter."""
+        return self.linears | self.other_weights | self.parameters
 
     def module_at(self, path: str) -> str:
-        """Some architectures have their own names for the embedding and the head."""
+        """The canonical name for a path in an adapter, whether or not the base has that module."""
         name = canonical(path)
-        ends = (end for end in (EMBEDDING, HEAD) if canonical(self.paths.get(end, end)) == name)
-        return next(ends, name)
+        return self._names.get(path) or self._names.get(name, name)
 
-    def members(self, module: str) -> list[str]:
-        """The layers that a module is here. A fused one stays whole if the base has it so."""
-        return [module] if module in self.linears else unfused(module)
+    def has_parameter_at(self, path: str) -> bool:
+        return self.module_at(path) in self.parameters
+
+    def holder_path(self, name: str, path: str) -> str:
+        """The path of the module that holds `name`, given the path of `name` itself."""
+        return path.rpartition(".")[0] if name in self.parameters else path
+
+    def tensors_at(self, path: str) -> dict[str, str]:
+        """The canonical names of a module's own tensors, by attribute, in the model's order."""
+        module = self.module_at(path)
+        return self._tensors.get(module, {"weight": module})
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        ends = {canonical(self.paths[end]): end for end in (EMBEDDING, HEAD) if end in self.paths}
+        return self.aliases | ends | {path: name for name, path in self.paths.items()}
+
+    @cached_property
+    def _tensors(self) -> dict[str, dict[str, str]]:
+        tensors: dict[str, dict[str, str]] = {}
+        for name, path in self.paths.items():
+            attribute = path.rpartition(".")[2] if name in self.parameters else "weight"
+            tensors.setdefault(self.module_at(self.holder_path(name, path)), {})[attribute] = name
+        return tensors
 
 
 def template_digest(template: str) -> str:
-    """The same for a template that an editor has saved with other line ends."""
+    """Hashes a chat template, ignoring line endings and surrounding whitespace."""
     return hashlib.sha256("\n".join(template.strip().splitlines()).encode()).hexdigest()

@@ -25,7 +25,11 @@ _CHATGLM = {
 
 
 def canonical(path: str) -> str:
-    """`layers.0.mlp.up_proj`, whichever class wrapped the decoder. A fused name stays fused."""
+    """Returns a module's name, such as `layers.0.mlp.up_proj`, whichever class wraps the decoder.
+
+    A fused layer stays fused. Bloom and Falcon share some of ChatGLM's names, and so get ours for
+    them too; stored artifacts have those names, and `BaseDescription.paths` leads back.
+    """
     if path.startswith("transformer."):
         for theirs, ours in _CHATGLM.items():
             path = path.replace(theirs, ours)
@@ -35,8 +39,8 @@ def canonical(path: str) -> str:
     return HEAD if name == TINKER_HEAD else name
 
 
-def spelled(module: str, like: str = "model.norm") -> str:
-    """The module's path in the class where another of the decoder's modules has the path `like`."""
+def path_of(module: str, like: str) -> str:
+    """Reverses `canonical`, for the class in which another module has the path `like`."""
     if like.startswith("transformer."):
         for theirs, ours in _CHATGLM.items():
             module = re.sub(rf"(?<!\w){re.escape(ours)}(?!\w)", theirs, module)
@@ -45,16 +49,18 @@ def spelled(module: str, like: str = "model.norm") -> str:
 
 
 def unfused(module: str) -> list[str]:
+    """The members of a fused layer, in the order of its outputs. Any other module is its own."""
     parent, _, name = module.rpartition(".")
     return [f"{parent}.{part}" for part in FUSED[name]] if name in FUSED else [module]
 
 
 def kind(module: str) -> str:
-    """`layers.*.mlp.up_proj`, for that module in every layer."""
+    """The name that a module shares with its like in every layer: `layers.*.mlp.up_proj`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
 
 
 def may_be_fused(module: str) -> bool:
+    """Whether some architectures hold this module as part of a fused layer."""
     return any(module.endswith(parts) for parts in FUSED.values())
 
 
@@ -64,5 +70,5 @@ def is_other_modality(path: str) -> bool:
 
 
 def is_rotary_constant(path: str) -> bool:
-    """Old checkpoints store what the config gives anyway."""
+    """Whether it is the rotary frequencies, which old checkpoints store and the config gives."""
     return path.endswith(("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq"))

@@ -1,4 +1,4 @@
-"""Whether a module's primitives fit a base. Validation asks, and a pod asks again."""
+"""Checks an artifact's shapes against a base's, in validation and again on a pod."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,7 +21,7 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid, unsupported
 
 
 def check_artifact(header: Header, weights: Mapping[str, Sequence[int]], base: str) -> None:
-    """For a pod, whose engine trusts what it is given. `weights` has the shapes of its base."""
+    """Refuses an artifact that does not fit the shapes in `weights`, before an engine sees it."""
     for module, parts in header.shapes.items():
         if unknown := set(parts) - PARTS:
             raise unsupported(f"{module} has the primitive {min(unknown)}", "Upgrade the pods.")
@@ -40,12 +40,20 @@ def check_artifact(header: Header, weights: Mapping[str, Sequence[int]], base: s
 
 
 def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int]) -> None:
-    """`weight` is the shape of the module's weight, at the adapter's vocabulary size."""
+    """Raises a `Mismatch` unless the parts fit a weight of that shape.
+
+    For the embedding and the head, `weight` is at the adapter's vocabulary size.
+    """
     expected: dict[str, Shape] = {REPLACE: tuple(weight)}
-    if len(weight) == 2:
+    a, b = parts.get(LOW_RANK_A, ()), parts.get(LOW_RANK_B, ())
+    if len(weight) == len(a) == len(b) == 3:
+        experts, outputs, inputs = weight
+        if a[0] != experts:
+            raise Mismatch(f"{module} has {a[0]} experts in this adapter, and {experts} in")
+        expected |= {LOW_RANK_A: (experts, b[2], inputs), LOW_RANK_B: (experts, outputs, a[1])}
+    elif len(weight) == 2:
         # As a layer, the embedding takes a one-hot token.
         outputs, inputs = reversed(weight) if module == EMBEDDING else weight
-        a, b = parts.get(LOW_RANK_A, ()), parts.get(LOW_RANK_B, ())
         if len(a) == len(b) == 2:
             if a[1] != inputs:
                 raise Mismatch(f"{module} takes {a[1]} inputs in this adapter, and {inputs} in")

@@ -1,40 +1,28 @@
-"""What validation is told of a base."""
+"""Builds the description of a base that adapters are validated against."""
 
 import dataclasses
-from typing import Protocol
 
 from lorafleet_adapters.base import BaseDescription, template_digest
 from lorafleet_adapters.text import generation_config
 from lorafleet_adapters.text.behaviour import digest_of
 from lorafleet_adapters.text.files import DEFAULT
 from lorafleet_adapters.text.templates import digest_of_templates
-from lorafleet_server.models.spec import BaseFiles
+from lorafleet_server.models.spec import BaseFiles, ModelSpec
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
-
-
-class Layers(Protocol):
-    """Modules by their canonical names, and the shapes of their weights."""
-
-    @property
-    def tied_head(self) -> bool: ...
-
-    def linears(self) -> dict[str, list[int]]: ...
-
-    def other_weights(self) -> dict[str, list[int]]: ...
-
-    def biases(self) -> list[str]: ...
 
 
 def describe(
     name: str, model: BaseFiles, tokenizer: Tokenizer, served_name: str | None = None
 ) -> BaseDescription:
-    base = describe_layers(name, served_name or name, model.fingerprint, model.config, tokenizer)
+    """Describes a base that was located, with the tokenizer that it is served with."""
+    base = describe_spec(name, served_name or name, model.fingerprint, model.spec, tokenizer)
     return dataclasses.replace(base, commit=model.commit)
 
 
-def describe_layers(
-    name: str, served_name: str, fingerprint: str, layers: Layers, tokenizer: Tokenizer
+def describe_spec(
+    name: str, served_name: str, fingerprint: str, spec: ModelSpec, tokenizer: Tokenizer
 ) -> BaseDescription:
+    """Describes a model's modules and its tokenizer."""
     vocabulary = tokenizer.vocabulary
     templates, own = (tokenizer.saved_templates, tokenizer.sources), tokenizer.description()
     defaults = generation_config.what_changes_tokens(tokenizer.defaults)
@@ -42,10 +30,14 @@ def describe_layers(
         name=name,
         served_name=served_name,
         fingerprint=fingerprint,
-        linears=layers.linears(),
-        other_weights=layers.other_weights(),
-        biases=layers.biases(),
-        tied_head=layers.tied_head,
+        linears=spec.linears,
+        other_weights=spec.other_weights,
+        biases=spec.biases,
+        tied_head=spec.tied_head,
+        parameters=spec.parameters,
+        transposed=spec.transposed,
+        paths=spec.paths,
+        aliases=spec.aliases,
         tokenizer_size=vocabulary.size,
         adds_prefix=tokenizer.encode("a")[:1] != tokenizer.encode("a", False)[:1],
         added_tokens=vocabulary.added_tokens,

@@ -152,7 +152,7 @@ async def _load_base(
 
 def _check_quantization(asked: str | None, model: BaseFiles) -> None:
     """vLLM's names may add a kernel's, as awq_marlin does."""
-    found = model.config.quantisation
+    found = model.native and model.native.quantisation
     if asked and asked.lower() != "none" and asked.split("_")[0] != (found or "").split("_")[0]:
         raise ModelError(
             f"--quantization is {asked}, and the checkpoint is {found or 'not quantised'}. "

@@ -17,6 +17,7 @@ from transformers.tokenization_utils_base import generate_merges
 from lorafleet_adapters import artifact
 from lorafleet_adapters.reading import tokenizer as reading
 from lorafleet_server import description
+from lorafleet_server.models.spec import ModelSpec
 from lorafleet_server.text.tokenization import tokenizer as serving
 
 SIZE, ROWS = 400, 416  # the model has spare rows, as Qwen has
@@ -25,6 +26,16 @@ CORPORA = [inspect.getsource(module)[:20_000] for module in (argparse, difflib)]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_SPEC = ModelSpec(
+    vocab_size=ROWS,
+    default_context=1,
+    longest_context=1,
+    checkpoint_dtype="float32",
+    linears={"layers.0.self_attn.q_proj": [4, 4], "lm_head": [ROWS, 4]},
+    other_weights={"embed_tokens": [ROWS, 4]},
+    biases=[],
+    tied_head=False,
 )
 _NAMED = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "chat_template": CHATML}
 
@@ -81,23 +92,12 @@ def unigram(corpus=0):
 class Base:
     """A pod's tokenizer and its description, for a model of one layer that has no weights."""
 
-    tied_head = False
-
     def __init__(self, folder, tokenizer=None, flag=None, model_type="llama"):
         if tokenizer:
             tokenizer.save_pretrained(folder)
         (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
         self.folder, self.tokenizer = folder, serving.Tokenizer(folder, flag)
-        self.description = description.describe_layers("base", "base", "", self, self.tokenizer)
-
-    def linears(self):
-        return {"layers.0.self_attn.q_proj": [4, 4], "lm_head": [ROWS, 4]}
-
-    def other_weights(self):
-        return {"embed_tokens": [ROWS, 4]}
-
-    def biases(self):
-        return []
+        self.description = description.describe_spec("base", "base", "", _SPEC, self.tokenizer)
 
     def text_of(self, folder):
         return reading.read(folder, self.description, ROWS, [])

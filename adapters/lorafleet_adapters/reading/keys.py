@@ -1,6 +1,7 @@
 """What a tensor's key means, as PEFT, MLX and the wrappers around them spell it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -37,42 +38,57 @@ _ENDINGS = [  # the first match wins
     }.items()
 ]
 _BASE_COPY = re.compile(r"\.(token_adapter|base_layer|original_module)(?![^.])")
-_OWN_COPY = re.compile(r"\.modules_to_save(\.default|\.(?!\w+_proj$|\w*norm$)[^.]+$)?(?![^.])")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(\.default|\.(?!\w+_proj$|\w*norm$)[^.]+$)?(?![^.])")
 _CLASSIFIER_HEADS = {"score", "classifier", "qa_outputs", "v_head"}
 
 
 class Copy(Enum):
-    """PEFT saves the base's weight from under a wrapper, and a trained copy beside it."""
+    """Which of a wrapped module's weights a key names: the base's, or `modules_to_save`'s copy."""
 
     BASE = auto()
-    OWN = auto()
+    TRAINED = auto()
 
 
 @dataclass(frozen=True)
 class Key:
-    path: str  # the module's, in the class that it was trained in
+    """The meaning of one key in an adapter's weights file."""
+
+    path: str  # the module's or the parameter's, in the class that it was trained in
     part: str
     copy: Copy | None
-    transposed: bool
+    depth: int  # how many of PEFT's wrappers lie around the one that has this tensor
+    transposed: bool  # as MLX saves a pair
+    is_embedding: bool  # whether it is one of an embedding's pair
 
 
 def unwrapped(key: str) -> str:
+    """Removes what PEFT, torch.compile, FSDP and DDP add to a key."""
     return _PREFIXES.sub("", _WRAPPERS.sub("", key))
 
 
-def parse(key: str) -> Key:
+def parse(key: str, is_parameter: Callable[[str], bool] = lambda _: False) -> Key:
+    """Parses a key, or refuses it. `is_parameter` knows the paths of the base's bare parameters."""
     bare = unwrapped(key)
     if bare.partition(".")[0] in _CLASSIFIER_HEADS:
         what = f"{key} is a classifier's or a reward model's head"
         raise unsupported(what, "Only adapters that generate text can be served.")
+    holder, dot, attribute = bare.rpartition(".")
+    holder, copy, depth = _without_copy(holder)
+    if is_parameter(path := holder + dot + attribute):
+        return Key(path, REPLACE, copy, depth, transposed=False, is_embedding=False)
     for ending, part in _ENDINGS:
         path, found = ending.subn("", bare)
         if found and ".lora_" not in path:
-            path, base = _BASE_COPY.subn("", path)
-            path, own = _OWN_COPY.subn("", path)
-            copy = Copy.OWN if own else Copy.BASE if base else None
-            return Key(path, part, copy, transposed=bare.endswith((".lora_a", ".lora_b")))
+            path, copy, depth = _without_copy(path)
+            transposed = bare.endswith((".lora_a", ".lora_b"))
+            return Key(path, part, copy, depth, transposed, ".lora_embedding_" in bare)
     raise invalid(
         f"{key} is not a key that PEFT loads; they look like "
         "base_model.model.<module>.lora_A.weight. Save the adapter with PEFT's save_pretrained."
     )
+
+
+def _without_copy(path: str) -> tuple[str, Copy | None, int]:
+    path, depth = _BASE_COPY.subn("", path)
+    path, trained = _TRAINED_COPY.subn("", path)
+    return path, Copy.TRAINED if trained else Copy.BASE if depth else None, depth

@@ -31,7 +31,7 @@ _WILDCARDS = {".": _Edge.ONE, ".*": _Edge.MANY}
 
 
 class Matcher:
-    """Entries are numbered in the order in which they are given."""
+    """A list of names or patterns, numbered in the order in which they are given."""
 
     def __init__(self) -> None:
         self._edges: dict[tuple[int, str | _Edge], int] = {}  # the root is node 0
@@ -42,7 +42,7 @@ class Matcher:
 
     @classmethod
     def of_names(cls, names: Iterable[str], inside: bool = False) -> "Matcher":
-        """Each is a path's last parts or, with `inside`, any run of its parts."""
+        """Matches names against a path's last parts or, with `inside`, any run of its parts."""
         matcher = cls()
         for number, name in enumerate(names):
             matcher._add(number, [*name])
@@ -52,7 +52,7 @@ class Matcher:
 
     @classmethod
     def of_endings(cls, endings: Iterable[str], field: str) -> "Matcher":
-        """Each is a regular expression for a path's last parts."""
+        """Matches regular expressions against a path's last parts."""
         matcher = cls()
         for number, pattern in enumerate(endings):
             if plain := _PLAIN.fullmatch(pattern):
@@ -81,6 +81,7 @@ class Matcher:
         return self.first(path) is not None
 
     def first(self, path: str) -> int | None:
+        """The number of the first entry that matches the path."""
         best = min(self._walk(path), default=None)
         for number, pattern in self._complex:
             if best is not None and number > best:

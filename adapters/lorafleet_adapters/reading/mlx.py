@@ -14,7 +14,7 @@ def is_mlx(saved: Mapping[str, Any]) -> bool:
 
 
 def as_peft(saved: Mapping[str, Any], base_layers: int) -> dict[str, Any]:
-    """The fields that it leaves out record how the adapter was trained."""
+    """Translates the config into PEFT's. The fields that are dropped only describe training."""
     kind = saved.get("fine_tune_type") or ("dora" if saved.get("use_dora") else "lora")
     if kind not in ("lora", "dora"):
         what = f"{CONFIG} has fine_tune_type {kind!r}: it is no adapter but a whole fine-tune"
@@ -42,6 +42,6 @@ def as_peft(saved: Mapping[str, Any], base_layers: int) -> dict[str, Any]:
         "lora_alpha": scale * rank,  # its scale is not divided by the rank
         "use_dora": kind == "dora",
         "target_modules": f"{targets}|{inside}" if names else targets,
-        "ensure_weight_tying": True,  # a tied head is the embedding's own layer there
+        "ensure_weight_tying": True,  # in MLX, a tied head is the embedding's layer itself
         "base_model_name_or_path": saved.get("model"),
     }

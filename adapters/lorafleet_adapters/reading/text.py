@@ -10,12 +10,13 @@ from lorafleet_adapters.sources.files import gguf, gzipped, is_gzip
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     # JSON's own detection goes by the BOM, or by the zero bytes around ASCII.
     return data.decode(json.detect_encoding(data), errors)
 
 
 def refuse_stand_ins(path: Path) -> None:
-    """What lies under a file's name in place of the file."""
+    """Refuses a Git LFS pointer, a GGUF file or a gzip file that has the expected file's name."""
     with path.open("rb") as file:
         start = file.read(23)
     if start == b"version https://git-lfs":
@@ -27,6 +28,7 @@ def refuse_stand_ins(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
+    """Reads a user's text file, or refuses it with the cause."""
     refuse_stand_ins(path)
     try:
         return decode(path.read_bytes())
@@ -35,6 +37,7 @@ def read_text(path: Path) -> str:
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """Reads a user's file that must hold a JSON object, or refuses it with the cause."""
     try:
         value = json.loads(read_text(path), object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:

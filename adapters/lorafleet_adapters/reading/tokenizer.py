@@ -9,6 +9,7 @@ from typing import Any
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_adapters.base import BaseDescription, Mismatch
+from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal, invalid, unsupported
 from lorafleet_adapters.sources.files import CONFIG
@@ -17,11 +18,12 @@ from lorafleet_adapters.text.files import DEFAULT, FAST, PIECES, SETTINGS, Token
 from lorafleet_adapters.text.loader import LoadedTokenizer
 
 _MOST_PADDING = 256  # rows that a resize may add to reach a round number
-_ANY_VOCABULARY = ("", "PreTrainedTokenizer", "TokenizersBackend")  # as classes, they say nothing
+_ANY_VOCABULARY = ("", "PreTrainedTokenizer", "TokenizersBackend")  # the generic classes
 _MALFORMED = (TypeError, LookupError, ValueError, AttributeError, RecursionError)
 
 
 def read(folder: Path, base: BaseDescription, vocab_size: int, warnings: list[str]) -> Text:
+    """Returns what differs from the base's in the tokenizer, templates and generation config."""
     files = TokenizerFiles(folder)
     config = (
         read_object(folder / generation_config.FILE) if files.has(generation_config.FILE) else {}
@@ -63,7 +65,7 @@ def read(folder: Path, base: BaseDescription, vocab_size: int, warnings: list[st
 def _tokenizer(
     files: TokenizerFiles, base: BaseDescription, warnings: list[str]
 ) -> tuple[LoadedTokenizer, bool]:
-    """The adapter's, and whether transformers has loaded it."""
+    """The adapter's tokenizer, and whether transformers loaded it from the adapter's files."""
     if not (theirs := base.tokenizer):
         if files.has_vocabulary:
             warnings.append(
@@ -108,8 +110,8 @@ def _changed_tokens(own: LoadedTokenizer, base: BaseDescription) -> list[dict[st
 def _check_pieces(
     own: LoadedTokenizer, folder: Path, base: BaseDescription, vocab_size: int
 ) -> None:
-    # Layers may fit another family's by chance. A smaller vocabulary then gives that away.
-    if not (own.whole and _trains_its_embedding(folder)):
+    # An adapter for another family may fit the layers by chance. A smaller vocabulary shows that.
+    if not (own.whole and _trains_its_embedding(folder, base)):
         if vocab_size < min(base.vocab_size, base.tokenizer_size):
             difference = f"this adapter's vocabulary has {vocab_size} tokens, and {base.vocab_size}"
             raise Mismatch(f"{difference} in")
@@ -123,8 +125,9 @@ def _check_pieces(
         )
 
 
-def _trains_its_embedding(folder: Path) -> bool:
-    return "embed" in str(read_object(folder / CONFIG).get("modules_to_save"))
+def _trains_its_embedding(folder: Path, base: BaseDescription) -> bool:
+    names = str(read_object(folder / CONFIG).get("modules_to_save"))
+    return "embed" in names or base.paths.get(EMBEDDING, EMBEDDING).rpartition(".")[2] in names
 
 
 def _check_nameless_rows(vocab_size: int, base: BaseDescription, warnings: list[str]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -17,13 +16,22 @@ _ZERO_3 = "DeepSpeed ZeRO-3 and FSDP save such files unless the weights are gath
 
 
 def read(path: Path) -> dict[str, NDArray[Any]]:
-    tensors = {key: _checked(key, tensor) for key, tensor in pairs(path)}
+    """Reads a whole weights file, and refuses empty or non-finite tensors."""
+    tensors = {key: _checked(key, tensor) for key, tensor in iterate(path)}
     if not tensors:
         raise invalid(f"{path.name} holds no tensors. {_ZERO_3}")
     return tensors
 
 
-def pairs(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+def bfloat16() -> Any:
+    """Returns numpy's bfloat16. safetensors can read such a tensor only after this was called."""
+    import ml_dtypes  # only here, since it takes a second
+
+    return ml_dtypes.bfloat16
+
+
+def iterate(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yields each key and tensor of a safetensors file or a pickle."""
     refuse_stand_ins(path)
     return _safetensors(path) if path.suffix.lower() == ".safetensors" else _pickled(path)
 
@@ -39,6 +47,8 @@ def _safetensors(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
             for key in file.keys():  # noqa: SIM118
                 if (dtype := file.get_slice(key).get_dtype()) not in ("F32", "BF16", "F16", "F64"):
                     raise _wrong_dtype(key, dtype)
+                if dtype == "BF16":
+                    bfloat16()
                 yield key, file.get_tensor(key)
     except (SafetensorError, ValueError) as error:  # numpy's, for a shape that it cannot have
         message = f"{path.name} is damaged or cut short ({error}). Upload it again."
@@ -69,7 +79,7 @@ def _pickled(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
         size += tensor.nbytes  # views let a small file stand for any amount
         limits.check("weights_bytes", size, f"{path.name} stands for more than {{}} bytes")
         if tensor.dtype == torch.bfloat16:
-            yield str(key), tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            yield str(key), tensor.detach().view(torch.int16).numpy().view(bfloat16())
         elif tensor.dtype in (torch.float32, torch.float16, torch.float64):
             yield str(key), tensor.numpy(force=True)
         else:

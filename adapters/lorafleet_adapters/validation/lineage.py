@@ -33,7 +33,7 @@ _AS_TRAINED = "The shapes fit, but its answers are as trained only if the weight
 
 
 def other_base(folder: Path, base: BaseDescription) -> str | None:
-    """A sentence, if the adapter names another Hub model or commit than `base`."""
+    """Returns a warning if the adapter names another Hub model or commit than `base`."""
     named, revision = _named(folder)
     theirs = _hub_id(named)
     ours = _hub_id(base.name) or (base.name if base.commit else None)
@@ -49,7 +49,7 @@ def other_base(folder: Path, base: BaseDescription) -> str | None:
 
 
 def other_name(named: str | None, base: BaseDescription) -> str | None:
-    """A sentence, if the names differ at all. Of a local folder, that is only a hint."""
+    """Returns a warning if the names differ at all, even where one is only a local folder's."""
     if not named or _is_named(named, base):
         return None
     return f"it names {named} as its base, not {base.name}. {_AS_TRAINED}"
@@ -86,7 +86,7 @@ def _is_named(name: str, base: BaseDescription) -> bool:
 
 
 def _model_name(name: str) -> str:
-    """Without the owner or the folders, and without what a copy adds."""
+    """A model's bare name: without its owner, its folders and a mirror's suffixes."""
     last = re.split("/|--", re.sub(r"/snapshots/\w+$", "", _as_path(name)))[-1]
     return _DECORATION.sub("", re.sub(r"_|(?<!\d)\.|\.(?!\d)", "-", last.lower()))
 

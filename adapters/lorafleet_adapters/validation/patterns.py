@@ -13,13 +13,14 @@ _REPEAT = re.compile(r"([\w\].])?(?:\+|\{([\d\s#]+))")
 
 
 def compiled(pattern: str) -> Any:
+    """Compiles a pattern, unless its repeats would make that take too long. Raises `ERRORS`."""
     if _unrolled_size(pattern) > len(pattern) + _MOST_GROWTH:
         raise ValueError("it has too many or too long repeats")
     return regex.compile(pattern, cache_pattern=False)
 
 
 def _unrolled_size(pattern: str) -> int:
-    """At most. `x{n}` is compiled to n copies, and any repeated group may hold all the rest."""
+    """An upper bound: `x{n}` compiles to n copies, and a repeated group may hold all the rest."""
     size, copies = len(pattern), 1
     for repeat in _REPEAT.finditer(pattern):
         digits = "".join((repeat[2] or "1").split()) or "0"

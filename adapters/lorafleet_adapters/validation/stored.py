@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  # numpy knows bfloat16 only once this is imported
 from safetensors import safe_open
 
 from lorafleet_adapters import modules
 from lorafleet_adapters.artifact import BIAS, Parts, read_header
 from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_adapters.reading.weights import bfloat16
 from lorafleet_adapters.shapes import check_shapes
 from lorafleet_adapters.validation import vllm, vocabulary
 
@@ -20,17 +20,21 @@ class NeedsSource(Exception):
 
 @dataclass(frozen=True)
 class Stored:
+    """An artifact in the store, whose tensors may serve for another base without a new fetch."""
+
     path: Path
     # These are of the base that its tensors were made for.
     tied_head: bool
     vocab_size: int
 
     def fit(self, base: BaseDescription) -> tuple[dict[str, Parts], dict[str, float], int]:
-        """Parts and scales by the base's modules, and the vocabulary's size."""
+        """Checks the tensors against `base`. Returns parts, scales and the vocabulary's size."""
         header, shapes = read_header(self.path), base.shapes()
         same_ends = (self.tied_head, self.vocab_size) == (base.tied_head, base.vocab_size)
         if not same_ends and {EMBEDDING, HEAD} & header.shapes.keys():
             raise NeedsSource
+        if base.vllm:
+            vllm.check_parts(header.shapes)
         for module, own in header.shapes.items():
             if module not in shapes:
                 if modules.may_be_fused(module) or modules.unfused(module) != [module]:
@@ -39,8 +43,8 @@ class Stored:
             if BIAS in own and module not in base.biases:
                 raise Mismatch(f"this adapter trains a bias of {module}, which has none in")
             check_shapes(module, own, header.adapted_shape(module, shapes[module]))
-        if base.vllm:
-            vllm.check_parts(header.shapes)
+        if any(dtype == "BF16" for dtype, _ in header.stored.values()):
+            bfloat16()
         with safe_open(self.path, "numpy") as file:
             parts = {
                 module: {part: file.get_tensor(header.key(module, part)) for part in own}

@@ -1,13 +1,13 @@
 """What an accepted adapter is made of, in words for people."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.artifact import Contents
-from lorafleet_adapters.modules import EMBEDDING
+from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.refusal import printable
 
 _FEATURE_OF = {
@@ -21,6 +21,8 @@ _FEATURE_OF = {
 
 @dataclass(frozen=True)
 class Summary:
+    """What `check`, the status and the logs say of an accepted adapter."""
+
     rank: int  # the largest of any module
     modules: dict[str, int]  # how many of each kind it changes
     features: list[str]
@@ -32,13 +34,21 @@ class Summary:
 
 def summarise(
     contents: Contents,
+    base: BaseDescription,
     rslora: bool,
     warnings: Iterable[str],
     other_base: str | None,
     left_out: str | None,
 ) -> Summary:
+    """Counts an adapter's modules and parameters, and names its features."""
     everything, text = contents.modules.values(), contents.text
-    features = {name: any(part in p for p in everything) for part, name in _FEATURE_OF.items()} | {
+    used_parts = {
+        artifact.BIAS if module.endswith("bias") else part  # such as a LayerNorm's
+        for module, parts in contents.modules.items()
+        for part in parts
+    }
+    paths = (m if m in (EMBEDDING, HEAD) else base.paths.get(m, m) for m in contents.modules)
+    features = {name: part in used_parts for part, name in _FEATURE_OF.items()} | {
         "rslora": rslora,
         "embedding_lora": EMBEDDING in contents.scales,
         "resized_vocabulary": contents.vocab_size is not None,
@@ -49,8 +59,8 @@ def summarise(
         "stop_tokens": bool(text.stop_tokens),
     }
     return Summary(
-        rank=max(len(contents.modules[name][artifact.LOW_RANK_A]) for name in contents.scales),
-        modules=dict(Counter(sorted(re.sub(r".*\.", "", name) for name in contents.modules))),
+        rank=max(artifact.rank_of(contents.modules[name]) for name in contents.scales),
+        modules=dict(Counter(sorted(path.rpartition(".")[2] for path in paths))),
         features=[name for name, used in features.items() if used],
         parameters=sum(tensor.size for parts in everything for tensor in parts.values()),
         warnings=[printable(warning) for warning in warnings],

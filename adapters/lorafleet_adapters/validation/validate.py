@@ -1,4 +1,4 @@
-"""A saved adapter and a base's description give the artifact's contents, or a refusal."""
+"""Turns a saved adapter and a base's description into an artifact's contents, or refuses it."""
 
 import re
 from pathlib import Path
@@ -6,12 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from lorafleet_adapters import modules
-from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, LOW_RANK_B, REPLACE, ROWS, Contents, Parts
+from lorafleet_adapters.artifact import (
+    BIAS,
+    LOW_RANK_A,
+    LOW_RANK_B,
+    REPLACE,
+    ROWS,
+    Contents,
+    Parts,
+    rank_of,
+)
 from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
-from lorafleet_adapters.reading import beside, config, keys, saved, tokenizer, weights
-from lorafleet_adapters.reading.config import LoraConfig
-from lorafleet_adapters.reading.saved import USE_ITS_CONFIG, Saved
+from lorafleet_adapters.reading import experts, extra_files, keys, tensors, tokenizer, weights
+from lorafleet_adapters.reading.config import LoraConfig, parse
+from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, SavedModule
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.shapes import check_shapes
@@ -24,109 +33,157 @@ from lorafleet_adapters.validation.summary import Summary, summarise
 def validate(
     folder: Path, base: BaseDescription, stored: Stored | None = None
 ) -> tuple[Contents, Summary]:
-    """With `stored`, the weights are those of an earlier artifact, and `folder` has none."""
+    """Reads the adapter in `folder` for this base, or raises a `Refusal`.
+
+    With `stored`, the weights are those of an earlier artifact, and `folder` has none.
+    """
     layers = len({number[0] for name in base.linears if (number := re.search(r"\.\d+\.", name))})
-    settings = config.parse(read_object(folder / CONFIG), layers, base.tied_head)
-    warnings = list(settings.warnings)
-    found, left_out = ({}, None) if stored else _read(folder, settings, base)
+    config = parse(read_object(folder / CONFIG), layers, base.tied_head, base.paths)
+    if base.vllm:
+        vllm.check_target_parameters(config.fields.target_parameters)
+    warnings, trained_on = list(config.warnings), config.fields.base_model_name_or_path
+    found, left_out = ({}, None) if stored else _read_weights(folder, config, base)
     warnings += [left_out] if left_out else []
-    like = next((s.path for module, s in found.items() if module != HEAD), "model.norm")
     try:
-        parts, scales, size = stored.fit(base) if stored else _fit(found, settings, base)
+        parts, scales, size = stored.fit(base) if stored else _fit_to_base(found, config, base)
         text = tokenizer.read(folder, base, size, warnings)
     except Mismatch as difference:
-        named = settings.trained_on and f"The adapter names {settings.trained_on} as its base. "
-        remedy = f"{named or ''}Serve it from a pool with the base it was trained on."
+        named = f"The adapter names {trained_on} as its base. " if trained_on else ""
+        remedy = f"{named}Serve it from a pool with the base it was trained on."
         raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base.name}. {remedy}") from None
 
     if base.vllm:
-        ranks = {module: len(parts[module][LOW_RANK_A]) for module in scales}
-        vllm.check_limits(ranks, text, base.vllm)
-    paths = base.paths or {name: modules.spelled(name, like) for name in base.shapes()}
-    _refuse_what_is_missing(parts, paths, settings)
-    untouched = (m for m in (*base.linears, EMBEDDING) if m not in parts)
-    if absent := [m for m in untouched if settings.targets(paths[m]) or settings.saves(paths[m])]:
-        warnings.append(
-            f"{len(absent)} targeted modules, such as {absent[0]}, have no tensors. They stay as "
-            "in the base, as with PEFT."
-        )
-    if idle := _changes_nothing(parts, scales):
-        warnings.append(idle)
+        vllm.check_limits({module: rank_of(parts[module]) for module in scales}, text, base.vllm)
+    like = next((saved.path for module, saved in found.items() if module != HEAD), "model.norm")
+    paths = base.paths or {name: modules.path_of(name, like) for name in base.shapes()}
+    _refuse_missing_tensors(parts, paths, config, base)
     other_base = lineage.other_base(folder, base)
-    if doubt := other_base or lineage.other_name(settings.trained_on, base):
-        warnings.append(doubt)
+    doubts = (
+        _warn_of_absent_targets(parts, paths, config, base),
+        _warn_of_no_effect(parts, scales),
+        other_base or lineage.other_name(trained_on, base),
+    )
+    warnings += filter(None, doubts)
     contents = Contents(parts, scales, None if size == base.vocab_size else size, text)
-    return contents, summarise(contents, settings.use_rslora, warnings, other_base, left_out)
+    rslora = config.fields.use_rslora
+    return contents, summarise(contents, base, rslora, warnings, other_base, left_out)
 
 
-def _read(
-    folder: Path, settings: LoraConfig, base: BaseDescription
-) -> tuple[dict[str, Saved], str | None]:
-    """The tensors by module, and a warning if some are left out."""
+def _read_weights(
+    folder: Path, config: LoraConfig, base: BaseDescription
+) -> tuple[dict[str, SavedModule], str | None]:
+    """The tensors by module, in the artifact's layout, and a warning if some are left out."""
     path = weights_in(folder)
-    tensors = weights.read(path)
-    unused = [key for key in tensors if modules.is_other_modality(keys.unwrapped(key))]
+    by_key = weights.read(path)
+    unused = [key for key in by_key if modules.is_other_modality(keys.unwrapped(key))]
     left_out = None
     if unused:
         left_out = (
             f"{len(unused)} tensors for images or audio, such as {unused[0]}, are left out. They "
             "do not affect text."
         )
-    for key in {*unused, *filter(modules.is_rotary_constant, tensors)}:
-        del tensors[key]
-    found = saved.gather(tensors, settings, base)
-    for module, one in found.items():
-        saved.check_pairs(module, one)
-        saved.name_rows(module, one, settings)
-    if not any(LOW_RANK_A in one.parts for one in found.values()):
+    for key in {*unused, *filter(modules.is_rotary_constant, by_key)}:
+        del by_key[key]
+    found = tensors.group_by_module(by_key, config, base)
+    experts.refuse_other_layouts(found, base)
+    for module, saved in found.items():
+        tensors.check_pair(module, saved, base)
+        tensors.add_token_ids(module, saved, config)
+    if not any(LOW_RANK_A in saved.parts for saved in found.values()):
         raise invalid(
             f"{path.name} holds no LoRA matrices for the language model. Save the adapter, not "
             "the whole or the merged model."
         )
-    beside.refuse_left_out(folder, found, base)
+    extra_files.refuse_trained_weights(folder, found, base)
+    experts.unpack(found, config, base)
+    for module, saved in found.items():
+        tensors.orient(module, saved, base)
     return found, left_out
 
 
-def _fit(
-    found: dict[str, Saved], settings: LoraConfig, base: BaseDescription
+def _fit_to_base(
+    found: dict[str, SavedModule], config: LoraConfig, base: BaseDescription
 ) -> tuple[dict[str, Parts], dict[str, float], int]:
-    """Parts and scales by the base's modules, and the vocabulary's size."""
+    """Checks shapes and splits fused layers. Returns parts, scales and the vocabulary's size."""
     if base.tied_head:
-        vocabulary.tie(found, settings)
-    whole = {module: s.parts | s.own for module, s in found.items() if s.parts or s.own}
+        vocabulary.copy_tied_tensors(found, config)
+    effective = {module: saved.effective for module, saved in found.items() if saved.effective}
     if base.vllm:
-        vllm.check_parts(whole)
-    size = vocabulary.size_of(whole, base)
+        vllm.check_parts(effective)
+    size = vocabulary.size_of(effective, base)
     shapes = base.shapes()
-    shapes |= {module: [size, shapes[module][1]] for module in (EMBEDDING, HEAD)}
+    if size != base.vocab_size:
+        shapes |= {module: [size, shapes[module][1]] for module in (EMBEDDING, HEAD)}
 
     parts: dict[str, Parts] = {}
-    for module, tensors in whole.items():
-        members = base.members(module)
-        if not set(members) <= set(shapes):
+    for module, own in effective.items():
+        # A fused layer stays whole if the base has it so.
+        members = [module] if module in shapes else modules.unfused(module)
+        if not all(member in shapes for member in members):
             raise Mismatch(f"this adapter changes {found[module].path}, which is not in")
-        if BIAS in tensors and members[0] not in base.biases:
+        if BIAS in own and members[0] not in base.biases:
             raise Mismatch(f"this adapter trains a bias of {module}, which has none in")
-        ends = np.cumsum([shapes[member][0] for member in members]).tolist()
-        found_shapes = {part: tensor.shape for part, tensor in tensors.items()}
-        check_shapes(module, found_shapes, [ends[-1], *shapes[members[0]][1:]])
-        for member, start, end in zip(members, [0, *ends], ends, strict=False):
-            if member in parts:
-                raise invalid(f"{member} is given twice, on its own and fused. Save one adapter.")
-            # The parts of a fused layer share its A, and each has its own rows of all else.
-            parts[member] = {
-                part: tensor if part == LOW_RANK_A or member == module else tensor[start:end]
-                for part, tensor in tensors.items()
-            }
-    vocabulary.check_new_rows(parts, size, base)
+        split = _split(module, own, {member: shapes[member] for member in members})
+        if twice := split.keys() & parts.keys():
+            raise invalid(f"{min(twice)} is given twice, on its own and fused. Save one adapter.")
+        parts |= split
+    vocabulary.check_resize(parts, size, base)
     scales: dict[str, float] = {}
-    for module in (module for module in whole if LOW_RANK_A in whole[module]):
-        scale = saved.scale_of(module, found[module], settings)
-        scales |= dict.fromkeys(base.members(module), scale)
+    for module in (module for module in effective if LOW_RANK_A in effective[module]):
+        scale = tensors.scale_of(module, found[module], config, base)
+        scales |= dict.fromkeys([module] if module in shapes else modules.unfused(module), scale)
     return parts, scales, size
 
 
-def _changes_nothing(parts: dict[str, Parts], scales: dict[str, float]) -> str | None:
+def _split(module: str, parts: Parts, members: dict[str, list[int]]) -> dict[str, Parts]:
+    """Checks a module's shapes. The members of a fused layer share its A, and divide the rest."""
+    found_shapes = {part: tensor.shape for part, tensor in parts.items()}
+    if module in members:
+        check_shapes(module, found_shapes, members[module])
+        return {module: parts}
+    ends = np.cumsum([shape[0] for shape in members.values()]).tolist()
+    check_shapes(module, found_shapes, [ends[-1], *next(iter(members.values()))[1:]])
+    return {
+        member: {part: t if part == LOW_RANK_A else t[start:end] for part, t in parts.items()}
+        for member, start, end in zip(members, [0, *ends], ends, strict=False)
+    }
+
+
+def _refuse_missing_tensors(
+    parts: dict[str, Parts], paths: dict[str, str], config: LoraConfig, base: BaseDescription
+) -> None:
+    for module, path in paths.items():
+        # If the trainer had the layer fused, PEFT found nothing of this name to train.
+        if module in base.linears and modules.may_be_fused(module):
+            continue
+        for part, promised, field in (
+            (REPLACE, config.saves(base.holder_path(module, path)), "modules_to_save"),
+            (ROWS, config.trained_tokens(path), "trainable_token_indices"),
+        ):
+            if promised and part not in parts.get(module, {}):
+                raise invalid(f"{field} names {module}, which has no tensor. {USE_ITS_CONFIG}")
+
+
+def _warn_of_absent_targets(
+    parts: dict[str, Parts], paths: dict[str, str], config: LoraConfig, base: BaseDescription
+) -> str | None:
+    def is_targeted(module: str, path: str) -> bool:
+        if module in base.parameters:
+            return config.targets_parameter(path)
+        is_layer = module in base.linears or module == EMBEDDING
+        by_module = is_layer and (config.targets(path) or config.saves(path))
+        return by_module or config.targets_parameter(f"{path}.weight")
+
+    absent = [m for m, path in paths.items() if m not in parts and is_targeted(m, path)]
+    if not absent:
+        return None
+    return (
+        f"{len(absent)} targeted modules, such as {absent[0]}, have no tensors. They stay as in "
+        "the base, as with PEFT."
+    )
+
+
+def _warn_of_no_effect(parts: dict[str, Parts], scales: dict[str, float]) -> str | None:
     """Only a warning, since the first step of a reinforcement learning run is such an adapter."""
     for module, scale in scales.items():
         if scale and parts[module][LOW_RANK_A].any() and parts[module][LOW_RANK_B].any():
@@ -136,20 +193,6 @@ def _changes_nothing(parts: dict[str, Parts], scales: dict[str, float]) -> str |
         if any(scales.values())
         else "lora_alpha is 0"
     )
-    if all(set(tensors) == {LOW_RANK_A, LOW_RANK_B} for tensors in parts.values()):
+    if all(set(own) == {LOW_RANK_A, LOW_RANK_B} for own in parts.values()):
         return f"it changes nothing, and answers with the base's weights: {cause}. Was it trained?"
     return f"its LoRA matrices change nothing, so only its other tensors can: {cause}."
-
-
-def _refuse_what_is_missing(
-    parts: dict[str, Parts], paths: dict[str, str], settings: LoraConfig
-) -> None:
-    for module, path in paths.items():
-        if modules.may_be_fused(module):  # and then PEFT found nothing of that name to train
-            continue
-        for part, promised, field in (
-            (REPLACE, settings.saves(path), "modules_to_save"),
-            (ROWS, settings.trained_tokens(path), "trainable_token_indices"),
-        ):
-            if promised and part not in parts.get(module, {}):
-                raise invalid(f"{field} names {module}, which has no tensor. {USE_ITS_CONFIG}")

@@ -1,6 +1,6 @@
-"""What vLLM would refuse, ignore or apply in part. Validation asks, and the sidecar asks again."""
+"""Refuses what vLLM would reject, ignore or apply in part: in validation, and in the sidecar."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from lorafleet_adapters.artifact import (
     BIAS,
@@ -25,10 +25,17 @@ _FEATURE_OF = {
 }
 
 
+def check_target_parameters(names: Sequence[str]) -> None:
+    """Refuses LoRA on bare parameters, such as stacked experts."""
+    if names:
+        problem = f"target_parameters names {names[0]}, and those are not served through vLLM."
+        raise _refusal(problem, _ELSEWHERE)
+
+
 def check_parts(parts: Mapping[str, Iterable[str]]) -> None:
-    """vLLM has one primitive, the low rank."""
+    """Refuses all but plain LoRA matrices on linear layers."""
     if LOW_RANK_A in parts.get(EMBEDDING, ()):
-        # No trial shows it, since the answer is right for a request on its own.
+        # The sidecar's probes cannot detect this, since a request on its own is answered right.
         raise _refusal(
             "this adapter has LoRA on the embedding, which vLLM mixes up between the requests of "
             "a batch on some architectures.",
@@ -49,6 +56,7 @@ def check_parts(parts: Mapping[str, Iterable[str]]) -> None:
 
 
 def check_limits(ranks: Mapping[str, int], text: Text, limits: VllmLimits) -> None:
+    """Refuses modules and ranks beyond this vLLM's, and any tokenizer or defaults of its own."""
     for module, rank in ranks.items():
         if kind(module) not in limits.modules:
             names = ", ".join(sorted({known.rpartition(".")[2] for known in limits.modules}))

@@ -17,6 +17,8 @@ _FIRST_FIELDS = (
     *("tokenizer_size", "adds_prefix", "added_tokens", "special_tokens", "stop_tokens"),
     *("chat_templates", "paths", "vllm"),
 )
+# These are hashed only when set, so that adding them has not made every adapter be checked again.
+_OPTIONAL_FIELDS = ("parameters", "transposed", "aliases")
 
 
 class Report(BaseModel):
@@ -75,7 +77,11 @@ class Base(BaseModel):
     @classmethod
     def of(cls, base: BaseDescription, aliases: Sequence[str], max_model_len: int | None) -> Self:
         """Summarises a base's description."""
-        described = dataclasses.asdict(base)
+        described = {
+            field: value
+            for field, value in dataclasses.asdict(base).items()
+            if value or field not in _OPTIONAL_FIELDS
+        }
         first = {field: described[field] for field in _FIRST_FIELDS} | {"served_name": ""}
         return cls(
             name=base.name,

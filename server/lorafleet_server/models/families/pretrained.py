@@ -13,14 +13,14 @@ from lorafleet_server.models.families import chatglm
 from lorafleet_server.models.families.config import AttentionKind, DecoderConfig
 from lorafleet_server.models.families.table import FAMILIES, MULTIMODAL, SAME_ON_TEXT, Family
 from lorafleet_server.models.layers.rotary import Rotary
-from lorafleet_server.models.spec import ModelError
+from lorafleet_server.models.spec import ModelError, NoNativeFamily
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def text_config(saved: Mapping[str, Any]) -> Any:
-    """transformers' config of the language model alone. No remote code is looked for."""
+    """Returns transformers' config of the language model alone, for a native family."""
     kind = saved.get("model_type")
     if kind == "chatglm":
         return _build("glm", chatglm.as_glm(saved))
@@ -38,8 +38,8 @@ def text_config(saved: Mapping[str, Any]) -> Any:
         saved, kind = text, SAME_ON_TEXT.get(kind, kind)
     if kind not in FAMILIES:
         name = (saved.get("architectures") or [kind])[0]
-        raise ModelError(
-            f"the architecture {name} (model_type {kind}) is not supported. These are: "
+        raise NoNativeFamily(
+            f"the architecture {name} (model_type {kind}) has no native family. These have one: "
             f"{', '.join([*FAMILIES, 'chatglm'])}, and the text part of {', '.join(MULTIMODAL)}."
         )
     return _build("ministral" if kind == "mistral" and "layer_types" in saved else kind, saved)
@@ -50,15 +50,16 @@ def _build(kind: str, saved: Mapping[str, Any]) -> Any:
 
 
 def model_config(config: Any, quantisation: str | None) -> DecoderConfig:
+    """Translates the result of `text_config` into the numbers that our decoder needs."""
     family = FAMILIES[config.model_type]
+    if getattr(config, "use_bidirectional_attention", False):
+        raise ModelError("use_bidirectional_attention is set: it embeds text, and generates none.")
     heads, activation = config.num_attention_heads, getattr(config, family.activation_field)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if activation not in _IS_GELU:
-        raise ModelError(f"the activation {activation} is not one of {', '.join(_IS_GELU)}.")
+        raise NoNativeFamily(f"the activation {activation} is not one of {', '.join(_IS_GELU)}.")
     if heads % config.num_key_value_heads or head_dim % 2:
         raise ModelError("the heads must be a multiple of the KV heads, and of an even size.")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise ModelError("use_bidirectional_attention is set: it embeds text, and generates none.")
     read = {field: getattr(config, field, None) for field in family.reads}
     types = _layer_types(config, family)
     scale = (read.get("query_pre_attn_scalar") or head_dim) ** -0.5
@@ -103,14 +104,14 @@ def _layer_types(config: Any, family: Family) -> tuple[str, ...]:
         slides = family.windows == "every layer" and config.sliding_window is not None
         types = (_SLIDING if slides else _FULL,) * config.num_hidden_layers
     if not types or set(types) - {_FULL, _SLIDING}:
-        raise ModelError(f"the layers are {sorted(set(types))}, not {_FULL} or {_SLIDING}.")
+        raise NoNativeFamily(f"the layers are {sorted(set(types))}, not {_FULL} or {_SLIDING}.")
     if _SLIDING in types and (config.sliding_window or 0) < 1:
         raise ModelError(f"some layers slide, and sliding_window is {config.sliding_window}.")
     return types
 
 
 def _rotary(config: Any, layer: str | None, head_dim: int, partial: bool) -> tuple[Rotary, int]:
-    """Also the length that the scaling is meant to reach."""
+    """A layer type's rotary embedding, and the length that its scaling is meant to reach."""
     rope = config.rope_parameters[layer] if layer else config.rope_parameters
     kind, factor = rope["rope_type"], rope.get("factor") or 1
     if kind == "default":
@@ -123,7 +124,9 @@ def _rotary(config: Any, layer: str | None, head_dim: int, partial: bool) -> tup
     def scaled(length: int | None) -> tuple[tuple[float, ...], float]:
         values, magnitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer)
         if 2 * len(values) > head_dim or (2 * len(values) < head_dim and not partial):
-            raise ModelError(f"the rotary scaling turns {2 * len(values)} of {head_dim} channels.")
+            raise NoNativeFamily(
+                f"the rotary scaling turns {2 * len(values)} of {head_dim} channels."
+            )
         return tuple(values.tolist()), magnitude
 
     trained = config.max_position_embeddings

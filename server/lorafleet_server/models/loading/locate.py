@@ -1,4 +1,4 @@
-"""Finds a base model, on disk or on the Hub, and reads its config and its identity."""
+"""Finds a base model, on disk or on the Hub, and reads its architecture and its fingerprint."""
 
 import contextlib
 import hashlib
@@ -9,46 +9,45 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 
-from lorafleet_adapters.modules import HEAD, canonical
+from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.models.families import pretrained
 from lorafleet_server.models.loading import hub, quantised
-from lorafleet_server.models.loading.checkpoint import has_own_head, weight_files
-from lorafleet_server.models.spec import BaseFiles, ModelError
+from lorafleet_server.models.loading.checkpoint import weight_files
+from lorafleet_server.models.spec import BaseFiles, ModelError, ModelSpec, NoNativeFamily
 
+_COMPARED_ROWS = 4096
 _COSMETIC = ("transformers_version", "_name_or_path", "use_cache")
 _DAMAGE = (SafetensorError, StrictDataclassError, OSError, LookupError, ValueError, TypeError)
 
 
 def locate(name: str, revision: str | None = None) -> BaseFiles:
+    """Finds a base to serve or to merge into, and downloads it if it is on the Hub."""
     folder = small_files(name, revision)
-    with _explained(name, folder):
+    with _explain_failure(name, folder):
         saved = read_object(folder / "config.json")
-        text = pretrained.text_config(saved)
-        config = pretrained.model_config(text, quantised.read_format(saved, folder))
-        if commit := commit_of(name, folder):  # only now, so that a refusal costs no download
-            hub.weights(name, commit, set(_weight_map(folder).values()))
-        config = replace(config, tied_head=config.tied_head and not has_own_head(folder))
-        return BaseFiles(folder, config.spec(), config, fingerprint_of(folder, saved), commit)
+        base = _read_architecture(name, folder, saved)
+        base = _with_quantisation(base, saved)
+        if base.commit:  # only now, so that a refusal costs no download
+            hub.weights(name, base.commit, set(_weight_map(folder).values()))
+        return replace(_with_saved_tie(base), fingerprint=fingerprint_of(folder, saved))
 
 
 def locate_shapes(name: str, revision: str | None = None) -> BaseFiles:
-    """Without the weights, so with no fingerprint, and however they are quantised."""
+    """Finds a base without its weights, however they are quantised. It has no fingerprint."""
     folder = small_files(name, revision)
-    with _explained(name, folder):
-        text = pretrained.text_config(read_object(folder / "config.json"))
-        config = pretrained.model_config(text, None)
-        tied = config.tied_head and not _may_have_own_head(folder)
-        config = replace(config, tied_head=tied)
-        return BaseFiles(folder, config.spec(), config, "", commit_of(name, folder))
+    with _explain_failure(name, folder):
+        saved = read_object(folder / "config.json")
+        return _with_saved_tie(_read_architecture(name, folder, saved))
 
 
 def with_tokenizer(model: Path, tokenizer: Path, scratch: Path) -> Path:
-    """A folder with another's tokenizer beside the model's own configs."""
+    """Fills `scratch` with links to a separate tokenizer's files and to the model's configs."""
     own = ("config.json", "generation_config.json")
     theirs = [path for path in tokenizer.iterdir() if path.name not in own]
     for path in (*theirs, *(model / file for file in own)):
@@ -57,14 +56,70 @@ def with_tokenizer(model: Path, tokenizer: Path, scratch: Path) -> Path:
 
 
 def commit_of(name: str, folder: Path) -> str:
-    """The Hub's cache names a snapshot's folder by its commit."""
+    """The base's commit on the Hub, by which the cache names its folder. A local one has none."""
     return "" if folder == Path(name) else folder.name
 
 
-def _may_have_own_head(folder: Path) -> bool:
-    if all(path.exists() for path in weight_files(folder)):
-        return has_own_head(folder)
-    return any(canonical(key).startswith(f"{HEAD}.") for key in _weight_map(folder))
+def has_weights(folder: Path) -> bool:
+    """Whether all of the model's weight files are in the folder."""
+    return all(path.exists() for path in weight_files(folder))
+
+
+def _read_architecture(name: str, folder: Path, saved: Mapping[str, Any]) -> BaseFiles:
+    """Takes the native family if there is one, and otherwise transformers' own class."""
+    commit = commit_of(name, folder)
+    try:
+        config = pretrained.model_config(pretrained.text_config(saved), None)
+    except NoNativeFamily as error:
+        why_not_native = str(error)
+    else:
+        return BaseFiles(folder, config.spec(), config, "", commit)
+    from lorafleet_server.models.transformers import architecture  # which takes seconds
+
+    spec = architecture.spec_of(architecture.build(architecture.read_config(folder)))
+    return BaseFiles(folder, spec, None, "", commit, why_not_native)
+
+
+def _with_quantisation(base: BaseFiles, saved: Mapping[str, Any]) -> BaseFiles:
+    if base.native:
+        quantisation = quantised.read_format(saved, base.folder)
+        return replace(base, native=replace(base.native, quantisation=quantisation))
+    stated = saved.get("quantization_config") or {}
+    if method := stated.get("quant_method") or quantised.read_format(saved, base.folder):
+        raise ModelError(
+            f"the model is quantised with {method}, which is read only for native families. Use "
+            f"its unquantised version: {base.why_not_native}"
+        )
+    return base
+
+
+def _with_saved_tie(base: BaseFiles) -> BaseFiles:
+    """transformers unties a saved head that differs from the embedding, despite the config."""
+    if not (base.spec.tied_head and _has_own_head(base.folder, base.spec)):
+        return base
+    native = base.native and replace(base.native, tied_head=False)
+    return replace(base, spec=replace(base.spec, tied_head=False), native=native)
+
+
+def _has_own_head(folder: Path, spec: ModelSpec) -> bool:
+    """Without the weights to compare, any head that the index lists counts as its own."""
+    names = spec.aliases | {canonical(spec.paths.get(end, end)): end for end in (EMBEDDING, HEAD)}
+    files = [safe_open(path, "pt") for path in weight_files(folder)] if has_weights(folder) else []
+    holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    keys = {}
+    for key in holders or _weight_map(folder):
+        module, _, attribute = canonical(key).rpartition(".")
+        if attribute != "bias":
+            keys[names.get(module), attribute] = key
+    head, embedding = keys.get((HEAD, "weight")), keys.get((EMBEDDING, "weight"))
+    if not (files and head):  # a quantised head's tensors have other names
+        return any(module == HEAD for module, _ in keys)
+    if not embedding:
+        return False
+    one, other = (holders[key].get_slice(key) for key in (head, embedding))
+    starts = range(0, max(one.get_shape()[0], other.get_shape()[0]), _COMPARED_ROWS)
+    blocks = (slice(start, start + _COMPARED_ROWS) for start in starts)
+    return not all(torch.equal(one[rows], other[rows]) for rows in blocks)
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
@@ -74,7 +129,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _explained(name: str, folder: Path) -> Iterator[None]:
+def _explain_failure(name: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
@@ -88,12 +143,13 @@ def _explained(name: str, folder: Path) -> Iterator[None]:
 
 
 def small_files(name: str, revision: str | None) -> Path:
+    """The folder with a base's configs and tokenizer, which are downloaded if need be."""
     local = os.path.isdir(name)  # noqa: PTH112  # Path's raises for a folder that may not be read
     return Path(name) if local else hub.small_files(name, revision)
 
 
 def fingerprint_of(folder: Path, saved: Mapping[str, Any]) -> str:
-    """The config and one row of each tensor: the same from a folder as from the Hub, and quick.
+    """Hashes the config and one row of each tensor, which is quick and independent of the path.
 
     Only the files go into it, so that pods of different releases agree.
     """

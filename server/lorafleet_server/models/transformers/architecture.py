@@ -5,7 +5,6 @@ It needs only config.json, allocates no weights and runs no remote code.
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,32 +16,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.pytorch_utils import Conv1D
 
 from lorafleet_adapters.modules import EMBEDDING, HEAD, canonical, is_other_modality
-from lorafleet_server.models.families.config import ModelError
+from lorafleet_server.models.spec import ModelError, ModelSpec
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # For models with no limit on positions, such as Bloom and Mamba. The default is vLLM's.
 _DEFAULT_CONTEXT, _LONGEST_CONTEXT = 2048, 1 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSpec:
-    """A model's vocabulary, its context, and the modules that an adapter may change."""
-
-    vocab_size: int
-    default_context: int
-    longest_context: int
-    checkpoint_dtype: str
-    linears: dict[str, list[int]]
-    other_weights: dict[str, list[int]]
-    biases: list[str]
-    tied_head: bool
-    parameters: dict[str, list[int]]
-    transposed: list[str]
-    paths: dict[str, str]
-    aliases: dict[str, str]
-
-    def shapes(self) -> dict[str, list[int]]:
-        return self.linears | self.other_weights | self.parameters
 
 
 def read_config(folder: Path) -> Any:

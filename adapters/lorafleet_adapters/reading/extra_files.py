@@ -15,7 +15,7 @@ from lorafleet_adapters import modules
 from lorafleet_adapters.artifact import REPLACE
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.reading import keys, weights
-from lorafleet_adapters.reading.saved import Saved
+from lorafleet_adapters.reading.tensors import SavedModule
 from lorafleet_adapters.refusal import Reason, Refusal, unsupported
 from lorafleet_adapters.sources.files import is_beside
 
@@ -27,8 +27,10 @@ _REMEDY = (
 _LAST_ROWS = {"input_embeddings": modules.EMBEDDING, "output_embeddings": modules.HEAD}
 
 
-def refuse_left_out(folder: Path, found: Mapping[str, Saved], base: BaseDescription) -> None:
-    """A file passes if it is empty, or only repeats what the adapter has."""
+def refuse_trained_weights(
+    folder: Path, found: Mapping[str, SavedModule], base: BaseDescription
+) -> None:
+    """Refuses such a file, unless it is empty or only repeats what the adapter has."""
     for path in sorted(path for path in folder.iterdir() if is_beside(path.name)):
         for key, tensor in _tensors(path):
             if not (modules.is_rotary_constant(key) or _is_copy(key, tensor, found, base)):
@@ -38,7 +40,7 @@ def refuse_left_out(folder: Path, found: Mapping[str, Saved], base: BaseDescript
 
 def _tensors(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
     try:
-        yield from weights.pairs(path)
+        yield from weights.iterate(path)
     except Refusal as refusal:
         if refusal.reason == Reason.TOO_LARGE:
             raise
@@ -47,18 +49,17 @@ def _tensors(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
 
 
 def _is_copy(
-    key: str, tensor: NDArray[Any], found: Mapping[str, Saved], base: BaseDescription
+    key: str, tensor: NDArray[Any], found: Mapping[str, SavedModule], base: BaseDescription
 ) -> bool:
     if key in _LAST_ROWS and tensor.ndim == 2:
         module, part, rows = _LAST_ROWS[key], REPLACE, slice(-len(tensor), None)
     else:
         try:
-            parsed = keys.parse(key)
+            parsed = keys.parse(key, base.has_parameter_at)
         except Refusal:
             return False
         module, part, rows = base.module_at(parsed.path), parsed.part, slice(None)
-    saved = found.get(module, Saved(module))
-    ours = (saved.parts | saved.own).get(part)
+    ours = found.get(module, SavedModule(module)).effective.get(part)
     if ours is None or not ours.ndim:
         return False
     coarser = min(ours.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
