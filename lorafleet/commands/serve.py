@@ -29,6 +29,10 @@ def serve(
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Option(help="auto is a GPU if there is one.")
     ] = "auto",
+    model_impl: Annotated[
+        Literal["auto", "vllm", "transformers"],
+        Option(help="vllm is lorafleet's own decoder. auto takes it where it has the family."),
+    ] = "auto",
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. [default: MODEL]")] = None,
     quantization: Annotated[
@@ -112,6 +116,7 @@ def serve(
                 engine=EngineSettings(
                     dtype=dtype,
                     device=device,
+                    model_impl=model_impl,
                     threads=threads,
                     max_model_len=max_model_len,
                     max_num_seqs=max_num_seqs,

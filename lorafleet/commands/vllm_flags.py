@@ -9,6 +9,8 @@ from typing import Any
 from typer import BadParameter
 from typer.core import TyperCommand
 
+from lorafleet_adapters.sizes import FLAG_UNITS, parse_size
+
 log = logging.getLogger(__name__)
 
 NOTES = "vllm_notes"  # the key, in the context's `meta`, of what to say about unneeded flags
@@ -140,14 +142,11 @@ def _from_json(entry: str) -> tuple[str, str]:
 
 
 def size(text: str) -> int:
-    """8192, 8K (times 1,024) or 8k (times 1,000)."""
-    match = re.fullmatch(
-        r"(\d{1,18}(?:\.\d+(?=[kmgt]))?)([kmgt]?)", str(text).strip(), re.IGNORECASE
-    )
-    if match:
-        step = 1024 if match[2].isupper() else 1000
-        if number := round(float(match[1]) * step ** " kmgt".index(match[2].lower() or " ")):
-            return int(number)
+    """Parses a flag's size: 8192, 8k (times 1,000), or 8K or 8Ki (times 1,024)."""
+    word = str(text).strip()
+    is_whole = word.isdigit() or word[-1:].isalpha()  # a fraction needs a unit
+    if is_whole and (number := round(parse_size(word, FLAG_UNITS) or 0)):
+        return number
     raise BadParameter(f"{text!r} is not a number above 0, such as 4096, 32k or 8G")
 
 

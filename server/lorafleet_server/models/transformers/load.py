@@ -1,0 +1,151 @@
+"""Loads a base as a `TransformersModel`, in the fastest mode that passes its self-test."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lorafleet_adapters.modules import EMBEDDING, is_other_modality, unfused
+from lorafleet_adapters.refusal import unsupported
+from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.selftest import AttentionShape
+from lorafleet_server.lora.modules import Adaptable, ModuleLayout, Room, SavedModule
+from lorafleet_server.models.spec import BaseFiles, ModelError, ModelSpec
+from lorafleet_server.models.transformers import architecture
+from lorafleet_server.models.transformers.model import Mode, TransformersModel
+from lorafleet_server.models.transformers.parameters import Holder
+from lorafleet_server.models.transformers.rows import DoesNotFit
+from lorafleet_server.models.transformers.selftest import SelfTest, made_up_tokens
+from lorafleet_server.models.transformers.trace import trace_model
+
+log = logging.getLogger(__name__)
+
+_ANY_ATTENTION = (4, 2, 64)  # for the kernels' self-test, if the model has none that is paged
+
+
+def load_transformers_model(
+    base: BaseFiles,
+    device: torch.device,
+    dtype: torch.dtype,
+    kernels_for: Callable[[Sequence[AttentionShape]], Kernels],
+) -> TransformersModel:
+    """Raises a `ModelError` that names the class if no mode gives the class's own answers."""
+    theirs, spec = load_pretrained(base, dtype).to(device), base.spec
+    name, holders = type(theirs).__name__, _holders(theirs, spec)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            test = SelfTest(theirs, spec, holders, dtype, Path(scratch))
+            ids = made_up_tokens(spec, device)[0]
+            trace = trace_model(theirs, ids, spec.longest_context)
+        except Exception as error:  # any class's code, which may raise anything
+            message = f"{name} is not supported: it does not run on token ids alone"
+            raise ModelError(f"{message} ({_cause(error)}).") from error
+        kernels = kernels_for(sorted(trace.attention_shapes) or [_ANY_ATTENTION])
+        with torch.no_grad():
+            model = TransformersModel(theirs, spec, holders, trace, kernels)
+        _choose_mode(model, test, name)
+        if not test.takes_new_tokens(model):
+            layers = model.modules.by_name
+            layers[EMBEDDING] = _FixedVocabulary(layers[EMBEDDING], name)
+    return model
+
+
+def _choose_mode(model: TransformersModel, test: SelfTest, name: str) -> None:
+    for mode in model.modes():
+        model.use(mode)
+        try:
+            model.state_spec = test.run(model)
+        except Exception as error:  # as above
+            failure = error
+            log.info("%s cannot run %s: %s.", name, _describe(mode, model), _cause(error))
+        else:
+            message = "Running transformers' %s %s, which passed its self-test."
+            if mode.batched:
+                log.info(message, name, _describe(mode, model))
+            else:
+                log.warning(f"SLOW PATH: {message}", name, _describe(mode, model))
+            return
+    raise ModelError(
+        f"{name} is not supported: token by token it does not give the answers that transformers "
+        f"gives for a whole text ({_cause(failure)}). A model that also attends to later tokens, "
+        "such as BERT without is_decoder, cannot generate."
+    ) from failure
+
+
+def _describe(mode: Mode, model: TransformersModel) -> str:
+    pace = ", a token at a time after a prompt's first chunk" if mode.chunk == 1 else ""
+    if not mode.batched:
+        return "request by request" + (pace if mode.cached else ", with no cache")
+    if not model.stateful:
+        return "on one batch of all requests"
+    kinds = ", ".join(sorted({type(module).__name__ for module in model.stateful}))
+    return f"on one batch, with {kinds} request by request{pace}"
+
+
+def _cause(error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return text if isinstance(error, DoesNotFit) else f"{type(error).__name__}: {text}"
+
+
+def load_pretrained(base: BaseFiles, dtype: torch.dtype) -> Any:
+    """transformers' class with the checkpoint's weights, on the host."""
+    if base.native and base.native.quantisation:
+        raise ModelError(
+            f"{base.native.quantisation} checkpoints are not supported by --model-impl "
+            "transformers. Use --model-impl auto."
+        )
+    config = architecture.read_config(base.folder)
+    auto_class = architecture.auto_class(config)
+    try:
+        model, report = auto_class.from_pretrained(
+            base.folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+        )
+    except Exception as error:  # as above
+        raise ModelError(f"transformers cannot load the checkpoint: {_cause(error)}.") from error
+    # transformers fills in such weights at random.
+    for key, saved, wanted in sorted(report["mismatched_keys"]):
+        raise ModelError(f"{key} has shape {list(saved)}, but config.json gives {list(wanted)}.")
+    if missing := sorted(key for key in report["missing_keys"] if not is_other_modality(key)):
+        raise ModelError(f"the checkpoint has no tensor {', '.join(missing[:3])}.")
+    return model.eval().requires_grad_(False)
+
+
+def _holders(model: Any, spec: ModelSpec) -> list[Holder]:
+    """A base with a native family keeps that family's names, in which fused linears are apart."""
+    found, shapes, holders = architecture.spec_of(model), spec.shapes(), []
+    for name in found.shapes():
+        names = [name] if name in shapes else unfused(name)
+        if all(one in shapes for one in names):
+            parts = {one: (shapes[one] or [1])[0] for one in names}
+            place = architecture.holder(model, found, name)
+            holders.append(Holder(*place, parts, name in found.transposed, name in found.linears))
+    return holders
+
+
+@dataclass
+class _FixedVocabulary:
+    """The embedding of a class that cannot take new tokens."""
+
+    embedding: Adaptable
+    architecture: str
+
+    def measure(self, saved: SavedModule) -> ModuleLayout:
+        if saved.header.vocab_size:
+            what = f"a resized vocabulary on {self.architecture}"
+            raise unsupported(what, "Train the adapter with the base's tokens.")
+        return self.embedding.measure(saved)
+
+    def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> object | None:
+        return self.embedding.bind(saved, layout, room)

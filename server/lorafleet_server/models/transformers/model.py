@@ -1,0 +1,239 @@
+"""A `Model` that runs transformers' own class."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.transfer import upload
+from lorafleet_server.lora.modules import Modules
+from lorafleet_server.models.batch import ForwardBatch
+from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, State, StateSpec
+from lorafleet_server.models.spec import ModelSpec
+from lorafleet_server.models.transformers import attention, rotary
+from lorafleet_server.models.transformers.layers import Layers
+from lorafleet_server.models.transformers.parameters import Holder
+from lorafleet_server.models.transformers.rows import (
+    CHUNK_TOKENS,
+    Context,
+    Piece,
+    Rows,
+    by_adapter,
+    pieces_of,
+    wrap_forward,
+)
+from lorafleet_server.models.transformers.splitting import BySequence, stateful_modules
+from lorafleet_server.models.transformers.trace import Trace, cache_argument, configs_of
+
+
+@dataclass(frozen=True)
+class Mode:
+    """One way of running the class."""
+
+    batched: bool  # all requests' tokens as one batch, or else request by request
+    chunk: int = CHUNK_TOKENS  # how many tokens can continue one of transformers' caches at once
+    positions: bool = True  # whether the class is told them. RoBERTa counts from elsewhere
+    cached: bool = True  # or else each step computes the whole sequence again
+
+
+class TransformersModel:
+    """transformers' class for a base, with our layers in it. `use` chooses how it runs."""
+
+    ranks = 1
+    capturable = False  # the class's own code reads tensors on the host
+
+    def __init__(
+        self, model: Any, spec: ModelSpec, holders: Sequence[Holder], trace: Trace, kernels: Kernels
+    ) -> None:
+        self.spec = spec
+        self.kernels = kernels
+        self.modules = Modules(kernels)
+        self.state_spec = StateSpec(0)  # which the self-test measures
+        self._model = model
+        self._accepted = set(inspect.signature(model.forward).parameters)
+        self._cache_argument = cache_argument(model)
+        self._chunk_sizes = (CHUNK_TOKENS, 1) if trace.continues_in_chunks else (1,)
+        self._new_cache = trace.new_cache
+        self._configs = configs_of(model)
+        self._context = context = Context()
+        self._layers = Layers(model, holders, trace, self.modules, context)
+        self._scalings: set[rotary.Scaling] = set()
+        for module in model.modules():
+            if scalings := rotary.scalings_of(module):
+                self._scalings.update(scalings.values())
+                wrap_forward(module, rotary.ByLength(context, scalings))
+        self._whole_by_adapter = self._layers.by_adapter.pop(model, None)
+        for module, split in self._layers.by_adapter.items():
+            wrap_forward(module, split)
+        self.stateful = stateful_modules(trace)
+        self._paged: list[PagedSpec] = []
+        self._can_batch = bool(
+            self._new_cache and model not in self.stateful and (trace.attention or self.stateful)
+        )
+        if self._can_batch:
+            self._prepare_batching(trace)
+        self._mode = self.modes()[0]
+
+    def modes(self) -> list[Mode]:
+        """The ways that may suit the class, fastest first."""
+        chunks, modes = self._chunk_sizes, []
+        if self._can_batch:
+            modes += [Mode(True, chunk) for chunk in chunks] if self.stateful else [Mode(True)]
+        if self._cache_argument:
+            told = (True, False) if "position_ids" in self._accepted else (False,)
+            modes += [Mode(False, chunk, positions) for chunk in chunks for positions in told]
+        return [*modes, Mode(False, positions=False, cached=False)]
+
+    def use(self, mode: Mode) -> None:
+        self._mode = mode
+        self.implementation = "transformers-sequential"
+        if mode.batched:
+            self.implementation = "transformers-hybrid" if self.stateful else "transformers"
+        for config in self._configs:
+            attention.use_implementation(
+                config, attention.OURS if mode.batched else attention.EAGER
+            )
+
+    @property
+    def nbytes(self) -> int:
+        held = (*self._model.parameters(), *self._model.buffers())
+        return self.modules.nbytes + sum(t.nbytes for t in held if 0 not in t.stride())
+
+    def cache_specs(self) -> list[CacheSpec]:
+        """The paged layers in the order that they run, then one state for all the others."""
+        if not self._mode.batched:
+            return [self.state_spec]
+        return [*self._paged, *([self.state_spec] if self.stateful else [])]
+
+    def regime(self, prompt_length: int, length: int) -> str:
+        return str(sorted(scaling.regime(prompt_length, length) for scaling in self._scalings))
+
+    def forward(self, batch: ForwardBatch, cache: Cache) -> Tensor:
+        """Gives logits, since the class scales or caps them in the same call."""
+        context, pieces = self._context, pieces_of(batch)
+        context.cache, context.in_one_sequence = cache, not self._mode.batched
+        for piece in pieces:
+            if not piece.span.start and isinstance(cache[-1], dict):
+                cache[-1].pop(piece.span.sequence, None)
+        step, end, results = Rows(batch, pieces, self.kernels), 0, []
+        for group in self._groups(step):
+            context.rows = rows = step.part(_with_an_output(group))
+            tokens = slice(end, end := end + rows.tokens)
+            ids, positions = batch.token_ids[None, tokens], batch.positions[None, tokens, 0]
+            run = self._run_batch if self._mode.batched else self._run_sequence
+            logits = run(ids.long(), positions.long().contiguous())
+            results.append(logits[: sum(piece.span.outputs for piece in group)].float())
+        context.recent.cache_clear()
+        width = max(self.spec.vocab_size, *(logits.shape[1] for logits in results))
+        results = [_widened(logits, width) for logits in results]
+        return torch.cat(results) if results[1:] else results[0].contiguous()
+
+    def head(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        head = self._layers.head
+        return head.mask(hidden, batch.output_adapters) if head else hidden
+
+    def _prepare_batching(self, trace: Trace) -> None:
+        assert self._new_cache
+        # The class sees an empty cache, which hands a paged layer's keys and values straight back.
+        self._empty_cache = self._new_cache()
+        self._empty_cache.update = lambda keys, values, *_, **__: (keys, values)
+        attend = attention.PagedAttention(self._context, self.kernels, self._paged)
+        for module, spec in trace.attention:
+            if spec and set(self.stateful).isdisjoint(trace.callers(module)):
+                self._paged.append(spec)
+                module.attend = attend  # type: ignore[assignment]
+        for module in self.stateful:
+            split = BySequence(self._context, trace, module, self._chunks, self._cache_of)
+            wrap_forward(module, split)
+
+    def _groups(self, step: Rows) -> Iterator[Sequence[Piece]]:
+        """The parts of a step that each take one call of the class."""
+        if not self._mode.batched:
+            for piece in step.pieces:
+                chunks = self._chunks(piece) if self._mode.cached else [piece]
+                yield from ([chunk] for chunk in chunks)
+            return
+        apart = self._whole_by_adapter and self._whole_by_adapter.is_needed(step)
+        for pieces in by_adapter(step.pieces) if apart else [step.pieces]:
+            # The class takes the batch for one sequence, and may have tables no longer than one.
+            group: list[Piece] = []
+            tokens = 0
+            for piece in pieces:
+                tokens += len(piece.span.tokens)
+                if group and tokens > self.spec.longest_context:
+                    yield group
+                    group, tokens = [], len(piece.span.tokens)
+                group.append(piece)
+            yield group
+
+    def _run_batch(self, ids: Tensor, positions: Tensor) -> Any:
+        spans = [piece.span for piece in self._context.rows.pieces]
+        ends = itertools.accumulate(len(span.tokens) for span in spans)
+        wanted = [
+            r for s, end in zip(spans, ends, strict=True) for r in range(end - s.outputs, end)
+        ]
+        kept = upload(wanted, ids.device, torch.int64)
+        self._context.paged_layer = 0
+        logits = self._call(
+            ids,
+            position_ids=positions,
+            cache=self._empty_cache,
+            use_cache=True,
+            logits_to_keep=kept,
+        ).logits[0]
+        return logits if "logits_to_keep" in self._accepted else logits[kept]
+
+    def _run_sequence(self, ids: Tensor, positions: Tensor) -> Any:
+        context, states = self._context, self._states()
+        [piece] = context.rows.pieces
+        span = piece.span
+        options: dict[str, Any] = {"use_cache": self._mode.cached, "logits_to_keep": span.outputs}
+        if self._mode.positions:
+            options["position_ids"] = positions
+        if self._mode.cached and self._cache_argument:
+            output = self._call(ids, **options, **{self._cache_argument: states.get(span.sequence)})
+            states[span.sequence] = output[self._cache_argument]
+        else:
+            states[span.sequence] = ids = torch.cat([states.get(span.sequence, ids[:, :0]), ids], 1)
+            whole = span._replace(start=0, tokens=range(ids.shape[1]))
+            context.rows = context.rows.part([piece._replace(span=whole)])
+            output = self._call(ids, **options)
+        return output.logits[0, -span.outputs :]
+
+    def _call(self, ids: Tensor, **options: Any) -> Any:
+        accepted = {name: value for name, value in options.items() if name in self._accepted}
+        return self._model(input_ids=ids, return_dict=True, **accepted)
+
+    def _chunks(self, piece: Piece) -> Iterator[Piece]:
+        return piece.chunks(self._mode.chunk)
+
+    def _states(self) -> State:
+        states = self._context.cache[-1]
+        assert isinstance(states, dict)
+        return states
+
+    def _cache_of(self, piece: Piece) -> Any:
+        states, sequence = self._states(), piece.span.sequence
+        if sequence not in states:
+            assert self._new_cache
+            states[sequence] = self._new_cache()
+        return states[sequence]
+
+
+def _with_an_output(pieces: Sequence[Piece]) -> Sequence[Piece]:
+    """transformers takes a request for no logits as one for all of them."""
+    *others, last = pieces
+    if any(piece.span.outputs for piece in pieces):
+        return pieces
+    return [*others, last._replace(span=last.span._replace(outputs=1))]
+
+
+def _widened(logits: Tensor, width: int) -> Tensor:
+    missing = width - logits.shape[1]
+    return functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits

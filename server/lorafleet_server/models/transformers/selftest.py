@@ -1,0 +1,275 @@
+"""Compares a `TransformersModel` with the unmodified class, before the pod serves anything.
+
+Three sequences share a few steps: one on the base, and two on made-up adapters that change every
+module. The class gives the right answers first, with those adapters merged into it by hand.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorafleet_adapters import artifact
+from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, REPLACE, ROW_IDS, ROWS
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.tables import KVCache, LoraWeights
+from lorafleet_server.lora import binding
+from lorafleet_server.lora.arena import paged
+from lorafleet_server.lora.batch import AdapterBatch, AdapterRun, Binding
+from lorafleet_server.models.batch import ForwardBatch, Span
+from lorafleet_server.models.interface import Cache, Model, PagedSpec, StateSpec
+from lorafleet_server.models.spec import ModelSpec
+from lorafleet_server.models.transformers.experts import matrices_of
+from lorafleet_server.models.transformers.parameters import Holder, compute_on_read
+from lorafleet_server.models.transformers.rows import DoesNotFit
+from lorafleet_server.models.transformers.trace import tensors_in
+
+# For each step, each sequence's (tokens, outputs): prompts that are cut in chunks, and decoding.
+_STEPS = (
+    ((4, 4), (5, 2), (0, 0)),
+    ((3, 3), (1, 1), (2, 0)),
+    ((1, 1), (4, 4), (5, 5)),
+    ((1, 1), (1, 1), (1, 1)),
+    ((1, 1), (2, 2), (1, 1)),
+)
+LENGTH = 13  # of the longest sequence, which fits in one block of the cache
+_RANK = 2
+_STRENGTH = 0.1  # of an adapter's change, as a share of the weight
+# The quantile of a sequence's errors that is judged, and its limit as a share of the logits'
+# spread. A few tokens may be far off, where rounding picks another expert in a near tie.
+_EXACT, _ROUNDED = (0.75, 1e-3), (0.5, 0.06)
+
+Adapter = dict[str, dict[str, Tensor]]  # an artifact's tensors, by module and part
+
+
+def made_up_tokens(spec: ModelSpec, device: torch.device) -> Tensor:
+    """[3, LENGTH] ids from the middle of the vocabulary, since special tokens lie at its ends."""
+    low, generator = spec.vocab_size // 4, torch.Generator().manual_seed(0)
+    return torch.randint(low, 2 * low + 1, (3, LENGTH), generator=generator).to(device)
+
+
+class SelfTest:
+    """Takes the unmodified class's answers when it is made, and `run` compares ours with them."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        model: Any,
+        spec: ModelSpec,
+        holders: Sequence[Holder],
+        dtype: torch.dtype,
+        folder: Path,
+    ) -> None:
+        self._spec = spec
+        self._dtype = dtype
+        self._folder = folder  # for artifacts
+        self._ids = made_up_tokens(spec, model.device)
+        self._generator = torch.Generator().manual_seed(0)
+        self._expected = [_merged_logits(model, holders, {}, self._ids[0])]
+        self._paths = []
+        for ids in self._ids[1:]:
+            adapter = dict(itertools.chain(*map(self._made_up_change, holders)))
+            self._expected.append(_merged_logits(model, holders, adapter, ids))
+            self._paths.append(self._save(adapter, str(len(self._paths))))
+
+    @torch.inference_mode()
+    def run(self, model: Model) -> StateSpec:
+        """Raises unless the model gives the class's answers. Says how large its states are."""
+        cache, lora = self._new_cache(model), _bind(self._paths, model)
+        done, errors = [0, 0, 0], [[], [], []]  # type: list[int], list[list[Tensor]]
+        for step in _STEPS:
+            spans = []
+            for sequence, (count, outputs) in enumerate(step):
+                start, done[sequence] = done[sequence], done[sequence] + count
+                tokens = self._ids[sequence, start : start + count].tolist()
+                spans += [_span(sequence, start, tokens, outputs)] if count else []
+            logits = _forward(model, spans, cache, *lora).cpu()
+            for span, ours in zip(spans, logits.split([s.outputs for s in spans]), strict=True):
+                theirs = self._expected[span.sequence][: done[span.sequence]]
+                errors[span.sequence].append(_error(ours, theirs[len(theirs) - len(ours) :]))
+        # A CPU computes in fp32 whatever the dtype, and rounds only what it puts in paged caches.
+        dtypes = {model.kernels.activation_dtype}
+        dtypes |= {layer.keys.dtype for layer in cache if isinstance(layer, KVCache)}
+        quantile, limit = _EXACT if dtypes == {torch.float32} else _ROUNDED
+        for sequence, parts in enumerate(errors):
+            if not (error := torch.cat(parts).quantile(quantile).item()) <= limit:
+                which = "with an adapter" if sequence else "without an adapter"
+                raise DoesNotFit(f"its logits {which} are off by {error:.1%}")
+        return _state_spec(cache[-1], done) if isinstance(cache[-1], dict) else StateSpec(0)
+
+    @torch.inference_mode()
+    def takes_new_tokens(self, model: Model) -> bool:
+        """Whether an adapter can add a token. A class may have other tables of the vocabulary."""
+        new, shapes = self._spec.vocab_size, self._spec.shapes()
+        adapter = {
+            name: {ROW_IDS: torch.tensor([new]), ROWS: self._noise(1, shapes[name][1]) * 0.02}
+            for name in (EMBEDDING, HEAD)
+        }
+        ids = self._ids[0, :3].tolist()
+        spans = [_span(0, 0, ids, 1), _span(1, 0, [*ids, new], 1)]
+        try:
+            lora = _bind([self._save(adapter, "new", new + 1)], model)
+            base, grown = _forward(model, spans, self._new_cache(model), *lora)[:, new]
+        except Exception:  # the class's code may raise anything
+            return False
+        return bool(base.isneginf() and grown.isfinite())
+
+    def _made_up_change(self, holder: Holder) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """A low rank for a matrix or a stack of experts, and new values for anything else."""
+        weight = holder.oriented(holder.held())
+        if _is_second_vocabulary(holder):
+            return
+        is_stack = weight.dim() == 3 and (matrices_of(holder.module) or weight.numel() > 1 << 20)
+        if weight.dim() != 2 and not is_stack:
+            factor, shift = self._noise(2, *weight.shape) * _STRENGTH
+            values = weight.cpu().float() * (1 + factor) + shift * 0.1
+            yield holder.name, {REPLACE: values.to(weight.dtype).float()}
+            return
+        size = weight[..., :16, :].float().square().mean().sqrt().item() or 0.02
+        *stack, _, inputs = weight.shape
+        for name, outputs in holder.parts.items():
+            outputs = weight.shape[1] if is_stack else outputs
+            a = self._noise(*stack, _RANK, inputs) * (_STRENGTH * size / _RANK) ** 0.5
+            b = self._noise(*stack, outputs, _RANK) * (_STRENGTH * size) ** 0.5
+            a, b = (x.to(self._dtype).float() for x in (a, b))
+            a, b = (b.T, a.T) if name == EMBEDDING else (a, b)
+            yield name, {LOW_RANK_A: a, LOW_RANK_B: b}
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def _save(self, adapter: Adapter, name: str, vocab_size: int | None = None) -> Path:
+        modules = {m: {p: t.numpy() for p, t in parts.items()} for m, parts in adapter.items()}
+        scales = {module: 1.0 for module, parts in adapter.items() if LOW_RANK_A in parts}
+        artifact.write(artifact.Contents(modules, scales, vocab_size), self._folder / name)
+        return self._folder / name
+
+    def _new_cache(self, model: Model) -> Cache:
+        kernels = model.kernels
+        return [
+            KVCache.empty(3, spec.kv_heads, spec.head_dim, kernels.dtype, kernels.device)
+            if isinstance(spec, PagedSpec)
+            else {}
+            for spec in model.cache_specs()
+        ]
+
+
+def _is_second_vocabulary(holder: Holder) -> bool:
+    """Such as Gemma 4's table for each layer, which would take gigabytes to merge."""
+    is_table = isinstance(holder.module, nn.Embedding) and holder.name != EMBEDDING
+    return is_table and holder.held().numel() > 1 << 24
+
+
+def _merged_logits(model: Any, holders: Sequence[Holder], adapter: Adapter, ids: Tensor) -> Tensor:
+    """The class's logits in fp32. Each weight is widened and merged only while it is in use."""
+    by_place = {(holder.module, holder.attribute): holder for holder in holders}
+
+    def merged(module: nn.Module, attribute: str, tensor: Tensor) -> Tensor:
+        holder = by_place.get((module, attribute))
+        if holder is None or holder.name not in adapter:
+            return tensor.float()
+        if REPLACE in adapter[holder.name]:
+            return holder.oriented(adapter[holder.name][REPLACE].to(tensor.device))
+        weight = tensor.to(torch.float32, copy=True)
+        parts = holder.oriented(weight).split(list(holder.parts.values()))
+        for name, part in zip(holder.parts, parts, strict=True):
+            a, b = (adapter[name][side].to(tensor.device) for side in (LOW_RANK_A, LOW_RANK_B))
+            left, right = (a.T, b.T) if name == EMBEDDING else (b, a)
+            (part.baddbmm_ if part.dim() == 3 else part.addmm_)(left, right)
+        return weight
+
+    recent = functools.lru_cache(2)(merged)  # a loop over experts reads a stack many times
+    places, hooks = [], []
+    for module in model.modules():
+        if (holder := by_place.get((module, "weight"))) and _is_second_vocabulary(holder):
+            hooks.append(module.register_forward_hook(lambda _, __, rows: rows.float()))
+            continue
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            is_adapted = (module, attribute) in by_place
+            if is_adapted or (tensor is not None and tensor.dtype in (torch.bfloat16, torch.half)):
+                compute = recent if tensor.dim() == 3 else merged
+                compute_on_read(
+                    module, attribute, functools.partial(compute, module, attribute, tensor)
+                )
+                places.append((module, attribute))
+    try:
+        logits: Tensor = model(input_ids=ids[None], use_cache=False, return_dict=True).logits[0]
+        return logits.float().cpu()
+    finally:
+        for module, attribute in places:
+            compute_on_read(module, attribute, None)
+        for hook in hooks:
+            hook.remove()
+
+
+def _bind(paths: Sequence[Path], model: Model) -> tuple[LoraWeights, list[Binding]]:
+    """Loads artifacts as a pod does, into an arena of their own."""
+    kernels, layouts = model.kernels, [binding.measure(path, model) for path in paths]
+    sizes = [paged(size) for layout in layouts for size in layout.sizes.values()]
+    arena = torch.empty(sum(sizes), dtype=kernels.dtype, device=kernels.device)
+    starts = itertools.accumulate(sizes, initial=0)
+    bindings = [
+        binding.fill(arena, {key: next(starts) for key in layout.sizes}, path, layout, model)
+        for path, layout in zip(paths, layouts, strict=True)
+    ]
+    places = torch.stack([one.places for one in bindings]).to(kernels.device)
+    scales = torch.stack([one.scales for one in bindings]).to(kernels.device)
+    return LoraWeights(arena, places, scales), bindings
+
+
+def _span(sequence: int, start: int, tokens: list[int], outputs: int) -> Span:
+    adapter = str(sequence) if sequence else None
+    return Span(sequence, start, tokens, LENGTH, LENGTH, [], adapter, outputs)
+
+
+def _forward(
+    model: Model, spans: list[Span], cache: Cache, weights: LoraWeights, bindings: list[Binding]
+) -> Tensor:
+    """One step. Sequence n has block n of the cache, and after the first, adapter n - 1."""
+    kernels = model.kernels
+
+    def adapters(counts: list[int]) -> AdapterBatch:
+        runs = [
+            AdapterRun(n, s.sequence - 1, bindings[s.sequence - 1]) if s.adapter else AdapterRun(n)
+            for s, n in zip(spans, counts, strict=True)
+        ]
+        return AdapterBatch.of([run for run in runs if run.tokens], weights, kernels)
+
+    rows = [
+        (token, s.start + offset, s.prompt_length, s.length, offset >= len(s.tokens) - s.outputs)
+        for s in spans
+        for offset, token in enumerate(s.tokens)
+    ]
+    table = torch.tensor(rows, device=kernels.device)
+    tables = kernels.plan([(s.start, len(s.tokens), [s.sequence]) for s in spans])
+    batch = ForwardBatch(
+        spans=spans,
+        token_ids=table[:, 0].contiguous(),
+        positions=table[:, 1:4],
+        attention=[tables] * len(cache),
+        adapters=adapters([len(span.tokens) for span in spans]),
+        output_rows=table[:, 4].nonzero()[:, 0],
+        output_adapters=adapters([span.outputs for span in spans]),
+    )
+    return model.head(model.forward(batch, cache), batch)
+
+
+def _error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each row. A class may rule tokens out with a huge negative number, or leave them off."""
+    possible = (theirs > -1e4).all(0).nonzero()[:, 0]
+    ours, theirs = (x[:, possible] - x[:, possible].mean(1, keepdim=True) for x in (ours, theirs))
+    return (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-12)
+
+
+def _state_spec(states: dict[int, Any], lengths: list[int]) -> StateSpec:
+    """From the states of the shortest and the longest sequence."""
+    short, long = (lengths.index(pick(lengths)) for pick in (min, max))
+    small, large = (
+        sum(t.nbytes for _, t in tensors_in(states[sequence])) for sequence in (short, long)
+    )
+    token_bytes = max(0, -(-(large - small) // (lengths[long] - lengths[short])))
+    return StateSpec(max(0, large - token_bytes * lengths[long]), token_bytes)
