@@ -39,6 +39,7 @@ class Engine:
         kv_cache_memory_bytes: int | None = None,
         adapter_memory_bytes: int | None = None,
         tensor_parallel_size: int = 1,
+        model_impl: Literal["auto", "vllm", "transformers"] = "auto",
     ) -> None:
         sizes = {
             "max_model_len": max_model_len,
@@ -48,13 +49,14 @@ class Engine:
         }
         types = Engine.__init__.__annotations__
         checked(types, revision=revision, dtype=dtype, device=device, chat_template=chat_template)
-        checked(types, **sizes)
+        checked(types, model_impl=model_impl, **sizes)
         for name, size in sizes.items():
             if size is not None and size < 1:
                 raise ValueError(f"{name} must be 1 or more, not {size}.")
         settings = EngineSettings(
             dtype=dtype,
             device=device,
+            model_impl=model_impl,
             max_model_len=max_model_len,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             adapter_memory_bytes=adapter_memory_bytes,

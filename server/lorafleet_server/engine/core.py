@@ -36,6 +36,7 @@ def load(base: BaseFiles, settings: EngineSettings, rank: int = 0) -> Model:
         base,
         device=settings.device,
         dtype=settings.dtype,
+        model_impl=settings.model_impl,
         threads=settings.threads or usable_cores(),
         rank=rank,
         ranks=settings.tensor_parallel_size,

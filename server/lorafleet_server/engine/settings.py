@@ -12,6 +12,7 @@ CGROUP = Path("/sys/fs/cgroup")
 class EngineSettings:
     dtype: str = "auto"
     device: str = "auto"
+    model_impl: str = "auto"  # see `models.load`
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 128

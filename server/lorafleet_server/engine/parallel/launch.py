@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 def launch(base: BaseFiles, settings: EngineSettings, on_loaded: Callable[[], None]) -> Leader:
     """For the engine's own process, which this makes rank 0 and may end at any time."""
     size = settings.tensor_parallel_size
-    check_ranks(base, size)
+    check_ranks(base, size, settings.model_impl)
     settings = _for_each_rank(settings, base)
     meeting = Path(tempfile.mkdtemp(prefix="lorafleet-ranks-"))
     own, *others = (Member(rank, base, settings, meeting) for rank in range(size))
