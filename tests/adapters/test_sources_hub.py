@@ -36,7 +36,7 @@ def hub(site, monkeypatch, tmp_path):
         yield server
 
 
-def test_a_look_follows_the_branch_and_a_pin_goes_back(hub, tmp_path):
+def test_the_revision_follows_the_branch_and_a_pin_goes_back(hub, tmp_path):
     second = hub.publish("acme/sql", written(tmp_path / "repo", {"README.md": b"card"}))
     assert get_revision(URI, revision="main") == second and not hub.downloads
     assert changed_files(hub.first, second) is None

@@ -223,7 +223,7 @@ def test_a_proxy_may_have_tls_and_a_login(site, serving, certificate, monkeypatc
         assert proxy.logins == {basic("me", "p@ss")}
 
 
-def test_a_gate_that_is_no_longer_kept_stops_listening(site):
+def test_a_guard_proxy_that_is_no_longer_kept_stops_listening(site):
     proxy = GuardProxy(Guard.parse([site.host]))
     url = proxy.proxy_url
     assert httpx.get(site.url, proxy=url).status_code == 404

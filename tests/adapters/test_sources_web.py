@@ -49,7 +49,7 @@ def is_download(request, name):
     return request.path.endswith(name) and "Range" not in request.headers
 
 
-def test_a_folder_gives_only_the_needed_files_and_a_look_gives_none(site):
+def test_a_folder_gives_only_the_needed_files_and_its_revision_needs_none(site):
     site.put("/runs/my sql", ADAPTER | UNNEEDED)
     found, _ = fetch(f"{site.url}/runs/?sig=a%2Fb", subfolder="my sql/")
     assert found == ADAPTER and site.files_read() == list(ADAPTER)

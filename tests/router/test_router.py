@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 from aiohttp import web as aioweb
 
-from lorafleet_fleet.admin import client as admin
 from lorafleet_router import directory, proxy
 from support.fleets import inventory
 from support.scripted import ASK, ScriptedPod, begin_stream, fine, router, run
@@ -69,8 +68,8 @@ async def test_a_pod_that_freezes_does_not_keep_its_requests(tmp_path, monkeypat
         await hangs(request)
 
     monkeypatch.setattr(directory, "GONE_SECONDS", 0.5)
-    monkeypatch.setattr(admin, "POLL_SECONDS", 0)
-    monkeypatch.setattr(admin, "_REPLY_SECONDS", 1)
+    monkeypatch.setattr("lorafleet_fleet.admin.client.POLL_SECONDS", 0)
+    monkeypatch.setattr("lorafleet_fleet.admin.client._REPLY_SECONDS", 1)
     frozen = ScriptedPod(freezes, "one")
     async with router(tmp_path, frozen, ScriptedPod(fine, "one")) as client:
         reply = await client.post("/v1/completions", json=ASK)

@@ -8,7 +8,6 @@ import pytest
 from aiohttp import web as aioweb
 from prometheus_client.parser import text_string_to_metric_families
 
-from lorafleet_fleet.admin import client as admin
 from lorafleet_fleet.resource import SourceSpec
 from lorafleet_router import proxy
 from lorafleet_router.policy import Candidate, choose
@@ -132,7 +131,7 @@ async def test_a_cold_load_that_fails_or_hangs_moves_on_and_has_a_deadline(tmp_p
     async def hangs(_):
         await asyncio.sleep(60)
 
-    monkeypatch.setattr(admin, "COLD_LOAD_SECONDS", 0.1)
+    monkeypatch.setattr("lorafleet_fleet.admin.client.COLD_LOAD_SECONDS", 0.1)
     monkeypatch.setattr(proxy, "WAIT_SECONDS", 1.5)
     leaving, full, stuck = ScriptedPod(fine, "one"), ScriptedPod(fine), ScriptedPod(fine)
     leaving.member, full.before_load, stuck.before_load = {"leaving": True}, refuses, hangs

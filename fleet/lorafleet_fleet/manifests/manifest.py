@@ -16,7 +16,7 @@ from lorafleet_fleet.resource import API_VERSION, GROUP, KIND, Spec
 from lorafleet_fleet.serving.web import describe_problem
 
 M = TypeVar("M", bound=BaseModel)
-Place = tuple[str | int, ...]
+FieldPath = tuple[str | int, ...]
 
 _FOR_A_CLUSTER = {
     *("namespace", "labels", "generateName", "finalizers", "ownerReferences", "managedFields"),
@@ -143,8 +143,8 @@ def _kind(body: dict[str, Any]) -> str:
 
 
 def _relevant_objects(
-    document: Document, place: Place, body: object
-) -> Iterator[tuple[Place, dict[str, Any]]]:
+    document: Document, place: FieldPath, body: object
+) -> Iterator[tuple[FieldPath, dict[str, Any]]]:
     if body is None:
         return
     if not isinstance(body, dict):
@@ -160,7 +160,7 @@ def _relevant_objects(
         yield place, body
 
 
-def _refuse_stray_spaces(document: Document, place: Place, value: object) -> None:
+def _refuse_stray_spaces(document: Document, place: FieldPath, value: object) -> None:
     """Refuses an odd space at either end of a value, where it would fail later, unseen."""
     if isinstance(value, dict):
         for key in (key for key in value if key not in _FREE_TEXT):
@@ -171,7 +171,7 @@ def _refuse_stray_spaces(document: Document, place: Place, value: object) -> Non
         raise document.error_at(place, odd_spaces.describe(character))
 
 
-def _validated(model: type[M], document: Document, place: Place, body: dict[str, Any]) -> M:
+def _validated(model: type[M], document: Document, place: FieldPath, body: dict[str, Any]) -> M:
     """Validates as the API server does: an empty field counts as absent, if it is a known one."""
     try:
         model.model_validate(body, by_alias=True, by_name=False)

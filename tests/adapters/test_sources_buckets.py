@@ -304,7 +304,7 @@ def test_a_mistake_in_a_uri_or_secret_is_named_before_any_request(site, uri, sec
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("keys", [True, False], ids=["keys", "identity"])
-def test_a_source_that_is_not_ambient_is_a_stranger(site, monkeypatch, google_key, scheme, keys):
+def test_a_source_that_is_not_ambient_is_anonymous(site, monkeypatch, google_key, scheme, keys):
     operators = AWS | {"GOOGLE_SERVICE_ACCOUNT_KEY": google_key, "AWS_SESSION_TOKEN": HIDDEN}
     operators |= {"AZURE_STORAGE_SAS_TOKEN": f"sig={HIDDEN}", "AZURE_STORAGE_TOKEN": HIDDEN}
     operators = operators | {"GOOGLE_BEARER_TOKEN": HIDDEN} if keys else {}
@@ -322,7 +322,7 @@ def test_a_source_that_is_not_ambient_is_a_stranger(site, monkeypatch, google_ke
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("own", [False, True], ids=["none", "keyless"])
-def test_a_stranger_has_the_default_secrets_settings_and_none_of_its_keys(
+def test_an_anonymous_source_has_the_default_secrets_settings_and_none_of_its_keys(
     site, certificate, google_key, scheme, own
 ):
     keyless = {f"{cloud}_SKIP_SIGNATURE": "0" for cloud in ("AWS", "GOOGLE", "AZURE")}
