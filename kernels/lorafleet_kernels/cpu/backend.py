@@ -127,8 +127,6 @@ class CpuKernels(ReferenceKernels):
         ) -> Tensor:
             delta = torch.zeros_like(residual)
             _, kv_heads, _, head_dim = caches[0].values.shape
-            if isinstance(attention, AttentionBatch):
-                attention = [attention] * len(layers)
             adapters, end = records.adapters(lora), 0
             # One call for each run of layers that share their block tables.
             for _, run in itertools.groupby(attention[: len(layers)], id):
