@@ -1,15 +1,14 @@
-"""Fetch, validate in a worker, store: the same way for the operator and for a pod on its own."""
+"""Fetches an adapter, validates it in a worker and stores its artifact, for operator and pod."""
 
 import asyncio
 import contextlib
 import zipfile
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_adapters.refusal import Reason, Refusal, disk_errors
 from lorafleet_adapters.sources.fetching import fetched
 from lorafleet_adapters.sources.files import CONFIG, kept_in
 from lorafleet_adapters.sources.location import Fetched, Source
@@ -20,8 +19,8 @@ from lorafleet_adapters.validation.summary import Summary
 from lorafleet_adapters.workers import validation
 from lorafleet_adapters.workers.threads import in_own_thread
 
-# Raise it in a release that makes a better artifact of the same files. Every version that is
-# served is then checked again.
+# The version of how adapters' files are read. Raise it in a release that makes a better artifact
+# of the same files: every version that is served is then checked again.
 READING = 1
 
 
@@ -33,6 +32,8 @@ class Verdict(Refusal):
 
 @dataclass(frozen=True)
 class Prepared:
+    """An adapter that passed validation, and whose artifact is in the store."""
+
     digest: str
     size_bytes: int
     revision: str
@@ -40,6 +41,8 @@ class Prepared:
 
 
 class Pipeline:
+    """Turns sources into artifacts in a store, using a pool of validation workers."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._validators = validation.worker_pool()
@@ -68,6 +71,7 @@ class Pipeline:
     async def validate(
         self, files: Fetched, base: BaseDescription, stored: Stored | None = None
     ) -> Prepared:
+        """Validates files that were already fetched, and stores their artifact."""
         with disk_faults(), self.store.incoming() as output:
             reply = await validation.run(self._validators, files.folder, output, base, stored)
             await in_own_thread(files.confirm)
@@ -105,10 +109,6 @@ def _unpack(path: Path, folder: Path) -> None:
         raise NeedsSource
 
 
-@contextlib.contextmanager
-def disk_faults() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        message = f"the artifact could not be stored: {error}"
-        raise Refusal(Reason.LOAD_FAILED, message, retry=True) from error
+def disk_faults() -> contextlib.AbstractContextManager[None]:
+    """Turns a failure of the store's disk into a refusal that may be retried."""
+    return disk_errors("the artifact could not be stored")

@@ -1,4 +1,4 @@
-"""The base that `lorafleet check` and `lorafleet merge` judge an adapter against."""
+"""The base that `lorafleet check` and `lorafleet merge` validate an adapter against."""
 
 import os
 from pathlib import Path
@@ -15,10 +15,11 @@ from lorafleet_fleet.serving.web import describe_problem
 
 
 class UnusableBase(Exception):
-    pass
+    """The base is not named, cannot be found, or cannot be read."""
 
 
 def named_by(adapter: Fetched) -> str:
+    """The base that the adapter's own config names."""
     name = config.named_base(read_object(adapter.folder / CONFIG))
     if not name:
         raise UnusableBase("the adapter names no base. Give one with --base.")
@@ -26,7 +27,7 @@ def named_by(adapter: Fetched) -> str:
 
 
 def description_of(base: str, revision: str | None) -> BaseDescription:
-    """Of a model, whose weights are not needed, or from a pool's saved description."""
+    """Describes a model from its config and tokenizer, or reads a pool's saved description."""
     if os.path.isfile(base):  # noqa: PTH113  # Path's raises for a folder that may not be read
         try:
             return TypeAdapter(BaseDescription).validate_python(read_object(Path(base)))
@@ -36,7 +37,7 @@ def description_of(base: str, revision: str | None) -> BaseDescription:
             )
             message = f"{base} is not what a pod's GET /admin/base gives ({problem})."
             raise UnusableBase(message) from error
-    # These take seconds, which a saved description saves.
+    # These imports take seconds, and a saved description does not need them.
     from lorafleet_server.description import describe
     from lorafleet_server.models.loading.locate import locate_shapes
     from lorafleet_server.models.spec import ModelError
@@ -50,5 +51,6 @@ def description_of(base: str, revision: str | None) -> BaseDescription:
 
 
 def unusable(base: str, revision: str | None, error: Exception) -> UnusableBase:
+    """Wraps an error about the base in one that says which flag to change."""
     at, flags = (f" at {revision}", "--base or --revision") if revision else ("", "--base")
     return UnusableBase(f"cannot use the base {base}{at}: {error} Give another with {flags}.")

@@ -21,7 +21,7 @@ from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.validation import lineage
 from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet.cluster.secret import SOURCE_LABEL
-from lorafleet_fleet.manifests import discovery as manifest_tree
+from lorafleet_fleet.manifests import discovery
 
 Verdict = dict[str, Any]
 
@@ -39,19 +39,19 @@ async def check(
     describe, verdicts = functools.cache(bases.description_of), []
     # In a thread, so that Ctrl-C ends a wait for standard input.
     inputs, skipped = await in_own_thread(lambda: collect_inputs(targets, local_root))
-    for sentence in manifest_tree.in_words(skipped):
+    for sentence in discovery.in_words(skipped):
         print(sentence, file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="lorafleet-check-") as folder:
         pipeline = Pipeline(Store(Path(folder)))
         try:
             for item in inputs:
                 if isinstance(item, CheckInput):
-                    verdict = await _judge(item, base, revision, describe, pipeline)
+                    verdict = await _check_one(item, base, revision, describe, pipeline)
                 else:
                     verdict = _failed(item.name, item.reason, item.message)
                 verdicts.append(verdict | ({"file": item.file} if item.file else {}))
                 if not as_json:
-                    print(_in_words(verdicts[-1]), flush=True)
+                    print(_format(verdicts[-1]), flush=True)
         finally:
             await pipeline.close()
     passed = all(verdict["ok"] for verdict in verdicts)
@@ -60,7 +60,7 @@ async def check(
     return passed
 
 
-async def _judge(
+async def _check_one(
     item: CheckInput,
     base_name: str | None,
     revision: str | None,
@@ -77,14 +77,14 @@ async def _judge(
                 raise Refusal(Reason.BASE_MODEL_MISMATCH, message)
             prepared = await pipeline.validate(files, base)
         pipeline.store.remove(prepared.digest)
-        # For a bare adapter the person has chosen the pair, so it stays a warning.
+        # Without a manifest the user chose this base themselves, so it stays a warning.
         if (other := prepared.summary.other_base) and item.file and not item.base_model:
             message = f"{other} To serve it there anyway, set spec.baseModel to {base.name}."
             raise Refusal(Reason.BASE_MODEL_MISMATCH, message)
     except Refusal as refusal:
         absent = "source.secretRef" in item.unjudged and refusal.reason.startswith("Source")
         note = " Its Secret is not among the manifests, so the environment was used." * absent
-        if refusal.reason == Reason.SOURCE_NOT_FOUND and _lies_beside_its_manifest(item):
+        if refusal.reason == Reason.SOURCE_NOT_FOUND and _exists_beside_manifest(item):
             note += f" A ./ source begins at {item.source.root}, and not at its manifest."
         return _failed(item.name, refusal.reason, refusal.message + note)
     except UnusableBase as error:
@@ -114,7 +114,7 @@ async def _judge(
     }
 
 
-def _lies_beside_its_manifest(item: CheckInput) -> bool:
+def _exists_beside_manifest(item: CheckInput) -> bool:
     uri, root = item.source.uri, item.source.root
     if not (item.file and root and uri.startswith("./")):
         return False
@@ -126,7 +126,7 @@ def _failed(name: str, reason: str, message: str) -> Verdict:
     return {"name": name, "ok": False, "reason": reason, "message": printable(message)}
 
 
-def _in_words(verdict: Verdict) -> str:
+def _format(verdict: Verdict) -> str:
     name = printable(verdict["name"])
     if not verdict["ok"]:
         where = f"\n  {'file':9}{printable(verdict['file'])}" if "file" in verdict else ""

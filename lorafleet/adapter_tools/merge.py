@@ -1,4 +1,4 @@
-"""`lorafleet merge`. The output folder appears whole or not at all."""
+"""`lorafleet merge`: fetches and validates an adapter, and merges it into its base."""
 
 import logging
 import tempfile
@@ -14,7 +14,7 @@ from lorafleet_adapters.validation.lineage import pinned_revision
 from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server.description import describe
-from lorafleet_server.merge import merge
+from lorafleet_server.merging.merge import merge
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 async def run(
     adapter: str, base: str | None, revision: str | None, dtype: str, output: Path
 ) -> None:
+    """Writes the merged model. The output folder appears whole or not at all."""
     try:
         output = output.resolve()
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -41,7 +42,12 @@ async def run(
 
 
 async def _write(
-    adapter: str, base: str | None, revision: str | None, dtype: str, line: Pipeline, output: Path
+    adapter: str,
+    base: str | None,
+    revision: str | None,
+    dtype: str,
+    pipeline: Pipeline,
+    output: Path,
 ) -> None:
     try:
         async with fetched(trusted_source(adapter)) as files:
@@ -52,12 +58,12 @@ async def _write(
             except ModelError as error:
                 raise bases.unusable(name, revision, error) from error
             tokenizer = Tokenizer(model.folder, None)
-            prepared = await line.validate(files, describe(name, model, tokenizer))
+            prepared = await pipeline.validate(files, describe(name, model, tokenizer))
     finally:
-        await line.close()
+        await pipeline.close()
     for warning in prepared.summary.warnings:
         log.warning("%s: %s", printable(redacted(adapter)), warning)
     at = f", at commit {model.commit}" if model.commit else ""
     log.info("Merging into the language model of %s%s.", printable(name), at)
-    artifact = line.store.path(prepared.digest)
+    artifact = pipeline.store.path(prepared.digest)
     await in_own_thread(lambda: merge(model, tokenizer, artifact, dtype, output))

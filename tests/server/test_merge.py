@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from lorafleet import cli
 from lorafleet_adapters import artifact
 from lorafleet_adapters.validation.validate import validate
-from lorafleet_server import merge
+from lorafleet_server.merging import merge
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer

@@ -170,6 +170,8 @@ def _warn_of_absent_targets(
     def is_targeted(module: str, path: str) -> bool:
         if module in base.parameters:
             return config.targets_parameter(path)
+        if module == HEAD and config.keeps_tie:  # it has tensors only if PEFT did tie them
+            return False
         is_layer = module in base.linears or module == EMBEDDING
         by_module = is_layer and (config.targets(path) or config.saves(path))
         return by_module or config.targets_parameter(f"{path}.weight")

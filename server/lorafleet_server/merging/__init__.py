@@ -1,0 +1,1 @@
+"""`lorafleet merge`: writes a base with an adapter merged into its weights."""
