@@ -18,7 +18,6 @@ from lorafleet_server.api.adapters.copies import LocalCopies
 from lorafleet_server.api.adapters.disk import Disk
 from lorafleet_server.api.adapters.loader import EngineLoader
 from lorafleet_server.description import describe
-from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.ipc.client import engine_process
 from lorafleet_server.engine.request import EngineError
 from lorafleet_server.engine.settings import EngineSettings
@@ -106,7 +105,7 @@ async def embedded(
             model = await in_own_thread(lambda: locate(name, revision))
             tokenizer, _ = await asyncio.gather(
                 in_own_thread(lambda: Tokenizer.for_serving(model.folder, chat_template)),
-                engine.start(messages.Start(model, settings)),
+                engine.start(model, settings),
             )
         except ModelError as error:
             raise EngineError(f"cannot load {name}: {error}") from error

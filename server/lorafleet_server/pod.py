@@ -32,7 +32,6 @@ from lorafleet_server.api.routes.openai import openai_routes
 from lorafleet_server.api.routes.tokenize import token_routes
 from lorafleet_server.api.serving import pod_name, serve_while
 from lorafleet_server.description import describe
-from lorafleet_server.engine.ipc import messages
 from lorafleet_server.engine.ipc.client import EngineClient, engine_process
 from lorafleet_server.engine.request import Stats
 from lorafleet_server.engine.settings import EngineSettings
@@ -140,7 +139,7 @@ async def _load_base(
         (tokenizer, commits), weights, _ = await asyncio.gather(
             in_own_thread(lambda: _tokenizer(settings, model, template)),
             in_own_thread(lambda: hash_weights(model.folder)),  # while the engine reads them too
-            engine.start(messages.Start(model, settings.engine)),
+            engine.start(model, settings.engine),
         )
     except ModelError as error:
         raise lifecycle.StartupError(f"cannot serve {settings.model}{pin}: {error}") from error

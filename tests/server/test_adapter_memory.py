@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lorafleet_adapters import artifact
 from lorafleet_adapters.refusal import Reason
 from lorafleet_server.engine.request import EngineError
-from lorafleet_server.lora import binding as bind
+from lorafleet_server.lora import binding
 from lorafleet_server.lora.arena import PAGE, Arena
 from support import models
 from support.engines import Driver
@@ -120,8 +120,8 @@ def test_a_probe_does_not_wait_for_a_full_batch(base, triplets):
 
 
 def test_a_slow_load_does_not_stall_running_requests(base, adapters, oracles, monkeypatch):
-    gate, fill = threading.Event(), bind.fill
-    monkeypatch.setattr(bind, "fill", lambda *arguments: gate.wait(20) and fill(*arguments))
+    gate, fill = threading.Event(), binding.fill
+    monkeypatch.setattr(binding, "fill", lambda *arguments: gate.wait(20) and fill(*arguments))
     driver = Driver(base)
     cold, plain = driver.submit(TEXT, driver.add(adapters["plain"])), driver.submit(TEXT)
     for _ in range(6):

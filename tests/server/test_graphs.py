@@ -16,8 +16,8 @@ from lorafleet_kernels.triton import pointwise
 from lorafleet_kernels.triton.backend import TritonKernels
 from lorafleet_kernels.triton.graphs import CudaGraphs
 from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.execution import cuda_graphs as replay
-from lorafleet_server.engine.execution.warmup import Rehearsal
+from lorafleet_server.engine.execution import cuda_graphs
+from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
@@ -67,7 +67,7 @@ def served(base, tmp_path_factory):
     folder, launch, run = (
         tmp_path_factory.mktemp("kinds"),
         InterpretedFunction.run,
-        replay.Replays.run,
+        cuda_graphs.DecodeGraphs.run,
     )
     seen = SimpleNamespace(variants=set(), replayed=[], folders={None: None})
 
@@ -75,9 +75,9 @@ def served(base, tmp_path_factory):
         seen.variants.add(variant(kernel, args, kwargs))
         return launch(kernel, *args, **kwargs)
 
-    def count(replays, work):
-        seen.replayed.append(len(work.rows))
-        return run(replays, work)
+    def count(captured, spans, find):
+        seen.replayed.append(len(spans))
+        return run(captured, spans, find)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpretedFunction, "run", spy)
@@ -86,7 +86,7 @@ def served(base, tmp_path_factory):
         )  # idle ones cost seconds here
         driver = seen.driver = Driver(base, decoder_of(base), max_num_seqs=4, max_model_len=64)
         seen.at_start, seen.variants = seen.variants, set()
-        patch.setattr(replay.Replays, "run", count)
+        patch.setattr(cuda_graphs.DecodeGraphs, "run", count)
         for name, lora in KINDS.items():
             seen.folders[name] = models.make_adapter(base, folder / name, **lora)
             driver.bring_in(driver.add(seen.folders[name]))
@@ -138,7 +138,7 @@ def refused(function):
     ("capture", "cause"), [(stale_inputs, "differs from an eager"), (refused, "not permitted")]
 )
 def test_graphs_that_fail_are_given_up_loudly(base, caplog, monkeypatch, capture, cause):
-    monkeypatch.setattr(Rehearsal, "compile", lambda self: None)
+    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
     with caplog.at_level(logging.WARNING):
         driver = Driver(base, decoder_of(base, capture), max_num_seqs=1)
     assert "SLOW PATH" in caplog.text and cause in caplog.text
@@ -148,11 +148,13 @@ def test_graphs_that_fail_are_given_up_loudly(base, caplog, monkeypatch, capture
 @pytest.mark.slow
 def test_the_self_test_notices_padding_that_writes_to_the_cache(served, monkeypatch):
     engine = served.driver.engine
-    replays = engine.runner.replays
-    monkeypatch.setattr(replay, "NO_SLOT", 0)
-    monkeypatch.setattr(replays, "sizes", [4])
+    captured = engine.executor.graphs
+    monkeypatch.setattr(cuda_graphs, "NO_SLOT", 0)
+    monkeypatch.setattr(captured, "sizes", [4])
     with torch.inference_mode(), pytest.raises(Exception, match="writes its padding"):
-        Rehearsal(engine.model, engine.adapters.weights).check(replays, engine.runner._caches)
+        WarmUp(engine.model, engine.executor.layout, engine.adapters.weights).check(
+            captured, engine.executor.cache
+        )
 
 
 def test_no_garbage_is_collected_during_a_capture(monkeypatch):
@@ -163,9 +165,9 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
 
 
 def test_enforce_eager_captures_nothing(base, monkeypatch, caplog):
-    monkeypatch.setattr(Rehearsal, "compile", lambda self: None)
+    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
     driver = Driver(base, decoder_of(base, refused), enforce_eager=True)
-    assert driver.engine.runner.replays is None and "SLOW PATH" not in caplog.text
+    assert driver.engine.executor.graphs is None and "SLOW PATH" not in caplog.text
 
 
 @pytest.mark.slow

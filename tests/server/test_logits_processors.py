@@ -114,7 +114,7 @@ def test_a_step_scores_a_bounded_number_of_tokens(base):
     driver = Driver(base, max_num_batched_tokens=2048)
     for seed in range(3):
         driver.submit(prompt(seed, 400), prompt_logprobs=0)
-    assert sum(driver.engine.scheduler.next_batch().values()) == 256
+    assert sum(len(span.tokens) for span in driver.engine.scheduler.schedule().values()) == 256
 
 
 def test_a_prefix_is_shared_only_under_the_same_salt(driver):

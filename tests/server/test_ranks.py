@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 from lorafleet import Engine, EngineError
-from lorafleet_server.engine.ipc import messages as wire
 from lorafleet_server.engine.ipc.client import engine_process
-from lorafleet_server.engine.parallel.watch import JOINING, STEP, Watch
+from lorafleet_server.engine.parallel.watchdog import JOINING, STEP, Watchdog
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.loading.locate import locate
 from support import models
@@ -97,7 +96,7 @@ def test_a_leader_that_freezes_while_idle_is_ended_by_its_follower(base):
     async def run():
         async with engine_process() as engine:
             settings = EngineSettings(tensor_parallel_size=2, **IMPATIENT)
-            await engine.start(wire.Start(locate(str(base)), settings))
+            await engine.start(locate(str(base)), settings)
             with frozen(0, psutil.Process()):
                 await asyncio.wait_for(engine.listen(), 60)
             assert engine.has_stopped
@@ -110,7 +109,7 @@ def watches():
     """The leader's and a follower's, with a limit of four beats, and the follower's socket."""
     near, far = socket.socketpair()
     with near, far:
-        yield Watch({1: near}, 1), Watch({0: far}, 1), far
+        yield Watchdog({1: near}, 1), Watchdog({0: far}, 1), far
 
 
 def faults(watches, beats):

@@ -5,10 +5,14 @@ from collections import Counter
 import pytest
 import torch
 
-from lorafleet_server.engine.cache.blocks import BlockPool
+from lorafleet_server.engine.cache.layout import CacheLayout
+from lorafleet_server.engine.cache.manager import CacheManager
 from lorafleet_server.engine.request import EngineError, Request, Sampling, Token
-from lorafleet_server.engine.scheduling.scheduler import PATIENCE, Scheduler
-from lorafleet_server.lora import binding as bind
+from lorafleet_server.engine.scheduling.batch import PATIENCE
+from lorafleet_server.engine.scheduling.scheduler import Scheduler
+from lorafleet_server.engine.scheduling.sequence import Results
+from lorafleet_server.lora import binding
+from lorafleet_server.models.interface import PagedSpec
 from support import models
 from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.processes import eventually
@@ -17,8 +21,10 @@ from support.processes import eventually
 class Rig:
     """A scheduler with no model, and an arena that has room for so many adapters."""
 
-    def __init__(self, blocks=10_000, seats=8, step_tokens=64, room=100):
-        self.scheduler = Scheduler(BlockPool(blocks), self, seats, step_tokens, lambda *_: "")
+    def __init__(self, blocks=10_000, requests=8, step_tokens=64, room=100):
+        layout = CacheLayout([PagedSpec(1, 1)], torch.float32, step_tokens)
+        cache = CacheManager(layout, blocks, lambda _: None)
+        self.scheduler = Scheduler(cache, self, requests, step_tokens, lambda *_: "")
         self.users, self.room, self.outputs = Counter(), room, []
         self.generated, self.computed = Counter(), Counter()  # tokens, by adapter
         self._ids = itertools.count()
@@ -43,14 +49,16 @@ class Rig:
 
     def step(self, times=1):
         for _ in range(times):
-            batch = self.scheduler.next_batch()
-            ending = [s for s, count in batch.items() if s.computed + count == len(s.tokens)]
-            self.generated.update(s.request.adapter for s in ending)
-            for sequence, count in batch.items():
-                self.computed[sequence.request.adapter] += count
-            self.outputs += self.scheduler.record(batch, dict.fromkeys(ending, Token(7)))
+            step = self.scheduler.schedule()
+            ending = [sequence for sequence, span in step.items() if span.outputs]
+            self.generated.update(
+                s.request.adapter for s in sorted(ending, key=lambda s: s.arrival)
+            )
+            for span in step.values():
+                self.computed[span.adapter] += len(span.tokens)
+            self.outputs += self.scheduler.update(Results(step, dict.fromkeys(ending, Token(7))))
 
-    def seats(self):
+    def running(self):
         return Counter(sequence.request.adapter for sequence in self.scheduler.running)
 
     def finish(self):
@@ -60,7 +68,7 @@ class Rig:
 
 
 def test_a_prompt_that_is_pre_empted_in_its_prefill_does_not_count_its_own_work_as_cached():
-    rig = Rig(blocks=6, seats=2, step_tokens=40)
+    rig = Rig(blocks=6, requests=2, step_tokens=40)
     rig.add(None, length=16, answer=3)
     rig.add(None, length=80, answer=1)
     rig.finish()
@@ -68,7 +76,7 @@ def test_a_prompt_that_is_pre_empted_in_its_prefill_does_not_count_its_own_work_
     assert [output.cached_tokens for output in rig.outputs] == [0] * 4
 
 
-@pytest.mark.parametrize("scarce", [{"seats": 8}, {"seats": 1}, {"blocks": 4}, {"room": 1}])
+@pytest.mark.parametrize("scarce", [{"requests": 8}, {"requests": 1}, {"blocks": 4}, {"room": 1}])
 def test_an_adapter_does_not_wait_for_the_end_of_anothers_flood(scarce):
     rig = Rig(**scarce)
     rig.add("flood", 1000)
@@ -80,14 +88,14 @@ def test_an_adapter_does_not_wait_for_the_end_of_anothers_flood(scarce):
     assert rig.generated["flood"] == 4000
 
 
-@pytest.mark.parametrize("scarce", [{"seats": 8}, {"seats": 64, "blocks": 8 * 30}])
-def test_long_answers_give_up_seats_and_blocks_to_an_adapter_that_has_waited(scarce):
+@pytest.mark.parametrize("scarce", [{"requests": 8}, {"requests": 64, "blocks": 8 * 30}])
+def test_long_answers_give_up_places_and_blocks_to_an_adapter_that_has_waited(scarce):
     rig = Rig(step_tokens=4000, **scarce)
     rig.add("flood", 20, length=400, answer=80)
     rig.step(2)
     rig.add("quiet", 20, length=400, answer=80)
     rig.step(PATIENCE + 1)
-    assert rig.seats() == {"flood": 4, "quiet": 4}
+    assert rig.running() == {"flood": 4, "quiet": 4}
     rig.finish()
     assert rig.generated == {"flood": 1600, "quiet": 1600}
 
@@ -124,7 +132,7 @@ def test_a_probe_gets_into_an_arena_that_a_flood_keeps_in_use():
 
 
 def test_short_prompts_of_many_adapters_are_computed_in_order_and_not_all_at_once():
-    rig = Rig(seats=32, step_tokens=512)
+    rig = Rig(requests=32, step_tokens=512)
     for number in range(32):
         rig.add(str(number), length=128, answer=64)
     rig.step()
@@ -133,7 +141,7 @@ def test_short_prompts_of_many_adapters_are_computed_in_order_and_not_all_at_onc
     assert [*rig.generated] == [str(number) for number in range(32)]
 
 
-def test_a_full_cache_costs_the_adapter_with_the_most_seats():
+def test_a_full_cache_costs_the_adapter_with_the_most_requests():
     rig = Rig(blocks=4)
     rig.add("flood", 3, length=15, answer=8)
     rig.step()
@@ -143,8 +151,8 @@ def test_a_full_cache_costs_the_adapter_with_the_most_seats():
 
 
 def test_a_request_that_leaves_while_its_adapter_loads_holds_nothing(base, adapters, monkeypatch):
-    gate, fill = threading.Event(), bind.fill
-    monkeypatch.setattr(bind, "fill", lambda *arguments: gate.wait(60) and fill(*arguments))
+    gate, fill = threading.Event(), binding.fill
+    monkeypatch.setattr(binding, "fill", lambda *arguments: gate.wait(60) and fill(*arguments))
     driver = Driver(base)
     name, engine = driver.add(adapters["plain"]), driver.engine
     answers = [driver.submit(prompt(0, 5), name) for _ in range(2)]
@@ -181,7 +189,7 @@ def test_nan_spoils_neither_its_batch_nor_those_that_get_its_blocks(
 
 
 def test_a_prompt_that_would_not_fit_anyway_pre_empts_no_one():
-    rig = Rig(blocks=100, seats=16, step_tokens=256)
+    rig = Rig(blocks=100, requests=16, step_tokens=256)
     for adapter in "abcd":
         rig.add(adapter, 3, length=16, answer=2 * PATIENCE)
     rig.step()
@@ -191,18 +199,18 @@ def test_a_prompt_that_would_not_fit_anyway_pre_empts_no_one():
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5])
-def test_a_parked_request_holds_nothing_and_later_gives_each_token_once(steps):
-    rig = Rig(seats=1, room=1, blocks=8, step_tokens=16)
+def test_a_paused_request_holds_nothing_and_later_gives_each_token_once(steps):
+    rig = Rig(requests=1, room=1, blocks=8, step_tokens=16)
     rig.add("stalled", 2, length=40, answer=8)
     rig.step(steps)
-    parked, before = list(rig.scheduler.sequences.values()), rig.generated["stalled"]
-    for sequence in parked:
-        rig.scheduler.park(sequence)
-    assert rig.scheduler.blocks.free == 8 and not +rig.users and not rig.scheduler.waiting
+    paused, before = list(rig.scheduler.sequences.values()), rig.generated["stalled"]
+    for sequence in paused:
+        rig.scheduler.pause(sequence)
+    assert rig.scheduler.cache.pool.free == 8 and not +rig.users and not rig.scheduler.waiting
     rig.add("other")
     rig.step(4)
     assert (rig.generated["other"], rig.generated["stalled"]) == (4, before)
-    rig.scheduler.unpark(parked[0])
-    rig.scheduler.finish(parked[1])
+    rig.scheduler.resume(paused[0])
+    rig.scheduler.finish(paused[1])
     rig.finish()
     assert rig.generated["stalled"] == 8

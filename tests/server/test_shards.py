@@ -183,22 +183,22 @@ def test_an_adapter_that_one_rank_refuses_fails_alone(base, adapters, oracles, r
     assert answer.distance(oracles["plain"]) < TOLERANCE["float16"]
 
 
-def test_a_rank_may_rehearse_alone_while_it_starts(base, oracles, monkeypatch):
-    def rehearse_and_plan(decoder, settings, plan=budget.plan):
+def test_a_rank_may_warm_up_alone_while_it_starts(base, oracles, monkeypatch):
+    def warm_up_and_plan(decoder, settings, plan=budget.plan):
         if threading.current_thread() is not threading.main_thread():  # a follower
             x = torch.zeros(3, decoder.spec.linears["lm_head"][1])
             decoder.blocks[0].mlp(x, AdapterBatch())
         return plan(decoder, settings)
 
-    monkeypatch.setattr(budget, "plan", rehearse_and_plan)
+    monkeypatch.setattr(budget, "plan", warm_up_and_plan)
     assert Ranks(base, 2).ask(prompt(0, 9)).distance(oracles[None]) < EXACT
 
 
 def test_a_rank_that_cannot_join_does_not_leave_the_leader_waiting(base, monkeypatch):
-    def join(member):
-        if member.rank:
+    def join(rank):
+        if rank.number:
             raise RuntimeError("no shared memory")
-        eventually(lambda: member.sums.barrier.broken, seconds=10)
+        eventually(lambda: rank.sums.barrier.broken, seconds=10)
 
     monkeypatch.setattr("support.ranks._Thread.join", join)
     with pytest.raises(RuntimeError, match="no shared memory"):

@@ -45,7 +45,7 @@ def prompt(seed, length):
     return random.Random(seed).choices(range(256), k=length)
 
 
-def driver_on(backend, base):
+def driver_on(backend, base, **settings):
     variant, dtype = backend.split("-")
     dtype = getattr(torch, dtype)
     if variant == "triton":
@@ -56,7 +56,7 @@ def driver_on(backend, base):
         kernels = ReferenceKernels(torch.device("cpu"), dtype)
     else:
         kernels = CpuKernels(variant, dtype, threads=2)
-    return Driver(base, load_decoder(locate(str(base)), kernels))
+    return Driver(base, load_decoder(locate(str(base)), kernels), **settings)
 
 
 @dataclass
@@ -80,18 +80,17 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, base, decoder=None, **settings):
-        model, settings = locate(str(base)), EngineSettings(**SMALL | settings)
+    def __init__(self, base, model=None, overlap=None, **settings):
+        files, settings = locate(str(base)), EngineSettings(**SMALL | settings)
         threads, self._loaded = torch.get_num_threads(), threading.Event()
-        self.engine = self._start(model, decoder, settings)
+        self.engine = self._start(files, model, settings, overlap)
         torch.set_num_threads(threads)
         self.description = description(base)
         self.digests = {None: None}
         self._answers, self._ids = {}, itertools.count()
 
-    def _start(self, model, decoder, settings):
-        decoder = decoder or load(model, settings)
-        return Engine(decoder, settings, self._loaded.set)
+    def _start(self, files, model, settings, overlap):
+        return Engine(model or load(files, settings), settings, self._loaded.set, overlap=overlap)
 
     def add(self, folder):
         """Returns its folder's name, which stands for its digest in `submit`."""

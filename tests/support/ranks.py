@@ -1,21 +1,21 @@
 """A leader and its followers as threads of the test's process. Only the all-reduce is not real."""
 
 import contextlib
-import multiprocessing
+import socket
 import threading
 from dataclasses import dataclass, replace
 
 import torch
 
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
+from lorafleet_server.engine.ipc.rpc import Broadcast, Channel
 from lorafleet_server.engine.parallel.follower import Follower
-from lorafleet_server.engine.parallel.group import Member
-from lorafleet_server.engine.parallel.lanes import Lane, Lanes, serve
-from lorafleet_server.engine.parallel.leader import Leader
+from lorafleet_server.engine.parallel.group import Channels, Rank
+from lorafleet_server.engine.parallel.leader import start_leader
 from lorafleet_server.models.load import load_decoder
 from support.engines import Driver
 
-_running = []  # each follower's lanes and thread
+_running = []  # each follower's channels and thread
 
 
 def stop_followers():
@@ -42,15 +42,15 @@ class Sums:
 
 
 @dataclass(frozen=True)
-class _Thread(Member):
+class _Thread(Rank):
     sums: Sums
 
     def load(self):
         kernels = CpuKernels(variants()[0], getattr(torch, self.settings.dtype), threads=1)
-        return load_decoder(self.base, kernels, self.rank, self.settings.tensor_parallel_size)
+        return load_decoder(self.base, kernels, self.number, self.settings.tensor_parallel_size)
 
     def all_reduce(self, tensor):
-        self.sums.all_reduce(self.rank, tensor)
+        self.sums.all_reduce(self.number, tensor)
 
     def join(self):
         pass
@@ -64,21 +64,21 @@ class Ranks(Driver):
         self._last_rank = last_rank or {}
         super().__init__(base, tensor_parallel_size=size, **settings)
 
-    def _start(self, model, _, settings):
+    def _start(self, files, _, settings, overlap):
         size, sums, ours = settings.tensor_parallel_size, self.sums, []
         each = [settings] * (size - 1) + [replace(settings, **self._last_rank)]
-        own, *others = (_Thread(rank, model, each[rank], None, sums) for rank in range(size))
+        leader, *others = (_Thread(rank, files, each[rank], None, sums) for rank in range(size))
 
         def fail(error):
             sums.barrier.abort()
             raise error
 
-        for member in others:
-            near, far = zip(*(multiprocessing.Pipe() for _ in range(3)), strict=True)
+        for rank in others:
+            near, far = zip(*(map(Channel, socket.socketpair()) for _ in range(3)), strict=True)
             ours.append(near)
-            self.followers.append(Follower(member, Lanes(*far), fail))
-            thread = threading.Thread(target=serve, args=(far[0], self.followers[-1]), daemon=True)
+            self.followers.append(Follower(rank, Channels(*far), fail))
+            thread = threading.Thread(target=far[0].serve, args=(self.followers[-1],), daemon=True)
             thread.start()
             _running.append((near, thread))
-        lanes = Lanes(*map(Lane, zip(*ours, strict=True)))
-        return Leader(own, lanes, contextlib.nullcontext, self._loaded.set)
+        followers = Channels(*map(Broadcast, zip(*ours, strict=True)))
+        return start_leader(leader, followers, contextlib.nullcontext, self._loaded.set, overlap)

@@ -7,20 +7,13 @@ from pathlib import Path
 import torch
 
 from lorafleet_adapters.refusal import Reason, Refusal
-from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.cache.blocks import BlockPool
-from lorafleet_server.engine.execution.runner import Runner
-from lorafleet_server.engine.request import (
-    EngineError,
-    Failure,
-    Limits,
-    Output,
-    Request,
-    Stats,
-    Token,
-)
-from lorafleet_server.engine.scheduling.scheduler import Batch, Scheduler
-from lorafleet_server.engine.scheduling.sequence import Sequence
+from lorafleet_server.engine.cache.budget import Budget, plan
+from lorafleet_server.engine.cache.manager import CacheManager
+from lorafleet_server.engine.execution.executor import Executor
+from lorafleet_server.engine.execution.runner import Runner, StartedStep
+from lorafleet_server.engine.request import EngineError, Failure, Limits, Output, Request, Stats
+from lorafleet_server.engine.scheduling.scheduler import Scheduler
+from lorafleet_server.engine.scheduling.sequence import Step
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
 from lorafleet_server.lora.residency import Residency
 from lorafleet_server.models.interface import Model
@@ -31,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def load(base: BaseFiles, settings: EngineSettings, rank: int = 0) -> Model:
-    """The base as the settings ask for it."""
+    """Loads the base as the settings ask for it."""
     return load_model(
         base,
         device=settings.device,
@@ -44,7 +37,12 @@ def load(base: BaseFiles, settings: EngineSettings, rank: int = 0) -> Model:
 
 
 class Engine:
-    """Not thread-safe. `on_loaded` is called from another thread when a step is worth trying."""
+    """Generates tokens for many requests and adapters on one model. It is not thread-safe.
+
+    `on_loaded` is called from another thread when an adapter's load moves on, so that a step is
+    worth trying. With `overlap`, each step is planned while the one before runs: the default where
+    CUDA graphs leave the host free. Tensor parallelism supplies the other keyword arguments.
+    """
 
     def __init__(
         self,
@@ -52,81 +50,101 @@ class Engine:
         settings: EngineSettings,
         on_loaded: Callable[[], None] = lambda: None,
         *,
-        sizes: budget.Budget | None = None,
+        overlap: bool | None = None,
+        budget: Budget | None = None,
         residency: Callable[[Model, int, int, Callable[[], None]], Residency] = Residency,
+        executor: Callable[[Model, Residency, Budget, EngineSettings], Executor] = Executor,
     ) -> None:
         self.model = model
-        self.budget = sizes = sizes or budget.plan(model, settings)
-        self.limits = Limits(model.spec.vocab_size, sizes.max_model_len)
-        slots = settings.max_num_seqs + 1  # one is for a probe
-        self.adapters = residency(model, sizes.adapter_bytes, slots, on_loaded)
+        self.budget = budget = budget or plan(model, settings)
+        self.limits = Limits(model.spec.vocab_size, budget.max_model_len)
+        self.adapters = residency(model, budget.adapter_bytes, settings.adapter_slots, on_loaded)
+        self.executor = executor(model, self.adapters, budget, settings)
+        self.runner = Runner(self.executor)
         self.scheduler = Scheduler(
-            BlockPool(sizes.kv_blocks),
+            CacheManager(self.executor.layout, budget.kv_blocks, self.runner.forget),
             self.adapters,
             settings.max_num_seqs,
-            sizes.step_tokens,
+            budget.step_tokens,
             model.regime,
+            budget.state_slots,
         )
-        self.runner = Runner(model, self.adapters, sizes, settings)
+        if overlap is None:
+            overlap = model.kernels.device.type == "cuda" and self.executor.graphs is not None
+        self._in_flight = self.runner.start({}) if overlap else None
+
+    def step(self) -> list[Output | Failure]:
+        """Starts a step. Returns its outputs, or with `overlap` those of the one before."""
+        done = self._start(self.scheduler.schedule())
+        if self._in_flight:
+            done, self._in_flight = self._in_flight, done
+        return self.scheduler.update(done.results())
 
     def submit(self, request: Request) -> None:
+        """Queues a request, or raises `InvalidRequest`."""
         self.limits.check(request.prompt, request.sampling, request.adapter)
         self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
+        """Ends a request with no further output, unless it has ended already."""
         if sequence := self.scheduler.sequences.get(request_id):
             self.scheduler.finish(sequence)
 
     def pause(self, request_ids: list[int]) -> None:
+        """Sets requests aside, holding no memory, until `resume`."""
         for sequence in filter(None, map(self.scheduler.sequences.get, request_ids)):
-            self.scheduler.park(sequence)
+            self.scheduler.pause(sequence)
 
     def resume(self, request_ids: list[int]) -> None:
+        """Lets paused requests go on from their last tokens."""
         for sequence in filter(None, map(self.scheduler.sequences.get, request_ids)):
-            self.scheduler.unpark(sequence)
+            self.scheduler.resume(sequence)
 
     def allow(self, request_id: int, mask: bytes) -> None:
-        """The mask for a request's next token. Any thread may call this, even during a step."""
+        """Sets the mask for a request's next token. Any thread may call this, even in a step."""
         if sequence := self.scheduler.sequences.get(request_id):
             sequence.mask = mask
 
     def add_adapter(
         self, digest: str, artifact: Path, vocab_size: int | None, verified: bool = False
     ) -> None:
-        """Its first request brings it into memory. `vocab_size` is that of its header."""
+        """Registers an adapter, which its first request brings into memory.
+
+        `vocab_size` is that of its header. A `verified` file is not hashed for that first load.
+        """
         self.limits.resized[digest] = vocab_size
         self.adapters.add(digest, artifact, verified)
 
     def remove_adapter(self, digest: str) -> None:
+        """Unloads an adapter, and fails the requests that use it."""
         users = (s for s in self.scheduler.sequences.values() if s.request.adapter == digest)
         self.scheduler.fail(users, Refusal(Reason.LOAD_FAILED, f"{digest} was unloaded."))
         self.adapters.remove(digest)
         self.limits.resized.pop(digest, None)
 
-    def step(self) -> list[Output | Failure]:
-        batch = self.scheduler.next_batch()
-        try:
-            tokens = self._run(batch) if batch else {}
-        except torch.OutOfMemoryError as error:  # any other fault ends the pod, to be restarted
-            log.exception("A step of %d requests ran out of memory", len(batch))
-            self.scheduler.fail(batch, EngineError(str(error)))
-            batch, tokens = {}, {}
-        return [*self.scheduler.record(batch, tokens), *self.scheduler.take_failures()]
-
     def stats(self) -> Stats:
+        """The engine's counts and sizes, for the metrics and the routers."""
+        pool, running = self.scheduler.cache.pool, len(self.scheduler.running)
         return Stats(
             kernels=self.model.kernels.name,
-            running=len(self.scheduler.running),
+            implementation=self.model.implementation,
+            running=running,
             waiting=len(self.scheduler.waiting),
             preemptions=self.scheduler.preemptions,
             cold_starts=self.adapters.cold_starts,
             evictions=self.adapters.evictions,
-            kv_blocks=self.budget.kv_blocks,
-            kv_blocks_used=self.budget.kv_blocks - self.scheduler.blocks.free,
+            kv_blocks=pool.total or self.budget.state_slots,
+            kv_blocks_used=pool.total - pool.free if pool.total else running,
             adapters_in_memory=len(self.adapters.residents),
             adapter_bytes_used=self.adapters.used_bytes,
             adapter_bytes=self.budget.adapter_bytes,
         )
 
-    def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
-        return self.runner.run(batch)
+    def _start(self, step: Step) -> StartedStep:
+        try:
+            return self.runner.start(step)
+        except torch.OutOfMemoryError as error:  # any other fault ends the pod, to be restarted
+            log.exception("A step of %d requests ran out of memory", len(step))
+            # At once, or the next step would offer their unwritten blocks for reuse.
+            self.scheduler.fail(step, EngineError(str(error)))
+            return self.runner.start({})

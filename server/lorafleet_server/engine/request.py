@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from lorafleet_adapters.refusal import Refusal
 
-Ids = NDArray[np.int32]  # which cross between processes, and are searched, without a loop
+Ids = NDArray[np.int32]  # token ids, as an array so that pickling and searching need no loop
 
 
 class Words(NamedTuple):
-    """Sequences of one length. A bias is for the last token, once the others have been written."""
+    """Token sequences of one length. A bias is for the last token, once the others are written."""
 
     ids: Ids  # [words, length]
     biases: NDArray[np.float32]
@@ -63,6 +63,8 @@ class Warpers:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """A request's sampling parameters."""
+
     max_tokens: int  # with 0, the one token that comes is only there to end the request
     min_tokens: int = 0
     temperature: float = 0.0
@@ -85,6 +87,7 @@ class Sampling:
 
     @property
     def has_processors(self) -> bool:
+        """Whether anything changes the logits before temperature, top-k and top-p."""
         penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         asked = penalties or self.logit_bias or self.min_tokens or self.first_mask
         return bool(asked or self.processors or self.warpers)
@@ -92,6 +95,8 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """One completion to generate."""
+
     id: int
     prompt: list[int]
     sampling: Sampling
@@ -101,6 +106,8 @@ class Request:
 
 # Tuples, since a step makes and pickles one of each for every request.
 class Token(NamedTuple):
+    """A token, with the log-probabilities that were asked for."""
+
     id: int
     logprob: float | None = None
     alternatives: Sequence[tuple[int, float]] = ()
@@ -108,6 +115,8 @@ class Token(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A request's next token. The last one has a `finish_reason`."""
+
     request: int
     token: Token
     finish_reason: str | None = None
@@ -118,17 +127,22 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Failure:
+    """Ends a request in place of its next `Output`."""
+
     request: int
     error: "Refusal | EngineError"
 
 
 @dataclass(frozen=True)
 class Stats:
+    """The engine's state after a step."""
+
     kernels: str
+    implementation: str  # see `Model.implementation`
     running: int
     waiting: int
     preemptions: int
-    kv_blocks: int
+    kv_blocks: int  # for a model that has only state, the sequences that fit
     kv_blocks_used: int
     cold_starts: int
     evictions: int
@@ -142,6 +156,8 @@ class EngineError(Exception):
 
 
 class InvalidRequest(ValueError):
+    """A request that cannot be served as it is, and the parameter at fault."""
+
     def __init__(self, parameter: str, message: str) -> None:
         super().__init__(message)
         self.parameter = parameter
@@ -149,14 +165,18 @@ class InvalidRequest(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
+    """What requests are checked against, in the API's process and again in the engine's."""
+
     vocab_size: int
     max_model_len: int
     resized: dict[str, int | None] = field(default_factory=dict)  # vocabularies, by digest
 
     def vocabulary(self, adapter: str | None) -> int:
+        """The size of an adapter's vocabulary, or of the base's."""
         return self.resized.get(adapter or "") or self.vocab_size
 
     def check_tokens(self, parameter: str, tokens: Iterable[int], adapter: str | None) -> None:
+        """Raises for a token id that is outside the vocabulary."""
         size = self.vocabulary(adapter)
         for token in tokens:
             if type(token) is not int or not 0 <= token < size:

@@ -10,6 +10,8 @@ CGROUP = Path("/sys/fs/cgroup")
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """The flags of `lorafleet serve` that reach the engine."""
+
     dtype: str = "auto"
     device: str = "auto"
     model_impl: str = "auto"  # see `models.load`
@@ -24,8 +26,14 @@ class EngineSettings:
     tensor_parallel_size: int = 1  # the sizes in bytes and the share above are each rank's
     distributed_timeout_seconds: int = 120
 
+    @property
+    def adapter_slots(self) -> int:
+        """How many adapters can be in use at once: one for each request, and one for a probe."""
+        return self.max_num_seqs + 1
+
 
 def usable_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
         "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
@@ -34,6 +42,7 @@ def usable_cores() -> int:
 
 
 def usable_host_bytes() -> int:
+    """The host's memory, or the container's limit if that is lower."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(
         [physical, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")]

@@ -10,16 +10,19 @@ PAGE = 64  # elements
 
 
 def paged(size: int) -> int:
+    """A size in elements, rounded up to whole pages."""
     return -(-size // PAGE) * PAGE
 
 
 class Arena:
+    """A first-fit allocator. Sizes and offsets are in elements."""
+
     def __init__(self, elements: int) -> None:
         self.capacity = self.free = elements // PAGE * PAGE
         self._gaps = [(0, self.capacity)]  # (start, end), in order
 
     def allocate(self, sizes: Sequence[int]) -> list[int] | None:
-        """An offset for each size, or None and no change."""
+        """Takes room for each size and returns the offsets, or takes none and returns None."""
         gaps, offsets = list(self._gaps), []
         for size in map(paged, sizes):
             index = next((i for i, (start, end) in enumerate(gaps) if end - start >= size), None)
@@ -33,6 +36,7 @@ class Arena:
         return offsets
 
     def release(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        """Gives back what `allocate` took."""
         runs = [(start, start + paged(size)) for start, size in zip(offsets, sizes, strict=True)]
         merged: list[tuple[int, int]] = []
         for start, end in sorted(self._gaps + runs):

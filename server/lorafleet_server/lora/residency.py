@@ -13,7 +13,7 @@ from lorafleet_adapters.storage.store import is_intact
 from lorafleet_kernels.memory import lasting
 from lorafleet_kernels.tables import LoraWeights
 from lorafleet_kernels.transfer import staged
-from lorafleet_server.lora import binding as bind
+from lorafleet_server.lora import binding
 from lorafleet_server.lora.arena import Arena, paged
 from lorafleet_server.lora.batch import Binding
 from lorafleet_server.lora.binding import Layout
@@ -22,15 +22,22 @@ from lorafleet_server.models.interface import Model
 
 @dataclass
 class Resident:
+    """An adapter that has room in the arena, and is in it once `filled` is done."""
+
     sizes: list[int]
     offsets: list[int]
-    bound: Future[Binding]
+    filled: Future[Binding]
     users: int = 0
     slot: int = -1  # held only while in use, so the tables do not limit what is resident
     in_tables: bool = False
 
 
 class Residency:
+    """Loads adapters into the arena on demand, on other threads, and evicts idle ones.
+
+    `slots` is how many may be in use at once. `on_progress` is called when a load moves on.
+    """
+
     def __init__(
         self, model: Model, budget_bytes: int, slots: int, on_progress: Callable[[], None]
     ) -> None:
@@ -56,15 +63,17 @@ class Residency:
 
     @property
     def used_bytes(self) -> int:
+        """How much of the arena the residents take."""
         return (self._arena.capacity - self._arena.free) * self.weights.arena.itemsize
 
     def add(self, digest: str, path: Path, verified: bool = False) -> None:
-        """A `verified` file is not hashed again for its first load."""
+        """Notes an adapter's artifact. A `verified` one is not hashed at its first load."""
         self._paths[digest] = path
         if verified and digest not in self.residents and digest not in self._layouts:
             self._verified.add(digest)
 
     def remove(self, digest: str) -> None:
+        """Forgets an adapter that nothing holds, and frees its room."""
         self._paths.pop(digest, None)
         self._verified.discard(digest)
         self._layouts.pop(digest, None)
@@ -72,7 +81,10 @@ class Residency:
             self._evict(digest)
 
     def is_measured(self, digest: str) -> bool:
-        """Whether it is known what room the adapter needs. Raises what finding that out raised."""
+        """Whether the room that an adapter needs is known. If not, it starts to find out.
+
+        Raises if that has failed.
+        """
         if digest in self.residents:
             return True
         if digest not in self._paths:
@@ -89,7 +101,7 @@ class Residency:
         return True
 
     def acquire(self, digest: str) -> bool:
-        """Holds a measured adapter until `release`, and brings it in. False: no room just now."""
+        """Holds a measured adapter until `release`, and loads it. False if there is no room."""
         resident = self.residents.get(digest)
         if resident is None or not resident.users:
             if not self._free_slots or not (resident := resident or self._admit(digest)):
@@ -99,22 +111,28 @@ class Residency:
         return True
 
     def is_ready(self, digest: str) -> bool:
-        """For a held adapter. Raises what its load raised."""
+        """Whether a step can use a held adapter. Raises if its load has failed."""
         resident = self.residents[digest]
-        if resident.bound.done() and not resident.in_tables:
-            bound, tables = resident.bound.result(), self.weights
+        if resident.filled.done() and not resident.in_tables:
+            bound, tables = resident.filled.result(), self.weights
             for table, row in ((tables.places, bound.places), (tables.scales, bound.scales)):
                 table[resident.slot].copy_(staged(row, table.device), non_blocking=True)
             resident.in_tables = True
         return resident.in_tables
 
+    def find(self, digest: str) -> tuple[int, Binding]:
+        """The slot and the binding of an adapter that is ready."""
+        resident = self.residents[digest]
+        return resident.slot, resident.filled.result()
+
     def release(self, digest: str) -> None:
+        """Undoes one `acquire`. The adapter stays in memory until its room is needed."""
         resident = self.residents[digest]
         resident.users -= 1
         self.residents.move_to_end(digest)
         if not resident.users:
             self._free_slots.append(resident.slot)
-            if resident.bound.done() and resident.bound.exception():
+            if resident.filled.done() and resident.filled.exception():
                 self._evict(digest)
 
     def _verify(self, digest: str, path: Path) -> None:
@@ -126,10 +144,10 @@ class Residency:
 
     def _measure(self, digest: str, path: Path) -> Layout:
         self._verify(digest, path)
-        return bind.measure(path, self._model)
+        return binding.measure(path, self._model)
 
-    def _fill(self, digest: str, offsets: bind.Offsets, path: Path, layout: Layout) -> Binding:
-        return bind.fill(self.weights.arena, offsets, path, layout, self._model)
+    def _fill(self, digest: str, offsets: binding.Offsets, path: Path, layout: Layout) -> Binding:
+        return binding.fill(self.weights.arena, offsets, path, layout, self._model)
 
     def _admit(self, digest: str) -> Resident | None:
         layout = self._layouts[digest].result()
@@ -138,10 +156,10 @@ class Residency:
             return None
         del self._layouts[digest]
         self.cold_starts += 1
-        by_piece = dict(zip(layout.sizes, offsets, strict=True))
-        bound = self._filler.submit(self._fill, digest, by_piece, self._paths[digest], layout)
-        bound.add_done_callback(lambda _: self._on_progress())
-        self.residents[digest] = Resident(sizes, offsets, bound)
+        by_tensor = dict(zip(layout.sizes, offsets, strict=True))
+        filled = self._filler.submit(self._fill, digest, by_tensor, self._paths[digest], layout)
+        filled.add_done_callback(lambda _: self._on_progress())
+        self.residents[digest] = Resident(sizes, offsets, filled)
         return self.residents[digest]
 
     def _make_room(self, sizes: list[int]) -> list[int] | None:
@@ -165,5 +183,5 @@ class Residency:
 
     def _evict(self, digest: str) -> None:
         resident = self.residents.pop(digest)
-        resident.bound.cancel()
+        resident.filled.cancel()
         self._arena.release(resident.offsets, resident.sizes)

@@ -1,56 +1,50 @@
-"""Who holds which block of the KV cache, and which prefixes can be shared. No tensors here."""
+"""The pool of KV cache blocks, with the index of those that a prefix can reuse. No tensors here."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-
-
-def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by all that came before it. The chain starts at the adapter's digest."""
-    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
+from collections.abc import Hashable, Sequence
 
 
 class BlockPool:
+    """Counts each block's users. A block with a key stays findable until its memory is needed."""
+
     def __init__(self, count: int) -> None:
+        self.total = count
         self._users = [0] * count
         self._blank = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # unused but remembered, oldest first
-        self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # with a key and no user, oldest first
+        self._by_key: dict[Hashable, int] = {}
+        self._keys: dict[int, Hashable] = {}
 
     @property
     def free(self) -> int:
+        """How many blocks have no user."""
         return len(self._blank) + len(self._idle)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is remembered."""
-        found = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            found.append(self._by_key[key])
-        return found
+    def find(self, key: Hashable) -> int | None:
+        """The block that is remembered under this key."""
+        return self._by_key.get(key)
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:
+        """Whether `allocate` would succeed."""
         return count + sum(block in self._idle for block in shared) <= self.free
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int]:
-        """Takes the shared blocks, followed by `count` new ones."""
+        """Adds a user to each of the `shared` blocks, and returns `count` new ones."""
         for block in shared:
             self._idle.pop(block, None)
-        blocks = [*shared, *(self._take() for _ in range(count))]
-        for block in blocks:
+        blocks = [self._take() for _ in range(count)]
+        for block in (*shared, *blocks):
             self._users[block] += 1
         return blocks
 
-    def remember(self, block: int, key: bytes) -> None:
+    def remember(self, block: int, key: Hashable) -> None:
+        """Makes a full block findable, unless another has the same contents."""
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first, so that a prefix is forgotten from its end.
-        for block in reversed(blocks):
+        """Takes a user from each block. Those that come first are the first to be overwritten."""
+        for block in blocks:
             self._users[block] -= 1
             if self._users[block]:
                 continue

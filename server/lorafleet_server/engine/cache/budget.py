@@ -1,4 +1,4 @@
-"""Shares the memory that the weights leave between the KV cache and the adapters."""
+"""Shares the memory that the weights leave between the cache and the adapters."""
 
 import functools
 import logging
@@ -8,70 +8,89 @@ from dataclasses import dataclass
 import torch
 
 from lorafleet_adapters.workers import memory as worker_memory
-from lorafleet_kernels.tables import BLOCK_TOKENS, LoraWeights
-from lorafleet_server.engine.execution.cuda_graphs import MOST_RANK, batch_sizes
-from lorafleet_server.engine.execution.warmup import Rehearsal
+from lorafleet_kernels.tables import LoraWeights
+from lorafleet_server.engine.cache.layout import CacheLayout
+from lorafleet_server.engine.execution.cuda_graphs import MOST_RANK, batch_sizes, can_capture
+from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.scheduling.scheduler import SCORED_TOKENS
 from lorafleet_server.engine.settings import EngineSettings, usable_host_bytes
-from lorafleet_server.models.interface import Model, PagedSpec
+from lorafleet_server.models.interface import Model
 from lorafleet_server.models.spec import ModelError
 
 log = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 1 << 30  # Python, torch and a step's activations
 _UNSEEN_BYTES = 1 << 30  # on a GPU: the driver's context, code and graphs, and an adapter's load
-_MOST_HOST_BYTES = 6 << 30  # a host is shared, so unasked a pod takes no more than this
+_MOST_HOST_BYTES = 6 << 30  # a host is shared, so by default a pod takes no more than this
+_RAISE = "Raise --kv-cache-memory-bytes."
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The sizes that an engine is built with."""
+
     kv_blocks: int
+    state_slots: int  # sequences whose state fits at once, or 0 if a sequence has no fixed cost
     adapter_bytes: int
     max_model_len: int
     step_tokens: int
 
 
 def plan(model: Model, settings: EngineSettings) -> Budget:
-    config, kernels = model.spec, model.kernels
-    step_tokens = settings.max_num_batched_tokens or (512 if kernels.device.type == "cpu" else 2048)
-    token_bytes = sum(
-        2 * spec.kv_heads * spec.head_dim * kernels.dtype.itemsize
-        if isinstance(spec, PagedSpec)
-        else spec.token_bytes
-        for spec in model.cache_specs()
-    )
-    length = settings.max_model_len or config.default_context
-    if length > (longest := config.longest_context):
+    """Sizes the cache and the arena, from the settings or else from the memory that is free."""
+    layout, step_tokens = cache_layout(model, settings), _step_tokens(model, settings)
+    length = settings.max_model_len or model.spec.default_context
+    if length > (longest := model.spec.longest_context):
         raise ModelError(f"--max-model-len is {length}, above the model's {longest}.")
-    if kernels.device.type == "cpu":
+    if model.kernels.device.type == "cpu":
         spare = spare_host_bytes(usable_host_bytes(), model.nbytes, model.ranks)
         adapter_bytes = settings.adapter_memory_bytes or spare // 3
         kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
     else:
-        context = min(length, torch.cuda.mem_get_info()[0] // token_bytes + 1)
+        most_blocks = torch.cuda.mem_get_info()[0] // (layout.block_bytes or 1)
+        context = max(1, layout.longest_within(most_blocks, length))
         working = working_bytes(model, settings, step_tokens, context, _peak_bytes)
         log.info("A step takes at most %d MiB of the GPU's memory.", working >> 20)
         torch.cuda.empty_cache()
         held, share = torch.cuda.memory_reserved(), settings.gpu_memory_utilization
         spare = spare_device_bytes(*torch.cuda.mem_get_info(), held, working, share)
         kv_bytes, adapter_bytes = divide_device_bytes(spare, settings)
-    blocks = kv_bytes // (token_bytes * BLOCK_TOKENS)
-    room = f"the KV cache has room for {blocks * BLOCK_TOKENS} tokens"
-    if length > blocks * BLOCK_TOKENS:
-        if settings.max_model_len or blocks < 1:
-            raise ModelError(f"{room}, not for {length}. Raise --kv-cache-memory-bytes.")
-        log.warning("CONTEXT CUT from %d: %s. Raise --kv-cache-memory-bytes.", length, room)
-        length = blocks * BLOCK_TOKENS
-    return Budget(blocks, adapter_bytes, length, step_tokens)
+
+    slots = _state_slots(layout, kv_bytes, length, settings)
+    block_room = kv_bytes - slots * layout.sequence_bytes
+    blocks = block_room // layout.block_bytes if layout.block_bytes else 0
+    if (fits := layout.longest_within(blocks, length)) < length:
+        room = f"the KV cache has room for {fits} tokens"
+        if settings.max_model_len or not fits:
+            raise ModelError(f"{room}, not for {length}. {_RAISE}")
+        log.warning("CONTEXT CUT from %d: %s. %s", length, room, _RAISE)
+    return Budget(blocks, slots, adapter_bytes, fits, step_tokens)
+
+
+def cache_layout(model: Model, settings: EngineSettings) -> CacheLayout:
+    """The model's cache groups. Free memory has no say, so that all ranks have the same."""
+    context = settings.max_model_len or model.spec.default_context
+    specs, dtype = model.cache_specs(), model.kernels.dtype
+    return CacheLayout.best(specs, dtype, _step_tokens(model, settings), context)
+
+
+def spare_host_bytes(usable: int, weights: int, ranks: int = 1) -> int:
+    """The host memory for one rank's cache and adapters. The rest is the API's and its workers'."""
+    left = usable // ranks - weights - _PROCESS_BYTES
+    workers = (worker_memory.RESERVED_BYTES + worker_memory.margin(usable)) // ranks
+    return min(_MOST_HOST_BYTES, max(64 << 20, min(left // 2, left - workers)))
 
 
 def spare_device_bytes(free: int, total: int, held: int, working: int, share: float) -> int:
-    """`held` is what the weights take. Other processes' memory is outside the share."""
+    """The GPU memory for the cache and the adapters.
+
+    `held` is what the weights take. Other processes' memory does not count against our `share`.
+    """
     return max(0, min(free, int(total * share) - held) - working - _UNSEEN_BYTES)
 
 
 def divide_device_bytes(spare: int, settings: EngineSettings) -> tuple[int, int]:
-    """For the cache and the adapters. Both are taken at once, so one gets what the other leaves."""
+    """The bytes for the cache and for the adapters. If only one is set, the other gets the rest."""
     kv_bytes, adapter_bytes = settings.kv_cache_memory_bytes, settings.adapter_memory_bytes
     adapter_bytes = adapter_bytes or (spare - kv_bytes if kv_bytes else spare // 3)
     kv_bytes = kv_bytes or spare - adapter_bytes
@@ -99,16 +118,38 @@ def working_bytes(
         torch.zeros(1, modules, 4, dtype=torch.int64, device=kernels.device),
         torch.zeros(1, modules, device=kernels.device),
     )
-    rehearsal, sampled = Rehearsal(model, weights), settings.max_num_seqs + 1
+    layout = cache_layout(model, settings)
+    warm_up, sampled = WarmUp(model, layout, weights), settings.max_num_seqs + 1
     if kernels.capture is None:  # the reference, which would take minutes over a long context
         context = min(context, step_tokens)
     largest = (step_tokens, sampled, SCORED_TOKENS, context)
-    working = peak(functools.partial(rehearsal.largest_step, *largest))
-    if kernels.capture and not settings.enforce_eager and model.capturable:
+    working = peak(functools.partial(warm_up.largest_step, *largest))
+    if can_capture(model, layout, settings):
         rows = batch_sizes(settings.max_num_seqs)[-1]
         # Graphs keep a pool of their own, and logits that are no larger than it.
-        working += 2 * peak(functools.partial(rehearsal.decode, rows, MOST_RANK))
+        working += 2 * peak(functools.partial(warm_up.decode, rows, MOST_RANK))
     return working
+
+
+def _step_tokens(model: Model, settings: EngineSettings) -> int:
+    return settings.max_num_batched_tokens or (512 if model.kernels.device.type == "cpu" else 2048)
+
+
+def _state_slots(layout: CacheLayout, kv_bytes: int, length: int, settings: EngineSettings) -> int:
+    """State gets half of the cache, or more if the blocks could not use the other half."""
+    if not (each := layout.sequence_bytes):
+        return 0
+    if each > kv_bytes:
+        raise ModelError(
+            f"a request's state takes {each:,} bytes, and the cache has {kv_bytes:,}. {_RAISE}"
+        )
+    longest = layout.peak_blocks(length) * layout.block_bytes
+    slots = max(kv_bytes // 2 // each, kv_bytes // (each + longest))
+    if settings.max_model_len:  # a context that was asked for comes first
+        slots = min(slots, (kv_bytes - longest) // each)
+    if slots <= settings.max_num_seqs:  # one is kept for a probe
+        log.info("The cache has room for the state of %d requests at once.", max(1, slots - 1))
+    return max(1, min(slots, settings.max_num_seqs + 1))
 
 
 def _peak_bytes(run: Callable[[], None]) -> int:
@@ -117,10 +158,3 @@ def _peak_bytes(run: Callable[[], None]) -> int:
     before = torch.cuda.memory_reserved()
     run()
     return torch.cuda.max_memory_reserved() - before
-
-
-def spare_host_bytes(usable: int, weights: int, ranks: int = 1) -> int:
-    """For one rank's cache and adapters. What it leaves is for the API's process and workers."""
-    left = usable // ranks - weights - _PROCESS_BYTES
-    workers = (worker_memory.RESERVED_BYTES + worker_memory.margin(usable)) // ranks
-    return min(_MOST_HOST_BYTES, max(64 << 20, min(left // 2, left - workers)))

@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import os
-import pickle
 import socket
 import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
 
 from lorafleet_adapters.workers import output as child_output
 from lorafleet_fleet import logs
-from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc import rpc
+from lorafleet_server.engine.ipc.messages import SharedProcessors
 from lorafleet_server.engine.request import (
     EngineError,
     Failure,
@@ -24,49 +23,53 @@ from lorafleet_server.engine.request import (
     Sampling,
     Stats,
 )
-from lorafleet_server.models.spec import ModelError
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.spec import BaseFiles, ModelError
 
 _STOPPED = "the engine's process has stopped"
 
 
 class EngineClient:
+    """An `Engine` in another process, for asyncio. Call `start`, and then run `listen`."""
+
     limits: Limits
     stats: Stats
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.in_memory: frozenset[str] = frozenset()
+        self.in_memory: frozenset[str] = frozenset()  # the digests in the arena
         self._reader = reader
         self._writer = writer
         self._ids = itertools.count()
-        self._shared = wire.SharedProcessors()
-        self._asked: float | None = None  # for a sign of life, which has not come
+        self._shared = SharedProcessors()
+        self._pinged_at: float | None = None  # if no report has come since
         self._streams: dict[int, asyncio.Queue[Output | Failure]] = {}
 
     @property
     def has_stopped(self) -> bool:
+        """Whether the engine's process has ended."""
         return self._writer.is_closing()
 
     def silent_seconds(self) -> float:
-        """Asks for a step, which even an idle engine reports, and says how long one is overdue."""
-        if self._asked is None:
-            self._asked = time.monotonic()
-            self._call()
-        return time.monotonic() - self._asked
+        """How long the engine has left a ping unanswered. It sends one if none is outstanding."""
+        if self._pinged_at is None:
+            self._pinged_at = time.monotonic()
+            self._call("ping")
+        return time.monotonic() - self._pinged_at
 
-    async def start(self, start: wire.Start) -> None:
-        self._writer.write(wire.frame(start))
-        reply = await self._receive()
-        if not isinstance(reply, wire.Started):
-            raise reply or ModelError(f"{_STOPPED} while loading. It may be short of memory.")
-        self.limits, self.stats = reply.limits, reply.stats
+    async def start(self, base: BaseFiles, settings: EngineSettings) -> None:
+        """Has the engine load a base. Raises a `ModelError` if it cannot."""
+        self._call("start", base, settings)
+        if (reply := await rpc.receive(self._reader)) is None:
+            raise ModelError(f"{_STOPPED} while loading. It may be short of memory.")
+        self.limits, self.stats = reply.result()
 
     async def listen(self) -> None:
         """Hands outputs to their requests. It ends only when the engine does."""
-        while stepped := await self._receive():
-            self.stats, self._asked = stepped.stats, None
-            if stepped.in_memory is not None:
-                self.in_memory = stepped.in_memory
-            for output in stepped.outputs:
+        while report := await rpc.receive(self._reader):
+            self.stats, self._pinged_at = report.stats, None
+            if report.in_memory is not None:
+                self.in_memory = report.in_memory
+            for output in report.outputs:
                 if stream := self._streams.get(output.request):
                     stream.put_nowait(output)
         self._writer.close()
@@ -81,7 +84,7 @@ class EngineClient:
         urgent: bool = False,
         group: "RequestGroup | None" = None,
     ) -> AsyncGenerator[Output]:
-        """Closing the generator early cancels the request."""
+        """Yields a request's tokens. Closing the generator early cancels the request."""
         self.limits.check(prompt, sampling, adapter)
         if self.has_stopped:
             raise EngineError(_STOPPED)
@@ -92,7 +95,7 @@ class EngineClient:
             id=number, prompt=prompt, sampling=sampling, adapter=adapter, urgent=urgent
         )
         try:
-            self._send(self._shared.pack(request))
+            self._call("submit", self._shared.pack(request))
             if group:
                 group.requests.add(number)
                 if group.is_paused:
@@ -109,45 +112,38 @@ class EngineClient:
                 group.requests.discard(number)
             if not finished:
                 self._call("abort", number)
-            if forget := self._shared.release(request):
-                self._send(forget)
+            if key := self._shared.release(request):
+                self._call("forget_processors", key)
 
     def allow(self, request: int, mask: bytes) -> None:
-        """A request with a `first_mask` needs this after each of its outputs but the last."""
-        self._send(wire.Mask(request, mask))
+        """Sends the next token's mask. A request with a `first_mask` waits for one each time."""
+        self._call("allow", request, mask)
 
     def pause(self, requests: list[int]) -> None:
+        """See `Engine.pause`."""
         self._call("pause", requests)
 
     def resume(self, requests: list[int]) -> None:
+        """See `Engine.resume`."""
         self._call("resume", requests)
 
     def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
-        """The caller has just verified the file, and is about to probe it."""
+        """Registers an adapter whose file the caller has just verified, and is about to probe."""
         self.limits.resized[digest] = vocab_size
         self._call("add_adapter", digest, artifact, vocab_size, True)
 
     def remove_adapter(self, digest: str) -> None:
+        """See `Engine.remove_adapter`."""
         self.limits.resized.pop(digest, None)
         self._call("remove_adapter", digest)
 
-    def _call(self, *call: object) -> None:
-        self._send(call)
-
-    def _send(self, message: object) -> None:
+    def _call(self, method: str, *arguments: object) -> None:
         if not self.has_stopped:
-            self._writer.write(wire.frame(message))
-
-    async def _receive(self) -> Any:
-        try:
-            (length,) = wire.LENGTH.unpack(await self._reader.readexactly(wire.LENGTH.size))
-            return pickle.loads(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
+            self._writer.write(rpc.frame(rpc.Call(method, arguments)))
 
 
 class RequestGroup:
-    """The engine, for the choices of one reply, which pause together when its reader lags."""
+    """The requests of one reply's choices, which pause together when its reader lags."""
 
     def __init__(self, engine: EngineClient) -> None:
         self.allow = engine.allow
@@ -158,11 +154,12 @@ class RequestGroup:
     def generate(
         self, prompt: list[int], sampling: Sampling, adapter: str | None
     ) -> AsyncGenerator[Output]:
+        """As `EngineClient.generate`, for a request of this group."""
         return self._engine.generate(prompt, sampling, adapter, group=self)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """If the block fails they stay paused, since they are about to be cancelled."""
+        """Pauses them for a block. If it raises they stay paused, about to be cancelled."""
         self.is_paused = True
         self._engine.pause(sorted(self.requests))
         yield
@@ -172,6 +169,7 @@ class RequestGroup:
 
 @contextlib.asynccontextmanager
 async def engine_process() -> AsyncIterator[EngineClient]:
+    """Starts the engine's process, and kills it on the way out."""
     ours, theirs = socket.socketpair()
     output = child_output.stderr()
     with theirs:

@@ -1,93 +1,67 @@
-"""The messages between a pod's two processes: pickles behind a length, on a private socket pair."""
+"""What the API's process and the engine's send each other, beyond the engine's own types."""
 
-import pickle
-import struct
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
-from lorafleet_server.engine.request import Failure, Limits, Output, Processors, Request, Stats
-from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.models.spec import BaseFiles
-
-LENGTH = struct.Struct("!I")
+from lorafleet_server.engine.request import Failure, Output, Processors, Request, Stats
 
 
-@dataclass(frozen=True)
-class Start:
-    base: BaseFiles
-    settings: EngineSettings
+class StepReport(NamedTuple):
+    """What the engine sends after each step."""
 
-
-@dataclass(frozen=True)
-class Started:
-    limits: Limits
-    stats: Stats
-
-
-@dataclass(frozen=True)
-class Stepped:
     outputs: list[Output | Failure]
     stats: Stats
     in_memory: frozenset[str] | None  # the adapters' digests, if they have changed
 
 
-@dataclass(frozen=True)
-class Mask:
-    request: int
-    bits: bytes  # one for each token that may come next
+class PackedRequest(NamedTuple):
+    """A request whose generation config's processors may have been sent before."""
 
-
-@dataclass(frozen=True)
-class Submit:
     request: Request
-    key: int | None = None  # of its processors, which only their first user carries
-
-
-@dataclass(frozen=True)
-class Forget:
-    key: int  # of processors whose last user has ended
+    key: int | None = None  # of those processors, which only their first user carries
 
 
 class SharedProcessors:
-    """A config's token lists may be large, so they cross once for all the requests that use them.
+    """Sends a generation config's token lists, which may be large, once for all their requests.
 
-    Each end has one of these. The API's packs a request, and says when the engine's may forget.
+    Each end has one of these. The API's packs and releases, and the engine's unpacks and forgets.
     """
 
     def __init__(self) -> None:
         self._users: Counter[Processors] = Counter()  # at the API's end
         self._kept: dict[int, Processors] = {}  # at the engine's
 
-    def pack(self, request: Request) -> Submit:
-        if not (own := request.sampling.processors):
-            return Submit(request)
-        self._users[own] += 1
-        return Submit(request if self._users[own] == 1 else _with(request, None), id(own))
+    def pack(self, request: Request) -> PackedRequest:
+        """Leaves out the request's processors if the engine has them."""
+        if not (processors := request.sampling.processors):
+            return PackedRequest(request)
+        self._users[processors] += 1
+        is_first = self._users[processors] == 1
+        return PackedRequest(request if is_first else _with(request, None), id(processors))
 
-    def release(self, request: Request) -> Forget | None:
-        if not (own := request.sampling.processors):
+    def release(self, request: Request) -> int | None:
+        """Notes that a request has ended. Returns a key to `forget`, if it was the last user."""
+        if not (processors := request.sampling.processors):
             return None
-        self._users[own] -= 1
-        if self._users[own]:
+        self._users[processors] -= 1
+        if self._users[processors]:
             return None
-        del self._users[own]
-        return Forget(id(own))
+        del self._users[processors]
+        return id(processors)
 
-    def unpack(self, message: Submit) -> Request:
-        if message.key is None:
-            return message.request
-        if own := message.request.sampling.processors:
-            self._kept[message.key] = own
-        return _with(message.request, self._kept[message.key])
+    def unpack(self, packed: PackedRequest) -> Request:
+        """The request as it was before `pack`."""
+        if packed.key is None:
+            return packed.request
+        if processors := packed.request.sampling.processors:
+            self._kept[packed.key] = processors
+        return _with(packed.request, self._kept[packed.key])
 
-    def forget(self, message: Forget) -> None:
-        del self._kept[message.key]
+    def forget(self, key: int) -> None:
+        """Drops processors that no request uses."""
+        del self._kept[key]
 
 
 def _with(request: Request, processors: Processors | None) -> Request:
     return replace(request, sampling=replace(request.sampling, processors=processors))
-
-
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data

@@ -1,91 +1,101 @@
 """The engine's own process, so that tokenising and JSON never hold its GIL.
 
-It is sent requests and (method of `Engine`, arguments) pairs, and sends one message for each step.
-An empty message only wakes it.
+It replies to the first call, which starts it. Later calls get no reply: it applies them between
+steps, and sends a `StepReport` after each step.
 """
 
 import gc
 import logging
 import os
-import pickle
 import queue
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 from lorafleet_adapters.workers.process import end_with_parent
 from lorafleet_fleet import logs
 from lorafleet_kernels.choose import UnusableDevice
 from lorafleet_server.engine.core import Engine, load
-from lorafleet_server.engine.ipc import messages as wire
+from lorafleet_server.engine.ipc.messages import PackedRequest, SharedProcessors, StepReport
+from lorafleet_server.engine.ipc.rpc import Call, Channel, Reply
 from lorafleet_server.engine.parallel.launch import launch
-from lorafleet_server.models.spec import ModelError
+from lorafleet_server.engine.request import Limits, Stats
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.spec import BaseFiles, ModelError
 
 log = logging.getLogger("lorafleet_server.engine")
 
 
-def main(link: socket.socket) -> None:
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    shared = wire.SharedProcessors()
+class EngineServer:
+    """Runs an engine for an `EngineClient`. A call that has no method here goes to the engine."""
 
-    def deliver(message: Any) -> None:
-        if isinstance(message, wire.Mask):  # wanted by the step that is under way
-            engine.allow(message.request, message.bits)
-            message = None
-        elif isinstance(message, wire.Submit):
-            message = "submit", shared.unpack(message)
-        elif isinstance(message, wire.Forget):
-            shared.forget(message)
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        self._shared = SharedProcessors()
+
+    def run(self) -> None:
+        """Serves until the API's process has gone. It returns only if the model cannot load."""
+        threading.Thread(target=self._receive, daemon=True).start()
+        try:
+            self._channel.send(Reply(self._calls.get().apply(self)))
+        except (ModelError, UnusableDevice, RuntimeError) as error:  # torch's, if memory is short
+            self._channel.send(Reply(error=ModelError(str(error))))
             return
-        inbox.put(message)
+        engine, busy, in_memory = self._engine, False, frozenset[str]()
+        while True:
+            while not busy or not self._calls.empty():
+                call, busy = self._calls.get(), True
+                call.apply(self if hasattr(self, call.method) else engine)
+            outputs, changed = engine.step(), None
+            if engine.adapters.residents.keys() != in_memory:
+                changed = in_memory = frozenset(engine.adapters.residents)
+            self._channel.send(StepReport(outputs, engine.stats(), changed))
+            busy = bool(outputs or engine.scheduler.can_run)
 
-    threading.Thread(target=_receive, args=(link, deliver), daemon=True).start()
-    start: wire.Start = inbox.get()
-    try:
-        engine = _load(start, on_loaded=lambda: inbox.put(None))
-    except (ModelError, UnusableDevice, RuntimeError) as error:  # torch's, when memory is short
-        link.sendall(wire.frame(ModelError(str(error))))
-        return
-    log.info(
-        "Running in %s on %s, with a context of %d tokens and %d MiB for adapters.",
-        str(engine.model.kernels.dtype).removeprefix("torch."),
-        engine.model.kernels.device,
-        engine.budget.max_model_len,
-        engine.budget.adapter_bytes >> 20,
-    )
-    gc.freeze()  # a full collection would stall every request, for 150 ms, over torch's objects
-    link.sendall(wire.frame(wire.Started(engine.limits, engine.stats())))
-    busy, in_memory = False, frozenset[str]()
-    while True:
-        while not busy or not inbox.empty():
-            if call := inbox.get():
-                getattr(engine, call[0])(*call[1:])
-            busy = True
-        outputs = engine.step()
-        news = None
-        if engine.adapters.residents.keys() != in_memory:
-            news = in_memory = frozenset(engine.adapters.residents)
-        link.sendall(wire.frame(wire.Stepped(outputs, engine.stats(), news)))
-        busy = bool(outputs or engine.scheduler.can_run)
+    def start(self, base: BaseFiles, settings: EngineSettings) -> tuple[Limits, Stats]:
+        """Loads the model and builds the engine."""
+        if settings.tensor_parallel_size > 1:
+            self._engine = engine = launch(base, settings, self._wake)
+        else:
+            self._engine = engine = Engine(load(base, settings), settings, self._wake)
+        log.info(
+            "Running in %s on %s, with a context of %d tokens and %d MiB for adapters.",
+            str(engine.model.kernels.dtype).removeprefix("torch."),
+            engine.model.kernels.device,
+            engine.budget.max_model_len,
+            engine.budget.adapter_bytes >> 20,
+        )
+        gc.freeze()  # a full collection would stall every request, for 150 ms, over torch's objects
+        return engine.limits, engine.stats()
 
+    def submit(self, packed: PackedRequest) -> None:
+        """Queues a request."""
+        self._engine.submit(self._shared.unpack(packed))
 
-def _load(start: wire.Start, on_loaded: Callable[[], None]) -> Engine:
-    base, settings = start.base, start.settings
-    if settings.tensor_parallel_size > 1:
-        return launch(base, settings, on_loaded)
-    return Engine(load(base, settings), settings, on_loaded)
+    def forget_processors(self, key: int) -> None:
+        """Drops a generation config's processors, whose last request has ended."""
+        self._shared.forget(key)
 
+    def ping(self) -> None:
+        """Does nothing. As after any call, a step and its report follow."""
 
-def _receive(link: socket.socket, deliver: Callable[[Any], None]) -> None:
-    try:
-        with link.makefile("rb") as stream:
-            while length := stream.read(wire.LENGTH.size):
-                deliver(pickle.loads(stream.read(*wire.LENGTH.unpack(length))))
-    finally:
-        os._exit(0)  # the API's process has gone, and nobody is left to answer
+    def _wake(self) -> None:
+        self._calls.put(Call("ping"))
+
+    def _receive(self) -> NoReturn:
+        try:
+            while True:
+                call: Call = self._channel.receive()
+                if call.method == "allow":  # the step that is running may want this mask
+                    call.apply(self._engine)
+                    self._wake()
+                else:
+                    self._calls.put(call)
+        finally:
+            os._exit(0)  # the API's process has gone, and nobody is left to answer
 
 
 if __name__ == "__main__":
@@ -96,4 +106,4 @@ if __name__ == "__main__":
     sys.setswitchinterval(0.0002)
     logs.configure()
     end_with_parent()
-    main(socket.socket(fileno=int(sys.argv[1])))
+    EngineServer(Channel(socket.socket(fileno=int(sys.argv[1])))).run()

@@ -1,83 +1,91 @@
-"""The process of a rank other than 0. It runs the leader's batches on its own shard."""
+"""The process of a rank other than 0. It runs the leader's steps on its own shard."""
 
 import contextlib
 import logging
 import os
-import pickle
 import shutil
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from lorafleet_fleet import logs
 from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.core import Engine
-from lorafleet_server.engine.parallel.group import Member
-from lorafleet_server.engine.parallel.lanes import Lanes, serve
-from lorafleet_server.engine.parallel.loads import FollowerResidency
-from lorafleet_server.engine.parallel.mirror import BatchReader, Entry
-from lorafleet_server.engine.parallel.watch import Fault, Watch
+from lorafleet_server.engine.execution.executor import Executor
+from lorafleet_server.engine.ipc.rpc import Channel
+from lorafleet_server.engine.parallel.group import Channels, Rank
+from lorafleet_server.engine.parallel.residency import FollowerResidency
+from lorafleet_server.engine.parallel.watchdog import Fault, Watchdog
+from lorafleet_server.models.batch import Span
 
 log = logging.getLogger("lorafleet_server.engine.parallel")
 
 
 class Follower:
-    """The leader calls its methods in their order here. `fail` does not return."""
+    """Serves the leader, which calls these methods in the order in which they are written.
+
+    `fail` is given an error that has left the other ranks waiting. It must not return.
+    """
 
     def __init__(
-        self, member: Member, links: Lanes[Connection], fail: Callable[[Exception], None]
+        self, rank: Rank, channels: Channels[Channel], fail: Callable[[Exception], None]
     ) -> None:
-        self._member = member
-        self._links = links
+        self._rank = rank
+        self._channels = channels
         self._fail = fail
-        self._batches = BatchReader()
 
     def load(self) -> None:
-        self._model = self._member.load()
+        """Loads this rank's shard."""
+        self._model = self._rank.load()
 
     def join(self) -> None:
-        with self._awaited():
-            self._member.join()
+        """Joins the process group."""
+        with self._collective():
+            self._rank.join()
 
     def plan(self) -> budget.Budget:
-        return budget.plan(self._model, self._member.settings)
+        """The sizes that this rank has room for."""
+        return budget.plan(self._model, self._rank.settings)
 
     def build(self, sizes: budget.Budget) -> None:
-        settings = self._member.settings
-        engine = Engine(self._model, settings, sizes=sizes, residency=FollowerResidency)
-        assert isinstance(engine.adapters, FollowerResidency)
-        engine.adapters.rank = self._member.rank
-        self._model.connect(self._member.all_reduce)
-        self._runner, self._adapters = engine.runner, engine.adapters
-        for link in (self._links.measures, self._links.fills):
-            threading.Thread(target=serve, args=(link, self._adapters), daemon=True).start()
+        """Allocates the cache and the arena, and starts to serve adapters' loads."""
+        model, rank = self._model, self._rank
+        slots = rank.settings.adapter_slots
+        self._adapters = FollowerResidency(model, sizes.adapter_bytes, slots, rank.number)
+        self._executor = Executor(model, self._adapters, sizes, rank.settings)
+        model.connect(rank.all_reduce)
+        for channel in (self._channels.measures, self._channels.fills):
+            threading.Thread(target=channel.serve, args=(self._adapters,), daemon=True).start()
 
-    def step(self, entries: list[Entry], slots: Mapping[str, int]) -> None:
-        with self._awaited():
-            self._adapters.seat(slots)
-            self._runner.run(self._batches.read(entries))
+    def step(self, spans: Sequence[Span], slots: Mapping[str, int], forgotten: list[int]) -> None:
+        """Runs a step, once it has dropped the state of the `forgotten` sequences."""
+        with self._collective():
+            for request_id in forgotten:
+                self._executor.forget(request_id)
+            self._adapters.assign_slots(slots)
+            self._executor.run(spans)
+            self._rank.synchronize()
 
     @contextlib.contextmanager
-    def _awaited(self) -> Iterator[None]:
+    def _collective(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the others wait in an all-reduce, and would read no reply
             self._fail(error)
 
 
-def main(pulse: socket.socket, links: Lanes[Connection]) -> None:
+def main(heartbeat: socket.socket, channels: Channels[Channel]) -> None:
+    """Serves the leader until it has gone, and ends it if it has frozen."""
     leader = os.getppid()
-    member: Member = pickle.loads(links.steps.recv_bytes())
+    rank: Rank = channels.steps.receive()
 
     def leave() -> NoReturn:
-        shutil.rmtree(member.meeting, ignore_errors=True)  # a leader that was killed cannot
+        shutil.rmtree(rank.rendezvous, ignore_errors=True)  # a leader that was killed cannot
         os._exit(1)
 
-    def lost(fault: Fault) -> None:
+    def on_fault(fault: Fault) -> None:
         # The pod notices only the leader's exit.
         if not fault.has_exited and os.getppid() == leader:
             log.error("Stopping: %s.", fault.what)
@@ -86,18 +94,18 @@ def main(pulse: socket.socket, links: Lanes[Connection]) -> None:
         leave()
 
     def fail(error: Exception) -> None:
-        log.error("Rank %d has failed.", member.rank, exc_info=error)
+        log.error("Rank %d has failed.", rank.number, exc_info=error)
         leave()
 
-    Watch({0: pulse}, member.settings.distributed_timeout_seconds).start(lost)
-    serve(links.steps, Follower(member, links, fail))
+    Watchdog({0: heartbeat}, rank.settings.distributed_timeout_seconds).start(on_fault)
+    channels.steps.serve(Follower(rank, channels, fail))
     leave()
 
 
 if __name__ == "__main__":
-    # It inherits the leader's deafness to the signals that go to the whole group.
+    # It ignores the signals that go to the whole process group, as it inherits from the leader.
     sys.setswitchinterval(float(sys.argv[1]))
     logs.configure()
-    pulse, *others = map(int, sys.argv[2:])
-    with contextlib.suppress(EOFError):
-        main(socket.socket(fileno=pulse), Lanes(*map(Connection, others)))
+    heartbeat, *others = (socket.socket(fileno=int(number)) for number in sys.argv[2:])
+    with contextlib.suppress(ConnectionError):
+        main(heartbeat, Channels(*map(Channel, others)))

@@ -5,34 +5,55 @@ import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 from lorafleet_server.engine.core import load
-from lorafleet_server.engine.parallel.watch import STARTING_SECONDS
+from lorafleet_server.engine.parallel.watchdog import STARTING_SECONDS
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.interface import ShardedModel
 from lorafleet_server.models.spec import BaseFiles, ModelError
 
+End = TypeVar("End")
+
 
 @dataclass(frozen=True)
-class Member:
-    rank: int
+class Channels(Generic[End]):
+    """The leader's links to a follower: one for each of its threads, so no load delays a step."""
+
+    steps: End
+    measures: End
+    fills: End
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process's place in the group."""
+
+    number: int
     base: BaseFiles
     settings: EngineSettings  # with the device and the dtype that the leader chose
-    meeting: Path  # a folder that only this user can open
+    rendezvous: Path  # a folder that only this user can open
 
     def load(self) -> ShardedModel:
-        model = load(self.base, self.settings, self.rank)
+        """Loads this rank's shard of the base."""
+        model = load(self.base, self.settings, self.number)
         assert isinstance(model, ShardedModel)
         return model
 
     def all_reduce(self, tensor: Tensor) -> None:
+        """Sums a tensor over all ranks, in place."""
         distributed.all_reduce(tensor)
 
+    def synchronize(self) -> None:
+        """Waits until this rank's device has done the steps that it was given."""
+        if self.settings.device == "cuda":
+            torch.cuda.current_stream().synchronize()
+
     def join(self) -> None:
-        """Neither library asks a peer who it is, so neither may be reached from the network."""
+        """Joins the process group, on loopback only: NCCL and Gloo authenticate no peer."""
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ.pop("NCCL_COMM_ID", None)
         # Many hosts and containers offer NVLink's multicast and cannot bind it, which ends a start.
@@ -44,13 +65,13 @@ class Member:
             NCCL_RAS_ENABLE="0",  # its port is fixed, and nothing here reads it
         )
         on_gpus, size = self.settings.device == "cuda", self.settings.tensor_parallel_size
-        store = distributed.FileStore(str(self.meeting / "store"), size)  # type: ignore[attr-defined]
+        store = distributed.FileStore(str(self.rendezvous / "store"), size)  # type: ignore[attr-defined]
         distributed.init_process_group(
             "nccl" if on_gpus else "gloo",
             store=store,
-            rank=self.rank,
+            rank=self.number,
             world_size=size,
-            # For the start. After that the watch comes first, and says what happened.
+            # For the start. After that the watchdog fires first, and says what happened.
             timeout=timedelta(seconds=self.settings.distributed_timeout_seconds + STARTING_SECONDS),
             device_id=torch.device("cuda", 0) if on_gpus else None,
         )

@@ -1,58 +1,89 @@
-"""Rank 0's engine, which is the usual one, but that every rank runs each of its batches."""
+"""Rank 0's engine. It is the usual one, except that every rank runs each step and each load."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+
+from torch import Tensor
 
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.core import Engine
-from lorafleet_server.engine.parallel.group import Member
-from lorafleet_server.engine.parallel.lanes import Lane, Lanes
-from lorafleet_server.engine.parallel.loads import LeaderResidency
-from lorafleet_server.engine.parallel.mirror import BatchWriter
-from lorafleet_server.engine.parallel.watch import JOINING, STEP, Task
-from lorafleet_server.engine.request import Token
-from lorafleet_server.engine.scheduling.scheduler import Batch
-from lorafleet_server.engine.scheduling.sequence import Sequence
+from lorafleet_server.engine.execution.executor import Executor
+from lorafleet_server.engine.ipc.rpc import Broadcast
+from lorafleet_server.engine.parallel.group import Channels, Rank
+from lorafleet_server.engine.parallel.residency import LeaderResidency
+from lorafleet_server.engine.parallel.watchdog import JOINING, STEP, Task
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.lora.residency import Residency
+from lorafleet_server.models.batch import Span
+from lorafleet_server.models.interface import Model
+
+# Surrounds work with all-reduces, and ends every rank if it fails or hangs: they could never get
+# back in step.
+Guard = Callable[[Task], AbstractContextManager[object]]
 
 
-class Leader(Engine):
-    """`guard` surrounds all-reduces. Ranks that fail within those can never be in step again."""
+def start_leader(
+    rank: Rank,
+    followers: Channels[Broadcast],
+    guard: Guard,
+    on_loaded: Callable[[], None],
+    overlap: bool | None = None,
+) -> Engine:
+    """Takes every rank through its start, and returns the engine that leads them."""
+    main = followers.steps
+    # All load before any joins, so that one rank's refusal leaves no other waiting for it.
+    model = main.call_with(rank.load, "load")[0]
+    with guard(JOINING):  # NCCL's start has no time limit of its own
+        main.call("join")
+        rank.join()
+        main.results()
+    budgets = main.call_with(lambda: budget.plan(model, rank.settings), "plan")
+    # Block numbers and offsets are the leader's, so they must exist on every rank.
+    least = budget.Budget(*map(min, *map(dataclasses.astuple, budgets)))
+    main.call("build", least)
+    engine = Engine(
+        model,
+        rank.settings,
+        on_loaded,
+        overlap=overlap,
+        budget=least,
+        residency=functools.partial(LeaderResidency, followers=followers),
+        executor=functools.partial(_LeaderExecutor, rank=rank, followers=main, guard=guard),
+    )
+    main.results()
+    model.connect(rank.all_reduce)
+    return engine
 
+
+class _LeaderExecutor(Executor):
     def __init__(
         self,
-        member: Member,
-        lanes: Lanes[Lane],
-        guard: Callable[[Task], AbstractContextManager[object]],
-        on_loaded: Callable[[], None],
+        model: Model,
+        adapters: Residency,
+        sizes: budget.Budget,
+        settings: EngineSettings,
+        rank: Rank,
+        followers: Broadcast,
+        guard: Guard,
     ) -> None:
-        self._lane = lane = lanes.steps
+        super().__init__(model, adapters, sizes, settings)
+        self._rank = rank
+        self._followers = followers
         self._guard = guard
-        self._batches = BatchWriter()
-        # All load before any joins, so that one rank's refusal leaves no other waiting for it.
-        model = lane.together(member.load, "load")[0]
-        with guard(JOINING):  # NCCL's start has no time limit of its own
-            lane.call("join")
-            member.join()
-            lane.results()
-        sizes = _least(lane.together(lambda: budget.plan(model, member.settings), "plan"))
-        lane.call("build", sizes)
-        residency = functools.partial(LeaderResidency, lanes=lanes)
-        super().__init__(model, member.settings, on_loaded, sizes=sizes, residency=residency)
-        lane.results()
-        model.connect(member.all_reduce)
+        self._forgotten: list[int] = []  # which the followers hear of with the next step
 
-    def _run(self, batch: Batch) -> dict[Sequence, Token | None]:
-        digests = filter(None, (sequence.request.adapter for sequence in batch))
-        slots = {digest: self.adapters.residents[digest].slot for digest in digests}
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        slots = {s.adapter: self._adapters.find(s.adapter)[0] for s in spans if s.adapter}
+        forgotten, self._forgotten = self._forgotten, []
         with self._guard(STEP):
-            self._lane.call("step", self._batches.write(batch), slots)
-            tokens = super()._run(batch)
-            self._lane.results()  # after which no rank reads pages that the next step may give away
-        return tokens
+            self._followers.call("step", spans, slots, forgotten)
+            logits = super().run(spans)
+            self._rank.synchronize()  # so that a GPU that hangs does so within the guard
+            self._followers.results()
+        return logits
 
-
-def _least(budgets: list[budget.Budget]) -> budget.Budget:
-    """Block numbers and offsets are the leader's, so they must exist on every rank."""
-    return budget.Budget(*map(min, *map(dataclasses.astuple, budgets)))
+    def forget(self, request_id: int) -> None:
+        super().forget(request_id)
+        self._forgotten.append(request_id)

@@ -1,48 +1,71 @@
-"""A request's progress through the engine. No tensors here."""
+"""A request's progress through the engine, and the step that moves it on. No tensors here."""
 
+import hashlib
 import random
 import time
 from array import array
+from typing import NamedTuple
 
 from lorafleet_kernels.tables import BLOCK_TOKENS
-from lorafleet_server.engine.cache.blocks import block_key
-from lorafleet_server.engine.request import Request, Token
+from lorafleet_server.engine.request import EngineError, Request, Token
+from lorafleet_server.models.batch import Span
+
+# The tokens of a span whose one token the step before has yet to sample. The runner fills it in.
+PENDING = (-1,)
 
 
 class Sequence:
+    """A request, its tokens so far, and what it holds."""
+
     def __init__(self, request: Request, regime: str) -> None:
         self.request = request
         self.tokens = array("q", request.prompt)  # which numpy reads without a loop
+        self.regime = regime  # see `Model.regime`
+
+        # The scheduler's.
+        self.is_running = False
+        self.holds_adapter = False
+        self.computed = 0  # tokens that are in the cache, or in a step in flight
+        self.in_flight: list[Span] = []  # its spans whose results have not come, oldest first
+        self.arrival = 0  # its place in the order of arrival
+        self.overdue_at = 0  # the step from which it may take room from others
+        self.arrived_at = time.monotonic()
+        self.queue_seconds: float | None = None  # until it first ran
+        self.cached = 0  # prompt tokens that the prefix cache gave
+
+        # The cache manager's.
+        self.blocks: list[list[int]] = []  # a table for each cache group
+        self.freed: list[int] = []  # how many of each table's blocks its window has passed
+        self.remembered = 0  # blocks that it has offered for reuse
+        self.keys: list[bytes] = []
+
+        # The sampler's.
         seed = request.sampling.seed
         self.random = random.Random(str(seed) if seed and seed < 0 else seed)  # it drops a sign
-        self.regime = regime  # of the rotary angles that its keys are computed with
-        self.computed = 0  # tokens whose keys and values are in `blocks`
-        self.cached = 0  # prompt tokens that the prefix cache gave
-        self.arrived = time.monotonic()
-        self.queue_seconds: float | None = None  # until it was first scheduled
-        self.blocks: list[int] = []
-        self.keys: list[bytes] = []
-        self.holds_adapter = False
-        self.ticket = 0  # its place in the order of arrival
-        self.due = 0  # the step from which it may take room from others
         self.has_processors = request.sampling.has_processors
-        self.mask = request.sampling.first_mask  # for its next token, once it has come
-        self.missed_mask = False  # a step has ended without it
-        # The prompt's tokens with their log-probabilities, while some of those are still wanted.
+        self.mask = request.sampling.first_mask  # the grammar's, for its next token
+        # The prompt's tokens with their log-probabilities, until the first output takes them.
         scores = request.sampling.prompt_logprobs is not None
         self.scored = [Token(request.prompt[0])] if scores else []
 
     def key(self, block: int) -> bytes:
+        """Names a full block by all that decides its contents."""
         while len(self.keys) <= block:
-            start = len(self.keys) * BLOCK_TOKENS
             root = (self.request.adapter, self.regime, self.request.sampling.cache_salt)
             parent = self.keys[-1] if self.keys else repr(root).encode()
-            self.keys.append(block_key(parent, self.tokens[start : start + BLOCK_TOKENS]))
+            start = len(self.keys) * BLOCK_TOKENS
+            tokens = self.tokens[start : start + BLOCK_TOKENS]
+            self.keys.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return self.keys[block]
 
+    def awaits(self, span: Span) -> bool:
+        """Whether the span's results are wanted. Not if the sequence has left the batch since."""
+        return bool(self.in_flight) and self.in_flight[0] is span
+
     @property
-    def blocks_needed(self) -> int:
-        return -(-len(self.tokens) // BLOCK_TOKENS)
+    def blocks_held(self) -> int:
+        """In all cache groups."""
+        return sum(map(len, self.blocks)) - sum(self.freed)
 
     @property
     def first_logits(self) -> int:
@@ -50,17 +73,40 @@ class Sequence:
         return len(self.scored or self.tokens) - 1
 
     @property
+    def may_run_ahead(self) -> bool:
+        """Whether a step in flight is to sample its next token, and that will not be its last."""
+        if not self.in_flight or self.computed != len(self.tokens):
+            return False
+        return len(self.tokens) + 1 - len(self.request.prompt) < self.request.sampling.max_tokens
+
+    @property
     def lacks_mask(self) -> bool:
+        """Whether it has a grammar whose mask for the next token has not come."""
         return self.mask is None and self.request.sampling.first_mask is not None
 
     @property
-    def is_paused(self) -> bool:
-        return self.missed_mask and self.mask is None
+    def is_blocked(self) -> bool:
+        """Whether nothing can be done for it until that mask comes."""
+        return self.lacks_mask and not self.in_flight and self.computed == len(self.tokens)
 
     @property
     def finish_reason(self) -> str | None:
+        """Why its last token ends it, if it does."""
         sampling = self.request.sampling
         if self.tokens[-1] in sampling.stop_tokens:
             return "stop"
         generated = len(self.tokens) - len(self.request.prompt)
         return "length" if generated >= sampling.max_tokens else None
+
+
+# What to compute. The spans go as they are to the runner, the other ranks and the model.
+Step = dict[Sequence, Span]
+
+
+class Results(NamedTuple):
+    """What came of a step."""
+
+    step: Step
+    # Each next token, or why there will be none. A sequence that waits for its mask is left out,
+    # and appears in the results of the step during which the mask comes.
+    tokens: dict[Sequence, Token | EngineError]

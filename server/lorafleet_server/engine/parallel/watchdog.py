@@ -1,7 +1,7 @@
 """Notices a rank that has died or frozen, while the main thread may be stuck in an all-reduce.
 
-The leader and each follower exchange beats, busy or idle. Time is counted in beats, so a pause
-of the whole pod does not look like the silence of one rank.
+The leader and each follower exchange heartbeats, busy or idle. Time is counted in beats, so a
+pause of the whole pod does not look like the silence of one rank.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ _BEAT_SECONDS = 0.25
 
 
 class Fault(NamedTuple):
+    """Why the ranks cannot go on."""
+
     what: str
     has_exited: bool = False
 
@@ -30,9 +32,10 @@ class Task(NamedTuple):
 STEP, JOINING = Task("a step"), Task("the first all-reduce", STARTING_SECONDS)
 
 
-class Watch:
+class Watchdog:
+    """Gives a peer, or a task, `seconds` to show life. `links` are by their peer's rank."""
+
     def __init__(self, links: Mapping[int, socket.socket], seconds: float) -> None:
-        """`links` are by the rank at their other end."""
         self._links = links
         self._seconds = seconds
         self._now = 0.0
@@ -41,17 +44,19 @@ class Watch:
         for link in links.values():
             link.setblocking(False)
 
-    def start(self, lost: Callable[[Fault], None]) -> None:
+    def start(self, on_fault: Callable[[Fault], None]) -> None:
+        """Beats on a thread of its own, until the first fault."""
+
         def run() -> None:
             while not (fault := self.beat()):
                 time.sleep(_BEAT_SECONDS)
-            lost(fault)
+            on_fault(fault)
 
-        threading.Thread(target=run, name="watch", daemon=True).start()
+        threading.Thread(target=run, name="watchdog", daemon=True).start()
 
     @contextlib.contextmanager
     def timing(self, task: Task) -> Iterator[None]:
-        """A rank whose device hangs goes on beating, and shows only as a task that never ends."""
+        """Limits a task's time. A rank whose device hangs still beats, and shows only here."""
         self._timed = task, self._now + task.more_seconds
         try:
             yield
@@ -59,6 +64,7 @@ class Watch:
             self._timed = None
 
     def beat(self) -> Fault | None:
+        """Sends a heartbeat and reads the peers'. Returns what is overdue, if anything is."""
         self._now += _BEAT_SECONDS
         limit = f"{self._seconds:g} s (--distributed-timeout-seconds)"
         for rank, link in self._links.items():

@@ -1,0 +1,176 @@
+"""Which requests run and which wait, so that no adapter starves another. No tensors here.
+
+A free place in the batch goes to the adapter with the fewest running requests, and a pre-emption
+falls on the one with the most. Within an adapter, requests go in arrival order.
+"""
+
+import heapq
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Protocol
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_server.engine.cache.manager import CacheManager
+from lorafleet_server.engine.scheduling.sequence import Sequence
+from lorafleet_server.engine.scheduling.wait_queues import WaitQueue, WaitQueues
+
+# Steps that a request waits for room to come free, before others must give theirs up.
+PATIENCE, _PROBE_PATIENCE = 32, 256
+
+
+class Adapters(Protocol):
+    """What the scheduler needs of `lora.residency.Residency`, which describes each method."""
+
+    def is_measured(self, digest: str) -> bool: ...
+    def acquire(self, digest: str) -> bool: ...
+    def is_ready(self, digest: str) -> bool: ...
+    def release(self, digest: str) -> None: ...
+
+
+class RunningBatch:
+    """Admits waiting requests and pre-empts running ones. Only those that run hold cache.
+
+    At most `max_requests` run. A probe may be one more, if `capacity` allows.
+    """
+
+    def __init__(
+        self,
+        cache: CacheManager,
+        adapters: Adapters,
+        max_requests: int,
+        capacity: int,
+        step_tokens: int,
+    ) -> None:
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting = WaitQueues()
+        self.preemptions = 0
+        self._cache = cache
+        self._adapters = adapters
+        self._max_requests = max_requests
+        self._capacity = min(capacity, step_tokens)  # each needs a token of every step
+        self._step_tokens = step_tokens
+        self._steps = 0
+        self._shares: Counter[str | None] = Counter()  # running requests, by adapter
+
+    def add(self, sequence: Sequence) -> None:
+        """Puts a request at the end of its wait queue."""
+        patience = _PROBE_PATIENCE if sequence.request.urgent else PATIENCE
+        sequence.overdue_at = self._steps + patience
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Takes out a running or waiting request, and releases its cache and its adapter."""
+        if sequence.is_running:
+            self._stop(sequence)
+        else:
+            self.waiting.remove(sequence)
+        if sequence.holds_adapter and sequence.request.adapter:
+            self._adapters.release(sequence.request.adapter)
+        sequence.holds_adapter = False
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Sends a running request back to wait. It keeps its tokens, and computes them again."""
+        self._stop(sequence)
+        sequence.overdue_at = self._steps + PATIENCE
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
+
+    def prepare_step(self) -> list[tuple[Sequence, Refusal]]:
+        """Gives each running request room for a step, and admits others into what is left.
+
+        Returns the requests that it removed because their adapter could not be loaded.
+        """
+        self._steps += 1
+        before = self.preemptions
+        for sequence in list(self.running):
+            while sequence.is_running and not self._cache.grow(sequence):
+                self.preempt(self._victim())
+        return list(self._admit()) if self.waiting and self.preemptions == before else []
+
+    def _admit(self) -> Iterator[tuple[Sequence, Refusal]]:
+        def priority(queue: WaitQueue) -> tuple[bool, int, int, WaitQueue]:
+            return not queue.urgent, self._shares.get(queue.adapter, 0), queue.since, queue
+
+        # An adapter with a step's worth of prompt tokens left admits no more. Its next request
+        # would gain nothing by starting now, and later it may find those prompts cached.
+        backlog: Counter[str | None] = Counter()
+        for sequence in self.running:
+            if (left := len(sequence.tokens) - sequence.computed) > 1:
+                backlog[sequence.request.adapter] += left
+        # If an adapter does not fit in the arena, requests that arrived after this may not take
+        # hold of theirs, so that space frees up and it cannot starve.
+        latest_arrival = math.inf
+        heapq.heapify(order := [priority(queue) for queue in self.waiting])
+        while order:
+            queue = heapq.heappop(order)[-1]
+            sequence = queue.sequences[0]
+            limit = min(self._max_requests + queue.urgent, self._capacity)
+            if len(self.running) >= limit and not self._may_displace(sequence):
+                return
+            if backlog[queue.adapter] >= self._step_tokens:
+                continue
+            if digest := queue.adapter:
+                try:
+                    may_take = not sequence.holds_adapter and sequence.arrival <= latest_arrival
+                    if may_take and self._adapters.is_measured(digest):
+                        sequence.holds_adapter = self._adapters.acquire(digest)
+                        if not sequence.holds_adapter and self._steps >= sequence.overdue_at:
+                            latest_arrival = -1
+                        elif not sequence.holds_adapter and not queue.urgent:
+                            latest_arrival = min(latest_arrival, queue.since)
+                    if not (sequence.holds_adapter and self._adapters.is_ready(digest)):
+                        continue
+                except Exception as error:  # whatever is wrong with an adapter, it fails alone
+                    failed = Refusal(Reason.LOAD_FAILED, f"{type(error).__name__}: {error}", True)
+                    for refused in list(queue.sequences):
+                        self.remove(refused)
+                        yield refused, error if isinstance(error, Refusal) else failed
+                    continue
+            while len(self.running) >= limit or not self._start(sequence):
+                if not self._may_displace(sequence):
+                    return
+                self.preempt(self._victim())
+            self.waiting.advance(queue)
+            backlog[queue.adapter] += len(sequence.tokens) - sequence.computed
+            if queue.sequences:
+                heapq.heappush(order, priority(queue))
+
+    def _victim(self) -> Sequence:
+        """The youngest request of the adapter that has the most. The oldest always goes on."""
+        most = max(self._shares.values())
+        return next(s for s in reversed(self.running) if self._shares[s.request.adapter] == most)
+
+    def _may_displace(self, sequence: Sequence) -> bool:
+        """Whether it is overdue, and would fit without leaving any adapter fewer than its own."""
+        least = self._shares.get(sequence.request.adapter, 0) + 1
+        if self._steps < sequence.overdue_at or max(self._shares.values(), default=0) <= least:
+            return False
+        spare, shares = self._cache.pool.free, dict(self._shares)
+        for victim in reversed(self.running):
+            if shares[victim.request.adapter] > least:
+                shares[victim.request.adapter] -= 1
+                spare += victim.blocks_held
+        return spare >= self._cache.blocks_wanted(sequence)
+
+    def _start(self, sequence: Sequence) -> bool:
+        if not self._cache.allocate(sequence):
+            return False
+        if sequence.queue_seconds is None:  # after a pre-emption, what is cached is its own work
+            sequence.queue_seconds = time.monotonic() - sequence.arrived_at
+            sequence.cached = sequence.computed
+        sequence.is_running = True
+        self.running.append(sequence)
+        self._shares[sequence.request.adapter] += 1
+        return True
+
+    def _stop(self, sequence: Sequence) -> None:
+        adapter = sequence.request.adapter
+        sequence.is_running = False
+        sequence.in_flight.clear()
+        self.running.remove(sequence)
+        self._shares[adapter] -= 1
+        if not self._shares[adapter]:
+            del self._shares[adapter]
+        self._cache.free(sequence)
