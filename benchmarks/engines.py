@@ -106,8 +106,9 @@ def _modules(folder, names):
     return ["--lora-modules", *(f"{name}={folder / name}" for name in names)] if names else []
 
 
-def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL):
-    command = [sys.executable, "-m", "lorafleet", "serve", model, "--device", "cpu", *options]
+def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL, program=None):
+    program = shlex.split(program) if program else [sys.executable, "-m", "lorafleet"]
+    command = [*program, "serve", model, "--device", "cpu", *options]
     command += ["--served-model-name", "base", *_modules(folder, names)]
     return started(command, folder / f"lorafleet-{uuid.uuid4().hex}.log")
 

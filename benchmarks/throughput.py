@@ -50,7 +50,10 @@ def check(engine, model):
 
 def start_all(stack, folder, options, model):
     """Each one's engine for each scenario, and its result so far."""
-    starts = {OURS: functools.partial(engines.lorafleet, folder, "--dtype", options.dtype)}
+    ours = functools.partial(engines.lorafleet, folder, "--dtype", options.dtype)
+    starts = {OURS: functools.partial(ours, "--model-impl", options.model_impl)}
+    if options.baseline:
+        starts["Baseline"] = functools.partial(ours, program=options.baseline)
     if options.vllm:
         starts["vLLM"] = functools.partial(engines.vllm, folder, options.vllm)
     if options.llama_cpp:
@@ -122,6 +125,8 @@ def main():
     parser.add_argument("--dtype", default="bfloat16", choices=TOLERANCE)
     parser.add_argument("--rounds", type=int, default=3, help="ours; the table has their median")
     parser.add_argument("--peer-rounds", type=int, default=1)
+    parser.add_argument("--model-impl", default="auto", help="as for `lorafleet serve`")
+    parser.add_argument("--baseline", metavar="PROGRAM", help="another version's `lorafleet`")
     parser.add_argument("--vllm", metavar="PROGRAM", help="the `vllm` command of a build for CPUs")
     parser.add_argument("--llama-cpp", type=Path, metavar="CHECKOUT", help="with build/bin built")
     parser.add_argument("--plot", type=Path, default=Path("build/throughput.png"))

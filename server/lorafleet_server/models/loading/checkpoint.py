@@ -16,8 +16,6 @@ from lorafleet_server.models.loading.quantised import FORMATS
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights, Weight
 from lorafleet_server.models.spec import ModelError
 
-_BLOCK_ROWS = 4096
-
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that hold a model, whether they exist yet or not."""
@@ -27,22 +25,6 @@ def weight_files(folder: Path) -> list[Path]:
     if index.exists():
         return [folder / name for name in sorted(set(read_object(index)["weight_map"].values()))]
     return sorted(folder.glob("gptq_model*.safetensors"))[:1] or [single]
-
-
-def has_own_head(folder: Path) -> bool:
-    """Whether the saved head differs from the embedding, which unties it in transformers."""
-    found: dict[str, tuple[Any, str]] = {}
-    for file in (safe_open(path, "pt") for path in weight_files(folder)):
-        found |= {modules.canonical(key): (file, key) for key in file.keys()}  # noqa: SIM118
-    head, embedding = found.get(f"{HEAD}.weight"), found.get(f"{EMBEDDING}.weight")
-    if head is None:
-        return any(name.startswith(f"{HEAD}.") for name in found)  # a quantised one
-    if embedding is None:
-        return False
-    ours, theirs = (file.get_slice(key) for file, key in (head, embedding))
-    starts = range(0, max(ours.get_shape()[0], theirs.get_shape()[0]), _BLOCK_ROWS)
-    blocks = (slice(start, start + _BLOCK_ROWS) for start in starts)
-    return not all(torch.equal(ours[rows], theirs[rows]) for rows in blocks)
 
 
 @dataclass
