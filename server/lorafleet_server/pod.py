@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fastapi import FastAPI
+
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.pipeline import Pipeline
 from lorafleet_adapters.reading.text import read_text
@@ -51,6 +53,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class PodSettings:
+    """The options of `lorafleet serve`."""
+
     model: str
     revision: str | None
     tokenizer: str | None
@@ -70,12 +74,13 @@ class PodSettings:
 
 
 async def run(settings: PodSettings) -> None:
+    """Serves until it is cancelled, or until the engine's process stops."""
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(lifecycle.bind(settings.host, settings.port))
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])
         engine = await stack.enter_async_context(engine_process())
         tokenizer, base, commits = await _load_base(settings, engine)
-        gc.freeze()  # so that no full collection stalls the streams over the libraries' objects
+        gc.freeze()  # a full collection of the libraries' objects would stall every stream
         listening = asyncio.create_task(engine.listen())
 
         folder = stack.enter_context(temporary_folder("lorafleet-pod-"))
@@ -95,40 +100,53 @@ async def run(settings: PodSettings) -> None:
         adapters.summary.commits = commits
         refused = await _load_modules(adapters, pipeline, settings.lora_modules)
 
-        def check_engine() -> None:
-            if (seconds := engine.silent_seconds()) > settings.step_timeout_seconds:
-                message = f"The engine has not ended a step in {seconds:.0f} s."
-                raise web.ApiError(503, "engine_stuck", message)
-
         metrics = PodMetrics(engine, adapters, settings.engine.max_num_seqs)
         service = GenerationService(engine, loader, adapters, metrics)
-        app = web.create_app("lorafleet pod", check_engine)
-        add_metrics_route(app, metrics.registry, metrics.gauges)
-        app.add_middleware(AuthMiddleware, settings.auth, token)
-        app.include_router(openai_routes(service, pod_name(), refused))
-        app.include_router(token_routes(service))
-        app.include_router(load_routes(adapters, pipeline, token))
-        admin = admin_routes(adapters, token)
-
-        @admin.get("/engine")
-        async def stats() -> Stats:
-            return engine.stats
-
-        app.include_router(admin)
-
-        @app.get("/ready")
-        async def ready() -> dict[str, str]:
-            check_engine()
-            return {"status": "ok"}  # it listens only once its base is loaded
-
+        app = _create_app(settings, service, pipeline, token, refused)
         await serve_while(listening, app, listener, adapters, settings.handover_seconds)
         raise lifecycle.StartupError("the engine's process has stopped, so this pod cannot answer.")
+
+
+def _create_app(
+    settings: PodSettings,
+    service: GenerationService,
+    pipeline: Pipeline,
+    token: AdminToken,
+    refused: Mapping[str, Refusal],
+) -> FastAPI:
+    engine, adapters, metrics = service.engine, service.adapters, service.metrics
+
+    def check_engine() -> None:
+        if (seconds := engine.silent_seconds()) > settings.step_timeout_seconds:
+            message = f"The engine has not ended a step in {seconds:.0f} s."
+            raise web.ApiError(503, "engine_stuck", message)
+
+    app = web.create_app("lorafleet pod", check_engine)
+    add_metrics_route(app, metrics.registry, metrics.gauges)
+    app.add_middleware(AuthMiddleware, settings.auth, token)
+    app.include_router(openai_routes(service, pod_name(), refused))
+    app.include_router(token_routes(service))
+    app.include_router(load_routes(adapters, pipeline, token))
+    admin = admin_routes(adapters, token)
+
+    @admin.get("/engine")
+    async def stats() -> Stats:
+        return engine.stats
+
+    app.include_router(admin)
+
+    @app.get("/ready")
+    async def ready() -> dict[str, str]:
+        check_engine()
+        return {"status": "ok"}  # it listens only once its base is loaded
+
+    return app
 
 
 async def _load_base(
     settings: PodSettings, engine: EngineClient
 ) -> tuple[Tokenizer, BaseDescription, dict[str, str]]:
-    """With the commits that it took from the Hub, for the pool's record."""
+    """Starts the engine. Returns the tokenizer, the description, and the Hub commits to pin."""
     template = _chat_template(settings.chat_template)
     revision = pool_record.pinned(settings.model, settings.revision)
     pin = "" if revision == settings.revision else f" at {revision}, which its pool has pinned"
@@ -137,7 +155,7 @@ async def _load_base(
         model = await in_own_thread(lambda: locate(settings.model, revision))
         _check_quantization(settings.quantization, model)
         (tokenizer, commits), weights, _ = await asyncio.gather(
-            in_own_thread(lambda: _tokenizer(settings, model, template)),
+            in_own_thread(lambda: _load_tokenizer(settings, model, template)),
             in_own_thread(lambda: hash_weights(model.folder)),  # while the engine reads them too
             engine.start(model, settings.engine),
         )
@@ -150,7 +168,7 @@ async def _load_base(
 
 
 def _check_quantization(asked: str | None, model: BaseFiles) -> None:
-    """vLLM's names may add a kernel's, as awq_marlin does."""
+    """Refuses a flag that the checkpoint does not match. vLLM's may end in a kernel's name."""
     found = model.native and model.native.quantisation
     if asked and asked.lower() != "none" and asked.split("_")[0] != (found or "").split("_")[0]:
         raise ModelError(
@@ -159,17 +177,17 @@ def _check_quantization(asked: str | None, model: BaseFiles) -> None:
         )
 
 
-def _tokenizer(
+def _load_tokenizer(
     settings: PodSettings, model: BaseFiles, template: str | None
 ) -> tuple[Tokenizer, dict[str, str]]:
-    """With its commit, if it has a repository of its own."""
+    """The tokenizer, and the commit to pin if it comes from a repository of its own."""
     if not (name := settings.tokenizer) or name == settings.model:
         return Tokenizer.for_serving(model.folder, template, settings.parsers), {}
-    own = small_files(name, pool_record.pinned(name, None))
+    files = small_files(name, pool_record.pinned(name, None))
     with tempfile.TemporaryDirectory() as scratch:
-        folder = with_tokenizer(model.folder, own, Path(scratch))
+        folder = with_tokenizer(model.folder, files, Path(scratch))
         tokenizer = Tokenizer.for_serving(folder, template, settings.parsers)
-    return tokenizer, pool_record.pin(name, None, commit_of(name, own))
+    return tokenizer, pool_record.pin(name, None, commit_of(name, files))
 
 
 def _chat_template(given: str | None) -> str | None:
@@ -187,6 +205,7 @@ def _chat_template(given: str | None) -> str | None:
 async def _load_modules(
     adapters: AdapterManager, pipeline: Pipeline, modules: Mapping[str, str]
 ) -> dict[str, Refusal]:
+    """Loads `--lora-modules`, and returns the refusals by name."""
     refused = {}
 
     async def load(name: str, location: str) -> None:

@@ -124,7 +124,7 @@ def test_costly_masks_leave_the_threads_of_cheap_ones(base, monkeypatch):
         GrammarMatcher, "mask_after", lambda *_: threads.append(threading.current_thread())
     )
     cheap, costly = (matcher_for(Tokenizer(base, None), "regex", "a+") for _ in range(2))
-    costly.copy()._credit.spend(1)
+    costly.copy()._budget.spend(1)
     for matcher in (cheap, costly.copy()):
         asyncio.run(matcher.next_mask(ord("a")))
     assert ["costly" in thread.name for thread in threads] == [False, True]

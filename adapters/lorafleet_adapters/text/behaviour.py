@@ -17,7 +17,7 @@ _NOT_CORE = ("version", "truncation", "padding", "added_tokens", "post_processor
 
 
 class Behaviour(TypedDict):
-    """Tokenizers that agree on this and on their added tokens encode and decode all alike."""
+    """A tokenizer's fingerprint. With the same added tokens, equal ones behave alike."""
 
     core: str  # a digest of the normaliser, the pre-tokenizer, the model and the decoder
     flags: dict[str, list[int]]  # the ids of the added tokens that have each of `FLAGS`
@@ -25,7 +25,7 @@ class Behaviour(TypedDict):
 
 
 def behaviour_of(fast: Any) -> Behaviour:
-    """`fast` is a `tokenizers.Tokenizer` that neither pads nor truncates."""
+    """Fingerprints a `tokenizers.Tokenizer` that neither pads nor truncates."""
     saved = json.loads(fast.to_str())
     stages = {name: _essence(stage) for name, stage in saved.items() if name not in _NOT_CORE}
     if (stages["decoder"] or {}).get("type") == "ByteLevel":
@@ -49,7 +49,7 @@ def behaviour_of(fast: Any) -> Behaviour:
 
 
 def _essence(stage: Any) -> Any:
-    """Without what only moves offsets, and without unset fields, which each release adds to."""
+    """A stage's JSON without what only moves offsets, or unset fields, which releases add to."""
     if isinstance(stage, list):
         return [_essence(step) for step in stage]
     if not isinstance(stage, dict):
@@ -66,5 +66,5 @@ def _essence(stage: Any) -> Any:
 
 
 def digest_of(value: object) -> str:
-    """Of anything that JSON can hold."""
+    """The SHA-256 of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

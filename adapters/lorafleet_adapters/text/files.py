@@ -19,13 +19,15 @@ BUILT_IN = ("legacy", "add_prefix_space", "split_special_tokens")
 # or ask for remote code.
 _LEADS_ELSEWHERE = re.compile(r".*_(files?|path)|vocab|merges|init_inputs|auto_map")
 # These differ from one trainer's copy to the next, and play no part in encoding a text.
-_IDLE = (
+_IRRELEVANT = (
     *("chat_template", "model_max_length", "padding_side", "truncation_side"),
     *("is_local", "local_files_only"),
 )
 
 
 class TokenizerFiles:
+    """The tokenizer files in a base's or an adapter's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         saved = {n: read_object(folder / n) for n in (SETTINGS, NAMES, ADDED) if self.has(n)}
@@ -35,17 +37,19 @@ class TokenizerFiles:
         self.large = [name for name in (FAST, *VOCABULARY_FILES) if self.has(name)]
 
     def has(self, name: str) -> bool:
+        """Whether the folder has this file."""
         return (self.folder / name).is_file()
 
     @property
     def has_vocabulary(self) -> bool:
-        """Without one, transformers cannot build a tokenizer from these files alone."""
+        """Whether transformers can build a tokenizer from these files alone."""
         return any(
             set(s) <= set(self.large) for s in ([FAST], [PIECES], ["vocab.json", "merges.txt"])
         )
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The settings that transformers would pass to the tokenizer's class."""
         settings = self.small.get(SETTINGS, {})
         if "added_tokens_decoder" in settings:  # as in transformers
             return settings
@@ -53,13 +57,16 @@ class TokenizerFiles:
 
     @property
     def declared_class(self) -> str:
+        """The class that the files name, without `Fast`, or an empty text."""
         return str(self.settings.get("tokenizer_class") or "").removesuffix("Fast")
 
     @property
     def names_remote_code(self) -> bool:
+        """Whether the files name a class in Python code of their own."""
         return "auto_map" in self.saved_settings
 
     def digests(self) -> dict[str, str]:
+        """A digest of each file, by name, without the settings that do not affect encoding."""
         digests = {name: digest_of(fields) for name, fields in self.small.items()}
         for name in self.large:
             with (self.folder / name).open("rb") as file:
@@ -67,7 +74,7 @@ class TokenizerFiles:
         return digests
 
     def templates(self) -> dict[str, str]:
-        """By name. As in transformers, templates in files replace all of those in the config."""
+        """The chat templates by name. As in transformers, files replace those in the config."""
         paths = {DEFAULT: self.folder / "chat_template.jinja"}
         paths |= {path.stem: path for path in sorted((self.folder / TEMPLATES).glob("*.jinja"))}
         found = _by_name({name: read_text(path) for name, path in paths.items() if path.is_file()})
@@ -77,13 +84,13 @@ class TokenizerFiles:
         return found
 
     def cause(self, failure: str) -> str:
-        """Of a failure to load them. transformers takes any bad tokenizer.model for tiktoken's."""
+        """Explains a failure to load. transformers takes a bad tokenizer.model for tiktoken's."""
         if self.has(PIECES) and not self.has(FAST) and "tiktoken" in failure.lower():
             return f"{PIECES} is not a SentencePiece model, and there is no {FAST}"
         return failure
 
     def copy_to(self, target: Path) -> None:
-        """Writes what transformers may read of a stranger's files, in the UTF-8 that it expects."""
+        """Copies what transformers may safely read of untrusted files, as the UTF-8 it expects."""
         for name, fields in self.small.items():
             (target / name).write_text(json.dumps(fields))
         for name in self.large:
@@ -96,7 +103,9 @@ class TokenizerFiles:
 
 def _kept(settings: dict[str, Any]) -> dict[str, Any]:
     return {
-        k: v for k, v in settings.items() if k not in _IDLE and not _LEADS_ELSEWHERE.fullmatch(k)
+        k: v
+        for k, v in settings.items()
+        if k not in _IRRELEVANT and not _LEADS_ELSEWHERE.fullmatch(k)
     }
 
 

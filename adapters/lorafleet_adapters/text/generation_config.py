@@ -1,6 +1,7 @@
-"""What a `generation_config.json` asks of `generate`, and which of that is not applied.
+"""Reads a `generation_config.json`, and compares an adapter's with its base's.
 
-A field that cannot be used is left out with a warning, so that no file makes plain requests fail.
+A field that cannot be applied is left out with a warning, so that no file makes plain requests
+fail.
 """
 
 import json
@@ -67,7 +68,7 @@ class Watermark(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
 
 class GenerationConfig(BaseModel):
-    """By transformers' names. Each default asks for nothing."""
+    """The fields that we apply, by transformers' names. Each default has no effect."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -114,23 +115,24 @@ _UNSET = GenerationConfig().model_dump() | {"num_beams": 1, "max_length": 20}
 
 
 def read(fields: Mapping[str, Any]) -> GenerationConfig:
-    return _sorted_out(fields)[0]
+    """The config, without the fields that `not_applied` warns of."""
+    return _parse(fields)[0]
 
 
 def not_applied(fields: Mapping[str, Any]) -> list[str]:
     """A sentence for each field that `read` leaves out, though it asks for something."""
     return [
         f"The generation config's {name} of {reprlib.repr(fields[name])} is NOT applied: {why}."
-        for name, why in _sorted_out(fields)[1].items()
+        for name, why in _parse(fields)[1].items()
     ]
 
 
-def _sorted_out(fields: Mapping[str, Any]) -> tuple[GenerationConfig, dict[str, str]]:
+def _parse(fields: Mapping[str, Any]) -> tuple[GenerationConfig, dict[str, str]]:
     given = {name: fields[name] for name in sorted(FIELDS) if fields.get(name) is not None}
     left_out = {
         name: why
-        for name, (idle, why) in _UNSUPPORTED.items()
-        if name in given and given[name] not in idle
+        for name, (neutral, why) in _UNSUPPORTED.items()
+        if name in given and given[name] not in neutral
     }
     try:
         return GenerationConfig.model_validate(given), left_out
@@ -148,24 +150,25 @@ def _sorted_out(fields: Mapping[str, Any]) -> tuple[GenerationConfig, dict[str, 
 
 
 def what_changes_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Stop tokens aside, which add to the base's and are kept apart."""
-    return _beyond(config, {})
+    """The fields that change an answer, except for stop tokens, which are kept apart."""
+    return _differing(config, {})
 
 
 def differences(
     config: Mapping[str, Any], base: BaseDescription, warnings: list[str]
 ) -> dict[str, Any]:
-    """The fields to put on top of the base's. There are none if the base's are not known."""
+    """An adapter's fields that differ from its base's. There are none if those are unknown."""
     if base.generation_config is None:
         return {}
-    own = _beyond(config, base.generation_config)
-    if len(json.dumps(own)) > _MOST_BYTES:
+    changed = _differing(config, base.generation_config)
+    if len(json.dumps(changed)) > _MOST_BYTES:
         raise Refusal(Reason.TOO_LARGE, f"the fields of {FILE} have over {_MOST_BYTES:,} bytes.")
-    warnings += not_applied(own)
-    return own
+    warnings += not_applied(changed)
+    return changed
 
 
 def stop_ids(config: Mapping[str, Any]) -> list[int]:
+    """The config's `eos_token_id` as a list. Anything but ids is refused."""
     given = config.get("eos_token_id")
     ids = [token for token in (given if isinstance(given, list) else [given]) if token is not None]
     if any(type(token) is not int for token in ids):
@@ -173,7 +176,7 @@ def stop_ids(config: Mapping[str, Any]) -> list[int]:
     return ids
 
 
-def _beyond(config: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str, Any]:
+def _differing(config: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: config[name]
         for name in sorted(FIELDS)

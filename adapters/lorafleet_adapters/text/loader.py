@@ -1,6 +1,6 @@
 """Loads an adapter's tokenizer as transformers does, and compares it with its base's.
 
-That happens in a process that can be lost: a tokenizer holds patterns, which may run for ever.
+That happens in a worker process, since a tokenizer's patterns may run for ever.
 """
 
 import functools
@@ -24,39 +24,41 @@ SECONDS = 30.0  # of CPU time
 MOST_BYTES = 32 << 20  # of a whole tokenizer, as compact JSON
 LONGEST_TOKEN = 1 << 10  # in bytes, since a reply's size is bounded in tokens
 _MEMORY_BYTES, _KEPT_BYTES = 3 << 29, 128 << 20
-_REMEMBERED, _REMEMBERED_BYTES = 256, 64 << 20
+_CACHE_ENTRIES, _CACHE_BYTES = 256, 64 << 20
 _SAMPLE = "A quick test, of 1,234.5 things:\n\n\tnaïve  漢字 😀"
 _REMEDY = "If the base's will do, remove the tokenizer's files from beside the adapter."
 
 _Way = tuple[str, dict[str, Any]]  # a class of transformers, and settings beyond the files'
 
 _workers = WorkerPool(__name__)
-_remembered: OrderedDict[str, tuple["LoadedTokenizer", int]] = OrderedDict()  # each with its size
+_cache: OrderedDict[str, tuple["LoadedTokenizer", int]] = OrderedDict()  # each with its size
 
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
+    """What validation needs to know of an adapter's tokenizer."""
+
     size: int
     last_piece: int  # the largest id that is not an added token's
     added_tokens: list[dict[str, Any]]  # all of them, as in tokenizer.json
     special_tokens: dict[str, str]
     affixes: list[list[int]]
-    whole: OwnTokenizer | None  # unless the base's does the same, given those tokens and affixes
+    whole: OwnTokenizer | None  # None if the base's will do, with those tokens and affixes
 
 
 def load(files: TokenizerFiles, digests: dict[str, str], base: BaseDescription) -> LoadedTokenizer:
-    """It takes up to seconds, but one trainer saves the same files with each of its adapters."""
+    """Loads an adapter's tokenizer. It is cached, since a trainer saves the same one each time."""
     theirs = [base.tokenizer, base.added_tokens, base.special_tokens]
     key = digest_of([digests, files.names_remote_code, theirs])
-    _remembered[key] = found = _remembered.pop(key, None) or _ask(files, base)
-    while len(_remembered) > _REMEMBERED or (
-        sum(size for _, size in list(_remembered.values())) > _REMEMBERED_BYTES
+    _cache[key] = found = _cache.pop(key, None) or _load_in_worker(files, base)
+    while len(_cache) > _CACHE_ENTRIES or (
+        sum(size for _, size in list(_cache.values())) > _CACHE_BYTES
     ):
-        _remembered.popitem(last=False)
+        _cache.popitem(last=False)
     return found[0]
 
 
-def _ask(files: TokenizerFiles, base: BaseDescription) -> tuple[LoadedTokenizer, int]:
+def _load_in_worker(files: TokenizerFiles, base: BaseDescription) -> tuple[LoadedTokenizer, int]:
     assert base.tokenizer
     ways = [*_as_the_base_loads(files, base), ("AutoTokenizer", {})]
     with temporary_folder("lorafleet-tokenizer-") as folder:
@@ -82,18 +84,22 @@ def _ask(files: TokenizerFiles, base: BaseDescription) -> tuple[LoadedTokenizer,
     if not kind or (whole and files.names_remote_code and kind != files.declared_class):
         what = f"its tokenizer is a {files.declared_class}, with Python code of its own"
         raise unsupported(what, _REMEDY)
-    own = OwnTokenizer.of(whole.encode()) if whole else None
-    return LoadedTokenizer(**reply, whole=own), len(json.dumps(reply)) + (own.size if own else 0)
+    whole_tokenizer = OwnTokenizer.of(whole.encode()) if whole else None
+    return LoadedTokenizer(**reply, whole=whole_tokenizer), len(json.dumps(reply)) + (
+        whole_tokenizer.size if whole_tokenizer else 0
+    )
 
 
 def too_long() -> Refusal:
+    """The refusal of a token over `LONGEST_TOKEN`."""
     return Refusal(Reason.TOO_LARGE, f"one of its tokens has more than {LONGEST_TOKEN:,} bytes.")
 
 
 def _as_the_base_loads(files: TokenizerFiles, base: BaseDescription) -> list[_Way]:
-    """For a copy of the base's files that lacks what decides how transformers builds them.
+    """How to load a copy of the base's files so that it comes out as the base's tokenizer.
 
-    That is its config.json, which can overrule the class that they name, or its settings.
+    A copy lacks the base's config.json, which can overrule the declared class, and may lack its
+    settings.
     """
     assert base.tokenizer
     (declared, used), theirs = base.tokenizer["classes"], base.tokenizer["settings"]
@@ -109,7 +115,7 @@ def _as_the_base_loads(files: TokenizerFiles, base: BaseDescription) -> list[_Wa
 def _compare(
     transformers: Any, folder: str, ways: list[_Way], base: Behaviour, base_ids: set[int]
 ) -> dict[str, Any]:
-    """The first way that gives the base's tokenizer counts, or else the last."""
+    """Loads the files in each way, until one gives the base's tokenizer. Else the last counts."""
     for name, settings in ways:
         kind = getattr(transformers, name)
         try:
@@ -123,14 +129,14 @@ def _compare(
         fast = full.backend_tokenizer
         fast.no_truncation()
         fast.no_padding()
-        if (own := behaviour_of(fast))["core"] == base["core"]:
+        if (behaviour := behaviour_of(fast))["core"] == base["core"]:
             break
     added = [
         {"id": number, "content": token.content} | {flag: getattr(token, flag) for flag in FLAGS}
         for number, token in sorted(fast.get_added_tokens_decoder().items())
     ]
     added_ids, whole = {token["id"] for token in added}, None
-    if own["core"] != base["core"] or not base_ids <= added_ids:
+    if behaviour["core"] != base["core"] or not base_ids <= added_ids:
         fast.decode(fast.encode(_SAMPLE).ids)
         saved = {
             "split_special_tokens": fast.encode_special_tokens,
@@ -147,7 +153,7 @@ def _compare(
         "last_piece": max(set(pieces.values()) - added_ids, default=0),
         "added_tokens": added,
         "special_tokens": full.special_tokens_map,
-        "affixes": own["affixes"],
+        "affixes": behaviour["affixes"],
         "whole": whole,
     }
 

@@ -17,6 +17,7 @@ SETTINGS = (*BUILT_IN, *_AFFIX_RULES)
 
 
 def read(files: TokenizerFiles, base: BaseDescription) -> LoadedTokenizer:
+    """Reads the added tokens, named tokens and affixes that the files put on top of the base's."""
     fast = read_object(files.folder / FAST) if files.has(FAST) else {}
     named = _named_tokens(files.settings)
     added = _added_tokens(files, fast, set(named.values()), base)

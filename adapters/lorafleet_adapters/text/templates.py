@@ -16,11 +16,12 @@ _OFTEN_SET = ("pad_token", "unk_token")
 
 
 def digest_of_templates(templates: Mapping[str, str]) -> str:
-    """Jinja reads all line ends alike, and drops one at the very end. Any other space counts."""
+    """A digest that ignores only what Jinja does: kinds of line end, and one at the very end."""
     return digest_of({n: re.sub("\r\n?", "\n", t).removesuffix("\n") for n, t in templates.items()})
 
 
 def tokens_read_by(templates: Iterable[str]) -> list[str]:
+    """The named tokens, such as `bos_token`, that the templates mention."""
     return sorted({name for text in templates for name in re.findall(r"\b\w+_token\b", text)})
 
 
@@ -35,15 +36,18 @@ def differences(templates: dict[str, str], base: BaseDescription) -> dict[str, s
     if base.tokenizer:
         return {} if digest_of_templates(templates) == base.tokenizer["templates"] else templates
     default = templates.get(DEFAULT)
-    is_own = default and template_digest(default) not in base.chat_templates
-    return {DEFAULT: default} if default and is_own else {}
+    differs = default and template_digest(default) not in base.chat_templates
+    return {DEFAULT: default} if default and differs else {}
 
 
 def named_tokens(
-    own: Mapping[str, str], is_whole_set: bool, templates: Mapping[str, str], base: BaseDescription
+    tokens: Mapping[str, str],
+    is_whole_set: bool,
+    templates: Mapping[str, str],
+    base: BaseDescription,
 ) -> dict[str, str]:
-    """Those that differ from the base's. One that the adapter's tokenizer lacks is given as ""."""
-    if taken := sorted(RESERVED & own.keys()):
+    """An adapter's named tokens that differ from its base's. One that it lacks is given as ""."""
+    if taken := sorted(RESERVED & tokens.keys()):
         raise invalid(f"its tokenizer has a token by the name of {taken[0]}, which a chat needs.")
     read = set(tokens_read_by(templates.values()))
     if base.tokenizer and DEFAULT not in templates:
@@ -51,13 +55,13 @@ def named_tokens(
     lacking = dict.fromkeys(read & base.special_tokens.keys() if is_whole_set else (), "")
     return {
         name: token
-        for name, token in (lacking | dict(own)).items()
+        for name, token in (lacking | dict(tokens)).items()
         if token != base.special_tokens.get(name) and (name in read or name not in _OFTEN_SET)
     }
 
 
 def trial(text: Text, base: BaseDescription) -> str:
-    """What the adapter's own templates write for a simple chat, with tools and without."""
+    """Renders a simple chat with the adapter's templates, and refuses one that fails."""
     special = {k: v for k, v in (base.special_tokens | text.special_tokens).items() if v}
     prompts = []
     for what, source, variables in (

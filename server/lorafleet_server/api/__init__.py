@@ -1,1 +1,1 @@
-"""The pod's HTTP routes, and the adapters that they offer."""
+"""A pod's HTTP side: from a request's body to its reply, and the adapters that it offers."""

@@ -1,4 +1,4 @@
-"""One request's way through a pod: it keeps its adapter, is counted, and fails with a status."""
+"""Takes a request through a pod: admission, tokenising, the engine and the metrics."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class GenerationService:
+    """What the routes call to run a request. It raises failures as `ApiError`s."""
+
     engine: EngineClient
     loader: EngineLoader
     adapters: AdapterManager
@@ -36,11 +38,15 @@ class GenerationService:
         self,
         model: str,
         digest: str | None,
-        count: int,
+        choice_count: int,
         plan: Callable[[Tokenizer], GenerationRequest],
         is_check: bool,
     ) -> AsyncGenerator[ChoiceOutput]:
-        """Of `count` choices, as they come. Begin it with no await after `holdings.resolve`."""
+        """Yields the outputs of all of a request's choices, as they come.
+
+        Start it with no await after `adapters.resolve`, or the adapter could be unloaded in
+        between.
+        """
 
         async def planned() -> tuple[GenerationRequest, Tokenizer]:
             tokenizer = await self.loader.tokenizer(digest)
@@ -49,8 +55,8 @@ class GenerationService:
         if self.engine.has_stopped:
             raise ApiError(503, "engine_stopped", "The engine has stopped.", headers=RETRY_AFTER)
         with (
-            self.admission.reserve(digest, count, is_check) as reservation,
-            self._answering(digest),
+            self.admission.reserve(digest, choice_count, is_check) as reservation,
+            self._using_adapter(digest),
         ):
             key = (digest, "check") if is_check else digest
             request, tokenizer = await self.admission.run_limited(key, planned)
@@ -58,47 +64,51 @@ class GenerationService:
                 (digest, "schema") if request.constraint else key,
                 lambda: prepare(request, tokenizer, digest, self.engine.limits),
             )
-            with self.metrics.request(model, choices, not is_check) as note, _failing_if_drained():
+            with (
+                self.metrics.request(model, choices, not is_check) as record,
+                _failing_if_drained(),
+            ):
                 async with contextlib.aclosing(
-                    self._generate(choices, reservation, note)
+                    self._with_backpressure(choices, reservation, record)
                 ) as outputs:
                     async for output in outputs:
                         yield output
 
-    def _generate(
+    def _with_backpressure(
         self,
         choices: Sequence[Choice],
         reservation: Reservation,
-        note: Callable[[ChoiceOutput], None],
+        record: Callable[[ChoiceOutput], None],
     ) -> AsyncGenerator[ChoiceOutput]:
-        """A reply that waits for its reader holds nothing in the queue or in the engine."""
+        """Runs the choices, and pauses them in the engine while the client is slow to read."""
         group = RequestGroup(self.engine)
 
         async def generated() -> AsyncGenerator[ChoiceOutput]:
             with reservation:
                 async with contextlib.aclosing(generate(group, choices)) as outputs:
                     async for output in outputs:
-                        note(output)
+                        record(output)
                         yield output
 
         @contextlib.contextmanager
         def paused() -> Iterator[None]:
-            with reservation.vacated(), group.paused():
+            with reservation.suspended(), group.paused():
                 yield
 
         return read_ahead(generated(), BACKLOG, paused)
 
     async def with_tokenizer(self, digest: str | None, work: Callable[[Tokenizer], T]) -> T:
-        """For a request that generates nothing. Call it with no await after `holdings.resolve`."""
+        """Runs `work` on a thread, with a model's tokenizer. Call it straight after `resolve`."""
 
         async def done() -> T:
             return await asyncio.to_thread(work, await self.loader.tokenizer(digest))
 
-        with self.admission.reserve(digest, 1), self._answering(digest):
+        with self.admission.reserve(digest, 1), self._using_adapter(digest):
             return await self.admission.run_limited(digest, done)
 
     @contextlib.contextmanager
-    def _answering(self, digest: str | None) -> Iterator[None]:
+    def _using_adapter(self, digest: str | None) -> Iterator[None]:
+        """Keeps the adapter loaded for the block, and gives each failure its HTTP status."""
         try:
             with self.adapters.in_use(digest):
                 yield
@@ -115,7 +125,7 @@ class GenerationService:
 
 @contextlib.contextmanager
 def _failing_if_drained() -> Iterator[None]:
-    """Unlike a request that its client cancels, one that a drain cuts short is not billed."""
+    """Makes a drain's cancellation an error, so that the request is not billed."""
     try:
         yield
     except asyncio.CancelledError:

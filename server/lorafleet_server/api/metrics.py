@@ -16,34 +16,36 @@ from lorafleet_server.text.choices import Choice
 from lorafleet_server.text.request import ChoiceOutput
 
 # fmt: off
-_PHASE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60,
-          120, 240, 480, 960, 1920, 7680)
-_FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10,
-          20, 40, 80, 160, 640, 2560)
-_GAP = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10,
-        20, 40, 80)
+_PHASE_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60,
+                  120, 240, 480, 960, 1920, 7680)
+_FIRST_TOKEN_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5,
+                        5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+_INTER_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5,
+                        7.5, 10, 20, 40, 80)
 # fmt: on
 _KINDS = ("prompt", "cached", "generated")
 
 
 class PodMetrics:
+    """Records requests as they run, and reads the engine's state at each scrape."""
+
     def __init__(self, engine: EngineClient, adapters: AdapterManager, max_sequences: int) -> None:
         self.registry = registry = prometheus.CollectorRegistry()
         self._engine = engine
         self._adapters = adapters
         self._max_sequences = max_sequences
         self._labels = labels = {"model_name": adapters.base.served_name, "engine": "0"}
-        self._under_way: list[tuple[str, Sequence[Choice]]] = []
+        self._in_flight: list[tuple[str, Sequence[Choice]]] = []
         self._expiry: Expiry[str] = Expiry()
         longest = engine.limits.max_model_len
         lengths = [n for power in range(8) for m in (1, 2, 5) if (n := m * 10**power) <= longest]
         histograms = {
-            "time_to_first_token_seconds": _FIRST,
-            "inter_token_latency_seconds": _GAP,
-            "request_time_per_output_token_seconds": _GAP,
-            "e2e_request_latency_seconds": _PHASE,
+            "time_to_first_token_seconds": _FIRST_TOKEN_BUCKETS,
+            "inter_token_latency_seconds": _INTER_TOKEN_BUCKETS,
+            "request_time_per_output_token_seconds": _INTER_TOKEN_BUCKETS,
+            "e2e_request_latency_seconds": _PHASE_BUCKETS,
             **{
-                f"request_{p}_time_seconds": _PHASE
+                f"request_{p}_time_seconds": _PHASE_BUCKETS
                 for p in ("queue", "prefill", "decode", "inference")
             },
             **{
@@ -71,11 +73,11 @@ class PodMetrics:
                 "prefix_cache_hits",
             )
         }
-        ends = prometheus.Counter(
+        finished = prometheus.Counter(
             "vllm:request_success", "As in vLLM.", [*labels, "finished_reason"], registry=registry
         )
-        self._ends = {
-            r: ends.labels(**labels, finished_reason=r)
+        self._finished = {
+            r: finished.labels(**labels, finished_reason=r)
             for r in ("stop", "length", "abort", "error")
         }
         self._tokens = prometheus.Counter(
@@ -86,42 +88,43 @@ class PodMetrics:
     def request(
         self, model: str, choices: Sequence[Choice], billed: bool
     ) -> Iterator[Callable[[ChoiceOutput], None]]:
-        """Gives what to call with each piece. The request is counted however it ends."""
+        """Counts a request however it ends. Yields the function to call with each output."""
         begun = time.monotonic()
-        firsts: dict[int, float] = {}
-        lasts: dict[int, float] = {}
+        first_token_at: dict[int, float] = {}
+        last_token_at: dict[int, float] = {}
         by_index = {choice.index: choice for choice in choices}
 
-        def note(output: ChoiceOutput) -> None:
+        def record(output: ChoiceOutput) -> None:
             now, choice = time.monotonic(), by_index[output.index]
-            if output.index in firsts:
-                self._observe["inter_token_latency_seconds"](now - lasts[output.index])
+            if output.index in first_token_at:
+                self._observe["inter_token_latency_seconds"](now - last_token_at[output.index])
             else:
-                firsts[output.index] = now
-                self._began(choice, now - begun)
-            lasts[output.index] = now
+                first_token_at[output.index] = now
+                self._record_first_token(choice, now - begun)
+            last_token_at[output.index] = now
             self._count["generation_tokens"](output.token is not None)
             if output.finish_reason:
-                self._ended(choice, firsts[output.index] - begun, now - begun)
+                self._record_last_token(choice, first_token_at[output.index] - begun, now - begun)
 
-        self._under_way.append(entry := (model, choices))
+        self._in_flight.append(entry := (model, choices))
         failed = False
         try:
-            yield note
+            yield record
         except Exception:
             failed = True
             raise
         finally:
-            self._under_way.remove(entry)
+            self._in_flight.remove(entry)
             for choice in choices:
-                self._ends[choice.finish_reason or ("error" if failed else "abort")].inc()
+                self._finished[choice.finish_reason or ("error" if failed else "abort")].inc()
             if not failed:
                 self._bill(model, choices, billed)
 
     async def gauges(self) -> list[Metric]:
+        """The metrics that are read from the engine and the adapters at each scrape."""
         stats, labels = self._engine.stats, self._labels
         names = self._adapters.models()
-        for name in names:  # from zero, or a rate would miss the first request
+        for name in names:  # a counter must start at zero, or a rate misses the first request
             self._expiry.touch(name)
             for kind in _KINDS:
                 self._tokens.labels(name, kind)
@@ -156,14 +159,14 @@ class PodMetrics:
             ),
         ]
 
-    def _began(self, choice: Choice, seconds: float) -> None:
+    def _record_first_token(self, choice: Choice, seconds: float) -> None:
         self._observe["time_to_first_token_seconds"](seconds)
         if choice.is_first:
             self._count["prompt_tokens"](len(choice.prompt))
             self._count["prefix_cache_queries"](len(choice.prompt))
             self._count["prefix_cache_hits"](choice.cached_tokens)
 
-    def _ended(self, choice: Choice, to_first: float, to_last: float) -> None:
+    def _record_last_token(self, choice: Choice, to_first: float, to_last: float) -> None:
         queued = min(choice.queue_seconds, to_first)
         for name, value in {
             "e2e_request_latency_seconds": to_last,
@@ -199,7 +202,7 @@ class PodMetrics:
         def names(begun: bool) -> str:
             found = {
                 model
-                for model, choices in self._under_way
+                for model, choices in self._in_flight
                 if any(choice.generated_tokens for choice in choices) == begun
             }
             return ",".join(sorted(found.difference(self._adapters.summary.names)))

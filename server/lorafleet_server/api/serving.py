@@ -1,4 +1,4 @@
-"""How a pod serves and leaves, with our engine or beside vLLM."""
+"""Runs a pod's HTTP server, with our engine or beside vLLM."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def pod_name() -> str:
-    """Fit for a header."""
+    """The pod's name, escaped for use in a header."""
     return quote(os.environ.get("POD_NAME") or socket.gethostname())
 
 
@@ -26,6 +26,7 @@ async def serve_while(
     adapters: AdapterManager,
     handover_seconds: float,
 ) -> None:
+    """Serves while the `engine` task runs. If cancelled, it first hands its pins over."""
     async with lifecycle.serving(app, listener) as url:
         log.info("Serving %s at %s.", adapters.base.served_name, url)
         try:

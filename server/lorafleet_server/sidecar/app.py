@@ -23,6 +23,8 @@ from lorafleet_server.sidecar.proxy import Proxy, engine_unavailable
 
 @dataclass(frozen=True, kw_only=True)
 class SidecarSettings:
+    """The options of `lorafleet sidecar`."""
+
     vllm_url: str
     adapter_dir: Path
     revision: str | None
@@ -35,6 +37,7 @@ class SidecarSettings:
 
 
 async def run(settings: SidecarSettings) -> None:
+    """Waits for vLLM, and then serves until cancelled or until vLLM's base or limits change."""
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(lifecycle.bind(settings.host, settings.port))
         token = AdminToken(settings.admin_token_file, listener.getsockname()[0])

@@ -19,7 +19,7 @@ class VllmUnavailable(Exception):
 
 
 class VllmError(Exception):
-    """An error from a vLLM that lives on."""
+    """An error reply from a vLLM that is still running."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -29,19 +29,23 @@ class VllmError(Exception):
 
 @dataclass(frozen=True)
 class ModelCard:
+    """An entry of vLLM's `/v1/models`."""
+
     root: str  # the Hub id or the path that it was loaded from
     is_adapter: bool
     max_model_len: int | None
 
 
 class VllmClient:
+    """An HTTP client for vLLM. Its calls raise `VllmUnavailable` or `VllmError`."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._session: aiohttp.ClientSession | None = None
         self._replies: set[aiohttp.ClientResponse] = set()
 
     async def disconnect(self) -> None:
-        """Ends every call that is under way with `Gone`. Later ones connect again."""
+        """Ends every call in flight with `VllmUnavailable`. Later calls connect again."""
         session, self._session = self._session, None
         for reply in list(self._replies):  # closing the session would not wake their readers
             reply.close()
@@ -49,12 +53,13 @@ class VllmClient:
             await session.close()
 
     async def check_health(self) -> None:
+        """Raises `VllmUnavailable` unless vLLM is healthy."""
         async with self._open("/health", None, _REPLY_SECONDS) as reply:
             if not reply.ok:
                 raise VllmUnavailable(f"its /health gives {reply.status}")
 
     async def models(self) -> dict[str, ModelCard]:
-        """By name. The base's come first."""
+        """vLLM's models by name, with the base's first."""
         async with self.call("/v1/models", None, _REPLY_SECONDS) as reply:
             cards = (await reply.json())["data"]
         return {
@@ -63,12 +68,12 @@ class VllmClient:
         }
 
     async def metrics(self) -> tuple[bytes, str]:
-        """The text, and its content type."""
+        """vLLM's metrics, and their content type."""
         async with self.call("/metrics", None, _REPLY_SECONDS) as reply:
             return await reply.read(), reply.headers["Content-Type"]
 
     async def load(self, name: str, folder: Path) -> None:
-        """A name always stands for the same weights, so one that is there already is left."""
+        """Loads an adapter. A name always means the same weights, so it may be loaded already."""
         body = {"lora_name": name, "lora_path": str(folder)}
         try:
             async with self.call("/v1/load_lora_adapter", body, _LOAD_SECONDS):
@@ -78,12 +83,13 @@ class VllmClient:
                 raise
 
     async def unload(self, name: str) -> None:
+        """Unloads an adapter, if vLLM still has it."""
         with contextlib.suppress(VllmError):  # it has lost that one
             async with self.call("/v1/unload_lora_adapter", {"lora_name": name}, _LOAD_SECONDS):
                 pass
 
     async def probe(self, name: str, prompt: Sequence[int]) -> list[float]:
-        """The best few log-probabilities of the next token. Without them, NaN gives a token too."""
+        """Generates a token, and returns the top log-probabilities, which reveal any NaN."""
         body = {"model": name, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 5}
         body |= {"return_tokens_as_token_ids": True}
         async with self.call("/v1/completions", body, _LOAD_SECONDS) as reply:
@@ -99,14 +105,14 @@ class VllmClient:
     async def call(
         self, path: str, body: object, seconds: float | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving the block before the reply's end closes the connection, and vLLM cancels."""
+        """Opens a reply. Leaving the block early closes the connection, so vLLM cancels."""
         async with self._open(path, body, seconds) as reply:
             if not reply.ok:
                 raise await self.fault(reply.status, await reply.text())
             yield reply
 
     async def fault(self, status: int, text: str) -> VllmError:
-        """Reads an error's body. Raises `Gone` for a dead engine, which gives a 500 too."""
+        """Reads an error's body. A dead engine gives a 500 too, and raises `VllmUnavailable`."""
         error: dict[str, Any] = {}
         with contextlib.suppress(ValueError, LookupError, TypeError):
             error = dict(json.loads(text)["error"])

@@ -1,6 +1,6 @@
 """Bounds what a request may cost vLLM, and its reply the sidecar, before vLLM sees it.
 
-vLLM words a complaint for each wrong item of a list, so lists are checked here, up to their first
+vLLM builds an error for each wrong item of a list, so lists are checked here, up to their first
 wrong item. What passes goes on as it came.
 """
 
@@ -80,7 +80,7 @@ class _Costs(BaseModel):
 
     @field_validator("prompt")
     @classmethod
-    def _a_batch(cls, prompt: Any) -> list[Any]:
+    def _as_batch(cls, prompt: Any) -> list[Any]:
         if not isinstance(prompt, list) or are_ids(prompt):
             return [prompt]
         if all(isinstance(one, str | dict) or are_ids(one) for one in prompt):

@@ -46,7 +46,7 @@ _NEEDS = (
 
 
 async def discover(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
-    """`folder` is one that vLLM can read."""
+    """Describes vLLM's base, with the ranks and modules it supports. vLLM must see `folder`."""
     try:
         served_name, card = next(iter((await vllm.models()).items()))
         max_rank = await _max_rank(vllm, folder)
@@ -65,7 +65,7 @@ async def discover(vllm: VllmClient, folder: Path, revision: str | None) -> Base
 
 
 def flags_that_change_answers(arguments: Sequence[str]) -> dict[str, str]:
-    """The last value of each, however it is spelled."""
+    """The last value of each of vLLM's flags that changes answers, however it is spelled."""
     found = {}
     for word, following in itertools.pairwise([*arguments, ""]):
         flag, equals, value = word.partition("=")
@@ -75,7 +75,7 @@ def flags_that_change_answers(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def _identity_of_flags() -> dict[str, str]:
-    """vLLM does not tell its template or its defaults, so the chart passes on its arguments."""
+    """A digest of those flags. The chart passes them on, since vLLM does not report them."""
     if not (given := os.environ.get(_ARGUMENTS)):
         return {}
     try:
@@ -87,12 +87,12 @@ def _identity_of_flags() -> dict[str, str]:
 
 
 def probe_prompt(base: BaseDescription) -> list[int]:
-    """Ordinary tokens, and several, or a change to attention's queries and keys would not show."""
+    """A prompt of several ordinary tokens. With one, a change to queries or keys would not show."""
     return [base.tokenizer_size * tenths // 10 for tenths in range(1, 9)]
 
 
 def random_adapter(base: BaseDescription, modules: Sequence[str], strength: float) -> Pairs:
-    """Of rank 1. With a strength of 1, each adds about as much as the module itself gives."""
+    """An adapter of rank 1. At a strength of 1, it adds about as much as each module gives."""
     random, pairs = np.random.default_rng(0), {}
     for module in modules:
         outputs, inputs = base.linears[module]
@@ -121,7 +121,7 @@ async def _describe(name: str, served_name: str, revision: str | None) -> BaseDe
 
 
 async def _max_rank(vllm: VllmClient, folder: Path) -> int:
-    """vLLM tells it only in a refusal."""
+    """vLLM's highest rank, which it tells only when it refuses a higher one."""
     trial = folder / f"trial-{uuid.uuid4().hex}"
     try:
         peft_folder.write(trial, {}, {}, _IMPOSSIBLE_RANK)

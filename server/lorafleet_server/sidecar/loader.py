@@ -1,4 +1,4 @@
-"""Keeps vLLM holding what the pod offers, through vLLM's restarts.
+"""Loads the pod's adapters into vLLM, and again after vLLM restarts.
 
 vLLM knows an adapter by its digest alone, so its prefix cache never mixes two versions, and a
 request for one that it has lost can only fail.
@@ -25,25 +25,27 @@ log = logging.getLogger(__name__)
 # An adapter of zeros, which answers for the base. On a CPU, vLLM gives a request with no adapter
 # the one in its last slot. And a vLLM that does not list this one has started again.
 BASE_ADAPTER = "lorafleet-base"
-# vLLM's engine dies if it misses a folder, and may yet read one for a request that was cancelled.
+# A folder outlasts its adapter: vLLM may still read it for a cancelled request, and dies without.
 _LINGER_SECONDS = 5.0
 
 
 class VllmLoader:
+    """The `Loader` for vLLM."""
+
     def __init__(self, vllm: VllmClient, folder: Path, base: BaseDescription) -> None:
-        self.is_up = False  # vLLM is healthy, and is the one that was surveyed
+        self.is_up = False  # vLLM is healthy, and has not restarted since `begin`
         self.max_model_len: int | None = None
         self._vllm = vllm
         self._folder = folder
         self._base = base
         self._artifacts: dict[str, Path] = {}  # of all that vLLM should hold
-        self._held: set[str] = set()  # loaded and probed, and not seen missing since
+        self._loaded: set[str] = set()  # loaded and probed, and not seen missing since
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._leaving: dict[str, asyncio.Task[None]] = {}
+        self._unloading: dict[str, asyncio.Task[None]] = {}
 
     async def add(self, digest: str, artifact: Path) -> None:
-        if leaving := self._leaving.pop(digest, None):
-            leaving.cancel()
+        if unloading := self._unloading.pop(digest, None):
+            unloading.cancel()
         self._artifacts[digest] = artifact
         try:
             await self.ensure(digest)
@@ -53,28 +55,28 @@ class VllmLoader:
 
     def remove(self, digest: str) -> None:
         self._artifacts.pop(digest, None)
-        self._held.discard(digest)
+        self._loaded.discard(digest)
         self._locks.pop(digest, None)
-        if digest not in self._leaving:
-            self._leaving[digest] = asyncio.create_task(self._retire(digest))
+        if digest not in self._unloading:
+            self._unloading[digest] = asyncio.create_task(self._unload(digest))
 
     def usage(self) -> Usage:
-        return Usage(in_memory=set(self._held))  # vLLM does not tell which it has evicted
+        return Usage(in_memory=set(self._loaded))  # vLLM does not tell which it has evicted
 
     async def ensure(self, digest: str | None) -> str:
-        """Returns vLLM's name for a digest, or for the base, after loading it if it is lacking."""
+        """Returns vLLM's name for a digest, or for the base, after loading it if need be."""
         if not self.is_up:
             raise VllmUnavailable("it is not ready")
         if digest is None:
             return BASE_ADAPTER
         async with self._locks[digest]:
-            if digest not in self._held:
+            if digest not in self._loaded:
                 await self._load(digest)
-                self._held.add(digest)
+                self._loaded.add(digest)
         return digest
 
     async def begin(self) -> None:
-        """Marks a vLLM that has just been surveyed."""
+        """Loads the base's adapter into a fresh vLLM. Its absence later shows a restart."""
         assert self._base.vllm
         first = next(m for m in self._base.paths if kind(m) == self._base.vllm.modules[0])
         peft_folder.write(
@@ -82,20 +84,21 @@ class VllmLoader:
         )
         await self._vllm.load(BASE_ADAPTER, self._folder / BASE_ADAPTER)
         self.max_model_len = next(iter((await self._vllm.models()).values())).max_model_len
-        self._held.clear()
+        self._loaded.clear()
         self.is_up = True
 
     async def refresh(self) -> bool:
-        """Notes what vLLM has lost, and returns whether it is the one that was marked."""
-        before = set(self._held)  # one that is loaded meanwhile may be missing from the list
+        """Notes which adapters vLLM has lost. Returns False if it has restarted."""
+        before = set(self._loaded)  # one that is loaded meanwhile may be missing from the list
         listed = await self._vllm.models()
-        self._held -= before - listed.keys()
+        self._loaded -= before - listed.keys()
         if BASE_ADAPTER not in listed:
             self.is_up = False
         return BASE_ADAPTER in listed
 
     def missing(self) -> set[str]:
-        return self._artifacts.keys() - self._held
+        """The digests that vLLM should hold and does not."""
+        return self._artifacts.keys() - self._loaded
 
     async def _load(self, digest: str) -> None:
         folder = self._folder_of(digest)
@@ -122,12 +125,12 @@ class VllmLoader:
             message = f"cannot write the adapter for vLLM: {error}"
             raise Refusal(Reason.INSUFFICIENT_CAPACITY, message) from error
 
-    async def _retire(self, digest: str) -> None:
+    async def _unload(self, digest: str) -> None:
         with contextlib.suppress(VllmUnavailable):
             await self._vllm.unload(digest)
         await asyncio.sleep(_LINGER_SECONDS)
         shutil.rmtree(self._folder_of(digest), ignore_errors=True)
-        del self._leaving[digest]
+        del self._unloading[digest]
 
     def _folder_of(self, digest: str) -> Path:
         return self._folder / digest.replace(":", "-")

@@ -17,7 +17,7 @@ _MEDIA_FIELDS = {"multi_modal_data", "mm_processor_kwargs", "media_io_kwargs"}
 
 
 def field_with_url(fields: Mapping[str, Any]) -> str | None:
-    """The first of a request's fields that has one. A `data:` URL holds its media, and passes."""
+    """The first field that has a media URL, if any. A `data:` URL holds its media, and passes."""
     for name, value in fields.items():
         if any(_has_url(media, _is_location(key)) for key, media in _media(name, value)):
             return name
@@ -39,7 +39,7 @@ def _media(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _has_url(value: Any, is_location: bool) -> bool:
-    """It copies nothing, and the limit on a body's depth bounds the recursion."""
+    """Whether a value holds a URL. The limit on a body's depth bounds the recursion."""
     if isinstance(value, dict):
         return any(
             _has_url(item, _is_location(key))
@@ -52,7 +52,7 @@ def _has_url(value: Any, is_location: bool) -> bool:
 
 
 def _is_url(text: str, is_location: bool) -> bool:
-    """Base64 and the names of types have no colon."""
+    """Whether a text may be a URL. Base64 and the names of types have no colon."""
     return (is_location or ":" in text) and not text.startswith("data:")
 
 

@@ -18,15 +18,15 @@ from lorafleet_server.sidecar.loader import VllmLoader
 log = logging.getLogger(__name__)
 
 _HEALTH_SECONDS = 0.25
-# vLLM's list may be long. A request for what it has lost does not wait for the next look.
+# vLLM's list may be long. A request for what it has lost refreshes it at once.
 _CHECKS_PER_REFRESH = 20
 _FAILURES_TO_DISCONNECT = 3
-_ANOTHER = "vLLM has started again with another base or limits."
+_CHANGED = "vLLM has started again with another base or limits."
 
 
 async def wait_for_vllm(vllm: VllmClient, folder: Path, revision: str | None) -> BaseDescription:
-    """Waits however long vLLM takes, and clears away what an earlier sidecar has left."""
-    said = None
+    """Waits however long vLLM takes, describes its base, and clears an earlier sidecar's files."""
+    logged = None
     while True:
         try:
             await vllm.check_health()
@@ -35,9 +35,9 @@ async def wait_for_vllm(vllm: VllmClient, folder: Path, revision: str | None) ->
                 if card.is_adapter and Path(card.root).parent == folder:
                     await vllm.unload(name)
         except VllmUnavailable as error:
-            if str(error) != said:
-                said = str(error)
-                log.info("Waiting for vLLM at %s: %s", vllm.url, said)
+            if str(error) != logged:
+                logged = str(error)
+                log.info("Waiting for vLLM at %s: %s", vllm.url, logged)
             await asyncio.sleep(_HEALTH_SECONDS)
         else:
             shutil.rmtree(folder, ignore_errors=True)
@@ -51,7 +51,7 @@ async def monitor(
     folder: Path,
     revision: str | None,
 ) -> None:
-    """Raises if vLLM comes back as another, so that the pod starts afresh."""
+    """Keeps vLLM's adapters loaded. Raises if its base or limits change, to restart the pod."""
     await first_to_end(
         _check_health(vllm, loader), _keep_loaded(vllm, loader, adapters, folder, revision)
     )
@@ -67,7 +67,7 @@ async def _check_health(vllm: VllmClient, loader: VllmLoader) -> None:
         except VllmUnavailable as error:
             if loader.is_up:
                 log.warning("vLLM is NOT ready: %s", error)
-            # `_keep_loaded` may have seen it well in between, and let requests in.
+            # `_keep_loaded` may have found it healthy in between, and let requests in.
             failures = 1 if loader.is_up else failures + 1
             loader.is_up = False
             # On SIGTERM vLLM stops its engine, and then waits for ever on the requests it had.
@@ -86,14 +86,14 @@ async def _keep_loaded(
         await asyncio.sleep(_HEALTH_SECONDS)
         if loader.is_up and count % _CHECKS_PER_REFRESH:
             continue
-        with contextlib.suppress(VllmUnavailable, VllmError):  # until the next turn
+        with contextlib.suppress(VllmUnavailable, VllmError):  # try again at the next check
             await vllm.check_health()
             if not await loader.refresh():
                 if await discover(vllm, folder, revision) != adapters.base:
-                    raise StartupError(_ANOTHER)
+                    raise StartupError(_CHANGED)
                 await loader.begin()
                 if loader.max_model_len != adapters.summary.max_model_len:
-                    raise StartupError(_ANOTHER)
+                    raise StartupError(_CHANGED)
                 log.info("vLLM has started again, and gets its adapters back.")
             loader.is_up = True
             await _restore(loader, adapters)
@@ -105,10 +105,10 @@ async def _restore(loader: VllmLoader, adapters: AdapterManager) -> None:
             with adapters.in_use(digest):
                 await loader.ensure(digest)
         except Refusal as refusal:
-            give_up(adapters, digest, refusal)
+            discard_unloadable(adapters, digest, refusal)
 
 
-def give_up(adapters: AdapterManager, digest: str, refusal: Refusal) -> None:
-    """The operator then pins it afresh, and reports it if that fails too."""
+def discard_unloadable(adapters: AdapterManager, digest: str, refusal: Refusal) -> None:
+    """Drops an adapter that could not be reloaded. The operator then pins it afresh."""
     log.error("%s could NOT be loaded again. %s", digest, refusal)
     adapters.discard(digest)

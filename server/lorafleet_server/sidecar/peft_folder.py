@@ -24,7 +24,7 @@ Pairs = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]  # A, and B times the sc
 
 
 def pairs_in(artifact: Path, base: BaseDescription) -> Pairs:
-    """Refuses an artifact that was validated for another pool, since vLLM would take it."""
+    """Reads an artifact's matrices. It refuses one that this vLLM would misapply."""
     assert base.vllm
     header = read_header(artifact)
     vllm.check_parts(header.shapes)
@@ -42,6 +42,7 @@ def pairs_in(artifact: Path, base: BaseDescription) -> Pairs:
 
 
 def write(folder: Path, pairs: Pairs, paths: Mapping[str, str], least_rank: int = 1) -> None:
+    """Writes the matrices as a PEFT folder, padded to one rank. `paths` has the modules' keys."""
     rank, tensors = max([least_rank, *(len(a) for a, _ in pairs.values())]), {}
     for module, (a, b) in pairs.items():
         key, padding = f"base_model.model.{paths[module]}", (0, rank - len(a))
@@ -55,7 +56,7 @@ def write(folder: Path, pairs: Pairs, paths: Mapping[str, str], least_rank: int 
 
 
 def _put(path: Path, data: bytes) -> None:
-    """vLLM reads an evicted adapter again at any time, and half a file would stop its engine."""
+    """Writes a file atomically: vLLM may reread it at any time, and half a file would stop it."""
     unfinished = path.with_name(f"incoming-{uuid.uuid4().hex}")
     try:
         unfinished.write_bytes(data)

@@ -29,7 +29,7 @@ from lorafleet_server.engine.request import InvalidRequest
 from lorafleet_server.sidecar import cost_limits, media
 from lorafleet_server.sidecar.client import VllmClient, VllmError, VllmUnavailable
 from lorafleet_server.sidecar.loader import BASE_ADAPTER, VllmLoader
-from lorafleet_server.sidecar.monitor import give_up
+from lorafleet_server.sidecar.monitor import discard_unloadable
 from lorafleet_server.text import size_limits
 
 _DATA = b"data: "
@@ -40,7 +40,7 @@ _CONSTRAINTS = {
 
 
 class Generation(BaseModel, extra="allow"):
-    """vLLM checks the rest."""
+    """The fields of a completion or a chat that the sidecar reads. vLLM validates the rest."""
 
     model: str
     n: int | None = None
@@ -50,7 +50,7 @@ class Generation(BaseModel, extra="allow"):
 
     @model_validator(mode="after")
     def _refuse_what_stops_the_engine(self) -> Self:
-        """With LoRA on, a prompt's log-probabilities do, if another adapter shares the step."""
+        """Prompt log-probabilities crash vLLM's engine if another adapter shares the step."""
         if self.echo or self.prompt_logprobs is not None:
             name = "echo" if self.echo else "prompt_logprobs"
             message = f"{name} is not supported. Leave it out."
@@ -79,6 +79,7 @@ class Generation(BaseModel, extra="allow"):
 
     @property
     def choices(self) -> int:
+        """How many choices the reply will have."""
         return (self.n or 1) * len(self._prompts)
 
     @property
@@ -89,7 +90,7 @@ class Generation(BaseModel, extra="allow"):
 
 
 def _characters(given: Any) -> int:
-    """Of a text, of messages, or of a message's parts."""
+    """Counts the characters of a text, of messages, or of a message's parts."""
     if isinstance(given, list):
         items = (item for item in given if isinstance(item, dict))
         return sum(_characters(item.get("content", item.get("text"))) for item in items)
@@ -101,6 +102,8 @@ class _AdapterLost(VllmUnavailable):
 
 
 class Proxy:
+    """Forwards clients' requests to vLLM, with the pod's names, limits and queue."""
+
     def __init__(self, vllm: VllmClient, loader: VllmLoader, adapters: AdapterManager) -> None:
         self._vllm = vllm
         self._loader = loader
@@ -108,6 +111,7 @@ class Proxy:
         self._admission = Admission()
 
     def routes(self, pod_name: str) -> APIRouter:
+        """The models, completions, chat and metrics routes."""
         routes, started = APIRouter(), int(time.time())
 
         @routes.get("/v1/models")
@@ -137,42 +141,42 @@ class Proxy:
         digest = await self._adapters.resolve(body.model, request)
         headers = {DIGEST_HEADER: digest or BASE_DIGEST, POD_HEADER: pod_name}
         path, checking = request.scope["route"].path, is_check(body.model, request)
-        pieces = self._pieces(path, body, digest, checking)
-        first = await anext(pieces)  # waiting for it lets an early fault have its own status
+        chunks = self._chunks(path, body, digest, checking)
+        first = await anext(chunks)  # so that an early failure gets its own HTTP status
         if body.stream:
-            return EventStream(first, pieces, headers)
-        await pieces.aclose()
+            return EventStream(first, chunks, headers)
+        await chunks.aclose()
         return Response(first, headers=headers, media_type="application/json")
 
-    async def _pieces(
+    async def _chunks(
         self, path: str, body: Generation, digest: str | None, checking: bool
     ) -> AsyncGenerator[bytes]:
-        """The whole reply, or its events. One that waits for its reader holds no place."""
+        """Yields the whole reply, or its events. A slow client holds no queue slot."""
         with (
             self._admission.reserve(digest, body.choices, checking) as reservation,
             self._adapters.in_use(digest),
             self._as_api_errors(body.model, digest),
         ):
             ahead = read_ahead(
-                self._from_vllm(path, body, digest, reservation), BACKLOG, reservation.vacated
+                self._from_vllm(path, body, digest, reservation), BACKLOG, reservation.suspended
             )
-            async with contextlib.aclosing(ahead) as pieces:
-                async for piece in pieces:
-                    yield piece
+            async with contextlib.aclosing(ahead) as chunks:
+                async for data in chunks:
+                    yield data
 
     async def _from_vllm(
         self, path: str, body: Generation, digest: str | None, reservation: Reservation
     ) -> AsyncGenerator[bytes]:
         with reservation:
             try:
-                async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
-                    async for piece in pieces:
-                        yield piece
+                async with contextlib.aclosing(self._ask(path, body, digest)) as chunks:
+                    async for data in chunks:
+                        yield data
             except _AdapterLost:
                 await self._loader.refresh()
-                async with contextlib.aclosing(self._ask(path, body, digest)) as pieces:
-                    async for piece in pieces:
-                        yield piece
+                async with contextlib.aclosing(self._ask(path, body, digest)) as chunks:
+                    async for data in chunks:
+                        yield data
 
     async def _ask(self, path: str, body: Generation, digest: str | None) -> AsyncGenerator[bytes]:
         try:
@@ -215,7 +219,7 @@ class Proxy:
             ) from error
         except Refusal as refusal:  # from loading it again
             assert digest
-            give_up(self._adapters, digest, refusal)
+            discard_unloadable(self._adapters, digest, refusal)
             raise ApiError(421, "digest_not_held", f"{digest} is not on this pod.") from refusal
         except VllmError as error:
             message = str(error).replace(digest or BASE_ADAPTER, model)
@@ -236,6 +240,6 @@ def _renamed(reply: dict[str, Any], asked: str, shown: str) -> dict[str, Any]:
 
 
 def engine_unavailable(cause: object, under_request: bool = False) -> ApiError:
-    """A router gives up on a request that engines keep dying under, and retries any other."""
+    """A 503. The router retries it freely, unless the engine died `under_request`."""
     headers = None if under_request else RETRY_AFTER
     return ApiError(503, "engine_stopped", f"vLLM cannot answer: {cause}.", headers=headers)

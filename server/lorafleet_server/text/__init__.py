@@ -1,1 +1,1 @@
-"""Between text and token ids, off the engine's loop."""
+"""Turns prompts into tokens and tokens into replies, outside the engine's process."""

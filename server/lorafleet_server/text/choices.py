@@ -1,4 +1,4 @@
-"""Choices on their way through an engine, and their tokens back to text."""
+"""Runs a request's choices in the engine, and turns their tokens into text."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
 class Choice:
-    """One answer to one prompt, and how far it has come."""
+    """One answer to one prompt, and its progress."""
 
     def __init__(
         self,
@@ -41,8 +41,8 @@ class Choice:
         self._adapter = adapter
         self._sampling = sampling
         self._matcher = matcher
-        # A chat's reply loses the space that its first token has; ChatGLM's, an empty line for a
-        # tool's name. A constrained one must keep every byte.
+        # A chat's reply drops its first token's leading space, and ChatGLM's drops the empty line
+        # where a tool's name would go. A constrained reply must keep every byte.
         self._trims = starts_message and not matcher
         self._detokenizer = Detokenizer(
             request.stop, self._trims and tokenizer.is_chatglm, request.show_stop
@@ -51,11 +51,12 @@ class Choice:
     async def run(
         self, engine: EngineClient | RequestGroup, deliver: Callable[[ChoiceOutput], None]
     ) -> None:
+        """Submits the choice, and calls `deliver` with each output until it finishes."""
         matcher, self._matcher = (
             self._matcher,
             None,
-        )  # so that its memory goes when this choice ends
-        began, most = time.monotonic(), self._request.max_seconds
+        )  # frees it when this choice ends
+        began, max_seconds = time.monotonic(), self._request.max_seconds
         steps = engine.generate(self.prompt, self._sampling, self._adapter)
         async with contextlib.aclosing(steps):
             async for step in steps:
@@ -66,13 +67,16 @@ class Choice:
                         reason = "stop"
                     elif not reason:
                         engine.allow(step.request, mask)
-                if most is not None and time.monotonic() - began - step.queue_seconds > most:
+                if (
+                    max_seconds is not None
+                    and time.monotonic() - began - step.queue_seconds > max_seconds
+                ):
                     reason = reason or "length"
-                deliver(self._read(step, reason))
+                deliver(self._output_of(step, reason))
                 if self.finish_reason:
                     return
 
-    def _read(self, step: Output, reason: str | None) -> ChoiceOutput:
+    def _output_of(self, step: Output, reason: str | None) -> ChoiceOutput:
         request, first = self._request, not self.generated_tokens
         token = step.token if self._sampling.max_tokens else None
         ended_by = step.token.id if token and step.finish_reason == "stop" else None
@@ -88,8 +92,10 @@ class Choice:
         may_stop = self.generated_tokens >= self._sampling.min_tokens
         text = self._detokenizer.add(data, reason is not None, may_stop, hidden)
         self.generated_tokens += token is not None
-        own = self._sampling.processors
-        is_forced = own and len(own.forced_eos) and self.generated_tokens == self.max_tokens
+        processors = self._sampling.processors
+        is_forced = (
+            processors and len(processors.forced_eos) and self.generated_tokens == self.max_tokens
+        )
         if is_forced and ended_by is not None:
             reason = "length"  # the answer was cut, though by an end token
         self.cached_tokens, self.queue_seconds = step.cached_tokens, step.queue_seconds
@@ -97,7 +103,7 @@ class Choice:
         self.finish_reason = (
             "length" if not token else "stop" if self._detokenizer.stopped else reason
         )
-        own_token = (
+        stop_token = (
             ended_by if ended_by is not None and ended_by in request.stop_token_ids else None
         )
         return ChoiceOutput(
@@ -106,7 +112,7 @@ class Choice:
             text=text,
             token=token,
             finish_reason=self.finish_reason,
-            stop_reason=self._detokenizer.stopped or own_token,
+            stop_reason=self._detokenizer.stopped or stop_token,
             prompt=self.prompt,
             prompt_logprobs=self.prompt_logprobs if first else (),
             cached_tokens=self.cached_tokens,
@@ -117,13 +123,13 @@ class Choice:
 async def generate(
     engine: EngineClient | RequestGroup, choices: Sequence[Choice]
 ) -> AsyncGenerator[ChoiceOutput]:
-    """The pieces of all, as they come. If one fails, or this is closed, all are cancelled.
+    """Yields the choices' outputs as they come. If one fails or this is closed, all are cancelled.
 
-    Each runs in a task, so a slow reader holds up no mask and lets no choice run past its stop.
+    Each choice runs in its own task, so that a slow client delays no grammar mask or stop string.
     """
     arrivals: asyncio.Queue[ChoiceOutput | asyncio.Task[None]] = asyncio.Queue()
     tasks: list[asyncio.Task[None]] = []
-    # A prompt's later choices wait for the first one's first token, and so find the prompt cached.
+    # A prompt's other choices start after the first has a token, so they hit the prefix cache.
     waiting: dict[int, list[Choice]] = {}
 
     def start(choice: Choice) -> None:

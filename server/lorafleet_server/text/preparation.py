@@ -1,4 +1,4 @@
-"""From a job to its choices: tokenised, with the model's defaults, and refused whole if at all."""
+"""Turns a request into choices for the engine. All are validated before any is submitted."""
 
 import asyncio
 from array import array
@@ -25,6 +25,7 @@ async def prepare(
     limits: Limits,
     first_index: int = 0,
 ) -> list[Choice]:
+    """Tokenises a request on a thread, applies the model's defaults and compiles its grammar."""
     threads = _grammar_threads if request.constraint else None
     return await asyncio.get_running_loop().run_in_executor(
         threads, _choices, request, tokenizer, adapter, limits, first_index
@@ -41,7 +42,7 @@ def _choices(
     _check(request)
     limits.check_tokens("stop_token_ids", request.stop_token_ids, adapter)
     defaults = defaults_of(tokenizer, limits.vocabulary(adapter))
-    plans = _planned(request, tokenizer, adapter, limits, defaults)
+    plans = _tokenize(request, tokenizer, adapter, limits, defaults)
     matcher = request.constraint and GrammarMatcher.compile(
         request.constraint, tokenizer, limits.vocabulary(adapter)
     )
@@ -52,22 +53,31 @@ def _choices(
         starts_message = isinstance(given, Chat) and not given.continue_final_message
         for number in range(request.n):
             index = first_index + len(choices)
-            own = _for_sibling(sampling, number) if number else sampling
-            own_matcher = matcher.copy() if matcher else None
+            its_sampling = _for_sibling(sampling, number) if number else sampling
+            its_matcher = matcher.copy() if matcher else None
             choices.append(
-                Choice(request, index, tokenizer, adapter, prompt, starts_message, own, own_matcher)
+                Choice(
+                    request,
+                    index,
+                    tokenizer,
+                    adapter,
+                    prompt,
+                    starts_message,
+                    its_sampling,
+                    its_matcher,
+                )
             )
     return choices
 
 
-def _planned(
+def _tokenize(
     request: GenerationRequest,
     tokenizer: Tokenizer,
     adapter: str | None,
     limits: Limits,
     defaults: Defaults,
 ) -> list[tuple["array[int]", Sampling]]:
-    """Each prompt's tokens and rules. The tokens are packed while all may yet be refused."""
+    """Each prompt's tokens and parameters. Tokens are packed until all have passed the limits."""
     shared = defaults.sampling_for(request)
     if request.min_tokens and len(shared.stop_tokens) >= limits.vocabulary(adapter):
         raise InvalidRequest("stop_token_ids", "stop_token_ids leaves min_tokens no token.")
@@ -90,10 +100,10 @@ def _planned(
         if request.prompt_logprobs is not None:
             size_limits.check_scores(scores := tokens * (request.prompt_logprobs + 1))
         plans.append((array("i", prompt), sampling))
-    if request.max_tokens is None:  # a length that nobody asked for gives way to the limits
+    if request.max_tokens is None:  # shorten a default length, and do not refuse it
         share = size_limits.room_in_reply(request.logprobs, scores) // (request.n * len(plans) or 1)
         most = max(share, shared.min_tokens, 1)
-        plans = [(ids, replace(own, max_tokens=min(own.max_tokens, most))) for ids, own in plans]
+        plans = [(ids, replace(s, max_tokens=min(s.max_tokens, most))) for ids, s in plans]
     generated = request.n * sum(sampling.max_tokens for _, sampling in plans)
     size_limits.check_reply(generated, request.logprobs, scores, request.max_tokens_name)
     return plans
@@ -134,11 +144,11 @@ def _max_tokens(
     if request.max_tokens is not None:
         return request.max_tokens
     usual = min(request.default_max_tokens or room, defaults.max_tokens(prompt_tokens) or room)
-    # With no room it is still 1, to be refused, since the caller wanted an answer.
+    # At least 1, so that a prompt which fills the context is refused and not answered emptily.
     return max(1, min(room, max(usual, request.min_tokens or 0)))
 
 
 def _for_sibling(first: Sampling, number: int) -> Sampling:
-    """A prompt's later choices take its log-probabilities from the first, and draw apart."""
+    """The parameters of a prompt's later choice: another seed, and no prompt log-probabilities."""
     seed = None if first.seed is None else first.seed + (number << 64)
     return replace(first, seed=seed, prompt_logprobs=None)

@@ -1,4 +1,4 @@
-"""Plans the assistant's turn in a chat: what its reply may hold, and the grammar that binds it."""
+"""Decides what a chat's reply may hold (reasoning, calls, text), and the grammar to enforce it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ from lorafleet_server.text.tools.grammar import Tool, reply_grammar
 
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
+    """What `tool_choice` and `parallel_tool_calls` allow."""
+
     tools: Sequence[Tool] = ()  # those that may be called; the prompt may show more
     required: bool = False
     parallel: bool = True
@@ -22,7 +24,10 @@ class ToolUse:
 def plan_reply(
     request: GenerationRequest, chat: Chat, use: ToolUse, tokenizer: Tokenizer
 ) -> tuple[GenerationRequest, ReplySpec]:
-    """`chat` is the job's one prompt."""
+    """Adds any grammar to the request, and says how to parse its reply.
+
+    `chat` is the request's one prompt, after `Tokenizer.with_rendering`.
+    """
     template = tokenizer.source_for(chat)
     if tokenizer.parsers.tool_call_parser == "none" and not use.required:
         use = ToolUse()  # a forced call needs no parser, since its grammar says where it is
@@ -48,7 +53,7 @@ def plan_reply(
 
 
 def thinking(chat: Chat, tokenizer: Tokenizer) -> Thinking:
-    """Whether the model's reply begins with thoughts, be they set apart or not."""
+    """Whether the reply to a rendered chat begins with reasoning."""
     template = tokenizer.source_for(chat)
     has_parser = tokenizer.parsers.reasoning_parser not in (None, "none")
     if not (has_parser or OPEN in template or CLOSE in template):

@@ -1,4 +1,4 @@
-"""What a caller asks for, and the pieces that it gets back. Plain data, which knows no HTTP."""
+"""What a caller asks for, and the outputs that it gets back. Plain data, with no HTTP in it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Constraint:
 
     kind: Literal["json_schema", "regex", "choice", "lark"]
     value: Any  # a schema as a dict or as JSON, a pattern, a list of texts, or a grammar
-    parameter: str  # that a refusal names
+    parameter: str  # the request's field, for error messages
 
 
 Prompt = str | list[int] | Chat
@@ -34,13 +34,13 @@ Prompt = str | list[int] | Chat
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    """`n` choices for each prompt. A sampling setting of None is the model's own default."""
+    """A request for `n` choices for each prompt. A setting of None takes the model's default."""
 
     prompts: Sequence[Prompt]
     n: int = 1
     max_tokens: int | None = None
     max_tokens_name: str = "max_tokens"  # as the caller spelt it, for a refusal
-    default_max_tokens: int | None = None  # if the context has that room; else the model's, or all
+    default_max_tokens: int | None = None  # the route's default, if the context has the room
     min_tokens: int | None = None
     max_seconds: float | None = None  # after which an answer is cut, not counting its wait
     temperature: float | None = None
@@ -68,7 +68,7 @@ class GenerationRequest:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ChoiceOutput:
-    """One token of one choice, and the text that it set free."""
+    """One token of one choice, with the text that can now be sent."""
 
     index: int  # of the choice: `n` for the first prompt, then `n` for the next
     prompt_index: int

@@ -1,4 +1,4 @@
-"""A request's rules of sampling: its own, and the model's generation config for the rest."""
+"""Combines a request's sampling parameters with the model's generation config."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 _NO_SEED = -1  # as in vLLM and llama.cpp
 _UNSET_LENGTH = 20  # the `max_length` that transformers once saved where nobody had set one
 _LARGEST_BIAS = 1e30  # it outweighs any logit, and no penalty makes it overflow
-_OWN_SETTINGS = (
+_REQUEST_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
@@ -35,22 +35,24 @@ class Defaults:
     """One model's generation config, in the engine's terms."""
 
     config: GenerationConfig
-    sampling: Sampling  # of a request that sets nothing, but for its length
+    sampling: Sampling  # for a request that sets nothing; its `max_tokens` is a placeholder
 
     def sampling_for(self, request: GenerationRequest) -> Sampling:
-        """Its `max_tokens` is still to be set, for each prompt."""
-        own = {
-            name: value for name in _OWN_SETTINGS if (value := getattr(request, name)) is not None
+        """The request's parameters on top of the model's. `max_tokens` is set later, by prompt."""
+        given = {
+            name: value
+            for name in _REQUEST_SETTINGS
+            if (value := getattr(request, name)) is not None
         }
-        if own.get("top_k") == -1:  # vLLM's word for all
-            own["top_k"] = 0
+        if given.get("top_k") == -1:  # vLLM's word for all
+            given["top_k"] = 0
         processors = self.sampling.processors
         if processors and request.min_tokens is not None:
             processors = replace(processors, min_length=0, min_new_tokens=0)
         ends = frozenset() if request.ignore_eos else self.sampling.stop_tokens
         return replace(
             self.sampling,
-            **own,
+            **given,
             processors=processors,
             min_tokens=request.min_tokens or 0,
             logit_bias=request.logit_bias,
@@ -62,14 +64,14 @@ class Defaults:
         )
 
     def with_stops(self, request: GenerationRequest) -> GenerationRequest:
-        """The model's own ways to end an answer early, which must not cut a constrained one."""
+        """Adds the model's stop strings and time limit, unless there is a constraint to finish."""
         if request.constraint or request.ignore_eos:
             return request
         stop = [*request.stop, *self.config.stop_strings]
         return replace(request, stop=stop, max_seconds=self.config.max_time)
 
     def max_tokens(self, prompt_tokens: int) -> int | None:
-        """A `max_length` that the prompt has already reached is no limit."""
+        """The model's limit on an answer, if any. A `max_length` that the prompt fills is none."""
         config = self.config
         if config.max_new_tokens or config.max_length in (None, _UNSET_LENGTH):
             return config.max_new_tokens
@@ -77,7 +79,7 @@ class Defaults:
 
 
 def defaults_of(tokenizer: Tokenizer, vocab_size: int) -> Defaults:
-    """`vocab_size` is the model's, which need not be its tokenizer's."""
+    """A model's defaults. `vocab_size` is the model's, which need not be its tokenizer's."""
     return _defaults(json.dumps(tokenizer.defaults), tokenizer.stop_tokens, vocab_size)
 
 
@@ -88,15 +90,17 @@ def _defaults(fields: str, ends: frozenset[int], vocab_size: int) -> Defaults:
 
 
 def _sampling(config: GenerationConfig, ends: frozenset[int], vocab_size: int) -> Sampling:
-    """transformers takes values that a request may not give. Each gets the nearest that it may."""
-    mark = config.watermarking_config
+    """The config as the engine's parameters, each clamped to the range that requests have."""
+    watermark = config.watermarking_config
     warpers = Warpers(
         vocab_size=vocab_size,
         top_h=config.top_h,
         typical_p=min(config.typical_p, 1),
         epsilon_cutoff=config.epsilon_cutoff if 0 < config.epsilon_cutoff < 1 else 0,
         eta_cutoff=config.eta_cutoff if 0 < config.eta_cutoff < 1 else 0,
-        watermark=Watermark(**mark.model_dump(exclude={"seeding_scheme"})) if mark else None,
+        watermark=Watermark(**watermark.model_dump(exclude={"seeding_scheme"}))
+        if watermark
+        else None,
     )
     plain = GenerationConfig()
     processes = any(getattr(config, name) not in (0, getattr(plain, name)) for name in _PROCESSORS)
@@ -104,9 +108,9 @@ def _sampling(config: GenerationConfig, ends: frozenset[int], vocab_size: int) -
         max_tokens=0,
         temperature=0 if config.do_sample is False else min(config.temperature, 1e29),
         top_k=max(config.top_k, 0),
-        top_p=_within(config.top_p, sys.float_info.min, 1),
+        top_p=_clamp(config.top_p, sys.float_info.min, 1),
         min_p=config.min_p,
-        repetition_penalty=_within(config.repetition_penalty, 1e-3, 1e3),
+        repetition_penalty=_clamp(config.repetition_penalty, 1e-3, 1e3),
         presence_penalty=config.presence_penalty,
         frequency_penalty=config.frequency_penalty,
         processors=_processors(config, ends, vocab_size) if processes else None,
@@ -135,7 +139,7 @@ def _processors(config: GenerationConfig, ends: Collection[int], vocab_size: int
     return Processors(
         vocab_size=vocab_size,
         sequence_bias=[biased(ids) for ids in by_length(biases)],
-        encoder_repetition_penalty=_within(config.encoder_repetition_penalty, 1e-3, 1e3),
+        encoder_repetition_penalty=_clamp(config.encoder_repetition_penalty, 1e-3, 1e3),
         no_repeat_ngram_size=config.no_repeat_ngram_size,
         encoder_no_repeat_ngram_size=config.encoder_no_repeat_ngram_size,
         bad_words=by_length(w for w in config.bad_words_ids if len(w) > 1 or w[0] not in ends),
@@ -151,5 +155,5 @@ def _processors(config: GenerationConfig, ends: Collection[int], vocab_size: int
     )
 
 
-def _within(value: float, least: float, most: float) -> float:
+def _clamp(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)

@@ -1,4 +1,7 @@
-"""The limits on a request and on its reply. Each holds before the work that it bounds."""
+"""The limits on a request and on its reply. Each is checked before the work that it bounds.
+
+Each `check_` function raises an `InvalidRequest` that names the limit.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,6 +12,7 @@ from lorafleet_server.text.request import Constraint
 
 
 def check_choices(n: int, prompts: int) -> None:
+    """Limits `n`, and the choices of all the prompts together."""
     if n < 1:
         raise InvalidRequest("n", "n must be 1 or more.")
     _check("n", "n", n, "n may be at most {}")
@@ -16,16 +20,17 @@ def check_choices(n: int, prompts: int) -> None:
 
 
 def check_prompt(characters: int, parameter: str) -> None:
+    """Limits a prompt's characters, before it is tokenised."""
     _check(parameter, "prompt_characters", characters, "A prompt may have {} characters")
 
 
 def check_prompt_tokens(tokens: int) -> None:
-    """The engine holds a copy of the prompt for each choice."""
+    """Limits the prompts' tokens times `n`, since the engine holds a copy for each choice."""
     _check("prompt", "prompt_tokens", tokens, "The prompts may have {} tokens in all, times n")
 
 
 def check_arguments(texts: Sequence[str]) -> None:
-    """Calls bring JSON as text, which the limits on a body's own JSON do not see."""
+    """Limits tool calls' arguments, which are JSON in strings and so escape the body's limits."""
     check_prompt(sum(map(len, texts)), "messages")
     what = "The calls' arguments may have {} objects, arrays and fields in all"
     _check("messages", "json_parts", sum(map(json_parts, texts)), what)
@@ -34,11 +39,12 @@ def check_arguments(texts: Sequence[str]) -> None:
 
 
 def check_schema(size: int, parameter: str) -> None:
+    """Limits the bytes of a schema, pattern or grammar."""
     _check(parameter, "schema_bytes", size, f"{parameter} may have {{}} bytes")
 
 
 def check_constraint(constraint: Constraint | None) -> None:
-    """Before it is parsed or made into a grammar. A schema as an object is parsed already."""
+    """Limits a constraint that is given as text, before it is parsed."""
     if constraint and isinstance(constraint.value, str):
         check_schema(len(constraint.value), constraint.parameter)
     elif constraint and constraint.kind == "choice":
@@ -46,23 +52,24 @@ def check_constraint(constraint: Constraint | None) -> None:
 
 
 def check_echo(characters: int, parameter: str = "echo") -> None:
+    """Limits how much of its request a reply repeats."""
     _check(
         parameter, "echo_characters", characters, "A reply may repeat {} characters of its request"
     )
 
 
 def decoded_length(tokens: Sequence[int], spell: Callable[[int], bytes]) -> int:
-    """In bytes, which are no fewer than its characters."""
+    """The bytes of the tokens' text, which are no fewer than its characters."""
     return sum(len(spell(token)) * count for token, count in Counter(tokens).items())
 
 
 def check_scores(scores: int) -> None:
-    """Of prompts."""
+    """Limits the prompts' log-probabilities."""
     _check("prompt_logprobs", "logprobs", scores, "A reply may hold {} log-probabilities")
 
 
 def check_reply(tokens: int, logprobs: int | None, scores: int, length: str) -> None:
-    """`tokens` is the most that all choices may generate, and `scores` are those of prompts."""
+    """Limits a reply's `tokens`, and its log-probabilities with the prompts' `scores`."""
     remedy = f"Lower {length} or n, or send fewer prompts: a reply may hold {{}}"
     _check(length, "reply_tokens", tokens, f"{remedy} tokens")
     if logprobs is not None:

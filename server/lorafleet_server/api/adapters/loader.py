@@ -12,17 +12,20 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
 class EngineLoader:
+    """The `Loader` for our own engine."""
+
     def __init__(self, engine: EngineClient, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self._tokenizer = tokenizer
-        self._texts: dict[str, Text] = {}  # of those whose tokenizer is not the base's
+        self._texts: dict[str, Text] = {}  # by digest, where it differs from the base's
 
     async def add(self, digest: str, artifact: Path) -> None:
+        """Loads an adapter and generates a probe token through it, or raises a `Refusal`."""
         header = await asyncio.to_thread(read_header, artifact)
         self.engine.add_adapter(digest, artifact, header.vocab_size)
         if header.text != Text():
             self._texts[digest] = header.text
-        tokenizer = await self.tokenizer(digest)  # which refuses tokens that it cannot add
+        tokenizer = await self.tokenizer(digest)  # it refuses tokens that cannot be added
         # Ordinary tokens: a padding token's embedding may be zero, and would hide any fault.
         size = min(tokenizer.vocabulary.size, self.engine.limits.vocabulary(digest))
         probe = self.engine.generate([size // 3, size // 2], Sampling(max_tokens=1), digest, True)
@@ -34,10 +37,12 @@ class EngineLoader:
             raise Refusal(Reason.LOAD_FAILED, message, self.engine.has_stopped) from error
 
     def remove(self, digest: str) -> None:
+        """Unloads an adapter."""
         self._texts.pop(digest, None)
         self.engine.remove_adapter(digest)
 
     def usage(self) -> Usage:
+        """The adapters in the engine's memory, as of its last step."""
         stats = self.engine.stats
         return Usage(
             in_memory=set(self.engine.in_memory),
@@ -46,6 +51,7 @@ class EngineLoader:
         )
 
     async def tokenizer(self, digest: str | None) -> Tokenizer:
+        """An adapter's tokenizer, or the base's for None."""
         if text := self._texts.get(digest or ""):
             return await asyncio.to_thread(self._tokenizer.for_adapter, text)
         return self._tokenizer

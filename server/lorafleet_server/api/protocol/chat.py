@@ -30,7 +30,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def text_of(content: Any, check: ValidatorFunctionWrapHandler) -> Any:
-    """Content that is given as parts, as one text that remembers them."""
+    """Validates a message's content, and joins a list of parts into one text."""
     if isinstance(content, JoinedParts):
         return content
     if not isinstance(content, list):
@@ -47,6 +47,8 @@ def text_of(content: Any, check: ValidatorFunctionWrapHandler) -> Any:
 
 
 class Message(Strict):
+    """One message of a chat."""
+
     # The tokenizer makes `developer` into `system` for a template that does not know it.
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
@@ -73,17 +75,18 @@ class Message(Strict):
         return self
 
     def for_template(self) -> dict[str, Any]:
+        """The message as chat templates expect it."""
         fields = self.model_dump(exclude_none=True, exclude={"tool_calls"})
         fields["content"] = self.content  # with its parts
-        if self.tool_calls:  # templates ask whether a message has calls, not whether there are any
+        if self.tool_calls:  # templates test for the key, so it must not be an empty list
             fields["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        if thoughts := self.reasoning or self.reasoning_content:
-            fields |= {"reasoning": thoughts, "reasoning_content": thoughts}
+        if reasoning := self.reasoning or self.reasoning_content:
+            fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
         return fields
 
 
 class Conversation(Strict):
-    """What the chat template is given, by a chat and by `/tokenize`."""
+    """The fields that reach the chat template, in a chat and in `/tokenize`."""
 
     messages: Annotated[
         FailFastList[Message], Field(min_length=1), BeforeValidator(few_enough_with_calls)
@@ -95,6 +98,7 @@ class Conversation(Strict):
     continue_final_message: bool = False
 
     def chat(self) -> Chat:
+        """These fields as the template's input."""
         calls = (call.function for message in self.messages for call in message.tool_calls)
         check_arguments([call.arguments for call in calls if isinstance(call.arguments, str)])
         effort = self.reasoning_effort
@@ -109,6 +113,8 @@ class Conversation(Strict):
 
 
 class ChatRequest(Generation, Conversation):
+    """The body of `/v1/chat/completions`."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = Generation.neutral_values | {
         "audio": [],
         "chat_template": [],
@@ -129,6 +135,7 @@ class ChatRequest(Generation, Conversation):
     include_reasoning: bool = True
 
     def plan(self, tokenizer: Tokenizer) -> tuple[GenerationRequest, ReplySpec]:
+        """Renders the chat. Returns the request, and how its reply is to be parsed."""
         if self.top_logprobs and not self.logprobs:
             message = "top_logprobs needs logprobs to be true."
             raise ApiError(400, "invalid_request", message, "top_logprobs")
@@ -140,8 +147,12 @@ class ChatRequest(Generation, Conversation):
 
     def _check_effort(self, chat: Chat, tokenizer: Tokenizer) -> None:
         template = tokenizer.source_for(chat)
-        effort, heeded = self.reasoning_effort, "reasoning_effort" in template
-        if effort and not heeded and (effort == "none") != (thinking(chat, tokenizer) == "no"):
+        effort, template_reads_it = self.reasoning_effort, "reasoning_effort" in template
+        if (
+            effort
+            and not template_reads_it
+            and (effort == "none") != (thinking(chat, tokenizer) == "no")
+        ):
             switched = "off" if effort == "none" else "on"
             message = f"reasoning_effort cannot turn reasoning {switched} with this chat template."
             raise ApiError(400, "unsupported_parameter", message, "reasoning_effort")

@@ -15,13 +15,15 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 class StreamOptions(Strict):
+    """What a stream reports besides its text."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: Literal[False] = False
 
 
 class Generation(Constrained):
-    """What a completion and a chat have in common."""
+    """The fields that a completion and a chat have in common."""
 
     neutral_values: ClassVar[dict[str, list[object]]] = Constrained.neutral_values | {
         "allowed_token_ids": [],
@@ -63,7 +65,7 @@ class Generation(Constrained):
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These label a request, and ask for nothing in its answer.
+    # These only label a request, and do not change its answer.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
@@ -74,7 +76,7 @@ class Generation(Constrained):
         return [stop] if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
-    def _a_chunk_has_no_place_for_prompt_logprobs(self) -> "Generation":
+    def _refuse_streamed_prompt_logprobs(self) -> "Generation":
         if self.stream and self.prompt_logprobs is not None:
             message = "prompt_logprobs cannot be streamed. Leave out one of them."
             raise ApiError(400, "unsupported_parameter", message, "prompt_logprobs")
@@ -82,9 +84,11 @@ class Generation(Constrained):
 
     @property
     def choices(self) -> int:
+        """How many choices the reply will have."""
         return self.n
 
     def request_for(self, prompts: list[Prompt], logprobs: int | None) -> GenerationRequest:
+        """These fields as a request for the given prompts."""
         newer = self.max_completion_tokens
         return GenerationRequest(
             prompts=prompts,
@@ -115,6 +119,8 @@ class Generation(Constrained):
 
 
 class CompletionRequest(Generation):
+    """The body of `/v1/completions`."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = Generation.neutral_values | {
         "prompt_embeds": [],
         "suffix": [""],
@@ -126,7 +132,7 @@ class CompletionRequest(Generation):
 
     @field_validator("prompt", mode="plain")
     @classmethod
-    def _a_batch(cls, prompt: Any) -> Any:
+    def _as_batch(cls, prompt: Any) -> Any:
         if isinstance(prompt, str) or are_ids(prompt):
             return [prompt]
         if isinstance(prompt, list) and all(isinstance(p, str) or are_ids(p) for p in prompt):
@@ -135,9 +141,11 @@ class CompletionRequest(Generation):
 
     @property
     def choices(self) -> int:
+        """How many choices the reply will have, over all the prompts."""
         return self.n * len(self.prompt)
 
     def generation_request(self) -> GenerationRequest:
+        """The request that this body stands for."""
         request = self.request_for(list(self.prompt), self.logprobs)
         if request.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
             message = f"{request.max_tokens_name} may be 0 only with echo or prompt_logprobs."
@@ -150,4 +158,5 @@ class CompletionRequest(Generation):
 
 
 def are_ids(prompt: Any) -> bool:
+    """Whether a prompt is a list of token ids."""
     return isinstance(prompt, list) and all(type(token) is int for token in prompt)

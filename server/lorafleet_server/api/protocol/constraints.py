@@ -12,6 +12,8 @@ ANY_OBJECT = {"type": "object"}
 
 
 class JsonSchema(Strict):
+    """OpenAI's wrapper around a schema."""
+
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(alias="schema")
@@ -19,6 +21,8 @@ class JsonSchema(Strict):
 
 
 class ResponseFormat(Strict):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -29,12 +33,15 @@ class ResponseFormat(Strict):
         return self
 
     def wanted_schema(self) -> dict[str, Any] | None:
+        """The schema that the answer must follow, or None for free text."""
         if self.json_schema:
             return self.json_schema.schema_
         return ANY_OBJECT if self.type == "json_object" else None
 
 
 class StructuredOutputs(Strict):
+    """vLLM's `structured_outputs`."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = {
         "disable_additional_properties": [False],
         "disable_any_whitespace": [False],
@@ -50,6 +57,8 @@ class StructuredOutputs(Strict):
 
 
 class Constrained(Strict):
+    """All the fields of a body that can ask for structured output."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = {
         "guided_decoding_backend": ["auto", "guidance"],
         "guided_whitespace_pattern": [],
@@ -64,6 +73,7 @@ class Constrained(Strict):
     guided_grammar: str | None = None
 
     def constraint(self) -> Constraint | None:
+        """The constraint that the body asks for, if any. More than one is refused."""
         newer, name = self.structured_outputs, "structured_outputs"
         possible = [
             Constraint("json_schema", self.response_format.wanted_schema(), "response_format"),

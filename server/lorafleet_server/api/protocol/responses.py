@@ -35,7 +35,7 @@ _RENAMED = {
     "response_format": "text",
     "reasoning_effort": "reasoning",
 }
-# These are the chat's own, and it checks them.
+# These go to `ChatRequest` as they are, and it validates them.
 _PASSED_ON = {
     *("temperature", "top_p", "parallel_tool_calls", "service_tier"),
     *("user", "safety_identifier", "prompt_cache_key"),
@@ -43,7 +43,7 @@ _PASSED_ON = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("structured_outputs", "chat_template_kwargs"),
 }
-_NOT_OWN = _PASSED_ON.union(_NEED_STATE)
+_NOT_FIELDS = _PASSED_ON.union(_NEED_STATE)
 
 
 class _Item(Strict):
@@ -56,6 +56,8 @@ class _Item(Strict):
 
 
 class MessageItem(_Item):
+    """An input item that is a message."""
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: str
@@ -63,6 +65,8 @@ class MessageItem(_Item):
 
 
 class CallItem(_Item):
+    """An input item that is an earlier tool call."""
+
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -71,12 +75,16 @@ class CallItem(_Item):
 
 
 class OutputItem(_Item):
+    """An input item that is a tool's result."""
+
     type: Literal["function_call_output"]
     call_id: str
     output: str
 
 
 class ReasoningItem(_Item):
+    """An input item that is the model's earlier reasoning."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = {"encrypted_content": [""]}
 
     type: Literal["reasoning"]
@@ -88,47 +96,65 @@ Item = Annotated[MessageItem | CallItem | OutputItem | ReasoningItem, Field(disc
 
 
 class Tool(Function, AsSent):
+    """A function that the model may call."""
+
     type: Literal["function"]
 
 
 class Named(Strict):
+    """A `tool_choice` that names one function."""
+
     type: Literal["function"]
     name: ToolName
 
     def for_chat(self) -> Json:
+        """The same choice, as a chat has it."""
         return {"type": "function", "function": {"name": self.name}}
 
 
 class Allowed(Strict):
+    """A `tool_choice` that allows a subset of the tools."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: LimitedList[Named] = Field(min_length=1)
 
     def for_chat(self) -> Json:
+        """The same choice, as a chat has it."""
         allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
         return {"type": self.type, "allowed_tools": allowed}
 
 
 class PlainFormat(Strict):
+    """A `text.format` with no schema."""
+
     type: Literal["text", "json_object"]
 
 
 class SchemaFormat(JsonSchema):
+    """A `text.format` with a schema."""
+
     type: Literal["json_schema"]
     name: str
 
 
 class Text(Strict):
+    """The `text` field, which says what form the answer has."""
+
     format: PlainFormat | SchemaFormat = Field(PlainFormat(type="text"), discriminator="type")
     verbosity: Literal["medium"] = "medium"
 
 
 class Reasoning(Strict):
+    """The `reasoning` field."""
+
     effort: Effort | None = None
-    summary: Literal["auto"] | None = None  # which leaves us free to give none
+    summary: Literal["auto"] | None = None  # "auto" lets us give none
 
 
 class ResponsesRequest(Strict):
+    """The body of `/v1/responses`."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = {
         "context_management": [[]],
         # Reasoning is given in the clear, which serves to send it back just as well.
@@ -161,7 +187,7 @@ class ResponsesRequest(Strict):
             if body.get(name):
                 message = f"{name} needs state, and none is kept. Send the whole conversation."
                 raise ApiError(400, "unsupported_parameter", message, name)
-        request = validate({name: value for name, value in body.items() if name not in _NOT_OWN})
+        request = validate({name: value for name, value in body.items() if name not in _NOT_FIELDS})
         request._passed_on = {name: body[name] for name in body.keys() & _PASSED_ON}
         return request
 
@@ -183,6 +209,7 @@ class ResponsesRequest(Strict):
         return tools
 
     def as_chat(self) -> ChatRequest:
+        """The chat request that gives the same answer."""
         choice, form = self.tool_choice, self.text.format.model_dump(by_alias=True)
         kind = form.pop("type")
         functions = [{k: v for k, v in tool.sent.items() if k != "type"} for tool in self.tools]
@@ -206,9 +233,9 @@ class ResponsesRequest(Strict):
 
     def echoed(self, chat: ChatRequest) -> Json:
         """The settings that a Response repeats."""
-        own = {"model", "instructions", "tool_choice", "text", "reasoning", "max_output_tokens"}
+        names = {"model", "instructions", "tool_choice", "text", "reasoning", "max_output_tokens"}
         settings = {
-            **self.model_dump(include={*own, "metadata"}, by_alias=True),
+            **self.model_dump(include={*names, "metadata"}, by_alias=True),
             **chat.model_dump(include={"temperature", "top_p", "parallel_tool_calls", "user"}),
             "tools": [tool.model_dump() | {"strict": tool.strict} for tool in self.tools],
             "truncation": "disabled",
@@ -217,13 +244,13 @@ class ResponsesRequest(Strict):
         for name, value in settings.items():
             try:
                 json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-            except ValueError as error:  # Python reads more as JSON than may be written back
+            except ValueError as error:  # Python parses NaN and lone surrogates, which JSON lacks
                 raise ApiError(400, "invalid_request", f"{name}: {error}", name) from error
         return settings
 
 
 def with_responses_parameter(error: ApiError) -> ApiError:
-    """The chat's complaint, about the parameter that the client sent."""
+    """Makes a chat's error name the parameter that the Responses client sent."""
     fault = error.body["error"]
     if (theirs := fault["param"]) in _RENAMED:
         fault["param"] = _RENAMED[theirs]
@@ -232,11 +259,11 @@ def with_responses_parameter(error: ApiError) -> ApiError:
 
 
 def _messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
-    """The assistant's items in a row are one turn: its reasoning, its text and its calls."""
+    """The items as a chat. An assistant's reasoning, text and calls in a row are one message."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     later: list[str] = []  # joined to the first system message, since many templates take only one
 
-    def turn(*unless_it_has: str) -> Json:
+    def assistant_message(*unless_it_has: str) -> Json:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or any(field in last for field in unless_it_has):
             messages.append({"role": "assistant"})
@@ -247,11 +274,15 @@ def _messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif isinstance(item, CallItem):
             function = {"name": item.name, "arguments": item.arguments}
-            turn().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+            assistant_message().setdefault("tool_calls", []).append(
+                {"id": item.call_id, "function": function}
+            )
         elif isinstance(item, ReasoningItem):
-            turn("reasoning", "content", "tool_calls")["reasoning"] = item.content or item.summary
+            assistant_message("reasoning", "content", "tool_calls")["reasoning"] = (
+                item.content or item.summary
+            )
         elif item.role == "assistant":
-            turn("content")["content"] = item.content
+            assistant_message("content")["content"] = item.content
         elif item.role != "user" and [m["role"] for m in messages[:2]] == ["system"]:
             later.append(item.content)
         else:

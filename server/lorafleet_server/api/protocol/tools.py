@@ -18,7 +18,7 @@ Mode = Literal["none", "auto", "required"]
 
 
 class AsSent(Strict):
-    """Templates print a tool as JSON, so its fields must reach them in the client's own order."""
+    """A body that also keeps its JSON, since templates print a tool's fields in their order."""
 
     _sent: dict[str, Any]
 
@@ -32,10 +32,13 @@ class AsSent(Strict):
 
     @property
     def sent(self) -> dict[str, Any]:
+        """The fields as the client sent them."""
         return self._sent
 
 
 class Function(Strict):
+    """A function that the model may call."""
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -43,10 +46,13 @@ class Function(Strict):
 
 
 class FunctionTool(AsSent):
+    """An item of `tools`, or a `tool_choice` that names one."""
+
     type: Literal["function"] = "function"
     function: Function
 
     def for_template(self) -> dict[str, Any]:
+        """The tool as it was sent, with its `type`."""
         return (
             self.sent
             if self.sent.get("type")
@@ -55,11 +61,15 @@ class FunctionTool(AsSent):
 
 
 class AllowedTools(Strict):
+    """The subset of the tools that may be called."""
+
     mode: Literal["auto", "required"]
     tools: LimitedList[FunctionTool] = Field(min_length=1)
 
 
 class AllowedChoice(Strict):
+    """A `tool_choice` that allows a subset of the tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -67,13 +77,15 @@ class AllowedChoice(Strict):
 ToolChoice = Mode | FunctionTool | AllowedChoice
 
 
-class Called(Strict):
+class CalledFunction(Strict):
+    """The name and arguments of an earlier call."""
+
     name: str
     arguments: Any = Field({})
     parsed_arguments: Any = Field(default=None, exclude=True)  # the `openai` client's own copy
 
     def for_template(self) -> dict[str, Any]:
-        """Templates write an object as JSON themselves. A call that was cut short stays text."""
+        """The call with its arguments parsed, as templates expect. Invalid JSON stays text."""
         arguments = self.arguments
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
@@ -82,16 +94,20 @@ class Called(Strict):
 
 
 class ToolCall(Strict):
+    """An earlier call, in an assistant's message."""
+
     id: str
     type: Literal["function"] = "function"
-    function: Called
+    function: CalledFunction
     index: int | None = Field(default=None, exclude=True)  # left over from a stream
 
     def for_template(self) -> dict[str, Any]:
+        """The call as chat templates expect it."""
         return {"id": self.id, "type": self.type, "function": self.function.for_template()}
 
 
 def tool_use(offered: Sequence[FunctionTool], choice: ToolChoice, parallel: bool) -> ToolUse:
+    """Works out which tools may be called, and whether one must be."""
     functions = (tool.function for tool in offered)
     tools = {f.name: Tool(f.name, f.parameters, f.strict) for f in functions}
     if len(tools) < len(offered):

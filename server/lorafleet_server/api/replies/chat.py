@@ -1,4 +1,4 @@
-"""Pieces as a chat's reply, whole or in chunks."""
+"""Builds a chat's reply from outputs, whole or in chunks."""
 
 from collections.abc import Sequence
 
@@ -13,16 +13,16 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
 class _Message:
-    """One choice's message, as far as it has been read."""
+    """One choice's message, as far as it has been parsed."""
 
     def __init__(self, spec: ReplySpec, streamed: bool) -> None:
         self.parser = ReplyParser(spec, streamed)
         self.calls = 0
         self.is_empty = True
-        self._form = spec.form
+        self._tool_format = spec.form
 
     def read(self, outputs: Sequence[ChoiceOutput]) -> Json:
-        """What the pieces add to it, as a chunk's delta."""
+        """What the outputs add to the message, as a chunk's delta."""
         fields: Json = {}
         calls: dict[int, Json] = {}
         for output in outputs:
@@ -32,7 +32,7 @@ class _Message:
                 if kind == "call":
                     self.calls += 1
                     named = {"type": "function", "function": {"name": text, "arguments": ""}}
-                    calls[self.calls - 1] = {"id": self._form.new_id(), **named}
+                    calls[self.calls - 1] = {"id": self._tool_format.new_id(), **named}
                 elif kind == "arguments":
                     call = calls.setdefault(self.calls - 1, {"function": {"arguments": ""}})
                     call["function"]["arguments"] += text
@@ -45,6 +45,8 @@ class _Message:
 
 
 class ChatReply(Reply):
+    """The reply of `/v1/chat/completions`."""
+
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest) -> None:
@@ -60,19 +62,19 @@ class ChatReply(Reply):
         return super().whole(outputs) | prompt_logprobs(outputs[0], self._body.prompt_logprobs)
 
     def usage(self) -> Json:
-        thought = sum(message.parser.reasoning_tokens for message in self._messages.values())
-        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": thought}}
+        reasoning = sum(message.parser.reasoning_tokens for message in self._messages.values())
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
 
     def choice(self, outputs: Sequence[ChoiceOutput]) -> Json:
         message: Json = {"role": "assistant", "content": None} | self._read(outputs)
         for call in message.get("tool_calls") or ():
             del call["index"]
-        return self._around(outputs) | {"message": message}
+        return self._choice_fields(outputs) | {"message": message}
 
     def deltas(self, output: ChoiceOutput) -> list[Json]:
         role = {} if output.index in self._messages else {"role": "assistant"}
         delta = role | self._read([output])
-        return [self._around([output]) | {"delta": delta}]
+        return [self._choice_fields([output]) | {"delta": delta}]
 
     def _read(self, outputs: Sequence[ChoiceOutput]) -> Json:
         if (index := outputs[0].index) not in self._messages:
@@ -86,7 +88,7 @@ class ChatReply(Reply):
             fields.pop("reasoning", None)
         return fields
 
-    def _around(self, outputs: Sequence[ChoiceOutput]) -> Json:
+    def _choice_fields(self, outputs: Sequence[ChoiceOutput]) -> Json:
         last = outputs[-1]
         called = last.finish_reason == "stop" and self._messages[last.index].calls
         if self._spec.must_call and last.stop_reason is not None:

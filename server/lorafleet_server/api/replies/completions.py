@@ -1,4 +1,4 @@
-"""Pieces as OpenAI's replies, whole or in chunks: what all kinds share, and a completion."""
+"""Builds OpenAI's replies from outputs, whole or in chunks: the shared part, and completions."""
 
 import functools
 import json
@@ -22,13 +22,14 @@ _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
 
 class Usage:
-    """A prompt counts once, however many choices it has."""
+    """Counts a reply's tokens. A prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self._counted: set[int] = set()
 
     def add(self, output: ChoiceOutput) -> None:
+        """Counts one output."""
         self.completion_tokens += output.token is not None
         if output.prompt_index not in self._counted:
             self._counted.add(output.prompt_index)
@@ -36,6 +37,7 @@ class Usage:
             self.cached_tokens += output.cached_tokens
 
     def json(self) -> Json:
+        """The `usage` field."""
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
@@ -44,17 +46,17 @@ class Usage:
         }
 
 
-def _now(describe: Describe, tokens: Iterable[Token]) -> list[object]:
+def _describe_now(describe: Describe, tokens: Iterable[Token]) -> list[object]:
     return list(map(describe, tokens))
 
 
-def _once_written(describe: Describe, tokens: Iterable[Token]) -> list[object]:
-    """As objects, log-probabilities take several times the memory of their JSON."""
+def _describe_lazily(describe: Describe, tokens: Iterable[Token]) -> list[object]:
+    """Defers each token to `encoded`: as objects, they take several times their JSON's memory."""
     return [functools.partial(describe, token) for token in tokens]
 
 
 def encoded(reply: Json) -> bytes:
-    """A choice at a time, and a token's log-probabilities at a time."""
+    """A whole reply as JSON, encoded a choice and a token at a time to save memory."""
     encode = json.JSONEncoder(
         ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=lambda later: later()
     ).encode
@@ -63,7 +65,7 @@ def encoded(reply: Json) -> bytes:
 
 
 class Reply(ABC):
-    """One reply. It is given its pieces either all at once or one by one."""
+    """Builds one reply. It is given its outputs either all at once or one by one."""
 
     prefix: str
     whole_kind: str
@@ -74,22 +76,22 @@ class Reply(ABC):
         self._head = {"id": identity, "created": int(time.time()), "model": body.model}
         self._stream = body.stream_options
         self._usage = Usage()
-        self._each: Each = _now if body.stream else _once_written
+        self._each: Each = _describe_now if body.stream else _describe_lazily
 
     @abstractmethod
     def generation_request(self, tokenizer: Tokenizer) -> GenerationRequest:
-        """Called first, once the adapter's own tokenizer and template are known."""
+        """The request to run. It is called first, once the model's tokenizer is known."""
 
     @abstractmethod
     def choice(self, outputs: Sequence[ChoiceOutput]) -> Json:
-        """A whole choice, from all its pieces."""
+        """A whole choice, from all its outputs."""
 
     @abstractmethod
     def deltas(self, output: ChoiceOutput) -> list[Json]:
-        """The choice of each chunk that a piece gives."""
+        """The `choices` item of each chunk that an output gives."""
 
     def whole(self, outputs: Sequence[ChoiceOutput]) -> Json:
-        """To be written by `encoded`."""
+        """The reply from all its outputs, to be written by `encoded`."""
         by_choice = defaultdict(list)
         for output in outputs:
             self._usage.add(output)
@@ -98,14 +100,17 @@ class Reply(ABC):
         return self._reply(self.whole_kind, choices, with_usage=True)
 
     def chunks(self, output: ChoiceOutput) -> list[Json]:
+        """The stream's chunks for one output."""
         self._usage.add(output)
         counted = self._stream.continuous_usage_stats
         return [self._reply(self.chunk_kind, [delta], counted) for delta in self.deltas(output)]
 
     def last_chunks(self) -> list[Json]:
+        """The chunk with the usage, if the client asked for it."""
         return [self._reply(self.chunk_kind, [], True)] if self._stream.include_usage else []
 
     def usage(self) -> Json:
+        """The `usage` field so far."""
         return self._usage.json()
 
     def _reply(self, kind: str, choices: list[Json], with_usage: bool) -> Json:
@@ -114,6 +119,8 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
+    """The reply of `/v1/completions`."""
+
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: CompletionRequest) -> None:
@@ -174,25 +181,25 @@ def _logprobs(tokens: Sequence[Token], spell: Spell, count: int, each: Each) -> 
 
 
 def _offsets(text: str, tokens: Iterable[bytes]) -> list[int]:
-    """A tokenizer may add a token or a space that the text lacks, and those take no room."""
-    data, place, characters, offsets = text.encode(), 0, 0, []
+    """Where each token starts in the text. A token or space that the text lacks has no width."""
+    data, position, characters, offsets = text.encode(), 0, 0, []
     for token in tokens:
         offsets.append(characters)
         forms = (token, token.removeprefix(b" "))
-        found = next((form for form in forms if data.startswith(form, place)), b"")
-        place, characters = place + len(found), characters + _characters(found)
+        found = next((form for form in forms if data.startswith(form, position)), b"")
+        position, characters = position + len(found), characters + _characters(found)
     return offsets
 
 
 def _characters(data: bytes) -> int:
-    """Each character has exactly one byte that is not a continuation."""
+    """Counts the characters that start in some UTF-8."""
     return sum(byte >> 6 != 2 for byte in data)
 
 
 def prompt_logprobs(first: ChoiceOutput, count: int | None) -> Json:
-    """vLLM's field, if it was asked for: each place's own token and likeliest ones, by id."""
+    """vLLM's field, if it was asked for: each position's token and likeliest ones, by id."""
 
-    def place(token: Token) -> Json | None:
+    def position(token: Token) -> Json | None:
         if token.logprob is None:
             return None
         likeliest = [(i, p, rank) for rank, (i, p) in enumerate(token.alternatives[:count], 1)]
@@ -205,10 +212,15 @@ def prompt_logprobs(first: ChoiceOutput, count: int | None) -> Json:
             for i, logprob, rank in [(token.id, token.logprob, token.rank), *likeliest]
         }
 
-    return {} if count is None else {"prompt_logprobs": _once_written(place, first.prompt_logprobs)}
+    return (
+        {}
+        if count is None
+        else {"prompt_logprobs": _describe_lazily(position, first.prompt_logprobs)}
+    )
 
 
 def spelling(data: bytes) -> str:
+    """A token's bytes as text, or in OpenAI's escaped form if they are not whole characters."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -216,4 +228,5 @@ def spelling(data: bytes) -> str:
 
 
 def finite(logprob: float | None) -> float | None:
+    """A log-probability that JSON can hold."""
     return None if logprob is None else max(logprob, _IMPOSSIBLE)

@@ -16,7 +16,7 @@ _ITEMS = {
 
 
 class ResponseEvents:
-    """Events share nothing that changes later, so they may be written out at any time."""
+    """Builds one Response's events. None is changed later, so each may be written at any time."""
 
     def __init__(self, echoed: Json) -> None:
         self.response: Json = echoed | {
@@ -35,10 +35,12 @@ class ResponseEvents:
         self._text = ""
 
     def begin(self) -> Iterator[Json]:
+        """The events that open the stream."""
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
 
     def add(self, part: Part, new_call_id: Callable[[], str]) -> Iterator[Json]:
+        """The events for one parsed part of the reply."""
         if part.kind == "call":
             yield from self._open(
                 "function_call", call_id=new_call_id(), name=part.text, arguments=""
@@ -52,6 +54,7 @@ class ResponseEvents:
         yield self._text_event("delta", delta=part.text)
 
     def end(self, cut_short: bool, usage: Json) -> Iterator[Json]:
+        """The events that close the last item and the Response."""
         if not cut_short and self._item.get("type") in (None, "reasoning"):
             yield from self._open("message", role="assistant", content=[])  # an empty answer
         status = "incomplete" if cut_short else "completed"
@@ -63,6 +66,7 @@ class ResponseEvents:
         yield self._last(status, usage=usage, **ending)
 
     def fail(self, message: str) -> Json:
+        """The event that ends a Response which has failed."""
         return self._last("failed", error={"code": "server_error", "message": message})
 
     def _last(self, status: str, **fields: object) -> Json:

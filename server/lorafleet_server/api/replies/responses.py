@@ -1,4 +1,4 @@
-"""Answers a request for a Response, whole or as a stream, with the pieces of a chat."""
+"""Builds a Response from a chat's outputs, whole or as a stream."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Iterable, Iterator
@@ -14,6 +14,8 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
 class ResponseReply:
+    """The reply of `/v1/responses`."""
+
     def __init__(self, body: ResponsesRequest) -> None:
         self._chat = body.as_chat()
         self._format = ResponseEvents(body.echoed(self._chat))
@@ -21,11 +23,13 @@ class ResponseReply:
         self._streamed = body.stream
 
     def generation_request(self, tokenizer: Tokenizer) -> GenerationRequest:
+        """The request to run. It is called first, once the model's tokenizer is known."""
         request, self._spec = self._chat.plan(tokenizer)
         self._parser = ReplyParser(self._spec, self._streamed)
         return request
 
     async def whole(self, outputs: AsyncGenerator[ChoiceOutput]) -> Json:
+        """The finished Response."""
         try:
             async for output in outputs:
                 list(self._events(output))
@@ -34,7 +38,7 @@ class ResponseReply:
         return self._format.response
 
     async def stream(self, outputs: AsyncGenerator[ChoiceOutput]) -> AsyncGenerator[bytes]:
-        """It ends as a chat's does, in the last event's own write: a client may leave on that."""
+        """The stream's events. `[DONE]` is sent with the last, since a client may leave on that."""
         try:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:

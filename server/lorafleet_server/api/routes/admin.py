@@ -19,16 +19,17 @@ from lorafleet_server.api.adapters.manager import AdapterManager
 
 
 class Reports:
-    """Each is whole, or what has changed after the stamp that the caller has."""
+    """Builds a pod's reports: whole, or only what has changed since the caller's stamp `after`."""
 
     def __init__(self, adapters: AdapterManager) -> None:
         self._adapters = adapters
         self._boot_id = uuid.uuid4().hex
-        self._moved: Tracked[object] = Tracked(adapters.activity)  # into or out of either set
+        self._moved: Tracked[object] = Tracked(adapters.activity)  # entered or left either set
         self._cached: set[str] = set()
         self._in_memory: set[str] = set()
 
     def inventory(self, after: str) -> Inventory:
+        """The pod's base, pins and free disk space."""
         adapters, pins = self._adapters, self._adapters.pins
         only = changed_keys(after, self._boot_id, pins)
         return Inventory(
@@ -42,11 +43,12 @@ class Reports:
         )
 
     def activity(self, after: str) -> Activity:
+        """The pod's requests in flight, cached adapters and adapters in memory."""
         adapters = self._adapters
         cached, usage = set(adapters.cached), adapters.loader.usage()
         for digest in (cached ^ self._cached) | (usage.in_memory ^ self._in_memory):
-            place = digest in cached, digest in usage.in_memory
-            self._moved.put(digest, place if any(place) else None)
+            state = digest in cached, digest in usage.in_memory
+            self._moved.put(digest, state if any(state) else None)
         self._cached, self._in_memory = cached, usage.in_memory
         if (only := changed_keys(after, self._boot_id, self._moved)) is not None:
             cached, usage.in_memory = cached.intersection(only), usage.in_memory.intersection(only)
@@ -61,6 +63,7 @@ class Reports:
 
 
 def admin_routes(adapters: AdapterManager, token: AdminToken) -> APIRouter:
+    """The routes under `/admin`, which need the admin token."""
     admin, reports = admin_router(token), Reports(adapters)
     add_report_route(admin, "/inventory", reports.inventory, adapters.pin_changes)
     add_report_route(admin, "/activity", reports.activity, adapters.activity)

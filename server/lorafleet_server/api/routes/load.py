@@ -15,6 +15,8 @@ from lorafleet_server.api.protocol.strict import Strict
 
 
 class LoadRequest(Strict):
+    """The body of `/v1/load_lora_adapter`."""
+
     neutral_values: ClassVar[dict[str, list[object]]] = {"is_3d_lora_weight": [False]}
 
     lora_name: str = Field(min_length=1, max_length=253)
@@ -30,11 +32,14 @@ class LoadRequest(Strict):
 
 
 class UnloadRequest(Strict):
+    """The body of `/v1/unload_lora_adapter`."""
+
     lora_name: str
     lora_int_id: int | None = None  # vLLM's own number for it, which it ignores too
 
 
 def load_routes(adapters: AdapterManager, pipeline: Pipeline, token: AdminToken) -> APIRouter:
+    """The load and unload routes, which need the admin token."""
     routes = APIRouter(prefix="/v1", dependencies=[Depends(token.require)])
 
     @routes.post("/load_lora_adapter")

@@ -1,4 +1,4 @@
-"""The routes that clients use."""
+"""OpenAI's routes: models, completions, chats and responses."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ from lorafleet_server.text.request import ChoiceOutput
 def openai_routes(
     service: GenerationService, pod_name: str, refused: Mapping[str, Refusal]
 ) -> APIRouter:
-    """`refused` has the names from the command line that could not be loaded."""
+    """The routes under `/v1`. `refused` says why each of the failed `--lora-modules` is absent."""
     routes, adapters, started = APIRouter(prefix="/v1"), service.adapters, int(time.time())
 
     @routes.get("/models")
@@ -83,7 +83,7 @@ def openai_routes(
             data = await asyncio.to_thread(lambda: encoded(reply.whole(whole)))
             return Response(data, headers=headers, media_type="application/json")
         events = _events(outputs, reply)
-        # Waiting for the first lets an early fault have its own status.
+        # Wait for the first event, so that an early failure gets its own HTTP status.
         return EventStream(await anext(events), events, headers)
 
     async def resolve(model: str, request: Request) -> tuple[str | None, dict[str, str]]:

@@ -27,19 +27,24 @@ class _Tokenize(Strict):
 
 
 class TokenizeText(_Tokenize):
+    """The body of `/tokenize`, with a text."""
+
     prompt: str
 
 
 class TokenizeChat(_Tokenize, Conversation):
-    pass
+    """The body of `/tokenize`, with a chat."""
 
 
 class Detokenize(Strict):
+    """The body of `/detokenize`."""
+
     model: str | None = None
     tokens: FailFastList[int]
 
 
 def token_routes(service: GenerationService) -> APIRouter:
+    """The routes that run a model's tokenizer and generate nothing."""
     routes, adapters, limits = APIRouter(), service.adapters, service.engine.limits
 
     @routes.post("/tokenize")
@@ -76,13 +81,15 @@ def token_routes(service: GenerationService) -> APIRouter:
         model: str | None, request: Request, work: Callable[[Tokenizer, str | None], Json]
     ) -> Response:
         digest = await adapters.resolve(model or adapters.base.served_name, request)
-        return await service.with_tokenizer(digest, lambda own: JSONResponse(work(own, digest)))
+        return await service.with_tokenizer(
+            digest, lambda tokenizer: JSONResponse(work(tokenizer, digest))
+        )
 
     return routes
 
 
 def _text_or_chat(fields: dict[str, Any]) -> TokenizeText | TokenizeChat:
-    """Chosen here, since a union's complaint would name its members and not the field."""
+    """Picks the body's class by hand, since a union's error would not name the field."""
     try:
         return (TokenizeChat if "messages" in fields else TokenizeText).model_validate(fields)
     except ValidationError as error:

@@ -1,1 +1,1 @@
-"""Takes a chat's reply apart as it is written."""
+"""Parses a chat's reply as it is generated."""

@@ -1,7 +1,7 @@
-"""A place in a text that is still being written, so that a parser can read as if it were whole.
+"""A cursor over a text that is still being generated, so that parsers read as if it were whole.
 
-A parser is a generator. It pauses wherever it needs text that has not come, and so what it finds
-does not depend on how the text was cut.
+A parser is a generator. It yields wherever it needs text that has not come yet, so what it finds
+does not depend on where the tokens were cut.
 """
 
 from collections.abc import Generator
@@ -15,13 +15,15 @@ _BETWEEN_STRINGS = frozenset("{}[]:, \t\r\n+-.0123456789Etruefalsn")
 
 
 class Part(NamedTuple):
-    """Some of a reply. A `call` has a tool's whole name, and its `arguments` follow it."""
+    """A part of a reply. A `call` has a tool's whole name, and its `arguments` follow it."""
 
     kind: Kind
     text: str
 
 
 class Cursor:
+    """The text so far, a position in it, and the parts found since the last token."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
@@ -30,9 +32,11 @@ class Cursor:
         self.found: list[Part] = []
 
     def since(self, start: int) -> str:
+        """The text from `start` up to the cursor."""
         return self.text[start : self.at]
 
-    def give(self, kind: Kind, text: str) -> None:
+    def emit(self, kind: Kind, text: str) -> None:
+        """Emits a part, joined to the previous one if that is of the same kind."""
         if not text:
             return
         if self.found and self.found[-1].kind == kind != "call":
@@ -55,15 +59,17 @@ class Cursor:
         return True
 
     def skip_any(self, characters: str = " \t\r\n") -> Waiting[None]:
+        """Moves past a run of these characters."""
         while (character := (yield from self.peek())) and character in characters:
             self.at += 1
 
-    def give_rest(self) -> Waiting[None]:
+    def emit_rest(self) -> Waiting[None]:
+        """Emits all the remaining text, as it comes."""
         while (yield from self.peek()):
-            self.give("text", self.text[self.at :])
+            self.emit("text", self.text[self.at :])
             self.at = len(self.text)
 
-    def json(self, given_as: Kind | None = None) -> Waiting[str]:
+    def json(self, emit_as: Kind | None = None) -> Waiting[str]:
         """Moves past an object or an array, or as far as the text could still be one."""
         start, depth, in_string, escaped = self.at, 0, False, False
         while character := (yield from self.peek()):
@@ -79,8 +85,8 @@ class Cursor:
             else:
                 break
             self.at += 1
-            if given_as:
-                self.give(given_as, character)
+            if emit_as:
+                self.emit(emit_as, character)
             if not depth:
                 break
         return self.since(start)

@@ -1,4 +1,4 @@
-"""The thoughts with which a reasoning model begins its reply."""
+"""Parses the reasoning with which a model may begin its reply."""
 
 from typing import Literal
 
@@ -6,21 +6,22 @@ from lorafleet_server.text.parsing.cursor import Cursor, Waiting
 
 OPEN, CLOSE = "<think>", "</think>"
 
-# Whether a reply begins with thoughts: it cannot, it may open them, or the prompt has.
+# Whether a reply begins with reasoning: it cannot, it may open the tag, or the prompt has.
 Thinking = Literal["no", "maybe", "begun"]
 
 
 def thinking_after(prompt_end: str) -> Thinking:
-    """For a model that reasons. A template turns that off by closing the thoughts itself."""
+    """A reasoning model's state after a prompt. A template turns it off by closing the tag."""
     end = prompt_end.rstrip()
     return "begun" if end.endswith(OPEN) else "no" if end.endswith(CLOSE) else "maybe"
 
 
-def read_reasoning(cursor: Cursor, thinking: Thinking, held: float) -> Waiting[bool]:
-    """Moves to the start of the answer, and says whether there were thoughts before it.
+def read_reasoning(cursor: Cursor, thinking: Thinking, hold_back: float) -> Waiting[bool]:
+    """Moves to the start of the answer, and says whether reasoning came before it.
 
     An adapter may answer at once though the prompt opened the tag, which shows only when it stops
-    without closing it. So the first `held` characters wait. With 0, they are thoughts in any case.
+    without closing it. So the first `hold_back` characters are not emitted yet. With 0, they count
+    as reasoning in any case.
     """
     if thinking == "no":
         return False
@@ -28,7 +29,7 @@ def read_reasoning(cursor: Cursor, thinking: Thinking, held: float) -> Waiting[b
     yield from cursor.skip_any()
     # Some models write the tag again, though the prompt has it.
     if (yield from cursor.skip(OPEN)):
-        start, held = cursor.at, 0
+        start, hold_back = cursor.at, 0
     else:
         cursor.at = start
         if thinking == "maybe":
@@ -36,11 +37,11 @@ def read_reasoning(cursor: Cursor, thinking: Thinking, held: float) -> Waiting[b
     given = start
     while (more := (yield from cursor.peek())) and not (yield from cursor.skip(CLOSE)):
         cursor.at += 1
-        if cursor.at - start > held:
-            cursor.give("reasoning", cursor.since(given))
+        if cursor.at - start > hold_back:
+            cursor.emit("reasoning", cursor.since(given))
             given = cursor.at
-    if held and not more and cursor.stopped:
+    if hold_back and not more and cursor.stopped:
         cursor.at = start
         return False
-    cursor.give("reasoning", cursor.since(given).removesuffix(CLOSE))
+    cursor.emit("reasoning", cursor.since(given).removesuffix(CLOSE))
     return True

@@ -1,4 +1,8 @@
-"""Takes a chat's reply apart as it is written: reasoning, then text and tool calls."""
+"""Parses a chat's reply as it is generated: reasoning, then text and tool calls.
+
+transformers' `ResponseParser` does not serve: it raises on a call that is cut short or malformed,
+which must come back as text, and it ends a call at a closing tag inside a JSON string.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +12,8 @@ from lorafleet_server.text.parsing.reasoning import CLOSE, OPEN, Thinking, read_
 from lorafleet_server.text.tools.formats import HERMES, ToolFormat
 from lorafleet_server.text.tools.parser import read_calls, read_forced_calls
 
-# Of a stream whose prompt opened the thoughts: room for a direct answer, and a few seconds' wait.
-_HELD_CHARACTERS = 1024
+# For a stream whose prompt opened the reasoning: fits a direct answer, and takes a few seconds.
+_HOLD_BACK_CHARACTERS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,21 +24,23 @@ class ReplySpec:
     form: ToolFormat = HERMES
     callable: frozenset[str] = frozenset()  # the tools' names
     must_call: bool = False
-    is_bound: bool = False  # by a grammar, under which thoughts are always closed
+    is_bound: bool = False  # by a grammar, which makes the reasoning close its tag
 
     @property
     def marks(self) -> tuple[str, ...]:
-        """A reader needs to see these, even where they are special tokens."""
-        thoughts = () if self.thinking == "no" else (OPEN, CLOSE)
-        return thoughts + (self.form.marks if self.callable else ())
+        """The delimiters that the parser must see, even where they are special tokens."""
+        tags = () if self.thinking == "no" else (OPEN, CLOSE)
+        return tags + (self.form.marks if self.callable else ())
 
 
 class ReplyParser:
+    """Parses one choice's reply, a token at a time."""
+
     def __init__(self, spec: ReplySpec, streamed: bool = True) -> None:
         self.reasoning_tokens = 0
         self._tokens = 0
         self._cursor = Cursor()
-        self._held = _HELD_CHARACTERS if streamed else math.inf
+        self._hold_back = _HOLD_BACK_CHARACTERS if streamed else math.inf
         self._reading = self._read(spec)
 
     def add(self, text: str, last: bool, stopped: bool = False) -> list[Part]:
@@ -51,8 +57,8 @@ class ReplyParser:
 
     def _read(self, spec: ReplySpec) -> Waiting[None]:
         cursor = self._cursor
-        held = 0 if spec.is_bound else self._held
-        if (yield from read_reasoning(cursor, spec.thinking, held)):
+        hold_back = 0 if spec.is_bound else self._hold_back
+        if (yield from read_reasoning(cursor, spec.thinking, hold_back)):
             self.reasoning_tokens = self._tokens
             yield from cursor.skip_any("\n")
         if spec.must_call:
@@ -60,4 +66,4 @@ class ReplyParser:
         elif spec.callable:
             yield from read_calls(cursor, spec.form, spec.callable)
         else:
-            yield from cursor.give_rest()
+            yield from cursor.emit_rest()

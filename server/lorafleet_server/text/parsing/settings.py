@@ -9,7 +9,7 @@ ReasoningParser = Literal["deepseek_r1", "qwen3", "none"]  # the first two both 
 
 @dataclass(frozen=True, kw_only=True)
 class Parsers:
-    """By vLLM's names. None leaves it to the chat template in use, and "none" turns it off."""
+    """The reply parsers, by vLLM's names. None picks by the template, and "none" turns one off."""
 
     tool_call_parser: ToolParser | None = None
     reasoning_parser: ReasoningParser | None = None

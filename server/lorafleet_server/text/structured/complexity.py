@@ -23,7 +23,7 @@ _ALLOWED = 200  # in llguidance's bias
 
 
 def limits(grammar: str, is_trial: bool = False) -> LLParserLimits:
-    """They grow with the grammar, so that none fails for being wide alone."""
+    """llguidance's limits for a grammar. They grow with it, so none fails for its width alone."""
     items = 2000 + len(grammar)
     return LLParserLimits(
         max_items_in_row=items,
@@ -50,11 +50,12 @@ class _Words:
 
 
 def trial_tokens() -> LLTokenizer:
+    """A synthetic vocabulary for the random walks."""
     return LLTokenizer(TokenizerWrapper(_Words()))
 
 
 def problem_with(grammar: str, tokens: LLTokenizer) -> str | None:
-    """Call it in a worker, since it may take any time, memory or stack."""
+    """Why a grammar is invalid or too costly, if it is. Call it only in a worker."""
     parts = [part for schema in _schemas(grammar) for part in _objects(schema)]
     if (widest := max(map(_optional, parts), default=0)) > MOST_OPTIONAL:
         return f"an object has {widest:,} optional properties, and may have {MOST_OPTIONAL:,}."
@@ -72,7 +73,10 @@ def problem_with(grammar: str, tokens: LLTokenizer) -> str | None:
 
 
 def _walk(grammar: str, tokens: LLTokenizer, steps: int) -> str:
-    """The limit that it meets, if any. Other errors may come from tokens that a model has."""
+    """Walks a grammar at random, and returns the limit that it hits, if any.
+
+    Other errors are ignored, since the grammar may name tokens that only the real model has.
+    """
     matcher = LLMatcher(tokens, grammar, log_level=0, limits=limits(grammar, is_trial=True))
     draws = random.Random(0)
     for _ in range(steps):

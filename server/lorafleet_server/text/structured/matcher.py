@@ -1,7 +1,7 @@
-"""Holds an answer to a constraint: llguidance says which tokens may come next.
+"""Enforces a constraint on an answer: llguidance says which tokens may come next.
 
-It runs beside the tokenizer and not in the engine, which is sent a bit mask for each token. A mask
-is made while the engine runs that token's forward pass, and a slow one delays only its own answer.
+It runs beside the tokenizer, and sends the engine a bit mask for each token. A mask is made while
+the engine runs that token's forward pass, and a slow one delays only its own answer.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ _MASK_SECONDS, _BURST_SECONDS = 0.01, 0.25
 
 
 @dataclass
-class _Credit:
+class _CpuBudget:
     """A token bucket of CPU time, for one request's masks."""
 
     seconds: float = _BURST_SECONDS
@@ -47,19 +47,19 @@ class _Credit:
 
 
 class GrammarMatcher:
-    """Its methods take from microseconds to seconds, mostly without the GIL."""
+    """One answer's state in a grammar. Its methods may take seconds, mostly without the GIL."""
 
     def __init__(self, matcher: LLMatcher, parameter: str) -> None:
         self._matcher = matcher
         self._parameter = parameter
         self._shared = False
-        self._credit = _Credit()
+        self._budget = _CpuBudget()
 
     @classmethod
     def compile(
         cls, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int
     ) -> "GrammarMatcher":
-        """`vocab_size` is the model's, which need not be its tokenizer's."""
+        """Validates and compiles a constraint, for a model with `vocab_size` logits."""
         try:
             validation.check(grammar := _grammar(constraint))
             key = (tokenizer.vocabulary, tokenizer.stop_tokens, vocab_size)
@@ -70,9 +70,9 @@ class GrammarMatcher:
         return cls(matcher.deep_copy(), constraint.parameter)
 
     def copy(self) -> "GrammarMatcher":
-        """Of one that has read no token. It takes memory only once its own answer begins."""
+        """A copy of a matcher that has read no token. It shares memory until its answer begins."""
         other = GrammarMatcher(self._matcher, self._parameter)
-        other._shared, other._credit = True, self._credit
+        other._shared, other._budget = True, self._budget
         return other
 
     def mask(self) -> bytes:
@@ -83,7 +83,7 @@ class GrammarMatcher:
         return mask
 
     def mask_after(self, token: int) -> bytes | None:
-        """None once the answer is complete, and nothing more could follow."""
+        """Reads a token, and returns the next mask, or None once the answer is complete."""
         if self._shared:
             self._matcher, self._shared = self._matcher.deep_copy(), False
         self._matcher.consume_token(token)
@@ -91,16 +91,16 @@ class GrammarMatcher:
         return None if self._matcher.is_stopped() else mask
 
     async def next_mask(self, token: int) -> bytes | None:
-        """`mask_after`, on a thread."""
+        """Runs `mask_after` on a thread, in a separate pool if this request's masks are costly."""
 
         def timed() -> bytes | None:
             begun = time.thread_time()
             mask = self.mask_after(token)
-            self._credit.spend(time.thread_time() - begun)
+            self._budget.spend(time.thread_time() - begun)
             return mask
 
         def if_cheap() -> bytes | None:  # asked late, since a request's choices all queue at once
-            return timed() if self._credit.seconds > 0 else b""
+            return timed() if self._budget.seconds > 0 else b""
 
         loop = asyncio.get_running_loop()
         mask = await loop.run_in_executor(_mask_threads, if_cheap)
@@ -130,7 +130,7 @@ def _matcher(grammar: str, tokens: LLTokenizer) -> LLMatcher:
     return matcher
 
 
-# To be copied, since a client tends to send the same schema every time. No refused one is kept.
+# Cached and then copied, since a client tends to send the same schema every time.
 _small, _large = functools.lru_cache(32)(_matcher), functools.lru_cache(4)(_matcher)
 
 
@@ -142,12 +142,17 @@ def _tokens(vocabulary: Vocabulary, stop_tokens: frozenset[int], vocab_size: int
     size = min(vocabulary.size, vocab_size)
     # It needs an end token. A model with none is given one that it has no logit for.
     ends = sorted(token for token in stop_tokens if 0 <= token < vocab_size) or [vocab_size]
-    spelling = _Spelling(vocabulary, size, ends)
-    return LLTokenizer(TokenizerWrapper(spelling), eos_token=ends)
+    source = _GrammarVocabulary(vocabulary, size, ends)
+    return LLTokenizer(TokenizerWrapper(source), eos_token=ends)
 
 
-class _Spelling:
-    """A vocabulary as llguidance reads one, with the very bytes that an answer is made of."""
+class _GrammarVocabulary:
+    """A vocabulary as llguidance reads one, with the same bytes that replies are made of.
+
+    `llguidance.hf.from_tokenizer` does not serve: it would run an adapter's untrusted tokenizer in
+    this process, and it fails for ChatGLM, for WordPiece and for a head smaller than the
+    vocabulary.
+    """
 
     bos_token_id = None
 

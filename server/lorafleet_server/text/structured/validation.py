@@ -1,4 +1,4 @@
-"""A caller's grammar is first compiled in a process that can be lost.
+"""Validates a client's grammar in a worker process, before the pod compiles it.
 
 llguidance recurses along a chain of references, so a long one overflows the stack and ends the
 process. Some short patterns take it minutes, and a thread cannot be stopped.
@@ -23,20 +23,21 @@ _workers = WorkerPool(__name__)
 
 
 def check_size(text: str) -> None:
+    """Raises a `ValueError` for a grammar over the limit `schemaBytes`."""
     if problem := excess("schema_bytes", len(text.encode()), "it has more than {} bytes"):
         raise ValueError(problem)
 
 
 @functools.lru_cache(32)
 def check(grammar: str) -> None:
-    """Raises a `ValueError` unless it can be enforced to the end. Any thread may ask."""
+    """Raises a `ValueError` unless a grammar can be enforced to the end. It is thread-safe."""
     check_size(grammar)
     _ask("check", grammar)
 
 
 @functools.lru_cache(32)
 def as_lark(text: str) -> str:
-    """From Lark or GBNF. llguidance does this in Python, and may hold the GIL for minutes."""
+    """Converts Lark or GBNF to Lark, in the worker: it may hold the GIL for minutes."""
     check_size(text)
     return _ask("convert", text)
 

@@ -1,8 +1,8 @@
 """The vocabulary of an adapter that brings a whole tokenizer.
 
-A tokenizer is a stranger's program: its patterns may backtrack for hours, and its normaliser may
-double a text forty times. So it runs in a process that can be lost, and this one keeps only a table
-of each token's bytes. Nor do streams pause while a large one is parsed.
+Such a tokenizer is untrusted code: its patterns may backtrack for hours, and its normaliser may
+double a text forty times. So it runs in a worker process, and the pod keeps only a table of each
+token's bytes. That also keeps streams from pausing while a large one is parsed.
 """
 
 import array
@@ -36,13 +36,13 @@ _loaded: dict[str, tuple[FastVocabulary, int]] = {}  # in a worker: by digest, w
 
 
 class AdapterVocabulary:
-    """`encode`, and `token_id` of a piece that is no added token, wait for a worker."""
+    """A `Vocabulary` that encodes in a worker, and decodes from a table."""
 
     def __init__(self, tokenizer: OwnTokenizer) -> None:
         # Adapters share this object, so it may outlive the artifact that it came from.
         self._digest, self._data = tokenizer.digest, tokenizer.read()
         try:
-            added, hidden, later, first = self._ask(LOAD_SECONDS, "tables", "")
+            added, hidden, later, first = self._call_worker(LOAD_SECONDS, "tables", "")
         except ValueError as error:
             raise invalid(f"its tokenizer cannot be loaded: {error}.") from error
         self.size = len(later)
@@ -54,7 +54,9 @@ class AdapterVocabulary:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         task = "encode_with_affixes" if add_special_tokens else "encode"
         try:
-            return list(self._ask(ENCODE_SECONDS + len(text) / _CHARACTERS_A_SECOND, task, text))
+            return list(
+                self._call_worker(ENCODE_SECONDS + len(text) / _CHARACTERS_A_SECOND, task, text)
+            )
         except ValueError as error:
             problem = f"The adapter's tokenizer cannot encode this text: {error}."
             raise InvalidRequest("prompt", problem) from error
@@ -65,14 +67,14 @@ class AdapterVocabulary:
     def token_id(self, piece: str) -> int | None:
         if piece in self.added_tokens:
             return self.added_tokens[piece]
-        found: int | None = self._ask(ENCODE_SECONDS, "token_id", piece)
+        found: int | None = self._call_worker(ENCODE_SECONDS, "token_id", piece)
         return found
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
         return (self._first if first else self._later)[token] if 0 <= token < self.size else b""
 
-    def _ask(self, seconds: float, task: str, text: str) -> Any:
-        """Megabytes are sent only if the worker at hand does not have this tokenizer."""
+    def _call_worker(self, seconds: float, task: str, text: str) -> Any:
+        """Runs a task. The tokenizer's megabytes are sent only to a worker that lacks them."""
         try:
             reply = _workers.run(seconds, self._digest, None, task, text)
             if reply is None:

@@ -17,6 +17,8 @@ STOP_TOKENS = ("</s>", "<|user|>", "<|observation|>")
 
 
 class ChatGlmVocabulary:
+    """The `BaseVocabulary` of ChatGLM2 and ChatGLM3."""
+
     def __init__(self, model_file: Path, has_roles: bool) -> None:
         self._has_roles = has_roles  # ChatGLM2 has the same files, and was trained without them
         self._pieces = SentencePieceProcessor(model_file=str(model_file))

@@ -1,10 +1,12 @@
-"""Text as its bytes arrive. It never gives half a character, or any part of a stop string."""
+"""Turns tokens' bytes into text that is safe to stream."""
 
 import codecs
 from collections.abc import Sequence
 
 
 class Detokenizer:
+    """Holds back half a character, and any text that may turn out to be a stop string."""
+
     def __init__(
         self, stops: Sequence[str], trim_start: bool = False, show_stop: bool = False
     ) -> None:
@@ -14,10 +16,10 @@ class Detokenizer:
         self._trimming = trim_start
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # text that may begin a stop string
-        self._hidden: set[int] = set()  # the places in it that are never shown
+        self._hidden: set[int] = set()  # the positions in it that are never shown
 
     def add(self, data: bytes, last: bool, may_stop: bool = True, hidden: str = "") -> str:
-        """The text that is now safe to send. With `last`, nothing is held back.
+        """Returns the text that is now safe to send. With `last`, nothing is held back.
 
         `hidden` is a special token's text, which is not shown but may be part of a stop string.
         """
@@ -25,7 +27,7 @@ class Detokenizer:
         if self._trimming:
             text = text.lstrip()
             self._trimming = not text
-        # One that is no part of a stop string must not keep the text around it from being one.
+        # Keep a hidden token only if it may be in a stop string, or it could split one in two.
         if hidden and (
             self._first_stop(text + hidden) or self._unambiguous(text + hidden) < len(text + hidden)
         ):
@@ -41,8 +43,8 @@ class Detokenizer:
         return shown
 
     def _first_stop(self, text: str) -> tuple[int, int, str] | None:
-        """Its end, its start and itself."""
-        # One that ends in the held text was complete while it could not yet stop the answer.
+        """The end, the start and the text of the stop string that ends first."""
+        # Skip a match that ends in the held text: it was complete before `min_tokens`.
         starts = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stops)
         return min(((at + len(s), at, s) for at, s in starts if at >= 0), default=None)
 
@@ -52,5 +54,6 @@ class Detokenizer:
         return "".join(c for place, c in enumerate(text) if place not in self._hidden)
 
     def _unambiguous(self, text: str) -> int:
+        """The length of the prefix that cannot be part of a stop string."""
         starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
         return next(starts, len(text))

@@ -10,24 +10,25 @@ T = TypeVar("T")
 
 
 class LruCache(Generic[T]):
-    """Keeps the most recently used. Threads that want the same one share it; no other waits."""
+    """Unlike `functools.lru_cache`, it builds a value once however many threads want it."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._made: OrderedDict[Hashable, Future[T]] = OrderedDict()
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[Hashable, Future[T]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The value for a key, built by `make` if need be. Only threads with that key wait."""
         mine: Future[T] = Future()
         with self._lock:
-            self._made[key] = shared = self._made.pop(key, mine)
-            if len(self._made) > self._most:
-                self._made.popitem(last=False)
+            self._entries[key] = shared = self._entries.pop(key, mine)
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
         if shared is mine:
             try:
                 mine.set_result(make())
             except BaseException as error:
                 with self._lock:
-                    self._made.pop(key, None)
+                    self._entries.pop(key, None)
                 mine.set_exception(error)
         return shared.result()

@@ -19,6 +19,7 @@ from lorafleet_server.text.tokenization.vocabulary import FastVocabulary, load_p
 def write_tokenizer(
     base: Path, plain: Tokenizer, adapted: Tokenizer, text: Text, output: Path
 ) -> None:
+    """Writes `adapted`, which is the base's tokenizer `plain` with the adapter's `text`."""
     if text.tokenizer:
         fast = backend_of(text.tokenizer.read())
         fast.save(str(output / FAST))
@@ -43,7 +44,7 @@ def write_tokenizer(
 
 
 def _check_as_loaded(output: Path, fast: Any, affixes: list[list[int]]) -> None:
-    """For some families, transformers builds its own tokenizer out of any vocabulary."""
+    """Refuses files that transformers would load as another tokenizer, as some families do."""
     full, wanted = load_pretrained(output), FastVocabulary(fast)
     loaded = FastVocabulary(full.backend_tokenizer)
     ours, theirs = wanted.behaviour(), loaded.behaviour()

@@ -21,42 +21,51 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 
 
 class Vocabulary(Hashable, Protocol):
+    """Converts between text and token ids."""
+
     size: int
     added_tokens: dict[str, int]
     hidden: set[int]  # special tokens, which a reply does not show
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A text's tokens, with or without those that the tokenizer adds, such as BOS."""
 
     def encode_chat(self, messages: Messages) -> list[int] | None:
-        """For a model whose chat format is no template."""
+        """A chat's tokens, for a model with a built-in format in place of a template, or None."""
 
-    def token_id(self, piece: str) -> int | None: ...
+    def token_id(self, piece: str) -> int | None:
+        """The id of a token with exactly this spelling, if there is one."""
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
-        """Exact, though a token may hold part of a character. A `first` one may lose its space."""
+        """A token's bytes, which may be part of a character. A `first` one may lose its space."""
 
 
 class BaseVocabulary(Vocabulary, Protocol):
+    """A base's vocabulary, which adapters are compared with and may extend."""
+
     def behaviour(self) -> Behaviour:
-        """It takes a second for a large one."""
+        """What it does, in a form that can be compared. It takes a second for a large one."""
 
     def extended(self, added: AddedTokens) -> Vocabulary:
-        """A copy. A token whose id is taken renames the one that has it."""
+        """A copy with added tokens. A token whose id is taken renames the one that has it."""
 
 
 def load_pretrained(folder: Path) -> Any:
+    """The tokenizer that transformers loads from a folder, with no remote code."""
     from transformers import AutoTokenizer  # not at the top, since a worker needs the rest alone
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def fallback_byte(piece: str) -> bytes | None:
-    """SentencePiece spells a byte that no piece covers as `<0x0A>`."""
+    """The byte that a piece such as `<0x0A>` stands for in SentencePiece, or None."""
     byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
     return bytes.fromhex(byte[1]) if byte else None
 
 
 class FastVocabulary:
+    """The `BaseVocabulary` around a `tokenizers.Tokenizer`."""
+
     def __init__(self, fast: Any) -> None:
         self.fast = fast
         # Training may leave these in tokenizer.json, and they would cut or pad a prompt.

@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call, and which of them a chat template speaks."""
+"""The formats in which models write tool calls, and which of them a chat template uses."""
 
 import hashlib
 import json
@@ -12,7 +12,10 @@ from lorafleet_server.text.parsing.settings import ToolParser
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """A call is `head NAME middle ARGUMENTS tail`. A turn's calls lie in `opening ... closing`."""
+    """How a model writes tool calls.
+
+    A call is `head NAME middle ARGUMENTS tail`, and a message's calls lie in `opening ... closing`.
+    """
 
     parser: ToolParser
     marks: tuple[str, ...]  # each may be a token of its own; the first announces a call
@@ -25,15 +28,16 @@ class ToolFormat:
     one_per_turn: bool = False  # its templates refuse a turn with more
 
     def written(self, calls: Sequence[tuple[str, str]]) -> str:
-        """From each call's name, and its arguments as JSON."""
+        """Writes calls in this format, from each one's name and its arguments as JSON."""
         each = (self.head + name + self.middle + given + self.tail for name, given in calls)
         return self.opening + self.separator.join(each) + self.closing
 
     def new_id(self) -> str:
+        """A fresh id for a call, which the format's templates accept."""
         return self.template_id(f"call_{uuid.uuid4().hex[:24]}")
 
     def template_id(self, given: str) -> str:
-        """Mistral's templates take only ids of nine letters and digits."""
+        """A client's id in a form that the templates accept. Mistral's need nine alphanumerics."""
         if self.parser != "mistral" or re.fullmatch("[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(json.dumps(given).encode()).hexdigest()[:9]
@@ -78,7 +82,7 @@ LATER_MISTRAL = ToolFormat(
 
 
 def format_of(template: str, forced: ToolParser | None) -> ToolFormat | None:
-    """None for a template that has no format, or one that is not read here."""
+    """The forced format, or else the template's. None if it has none that we parse."""
     parser = _recognised(template) if forced in (None, "none") else forced
     if parser == "mistral":
         return LATER_MISTRAL if "[ARGS]" in template else MISTRAL

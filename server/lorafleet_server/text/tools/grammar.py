@@ -1,4 +1,4 @@
-"""One Lark grammar for a whole reply: its thoughts, and then its calls or its constrained text."""
+"""Writes one Lark grammar for a whole reply: its reasoning, then its calls or constrained text."""
 
 import json
 import re
@@ -20,6 +20,8 @@ _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that a reply may call. A `strict` one's arguments must follow its schema."""
+
     name: str
     parameters: Mapping[str, Any] | None
     strict: bool
@@ -32,7 +34,7 @@ def reply_grammar(
     constraint: Constraint | None,
     tokens: Mapping[str, int],
 ) -> str:
-    """`tokens` has the ids of those of the shape's marks that are special tokens."""
+    """The grammar of a reply. `tokens` has the ids of the spec's marks that are special tokens."""
     writer = _Writer(spec, tokens)
     text = constraint and _inline(constraint)
     if not tools:
@@ -51,12 +53,12 @@ def reply_grammar(
     start = writer.rule(str(answer))
     if spec.thinking != "no":
         # As many line ends as a model puts there, and no more: a weak one would never stop.
-        thoughts = rf'{writer.until(CLOSE)} "\n"{{0,2}}'
+        reasoning = rf'{writer.until(CLOSE)} "\n"{{0,2}}'
         if spec.thinking == "maybe":
-            # Lazy, so that free text cannot run on past the tag and take the thoughts for its own.
+            # Lazy, so that free text cannot run on past the tag and take the reasoning as text.
             opening = writer.rule(writer.literal(OPEN), "" if OPEN in tokens else "[lazy]")
-            thoughts = f"({opening} {thoughts})?"
-        start = f"{thoughts} {start}"
+            reasoning = f"({opening} {reasoning})?"
+        start = f"{reasoning} {start}"
     return "\n".join([f"start: {start}", "ANY: /(?s:.*)/", *writer.rules])
 
 
@@ -99,12 +101,12 @@ class _Writer:
             return self.rule(_json({"type": "object"}))
         schema = {"properties": {}, **(tool.parameters or {}), "type": "object"}
         declared = tool.parameters is None or "properties" in tool.parameters
-        if declared and not _COMBINING & schema.keys() and _requires_only_its_own(schema):
+        if declared and not _COMBINING & schema.keys() and _requires_only_declared(schema):
             schema.setdefault("additionalProperties", False)  # no function takes made-up names
         return self.rule(_json(schema, lenient=not tool.strict))
 
     def _lexemes(self, text: str) -> list[str]:
-        """Cut as JSON is: the lexer never goes back, and a call may begin as an answer does."""
+        """Splits a literal as JSON is split, since the lexer cannot back out of a JSON answer."""
         marks = "|".join(map(re.escape, self._spec.marks))
         pieces = re.findall(f'{marks}|"[^"]*"|[:,] |.', text, re.DOTALL)
         # Only some of Mistral's models put a space after their mark.
@@ -112,7 +114,7 @@ class _Writer:
         return [special.get(piece) or json.dumps(piece) for piece in pieces]
 
 
-def _requires_only_its_own(schema: Mapping[str, Any]) -> bool:
+def _requires_only_declared(schema: Mapping[str, Any]) -> bool:
     required, known = schema.get("required", []), schema["properties"]
     if not (isinstance(required, list) and isinstance(known, dict)):
         return False
@@ -120,7 +122,11 @@ def _requires_only_its_own(schema: Mapping[str, Any]) -> bool:
 
 
 def _inline(constraint: Constraint) -> str:
-    """A pattern or a grammar is tried alone, since a walk of the whole may not reach it."""
+    """A constraint as a Lark expression.
+
+    A pattern or grammar is validated alone, since a random walk of the whole reply may not reach
+    it.
+    """
     value, name = constraint.value, constraint.parameter
     try:
         if constraint.kind == "regex":

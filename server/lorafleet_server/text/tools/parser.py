@@ -14,42 +14,42 @@ _FIELDS = {"name", "arguments", "parameters", "id", "type"}
 
 
 def read_calls(cursor: Cursor, form: ToolFormat, names: Collection[str]) -> Waiting[None]:
-    """A call is held back until it is whole, since a stream cannot take one back."""
-    called, spoken = False, False
+    """Emits calls and the text around them. A call waits until it is whole and valid."""
+    called, has_text = False, False
     while (yield from cursor.peek()):
         start = cursor.at
         # White space before a call, and after the last, only sets them apart.
         yield from cursor.skip_any()
-        if called and not spoken and form.parser == "llama3_json":
+        if called and not has_text and form.parser == "llama3_json":
             yield from cursor.skip_any("; \n")
         if called and not (yield from cursor.peek()):
             return
         attempt = cursor.at
-        calls = yield from _attempt(cursor, form, may_be_bare=not spoken)
+        calls = yield from _attempt(cursor, form, may_be_bare=not has_text)
         if calls and all(name in names for name, _ in calls):
             called = True
             for name, arguments in calls:
-                cursor.give("call", name)
-                cursor.give("arguments", arguments)
+                cursor.emit("call", name)
+                cursor.emit("arguments", arguments)
             continue
         if cursor.at == attempt and (yield from cursor.peek()):
             cursor.at += 1
-        spoken = True
-        cursor.give("text", cursor.since(start))
+        has_text = True
+        cursor.emit("text", cursor.since(start))
 
 
 def read_forced_calls(cursor: Cursor, form: ToolFormat) -> Waiting[None]:
-    """A grammar lets nothing but calls through, so their arguments can be given as they come."""
+    """Emits calls that a grammar enforces, so that their arguments can stream as they come."""
     start, ending = cursor.at, ""
     while (yield from cursor.peek()):
         if not (yield from cursor.skip(form.middle)):
             cursor.at += 1
             continue
-        cursor.give("call", cursor.since(start).removesuffix(form.middle).rpartition(form.head)[2])
+        cursor.emit("call", cursor.since(start).removesuffix(form.middle).rpartition(form.head)[2])
         yield from cursor.json("arguments")
         start, ending = cursor.at, form.tail + form.closing
     if not ending.startswith(rest := cursor.since(start)):  # cut short before a name was whole
-        cursor.give("text", rest.removeprefix(form.tail + form.separator))
+        cursor.emit("text", rest.removeprefix(form.tail + form.separator))
 
 
 def _attempt(cursor: Cursor, form: ToolFormat, may_be_bare: bool) -> Waiting[list[Call] | None]:
