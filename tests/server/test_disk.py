@@ -1,4 +1,4 @@
-"""A pod's holdings on a small disk, with artifacts that are copies of their sources' weights."""
+"""A pod's adapters on a small disk, with artifacts that are copies of their sources' weights."""
 
 import asyncio
 import errno

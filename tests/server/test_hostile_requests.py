@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import re
 import resource
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +18,7 @@ from hypothesis import strategies as st
 from lorafleet_fleet.serving.request_limits import VARIABLE
 from support import fuzz, models
 from support.control_plane import manifest
-from support.processes import LORAFLEET, Server, eventually
+from support.processes import Server, eventually, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -128,9 +126,7 @@ def test_what_is_past_a_limit_is_refused_by_name_in_little_memory_and_time(up, s
 
 
 def test_a_mistyped_limit_stops_the_start(tmp_path):
-    env = os.environ | {VARIABLE: "bodyBytes=1GB"}
-    command = [*LORAFLEET, "serve", tmp_path]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    done = run_command("serve", tmp_path, env={VARIABLE: "bodyBytes=1GB"})
     assert done.returncode == 1 and done.stderr.startswith(f"lorafleet: bodyBytes in {VARIABLE}")
 
 

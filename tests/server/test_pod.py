@@ -1,13 +1,16 @@
 """`lorafleet serve` as a process, through the `openai` client."""
 
+import contextlib
 import json
-import subprocess
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import httpx
 import openai
 import psutil
+import pydantic
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -15,9 +18,10 @@ from transformers import AutoTokenizer
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import chatglm, models
+from support.actor import TEMPLATES
 from support.hub import Hub
 from support.models import WEIGHTS, answers_as
-from support.processes import LORAFLEET, Server, eventually
+from support.processes import Server, eventually, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +57,24 @@ def load(pod, name, path):
 
 def unload(pod, name):
     return pod.http.post("/v1/unload_lora_adapter", json={"lora_name": name})
+
+
+def engine_of(pod):
+    return min(psutil.Process(pod.popen.pid).children(), key=psutil.Process.create_time)
+
+
+@contextlib.contextmanager
+def admitted(pod, model):
+    """A stream of 100 tokens, which the engine does not begin until the block ends."""
+    engine, body = engine_of(pod), ENDLESS | {"model": model, "max_tokens": 100, "stream": True}
+    with ThreadPoolExecutor(1) as threads:
+        engine.suspend()
+        try:
+            reply = threads.submit(pod.http.post, "/v1/completions", json=body)
+            eventually(lambda: pod.http.get("/admin/activity").json()["requests"])
+            yield reply
+        finally:
+            engine.resume()
 
 
 def complete(pod, **options):
@@ -116,6 +138,43 @@ def test_an_adapters_own_template_tokens_and_stop_token_serve_it_alone(pod, base
     with pytest.raises(openai.BadRequestError, match="outside the vocabulary"):
         complete(pod, prompt=[pirate])
     assert unload(pod, "chatty").is_success
+
+
+class Port(pydantic.BaseModel):
+    name: Literal["Brest", "Sète"]
+
+
+class Tide(pydantic.BaseModel):
+    port: Port
+    high: bool
+
+
+def test_a_random_model_makes_valid_calls_in_the_format_that_its_adapter_brings(
+    pod, base, tmp_path
+):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[TOOL_CALLS]"]})
+    tokenizer.chat_template = TEMPLATES["mistral"]
+    saved = {"vocab_size": len(tokenizer), "modules_to_save": ["embed_tokens", "lm_head"]}
+    tokenizer.save_pretrained(models.make_adapter(base, tmp_path / "own", **saved))
+    load(pod, "own", tmp_path / "own").raise_for_status()
+    client = pod.client
+    for model, identity in (("base", r"call_\w+"), ("own", r"\w{9}")):
+        options = {"model": model, "tool_choice": "required", "parallel_tool_calls": False}
+        tools = [openai.pydantic_function_tool(Tide)]
+        reply = client.chat.completions.parse(messages=HELLO, tools=tools, n=2, **options)
+        for choice in reply.choices:
+            (call,) = choice.message.tool_calls
+            assert isinstance(call.function.parsed_arguments, Tide)
+            assert re.fullmatch(identity, call.id) and choice.finish_reason == "tool_calls"
+        with client.responses.stream(input=HELLO, tools=tools, **options) as stream:
+            (call,) = stream.get_final_response().output
+        assert isinstance(call.parsed_arguments, Tide)
+        parsed = client.responses.parse(model=model, input="Hello" * 9, text_format=Tide)
+        assert isinstance(parsed.output_parsed, Tide)
+    again = client.responses.create(model="own", input="Hello" * 9, max_output_tokens=1)
+    assert again.usage.input_tokens_details.cached_tokens >= 32
+    unload(pod, "own").raise_for_status()
 
 
 def test_chatglm3_chats_with_an_adapter_and_no_template(tmp_path):
@@ -231,19 +290,16 @@ def test_load_and_unload_keep_vllms_contract(pod, adapters, oracles):
 def test_an_unload_waits_for_admitted_requests_and_then_frees_the_memory(pod, adapters):
     before = pod.engine()["adapter_bytes_used"]
     load(pod, "leaving", adapters["rank65"]).raise_for_status()
-    body = ENDLESS | {"model": "leaving", "stream": True}
-    with pod.http.stream("POST", "/v1/completions", json=body) as reply:
+    with admitted(pod, "leaving") as reply:
         unload(pod, "leaving").raise_for_status()
         assert "leaving" not in pod.models()
-        assert reply.read().count(b'"text":') == 4000
+    assert reply.result().content.count(b'"text":') == 100
     eventually(lambda: pod.engine()["adapter_bytes_used"] == before)
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_cancels_its_request(pod, stream):
-    engine = next(
-        p for p in psutil.Process(pod.popen.pid).children() if "engine" in str(p.cmdline())
-    )
+    engine = engine_of(pod)
     prompt = [int(stream)] * 3000
     body = ENDLESS | {"model": "plain", "prompt": prompt, "max_tokens": 1000, "stream": stream}
     engine.suspend()  # so that the cancellation is there before the work is done
@@ -289,51 +345,60 @@ def test_an_artifact_is_verified_when_it_is_pulled(pod, base, adapters, oracles,
         assert pod.http.delete(path).json()["pins"] == {}
 
         # While a second pod is at hand: it finishes its streams before it stops.
-        body = ENDLESS | {"model": "a", "stream": True}
-        with peer.http.stream("POST", "/v1/completions", json=body) as reply:
+        with admitted(peer, "a") as reply:
             peer.popen.terminate()
-            assert reply.read().endswith(b"[DONE]\n\n")
+            eventually(lambda: not peer.answers())
+        assert reply.result().content.endswith(b"[DONE]\n\n")
         assert peer.popen.wait(30) == 0 and not list(tmp_path.glob("lorafleet-pod-*"))
 
 
-def test_a_copy_that_rots_on_disk_is_given_up_and_never_answers(base, adapters, tmp_path):
-    modules = [f"a={adapters['rank65']}", "--adapter-memory-bytes", "650000"]  # which it fills
-    with serve(base, tmp_path, "--lora-modules", *modules) as pod:
-        pod.wait_ready()
-        (file,) = tmp_path.glob("lorafleet-pod-*/sha256-*")
-        assert load(pod, "b", adapters["rslora"]).is_success
-        file.write_bytes(file.read_bytes()[:-400] + bytes(400))
-        reply = pod.http.post("/v1/completions", json={"model": "a", "prompt": "hi"})
-        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "DigestMismatch")
-        assert pod.models() == {"base", "b"}
-        assert load(pod, "a", adapters["rank65"]).is_success and complete(pod, model="a").choices
+@pytest.fixture(scope="module")
+def frail_server(base, adapters, tmp_path_factory):
+    arguments = ["--lora-modules", f"a={adapters['rank65']}", "--step-timeout-seconds", 1]
+    arguments += ["--adapter-memory-bytes", "650000"]  # which that adapter fills
+    with serve(base, tmp_path_factory.mktemp("frail"), *arguments) as server:
+        yield server
 
 
-def test_a_stuck_engine_fails_liveness_and_an_idle_one_does_not(base, tmp_path):
-    with serve(base, tmp_path, "--step-timeout-seconds", 1) as pod:
-        (engine,) = psutil.Process(pod.wait_ready().popen.pid).children()
-        time.sleep(1.2)
-        assert pod.http.get("/health").is_success
-        engine.suspend()
-        try:
-            eventually(lambda: pod.http.get("/health").status_code == 503)
-            assert pod.http.get("/ready").json()["error"]["code"] == "engine_stuck"
-        finally:
-            engine.resume()
-        eventually(lambda: pod.http.get("/health").is_success)
+@pytest.fixture
+def frail(frail_server):
+    """A pod that tests may damage. It starts again only after one has ended it."""
+    if frail_server.popen.poll() is not None:
+        frail_server.start()
+    return frail_server.wait_ready()
 
 
-def test_a_pod_whose_engine_dies_says_so_and_exits(base, tmp_path):
-    with serve(base, tmp_path) as doomed:
-        (engine,) = psutil.Process(doomed.wait_ready().popen.pid).children()
-        body = ENDLESS | {"model": "base", "stream": True}
-        with doomed.http.stream("POST", "/v1/completions", json=body) as reply:
-            engine.kill()
-            assert b"engine_stopped" in reply.read()
-        assert doomed.popen.wait(30) == 1
+def test_a_copy_that_rots_on_disk_is_given_up_and_never_answers(frail, adapters):
+    (file,) = frail.log.parent.glob("lorafleet-pod-*/sha256-*")
+    assert load(frail, "b", adapters["rslora"]).is_success
+    file.write_bytes(file.read_bytes()[:-400] + bytes(400))
+    reply = frail.http.post("/v1/completions", json={"model": "a", "prompt": "hi"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "DigestMismatch")
+    assert frail.models() == {"base", "b"}
+    assert load(frail, "a", adapters["rank65"]).is_success and complete(frail, model="a").choices
+
+
+def test_a_stuck_engine_fails_liveness_and_an_idle_one_does_not(frail):
+    engine = engine_of(frail)
+    time.sleep(1.2)
+    assert frail.http.get("/health").is_success
+    engine.suspend()
+    try:
+        eventually(lambda: frail.http.get("/health").status_code == 503)
+        assert frail.http.get("/ready").json()["error"]["code"] == "engine_stuck"
+    finally:
+        engine.resume()
+    eventually(lambda: frail.http.get("/health").is_success)
+
+
+def test_a_pod_whose_engine_dies_says_so_and_exits(frail):
+    engine, body = engine_of(frail), ENDLESS | {"model": "base", "stream": True}
+    with frail.http.stream("POST", "/v1/completions", json=body) as reply:
+        engine.kill()
+        assert b"engine_stopped" in reply.read()
+    assert frail.popen.wait(30) == 1
 
 
 def test_a_port_in_use_is_one_clear_line(pod, base):
-    command = [*LORAFLEET, "serve", base, "--port", str(pod.port)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = run_command("serve", base, "--port", pod.port)
     assert done.returncode == 1 and done.stderr.startswith("lorafleet: cannot listen on")

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -23,6 +24,7 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_adapters.sources.location import trusted_source
 from lorafleet_adapters.storage.store import Store, digest_of
 from lorafleet_adapters.validation.validate import validate
+from lorafleet_fleet import timescale
 from lorafleet_server.sidecar import monitor
 from lorafleet_server.sidecar.client import VllmUnavailable
 from support import models
@@ -34,6 +36,8 @@ from support.vllm import METRICS, FakeVllm
 pytestmark = pytest.mark.slow
 
 TOKEN = "secret"
+ENV = {"POD_NAME": "pod-0", timescale.VARIABLE: "0.1"}
+SCRIPT = [Path(sys.executable).with_name("lorafleet")]  # a fork would have torch imported
 DIGEST = "X-Lorafleet-Digest"
 PROMPT = list(range(40, 60))
 BODY = {"model": "sql", "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
@@ -62,7 +66,7 @@ def beside(vllm, folder):
     arguments = chart_arguments(folder, vllm.url)
     with (
         vllm,
-        Server(arguments, folder / "log", token=TOKEN, env={"POD_NAME": "pod-0"}) as server,
+        Server(arguments, folder / "log", token=TOKEN, env=ENV, program=SCRIPT) as server,
         ThreadingHTTPServer(("127.0.0.1", 0), handler) as operator,
     ):
         http = server.wait_ready().http
@@ -233,7 +237,7 @@ def test_requests_are_ended_each_time_though_the_health_check_missed_vllm_being_
         vllm = SimpleNamespace(check_health=unwell, disconnect=lambda: hung_up.put(None))
         checking = asyncio.create_task(monitor._check_health(vllm, loader))
         await hung_up.get()
-        loader.is_up = True  # as the other look at vLLM does
+        loader.is_up = True  # as `_keep_loaded` does
         await hung_up.get()
         checking.cancel()
         return loader.is_up

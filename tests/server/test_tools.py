@@ -2,18 +2,13 @@
 
 import json
 import re
-from typing import Literal
 
 import openai
-import pydantic
 import pytest
-from transformers import AutoTokenizer
 
 from lorafleet_adapters.artifact import Text
 from lorafleet_server.text.parsing.settings import Parsers
-from support import models
 from support.actor import TEMPLATES, acting, tool
-from support.processes import Server
 
 pytestmark = pytest.mark.slow
 
@@ -251,38 +246,3 @@ def test_what_cannot_be_honoured_is_refused_by_name(actor, parameter, options):
     with pytest.raises(openai.BadRequestError) as error:
         actor.says("").chat.completions.create(**{"model": "hermes", "messages": ASK} | options)
     assert error.value.param == parameter
-
-
-class Port(pydantic.BaseModel):
-    name: Literal["Brest", "Sète"]
-
-
-class Tide(pydantic.BaseModel):
-    port: Port
-    high: bool
-
-
-def test_a_random_model_makes_valid_calls_in_the_format_that_its_adapter_brings(base, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["[TOOL_CALLS]"]})
-    tokenizer.chat_template = TEMPLATES["mistral"]
-    saved = {"vocab_size": len(tokenizer), "modules_to_save": ["embed_tokens", "lm_head"]}
-    tokenizer.save_pretrained(models.make_adapter(base, tmp_path / "own", **saved))
-    command = ["serve", base, "--served-model-name", "base"]
-    with Server([*command, "--lora-modules", f"own={tmp_path / 'own'}"], tmp_path / "log") as pod:
-        client = pod.wait_ready().client
-        for model, identity in (("base", r"call_\w+"), ("own", r"\w{9}")):
-            options = {"model": model, "tool_choice": "required", "parallel_tool_calls": False}
-            tools = [openai.pydantic_function_tool(Tide)]
-            reply = client.chat.completions.parse(messages=ASK, tools=tools, n=2, **options)
-            for choice in reply.choices:
-                (call,) = choice.message.tool_calls
-                assert isinstance(call.function.parsed_arguments, Tide)
-                assert re.fullmatch(identity, call.id) and choice.finish_reason == "tool_calls"
-            with client.responses.stream(input=ASK, tools=tools, **options) as stream:
-                (call,) = stream.get_final_response().output
-            assert isinstance(call.parsed_arguments, Tide)
-            parsed = client.responses.parse(model=model, input="Hello" * 9, text_format=Tide)
-            assert isinstance(parsed.output_parsed, Tide)
-        again = client.responses.create(model="own", input="Hello" * 9, max_output_tokens=1)
-        assert again.usage.input_tokens_details.cached_tokens >= 32

@@ -16,6 +16,7 @@ from lorafleet_adapters.modules import kind
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.storage.store import is_intact
 from lorafleet_fleet.admin.messages import Usage
+from lorafleet_fleet.timescale import scaled
 from lorafleet_server.sidecar import peft_folder
 from lorafleet_server.sidecar.client import VllmClient, VllmError, VllmUnavailable
 from lorafleet_server.sidecar.discovery import probe_prompt, random_adapter
@@ -128,7 +129,7 @@ class VllmLoader:
     async def _unload(self, digest: str) -> None:
         with contextlib.suppress(VllmUnavailable):
             await self._vllm.unload(digest)
-        await asyncio.sleep(_LINGER_SECONDS)
+        await asyncio.sleep(scaled(_LINGER_SECONDS))
         shutil.rmtree(self._folder_of(digest), ignore_errors=True)
         del self._unloading[digest]
 

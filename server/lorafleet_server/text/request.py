@@ -73,10 +73,10 @@ class ChoiceOutput:
     index: int  # of the choice: `n` for the first prompt, then `n` for the next
     prompt_index: int
     text: str
-    token: Token | None  # None only in the one piece of a choice with `max_tokens` of 0
-    finish_reason: str | None  # "stop" or "length", in a choice's last piece
+    token: Token | None  # None only in the one output of a choice with `max_tokens` of 0
+    finish_reason: str | None  # "stop" or "length", in a choice's last output
     stop_reason: str | int | None  # the caller's stop string or token, if one ended it
     prompt: list[int]
-    prompt_logprobs: Sequence[Token]  # in a choice's first piece; the first token has no logprob
+    prompt_logprobs: Sequence[Token]  # in a choice's first output; the first token has no logprob
     cached_tokens: int
     token_bytes: Callable[[int], bytes]  # of the vocabulary that the tokens are from

@@ -39,7 +39,7 @@ class Detokenizer:
         safe = len(text) if last else self._unambiguous(text)
         shown, self._held = self._shown(text[:safe]), text[safe:]
         if self._hidden:
-            self._hidden = {place - safe for place in self._hidden if place >= safe}
+            self._hidden = {i - safe for i in self._hidden if i >= safe}
         return shown
 
     def _first_stop(self, text: str) -> tuple[int, int, str] | None:
@@ -51,7 +51,7 @@ class Detokenizer:
     def _shown(self, text: str) -> str:
         if not self._hidden:
             return text
-        return "".join(c for place, c in enumerate(text) if place not in self._hidden)
+        return "".join(c for i, c in enumerate(text) if i not in self._hidden)
 
     def _unambiguous(self, text: str) -> int:
         """The length of the prefix that cannot be part of a stop string."""

@@ -101,7 +101,7 @@ def _problem_with(full: Any, vocabulary: FastVocabulary) -> str | None:
         return f"a {name} changes a text in Python as it encodes it, and we do not. {_REMEDY}"
     theirs = full.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     shown = [token for token in ids if token not in vocabulary.hidden]
-    ours = b"".join(vocabulary.token_bytes(token, not place) for place, token in enumerate(shown))
+    ours = b"".join(vocabulary.token_bytes(token, not i) for i, token in enumerate(shown))
     if ours.decode(errors="replace") != theirs:
         return f"a {name}'s text cannot be streamed exactly, a token at a time. {_REMEDY}"
     return None
