@@ -1,24 +1,31 @@
+"""What all the tests share. It imports torch only on demand, so that pytest starts quickly."""
+
+import gc
 import logging
 import os
 import sys
+from importlib.metadata import version
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+
+def _has_gpu():
+    if version("torch").endswith("+cpu"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Triton reads this on import. With a GPU, the same tests run the real kernels.
-if not torch.cuda.is_available():
+if not _has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
-
-import transformers
-
-from support import models
-from support.control_plane import control_plane
-
 # The tests start hundreds of processes, and each would otherwise compile our modules again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+gc.disable()  # until the libraries are imported
 
 settings.register_profile(
     "seeded",
@@ -29,7 +36,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-transformers.logging.disable_progress_bar()
 
 # Workers take whole files in this order, so that none is left alone with a long one at the end.
 LONGEST = [
@@ -59,6 +65,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=turn)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
+    gc.enable()
+    if transformers := sys.modules.get("transformers"):
+        transformers.logging.disable_progress_bar()
+
+
 @pytest.fixture(autouse=True)
 def _no_commands_logging():
     """A command that a test runs in this process takes over the libraries' logs for good."""
@@ -67,12 +80,16 @@ def _no_commands_logging():
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
+    from support import models
+
     return models.make_base(tmp_path_factory.mktemp("base"))
 
 
 @pytest.fixture(scope="session")
 def adapters(base, tmp_path_factory):
     """Eight adapters of different ranks, scalings and targets, by name."""
+    from support import models
+
     kinds = {
         "plain": {},
         "rank1": {"r": 1, "lora_alpha": 4},
@@ -93,10 +110,14 @@ def adapters(base, tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracles(base, adapters):
     """By adapter's name, and None for the base."""
+    from support import models
+
     return {name: models.oracle(base, adapters.get(name)) for name in [None, *adapters]}
 
 
 @pytest.fixture(scope="session")
 def kubectl(tmp_path_factory):
+    from support.control_plane import control_plane
+
     with control_plane(tmp_path_factory.mktemp("control-plane")) as command:
         yield command
