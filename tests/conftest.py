@@ -19,6 +19,7 @@ def _has_gpu():
 
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["GOGC"] = "400"  # the API server, Helm and kubectl then collect less often
 # Triton reads this on import. With a GPU, the same tests run the real kernels.
 if not _has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"

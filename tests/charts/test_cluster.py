@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from support.chart import EVERYTHING, render
 from support.control_plane import CHART, ROOT, TOOLS
 
 pytestmark = pytest.mark.slow
@@ -28,6 +29,18 @@ def helm(kubectl, values, *flags):
     command += ["--set=image.repository=acme/lorafleet", f"--kubeconfig={kubectl.config}"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     return done.stderr if done.returncode else ""
+
+
+@pytest.mark.parametrize(("values", "release"), [({}, "x" * 53), (EVERYTHING, "ai")])
+def test_the_api_server_takes_every_object_and_its_pods_are_restricted(kubectl, values, release):
+    kubectl = kubectl.within("default")
+    kubectl(
+        "label", "--overwrite", "namespace/default", "pod-security.kubernetes.io/warn=restricted"
+    )
+    body = {"apiVersion": "v1", "kind": "List", "items": list(render(values, release).values())}
+    done = kubectl.run("create", "--dry-run=server", "--validate=strict", "-f", "-", body=body)
+    kubectl("label", "namespace/default", "pod-security.kubernetes.io/warn-")
+    assert done.returncode == 0 and "PodSecurity" not in done.stderr, done.stderr
 
 
 def test_a_claim_that_nothing_would_bind_is_refused_at_once(kubectl):

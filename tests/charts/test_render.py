@@ -1,7 +1,6 @@
-"""What the chart renders, and whether a real API server takes it."""
+"""What the chart renders."""
 
 import dataclasses
-import json
 import os
 import subprocess
 import tomllib
@@ -13,101 +12,10 @@ from lorafleet_adapters.limits import Limits, spelled
 from lorafleet_fleet.serving.request_limits import RequestLimits
 from lorafleet_fleet.tenants import Quota, Tenant
 from lorafleet_fleet.tenants_file import read_tenants
-from support.control_plane import CHART, ROOT, TOOLS
+from support.chart import EVERYTHING, GROUPS, render, template
+from support.control_plane import CHART, ROOT
 
 pytestmark = pytest.mark.slow
-
-GROUPS = {
-    "t4": {
-        "runtimeClassName": "nvidia",
-        "dtype": "float16",
-        "replicas": 0,
-        "nodeSelector": {"gpu": "t4"},
-    },
-    "b200": {"image": "acme/lorafleet:cu130", "autoscaling": {"maxReplicas": 4}},
-    "spare": {"gpus": 0},
-}
-CONFIG_MAP = {
-    "apiVersion": "v1",
-    "kind": "ConfigMap",
-    "metadata": {"name": "{{ .Release.Name }}-x"},
-}
-EVERYTHING = {
-    "image": {"repository": "acme/lorafleet", "tag": "1", "pullSecrets": [{"name": "pull"}]},
-    "pools": {
-        "default": None,
-        "big": {
-            "model": "a/b: #c",
-            "revision": "1.0",
-            "gpus": 1,
-            "replicas": 2,
-            "nodeGroups": GROUPS,
-        },
-        "theirs": {
-            "model": "a/b",
-            "engine": "vllm",
-            "revision": "v2",
-            "args": ["--max-lora-rank=128", "--host=0.0.0.0"],
-            "nodeGroups": {
-                "gpu": {"gpus": 1},
-                "cpu": {},
-                "old": {"image": "acme/vllm:1"},
-                "two": {"gpus": 2},
-            },
-        },
-        "wide": {"model": "a/b", "gpus": 4, "nodeGroups": {"four": {}, "one": {"gpus": 1}}},
-        "123": {
-            "model": "a/b",
-            "args": ["--max-model-len", "99"],
-            "env": [{"name": "A", "value": "b"}],
-        },
-    },
-    "operator": {
-        "replicas": 2,
-        "store": {"existingClaim": "mine"},
-        "volumes": {"nfs": {"persistentVolumeClaim": {"claimName": "runs"}}},
-    },
-    "adminTokenSecret": "mine",
-    "hubTokenSecret": "models",
-    "apiKeysSecret": "keys",
-    "requestLimits": {"bodyBytes": "32Mi", "jsonParts": 2_000_000},
-    "tenants": {
-        "default": {"quota": {"bytes": 20_000_000_000}},
-        "kube-public": {"volumes": True, "allowedSecrets": ["hub"], "quota": {"bytes": "1Gi"}},
-        "kube-node-lease": {},
-    },
-    "sources": {
-        "defaultSecret": "adapters",
-        "allowedSecrets": ["team"],
-        "allowedHosts": ["*.ml.svc", "10.1.0.0/16"],
-        "clusterNetworks": ["2600:1f00::/56"],
-        "limits": {"weightsBytes": "32Gi", "tensors": 2_000_000, "regexSeconds": 0.5},
-        "s3": {"endpoint": "https://s3.example"},
-        "caBundle": {"configMap": "roots"},
-        "proxy": {"url": "http://proxy.example:3128", "noProxy": ".svc"},
-    },
-    "poolDefaults": {"adapterDisk": "50Gi"},
-    "monitoring": {"dashboard": True},
-    "listenAddress": "::",
-    "networkPolicy": {
-        "clients": [{"namespaceSelector": {}}],
-        "scrapers": [{"podSelector": {}}],
-    },
-    "extraObjects": [CONFIG_MAP],
-}
-
-
-def template(values, release="ai"):
-    command = [TOOLS / "helm", "template", release, CHART, "--values=-"]
-    given = json.dumps({"image": {"repository": "acme/lorafleet"}} | values)
-    return subprocess.run(command, input=given, capture_output=True, text=True)
-
-
-def render(values, release="ai"):
-    done = template(values, release)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout == template(values, release).stdout  # as GitOps needs
-    return {_key(o["kind"], o["metadata"]): o for o in yaml.safe_load_all(done.stdout) if o}
 
 
 def pod_of(objects, name):
@@ -118,22 +26,6 @@ def env_of(container):
     env = {entry["name"]: entry.get("value") for entry in container["env"]}
     assert len(env) == len(container["env"])  # or a server-side apply is refused
     return env
-
-
-def _key(kind, metadata):
-    namespace = metadata.get("namespace", "default")
-    return kind, metadata["name"] if namespace == "default" else f"{namespace}/{metadata['name']}"
-
-
-@pytest.mark.parametrize(("values", "release"), [({}, "x" * 53), (EVERYTHING, "ai")])
-def test_the_api_server_takes_every_object_and_its_pods_are_restricted(kubectl, values, release):
-    kubectl(
-        "label", "--overwrite", "namespace/default", "pod-security.kubernetes.io/warn=restricted"
-    )
-    body = {"apiVersion": "v1", "kind": "List", "items": list(render(values, release).values())}
-    done = kubectl.run("create", "--dry-run=server", "--validate=strict", "-f", "-", body=body)
-    kubectl("label", "namespace/default", "pod-security.kubernetes.io/warn-")
-    assert done.returncode == 0 and "PodSecurity" not in done.stderr, done.stderr
 
 
 def test_a_pool_spans_node_groups_with_their_own_image_dtype_and_count():
