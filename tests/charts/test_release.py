@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -23,16 +22,16 @@ from support import image, models
 from support.control_plane import CHART, ROOT, TOOLS, control_plane, manifest
 from support.hub import Hub
 from support.node import Node
-from support.processes import LORAFLEET, Process, eventually, traffic
+from support.processes import Process, eventually, run_command, traffic
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 NAMESPACE = "ml"
 PROMPT = [5, 6, 7]
 CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector"
-# The changes from the defaults save a download, and a wait in the uninstall.
+# The changes from the defaults save a download, a wait in the uninstall, and a core.
 VALUES = {"poolDefaults": {"modelCache": {"persistentVolumeClaim": {"claimName": "hub"}}}}
-VALUES["poolDefaults"]["handoverSeconds"] = 5
+VALUES["poolDefaults"] |= {"handoverSeconds": 5, "args": ["--threads=1"]}
 TINY = {"model": "/models", "servedModelName": "tiny", "dtype": "float32", "args": ["--threads=1"]}
 TINY["modelCache"] = {"persistentVolumeClaim": {"claimName": "tiny"}}
 VOLUMES = {"nfs": {"persistentVolumeClaim": {"claimName": "adapters"}}}
@@ -72,8 +71,7 @@ def cluster(base, adapters, tmp_path_factory):
 
 
 def test_the_cpu_image_has_the_tested_versions_with_their_bytecode_and_no_triton(cluster):
-    venv = Path(cluster.node.image.host_env["PATH"].split(":")[0]).parent
-    (packages,) = venv.glob("lib/*/site-packages")
+    (packages,) = cluster.node.image.venv.glob("lib/*/site-packages")
     found = {f"{d.name}=={d.version}" for d in distributions(path=[str(packages)])}
     unpinned = found - set((ROOT / "constraints.txt").read_text().splitlines())
     assert {pin.partition("==")[0] for pin in unpinned} == {"lorafleet", "pip", "torch"}
@@ -82,13 +80,12 @@ def test_the_cpu_image_has_the_tested_versions_with_their_bytecode_and_no_triton
 
 def test_install_serve_upgrade_and_uninstall(cluster):
     helm, kubectl, node = cluster.helm, cluster.kubectl, cluster.node
+    node.forks = False  # this is the test of how the image's containers start
     waiting = ["--wait=legacy", "--timeout=240s"]
 
     def call(path, body=None):
         url = node.endpoints("lorafleet")[1][0] + path
-        return httpx.request(
-            "POST" if body else "GET", url, json=body, timeout=60
-        ).raise_for_status()
+        return node.http.request("POST" if body else "GET", url, json=body).raise_for_status()
 
     def sql_answers():
         body = {"model": "sql", "messages": [{"role": "user", "content": "List all users."}]}
@@ -111,7 +108,7 @@ def test_install_serve_upgrade_and_uninstall(cluster):
     values = {"poolDefaults": VALUES["poolDefaults"] | rolled, "router": rolled}
     values |= {"operator": {"volumes": VOLUMES}, "pools": {"small": TINY}}
     kubectl("delete", "pod", "lorafleet-test")
-    with traffic(sql_answers, threads=1, pause=0.5):
+    with traffic(sql_answers, threads=1, pause=1):
         helm("upgrade", "lorafleet", CHART, *waiting, values=values)
         eventually(lambda: node.check() or not before & set(node.pods), seconds=120)
     kubectl("apply", "-f", "-", body=manifest("mine", "./volumes/nfs/plain", pool="small"))
@@ -132,6 +129,7 @@ def test_install_serve_upgrade_and_uninstall(cluster):
 
 def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, oracles):
     helm, home, node = cluster.helm, cluster.kubectl, cluster.node
+    node.forks = True
     a, b = home.within("team-a"), home.within("team-b")
     key_a, key_b, scraper = (f"hunter2-{name}-0123456789" for name in ("a", "b", "scraper"))
     for tenant in (a, b):
@@ -149,7 +147,7 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
     def call(key, path, body=None, url=None):
         url, headers = url or router, {"Authorization": f"Bearer {key}"}
         method = "POST" if body else "GET"
-        return httpx.request(method, url + path, json=body, headers=headers, timeout=60)
+        return node.http.request(method, url + path, json=body, headers=headers)
 
     def ask(key, model, url=None):
         body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
@@ -210,9 +208,10 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
     assert ask(key_b, "sql").headers["X-Lorafleet-Digest"] != theirs["digest"]
 
     home("patch", "secret", "keys", "-p", json.dumps({"stringData": {"team-a": key_a + "-new"}}))
-    status = [*LORAFLEET, "status", "team-a/sql", "--json", "--url", router, "-n", NAMESPACE]
-    shown = subprocess.check_output(status, env=os.environ | {"KUBECONFIG": str(home.config)})
-    (shown,) = json.loads(shown)["adapters"]
+    status = ["status", "team-a/sql", "--json", "--url", router, "-n", NAMESPACE]
+    done = run_command(*status, env={"KUBECONFIG": home.config})
+    assert done.returncode == 0, done.stderr
+    (shown,) = json.loads(done.stdout)["adapters"]
     assert (shown["name"], shown["routers"][0]["pods"]) == ("team-a/sql", 1)
     assert "Succeeded" in helm("test", "lorafleet")
     eventually(lambda: ask(key_a, "team-a/sql").status_code == 401)
@@ -228,6 +227,7 @@ def test_tenants_share_a_pool_and_get_nothing_of_each_others(cluster, adapters, 
 
 def test_no_request_fails_or_mixes_versions_through_every_kind_of_change(cluster, oracles):
     helm, kubectl, node = cluster.helm, cluster.kubectl, cluster.node
+    node.forks = True
     values = {"pools": {"default": TINY, "other": TINY}, "operator": {"volumes": VOLUMES}}
     helm("install", "lorafleet", CHART, "--wait=legacy", "--timeout=240s", values=values)
     kubectl("delete", "lora", "--all")

@@ -1,4 +1,4 @@
-"""The Dockerfile's `cpu` target without a container: its own steps, run in a clean environment."""
+"""The Dockerfile's `cpu` target without a container: its own steps, run in a new environment."""
 
 import fnmatch
 import json
@@ -7,8 +7,14 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tomllib
 from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from support.control_plane import ROOT, TOOLS
 
@@ -30,6 +36,7 @@ class Image:
     env: dict
     entrypoint: list
     host_env: dict  # whose paths are this machine's
+    venv: Path
 
 
 def source_files():
@@ -57,15 +64,55 @@ def _stages():
     return stages
 
 
+def _dependencies():
+    """The installed distributions that lorafleet needs to run, directly or not."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted, found = [(text, "") for text in project["dependencies"]], {}
+    for text, extra in wanted:
+        requirement = Requirement(text)
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+            distribution = metadata.distribution(requirement.name)
+            found[distribution.name] = distribution
+            for needed in distribution.requires or ():
+                more = {(needed, extra) for extra in ("", *requirement.extras)}
+                wanted += more.difference(wanted)
+    return found.values()
+
+
+def _link_dependencies(venv):
+    """Stands in for a layer cache, since unpacking and compiling the libraries takes minutes.
+
+    Only those that the recipe would install are linked, so a missing requirement is still missing.
+    pip checks them against the constraints, and installs the rest.
+    """
+    pinned = (ROOT / "constraints.txt").read_text().splitlines()
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
+    usable = [
+        found
+        for found in _dependencies()
+        if f"{found.name}=={found.version}" in pinned or found.version.endswith("+cpu")
+    ]
+    for found in [*usable, metadata.distribution("pip")]:
+        names = {name for name in map(str, found.files) if not name.startswith("..")}
+        for name in names | {cache_from_source(name) for name in names if name.endswith(".py")}:
+            source, target = found.locate_file(name), packages / name
+            if source.exists() and not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    target.hardlink_to(source)
+                except OSError:  # on another file system
+                    shutil.copy2(source, target)
+
+
 def build(folder):
     ignored, stages, venv = (ROOT / ".dockerignore").read_text().split(), _stages(), folder / "venv"
     sent = [
         n for n in source_files() if not any(fnmatch.fnmatch(n.split("/")[0], p) for p in ignored)
     ]
     context, work = copy_files(sent, folder / "context"), folder / "work"
-    image = Image(
-        folder / "root", {}, [], {k: v for k, v in os.environ.items() if _NETWORK.fullmatch(k)}
-    )
+    network = {name: value for name, value in os.environ.items() if _NETWORK.fullmatch(name)}
+    image = Image(folder / "root", {}, [], network, venv)
+    _link_dependencies(venv)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for its `python`
     for instruction, rest in [*stages["build-cpu"], *stages["runtime"]]:
         words = rest.replace(VENV, str(venv))

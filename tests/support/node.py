@@ -32,6 +32,8 @@ class Node:
         self.client = kubernetes.config.new_client_from_config(str(kubectl.config))
         self.api = kubernetes.client.CoreV1Api(self.client)
         self.pods = {}  # the latest of each, by uid
+        self.forks = False  # whether to fork each container's command, which saves its imports
+        self.http = httpx.Client(timeout=60, verify=False, headers={"Connection": "close"})
         self.stopping = threading.Event()
         self._threads, self._runs = ThreadPoolExecutor(40), {}
         network = f"127.{random.SystemRandom().randint(1, 254)}.0"
@@ -65,18 +67,21 @@ class Node:
         ]
 
     def _watch(self):
-        while not self.stopping.wait(0.2):
-            for claim in self.api.list_namespaced_persistent_volume_claim(self.namespace).items:
-                if claim.status.phase != "Bound":
-                    where, bound = (claim.metadata.name, self.namespace), {"phase": "Bound"}
-                    self.api.patch_namespaced_persistent_volume_claim_status(
-                        *where, {"status": bound}
-                    )
+        while not self.stopping.wait(0.4):
             listing = self.api.list_namespaced_pod(self.namespace, _preload_content=False).json()
             self.pods = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
             for uid in self.pods.keys() - self._runs.keys():
+                self._bind_claims()
                 pod = _Pod(self, self.pods[uid], next(self._addresses))
                 self._runs[uid] = self._threads.submit(pod.run)
+
+    def _bind_claims(self):
+        """When a Pod arrives, as a storage class that waits for its first consumer does."""
+        for claim in self.api.list_namespaced_persistent_volume_claim(self.namespace).items:
+            if claim.status.phase != "Bound":
+                self.api.patch_namespaced_persistent_volume_claim_status(
+                    claim.metadata.name, self.namespace, {"status": {"phase": "Bound"}}
+                )
 
 
 def _conditions(pod):
@@ -149,7 +154,7 @@ class _Pod:
         get = self.container[probe]["httpGet"]
         url = f"http://{self.address}:{_port(self.pod, get['port'])}{get['path']}"
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(url, timeout=30, verify=False).is_success
+            return self.node.http.get(url).is_success
 
     def _report(self, phase, ready):
         conditions = [{"type": "Ready", "status": str(bool(ready))}]
@@ -234,6 +239,8 @@ class _Pod:
                 port, urls = self.node.endpoints(service[1])
                 word = urls[0] if port == int(service[2]) else word
             words.append(word.replace("--host=0.0.0.0", f"--host={self.address}"))
+        if self.node.forks and words[0] == "lorafleet":
+            words[:1] = self.node.image.venv / "bin" / "python", "-m", "lorafleet"
         return words
 
     def _local(self, word):
