@@ -1,5 +1,6 @@
 """What all the tests share. It imports torch only on demand, so that pytest starts quickly."""
 
+import atexit
 import gc
 import logging
 import os
@@ -69,6 +70,11 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
     gc.enable()
+    atexit.register(gc.unfreeze)  # Triton reports what is never freed
+    if os.environ.get("TRITON_INTERPRET") and sys.platform == "linux":
+        from support import interpreter
+
+        interpreter.speed_up()
     if transformers := sys.modules.get("transformers"):
         transformers.logging.disable_progress_bar()
 
