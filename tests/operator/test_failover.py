@@ -19,6 +19,12 @@ from support.processes import eventually, traffic
 pytestmark = pytest.mark.slow
 
 LEASE = "lease/lorafleet-operator"
+SCALE = 0.6
+
+
+@pytest.fixture(scope="module")
+def time_scale():
+    return SCALE
 
 
 def leads(kubectl, operator):
@@ -113,14 +119,14 @@ def test_a_standby_finishes_the_rollout_of_a_killed_operator_and_hands_back_when
         kubectl("delete", "pod", "mute")
         kubectl("wait", "--for=condition=Ready", "lora/sql", "--timeout=60s")
         assert leads(kubectl, second)
-        assert (moment(kubectl, "acquireTime") - renewed).total_seconds() < 20
+        assert (moment(kubectl, "acquireTime") - renewed).total_seconds() < 20 * SCALE
         assert answers_as(fleet.client, "sql", oracles["rslora"])
         eventually(lambda: holds_only(fleet, new))
 
         first.start()
         wait_for_standby(first)
         second.popen.terminate()
-        eventually(lambda: leads(kubectl, first), seconds=12)  # sooner than it would run out
+        eventually(lambda: leads(kubectl, first), seconds=12 * SCALE)  # before it would run out
         fleet.apply("sql", "./plain")
     assert second.popen.wait(30) == 0 and "Traceback" not in second.log.read_text()
 
@@ -132,7 +138,7 @@ def test_an_operator_that_loses_the_lease_does_nothing_until_it_has_it_again(fle
 
     fleet.apply("sql", "./plain")
     give_to("another")
-    eventually(lambda: "has stopped acting" in fleet.operator.log.read_text(), seconds=8)
+    eventually(lambda: "has stopped acting" in fleet.operator.log.read_text(), seconds=8 * SCALE)
     before = fleet.status("sql")
     fleet.apply("sql", "./rank1", wait=None)
     time.sleep(1.5)  # by when even a fetch that is under way is in the status

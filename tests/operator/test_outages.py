@@ -10,10 +10,16 @@ from support.processes import eventually
 
 pytestmark = pytest.mark.slow
 
-OUTAGE_SECONDS = 90  # longer than any watch, list or Lease lasts
+SCALE = 1 / 3
+OUTAGE_SECONDS = 90 * SCALE  # longer than any watch, list or Lease lasts
 
 
-def test_serving_outlasts_90_s_without_an_api_server_and_a_pod_that_restarts_in_them(
+@pytest.fixture(scope="module")
+def time_scale():
+    return SCALE
+
+
+def test_serving_outlasts_a_long_outage_of_the_api_server_and_a_pod_that_restarts_in_it(
     fleet, kubectl, oracles
 ):
     fleet.apply("both", "./plain")
@@ -66,7 +72,7 @@ def test_a_pod_and_an_adapter_deleted_while_the_watches_expire_are_let_go(fleet,
                 eventually(lambda: routed_to() == ["pod-0"])
                 eventually(lambda: fleet.router.models() == {"base", "sql"})
                 # Sooner than the list that it makes each minute anyway.
-                eventually(lambda: fleet.state("sql") == ("Serving", "True", 1), seconds=45)
+                eventually(lambda: fleet.state("sql") == ("Serving", "True", 1), seconds=45 * SCALE)
                 eventually(lambda: list(fleet.pods[0].pins()) == [fleet.status("sql")["digest"]])
                 kubectl.add_pod("pod-1", {"lorafleet.dev/pool": "default"}, fleet.pods[1])
                 eventually(lambda: fleet.state("sql") == ("Serving", "True", 2))
