@@ -5,8 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +42,7 @@ def install_and_ask(base, adapters, oracles, tmp_path):
         run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, env=os.environ | env)
         # A path in a .pth file is searched, but the editable install's own .pth there is not read.
         (packages,) = prefix.glob("lib/*/site-packages")
-        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
 
         folder = tmp_path / "manifests"
         shutil.copytree(adapters["plain"], folder / "sql")

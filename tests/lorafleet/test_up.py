@@ -36,7 +36,7 @@ EXAMPLES = {
 def up(tmp_path_factory):
     folder = tmp_path_factory.mktemp("up")
     examples = shutil.copytree(ROOT / "examples", folder / "examples")
-    arguments = ["up", examples, "--dtype", "float32", "--max-model-len", "1000"]
+    arguments = ["up", examples, "--dtype", "float32", "--max-model-len", "1000", "--threads", "1"]
     with Server(arguments, folder / "up.log") as server:
         server.wait_until(lambda: "Ctrl-C stops it" in server.log.read_text(), seconds=300)
         server.examples = examples
