@@ -1,11 +1,13 @@
 """Starts `lorafleet` commands by forking an interpreter that has imported the libraries already.
 
 Those imports are most of a start's cost. Only libraries are preloaded, so our own modules are
-imported afresh, with the command's environment. Its children, such as the engine, start as usual.
+imported afresh, with the command's environment. A pod's engine is forked too, and is its true
+child. Other children, such as workers and the pods of `up`, start as usual.
 
 The fork server runs this file as a script, on any environment that has lorafleet installed.
 """
 
+import asyncio
 import functools
 import gc
 import importlib
@@ -19,10 +21,12 @@ import sys
 import tempfile
 import threading
 import time
+from types import SimpleNamespace
 
 _PRELOADED = [
     "aiohttp",
     "fastapi",
+    "httpx",
     "jinja2",
     "kopf",
     "kubernetes.client.api.core_v1_api",
@@ -122,22 +126,58 @@ def _serve(link):
         link.sendall(json.dumps(reply).encode())
 
 
-def _become(job, files):
-    for number, standard in zip(files, (1, 2), strict=True):
-        os.dup2(number, standard)
-        os.close(number)
-    os.chdir(job["cwd"])
+def _adopt(job, files, numbers):
+    """Takes on a job's arguments and environment, and gives its files these numbers."""
+    for file, number in zip(files, numbers, strict=True):
+        if file != number:
+            os.dup2(file, number)
+            os.close(file)
     os.environ.clear()
     os.environ.update(job["env"])
     sys.argv[1:] = job["arguments"]
 
-    # These have read the environment already.
+
+def _reread_environment():
+    """Python and these libraries have read the fork server's."""
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     tempfile.tempdir = None
     hub = importlib.reload(sys.modules["huggingface_hub.constants"])
     sys.modules["huggingface_hub.hf_api"].api.endpoint = hub.ENDPOINT
     for name in ("kubernetes.config.kube_config", "kubernetes.config"):
         importlib.reload(sys.modules[name])
+
+
+def _fork_engine():
+    """Forks a child while the pod is still blank, to stand in for the first process that it starts.
+
+    Returns the module to run: in the pod at once, and in the child when the pod asks for it.
+    """
+    ours, theirs = socket.socketpair()
+    if not (pid := os.fork()):
+        ours.close()
+        with theirs:
+            data, files, *_ = socket.recv_fds(theirs, _LONGEST_MESSAGE, 1)
+        if not data:
+            os._exit(0)
+        job = json.loads(data)
+        _adopt(job, files, job["numbers"])
+        return job["module"]
+    theirs.close()
+    usual = asyncio.create_subprocess_exec
+
+    async def start(_python, _p, _m, module, *arguments, pass_fds, **options):
+        assert ".engine." in module and not any(options.values()), (module, options)
+        asyncio.create_subprocess_exec = usual
+        job = {"module": module, "arguments": arguments, "env": dict(os.environ)}
+        with ours:
+            socket.send_fds(ours, [json.dumps(job | {"numbers": pass_fds}).encode()], pass_fds)
+        return SimpleNamespace(
+            kill=lambda: os.kill(pid, signal.SIGKILL),
+            wait=lambda: asyncio.to_thread(os.waitpid, pid, 0),
+        )
+
+    asyncio.create_subprocess_exec = start
+    return "lorafleet"
 
 
 if __name__ == "__main__":
@@ -148,5 +188,10 @@ if __name__ == "__main__":
     gc.enable()
     with socket.socket(fileno=int(sys.argv[1])) as link:
         job, files = _serve(link)
-    _become(job, files)
-    runpy.run_module("lorafleet", run_name="__main__")
+    os.chdir(job["cwd"])
+    _adopt(job, files, (1, 2))
+    _reread_environment()
+    # CUDA cannot be used in a fork of a process that has looked for a GPU.
+    with_engine = sys.argv[1:2] == ["serve"] and not sys.modules["torch"].version.cuda
+    module = _fork_engine() if with_engine else "lorafleet"
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
