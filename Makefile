@@ -38,13 +38,8 @@ suite: $(TOOLS) $(INSTALLED)
 	@# One more worker than two cores can keep busy, since many tests wait out real timeouts.
 	$(PYTEST) -n 3 --durations 15
 
-# Each of their tests is fast, but together they would double the time.
-BULKY := $(addprefix server/test_,families features generation_config quantised_bases hub_bases \
-	adapter_memory request_costs shards guide) router/test_routing adapters/test_sources \
-	lorafleet/test_command
-
 quick: $(INSTALLED)
-	$(PYTEST) -n 2 -q -m "not slow" $(BULKY:%=--ignore=tests/%.py)
+	$(PYTEST) -n 2 -q -m "not slow"
 
 lint: $(TOOLS) $(INSTALLED)
 	$(BIN)/ruff check .

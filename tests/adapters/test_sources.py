@@ -22,6 +22,8 @@ from support.models import CONFIG, WEIGHTS
 from support.processes import free_port
 from support.sources import ADAPTER, download, written
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub(monkeypatch):

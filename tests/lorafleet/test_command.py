@@ -16,6 +16,7 @@ from lorafleet_fleet.resource import Status
 from support.control_plane import ROOT
 
 
+@pytest.mark.slow
 def test_help_the_router_and_the_operator_import_no_torch():
     modules = (
         "lorafleet.cli, lorafleet.adapter_tools.check, lorafleet.local.app, lorafleet_router.app"

@@ -146,6 +146,7 @@ async def requests_by_digest(client):
     return {(s.labels["digest"], s.labels["outcome"]): s.value for s in samples}
 
 
+@pytest.mark.slow
 @run
 async def test_a_canary_gets_its_share_and_a_user_always_goes_the_same_way(tmp_path):
     async def ways(percent):

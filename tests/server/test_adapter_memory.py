@@ -17,6 +17,8 @@ from support import models
 from support.engines import Driver
 from support.processes import eventually
 
+pytestmark = pytest.mark.slow
+
 EXACT = models.TOLERANCE["float32"]
 TEXT = [5, 6, 7]
 

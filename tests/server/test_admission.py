@@ -38,6 +38,7 @@ def measure(value):
     return 1 + max((depth for depth, _ in inner), default=0), parts
 
 
+@pytest.mark.slow
 @settings(max_examples=fuzz.EXAMPLES)
 @given(NESTED, st.sampled_from(["utf-8", "utf-16"]), st.sampled_from([0, 65_533]))
 def test_a_body_is_measured_exactly_whatever_its_strings_hold(value, encoding, padding):

@@ -62,6 +62,7 @@ def test_llama_variations_start_and_answer_with_an_adapter_on_the_head(variation
     assert plain.distance(models.oracle(base)) < EXACT
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.data())
 def test_requests_that_join_and_leave_a_cramped_engine_all_match(base, adapters, oracles, data):

@@ -22,6 +22,8 @@ from support import chatglm, models
 from support.engines import Driver, driver_on, prompt
 from support.models import TOLERANCE
 
+pytestmark = pytest.mark.slow
+
 EXACT = TOLERANCE["float32"]
 TRAINED = {"original_max_position_embeddings": 32}
 LONG_ROPE = {"short_factor": [1.0, 1.1, 1.2], "long_factor": [2.0, 5.0, 9.0]}
@@ -78,7 +80,6 @@ def test_each_family_answers_from_a_sharded_checkpoint_with_and_without_an_adapt
     assert plain.distance(models.oracle(base)) < EXACT
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "glm4"])
 def test_the_gpu_path_has_windows_caps_and_every_norm(family, tmp_path):
     base = models.make_base(tmp_path, family=family)
@@ -151,7 +152,6 @@ def test_a_config_from_before_transformers_5_reads_as_transformers_reads_it(tmp_
     assert Driver(base).ask(prompt(0, 40)).distance(models.oracle(base)) < EXACT
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_the_text_part_of_a_multimodal_model_takes_an_adapter_trained_on_the_whole(kind, tmp_path):
     family, tower = MULTIMODAL[kind]

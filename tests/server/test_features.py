@@ -13,6 +13,8 @@ from support import models
 from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
 
+pytestmark = pytest.mark.slow
+
 EXACT = TOLERANCE["float32"]
 PADDED = VOCAB + 13
 BOTH = ["embed_tokens", "lm_head"]
@@ -127,7 +129,6 @@ def recipes(draw):
     return lora
 
 
-@pytest.mark.slow
 @settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.sampled_from(list(models.FAMILIES)), st.booleans(), st.data())
 def test_any_family_and_mix_of_features_matches_while_requests_join_and_leave(

@@ -32,6 +32,8 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
 from support.engines import Driver, prompt
 
+pytestmark = pytest.mark.slow
+
 PROMPT, LENGTH = prompt(1, 9) * 2, 12
 HELLO = Chat(messages=[{"role": "user", "content": "Hello"}])
 

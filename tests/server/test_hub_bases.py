@@ -30,6 +30,8 @@ from lorafleet_server.text.parsing.settings import Parsers
 from support import models
 from support.hub import Hub
 
+pytestmark = pytest.mark.slow
+
 NAME = "acme/base"
 
 

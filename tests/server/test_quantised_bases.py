@@ -11,6 +11,8 @@ from support.engines import BACKENDS, Driver, driver_on, prompt
 from support.models import TOLERANCE
 from support.quantisers import FILE, SHAPES, by_hand, with_compressed_tensors
 
+pytestmark = pytest.mark.slow
+
 AWQ = {"quant_method": "awq", "group_size": 32, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "group_size": 32}
 FORMATS = {

@@ -21,6 +21,8 @@ from lorafleet_server.text.request import ChoiceOutput
 from support import models
 from support.actor import acting
 
+pytestmark = pytest.mark.slow
+
 TEXT, CHAT, RESPONSE = "/completions", "/chat/completions", "/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 VALID = {TEXT: {"prompt": "hi"}, CHAT: {"messages": HELLO}, RESPONSE: {"input": "hi"}}

@@ -18,6 +18,8 @@ from support.processes import eventually
 from support.quantisers import SHAPES, by_hand
 from support.ranks import Ranks, stop_followers
 
+pytestmark = pytest.mark.slow
+
 EXACT = TOLERANCE["float32"]
 BIASED = {"attention_bias": True, "mlp_bias": True}
 SUMMED = ["o_proj", "down_proj"]
@@ -49,7 +51,6 @@ def worst_distance(driver, oracles):
     return max(answer.distance(oracle) for answer, oracle in asked)
 
 
-@pytest.mark.slow
 def test_every_feature_answers_as_peft_on_two_ranks_and_on_more_ranks_than_kv_heads(tmp_path):
     base = models.make_base(tmp_path / "base", vocab_size=VOCAB + 13, **BIASED)
     oracles = {None: models.oracle(base)}
