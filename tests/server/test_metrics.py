@@ -114,3 +114,8 @@ def test_a_name_that_looks_like_a_digest_is_billed_and_a_check_is_not(pod, adapt
         reply = pod.http.post("/v1/completions", json=body | {"model": name}, headers=headers)
         reply.raise_for_status()
     assert billed(pod, name) == [4, 0, 6]
+
+
+def test_a_metric_says_which_way_the_model_runs(pod):
+    (info,) = samples(pod, "lorafleet_model_info")
+    assert (info.labels, info.value) == ({"implementation": "native"}, 1)

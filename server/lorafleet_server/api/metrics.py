@@ -135,7 +135,10 @@ class PodMetrics:
         loads = counter("lorafleet_loads", "Adapters bound and probed.", labels=["outcome"])
         for outcome, count in self._adapters.copies.loads.items():
             loads.add_metric([outcome], count)
+        model = gauge("lorafleet_model_info", "How the base is run.", labels=["implementation"])
+        model.add_metric([stats.implementation], 1)
         return [
+            model,
             loads,
             counter(
                 "lorafleet_load_seconds",
