@@ -23,6 +23,7 @@ from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
 from support import graphs, models
+from support.caches import WithState, poison_freed_blocks
 from support.engines import Driver, prompt
 
 GPU = torch.cuda.is_available()
@@ -123,6 +124,21 @@ def test_no_request_needs_a_kernel_that_start_up_did_not_compile(served):
     assert served.variants and served.variants <= served.at_start
 
 
+@pytest.mark.slow
+def test_graphs_follow_each_cache_groups_table_with_a_step_in_flight(tmp_path, monkeypatch):
+    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
+    monkeypatch.setattr(cuda_graphs, "batch_sizes", lambda most: [most])
+    monkeypatch.setattr("lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1)
+    base = models.make_base(tmp_path, family="ministral", sliding_window=3)
+    sizes = {"max_num_seqs": 2, "max_model_len": 128, "max_num_batched_tokens": 24}
+    driver = Driver(base, decoder_of(base), overlap=True, **sizes)
+    assert driver.engine.executor.graphs and len(driver.engine.executor.layout.windows) == 2
+    poison_freed_blocks(driver.engine)
+    answers = [driver.submit(prompt(length, length), max_tokens=3) for length in (17, 4)]
+    driver.finish()
+    assert max(answer.distance(models.oracle(base)) for answer in answers) < 1e-4
+
+
 def stale_inputs(function):
     function()
     return lambda: None
@@ -167,6 +183,15 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
 def test_enforce_eager_captures_nothing(base, monkeypatch, caplog):
     monkeypatch.setattr(WarmUp, "compile", lambda self: None)
     driver = Driver(base, decoder_of(base, refused), enforce_eager=True)
+    assert driver.engine.executor.graphs is None and "SLOW PATH" not in caplog.text
+
+
+@pytest.mark.parametrize("cause", ["state", "not capturable"])
+def test_a_model_that_a_graph_cannot_hold_runs_eagerly(base, monkeypatch, caplog, cause):
+    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
+    model = decoder_of(base, refused)
+    model.capturable = cause == "state"
+    driver = Driver(base, WithState(model) if cause == "state" else model)
     assert driver.engine.executor.graphs is None and "SLOW PATH" not in caplog.text
 
 

@@ -10,8 +10,10 @@ from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.parallel.group import visible_devices
 from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.spec import ModelError
 from support import models
+from support.caches import WithState
 from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
 from support.processes import eventually
@@ -144,6 +146,25 @@ def test_ranks_stay_in_step_through_evictions_pre_emptions_aborts_and_the_least_
     assert (stats.kv_blocks, stats.adapter_bytes) == (8, 120_000)
     assert stats.evictions and stats.preemptions and driver.holds_nothing()
     eventually(lambda: theirs.keys() == driver.engine.adapters.residents.keys(), seconds=10)
+
+
+def test_every_rank_follows_the_windows_and_drops_state_with_a_step_in_flight(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        "support.ranks.load_decoder", lambda *given: WithState(load_decoder(*given))
+    )
+    base = models.make_base(tmp_path, family="ministral")
+    driver = Ranks(base, 2, overlap=True, max_num_batched_tokens=19)
+    answers = [driver.submit(prompt(n, 40)) for n in range(2)]
+    while not answers[0].tokens:
+        driver.step()
+    driver.engine.pause([answers[0].id])
+    driver.engine.resume([answers[0].id])
+    driver.finish()
+    last = driver.ask([1])
+    assert max(answer.distance(models.oracle(base)) for answer in answers) < EXACT
+    assert [*driver.followers[0]._executor.cache[-1]] == [last.id]
 
 
 def test_an_adapter_comes_back_to_a_slot_that_another_has_used(base, adapters, oracles):

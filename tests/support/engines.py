@@ -1,5 +1,6 @@
 """An engine in the test's own process."""
 
+import functools
 import itertools
 import random
 import sys
@@ -45,7 +46,8 @@ def prompt(seed, length):
     return random.Random(seed).choices(range(256), k=length)
 
 
-def driver_on(backend, base, **settings):
+def model_on(backend, base):
+    """With no self-test. "native" stands for this CPU's fastest variant."""
     variant, dtype = backend.split("-")
     dtype = getattr(torch, dtype)
     if variant == "triton":
@@ -55,8 +57,12 @@ def driver_on(backend, base, **settings):
     elif variant == "reference":
         kernels = ReferenceKernels(torch.device("cpu"), dtype)
     else:
-        kernels = CpuKernels(variant, dtype, threads=2)
-    return Driver(base, load_decoder(locate(str(base)), kernels), **settings)
+        kernels = CpuKernels(variants()[0] if variant == "native" else variant, dtype, threads=2)
+    return load_decoder(locate(str(base)), kernels)
+
+
+def driver_on(backend, base, **settings):
+    return Driver(base, model_on(backend, base), **settings)
 
 
 @dataclass
@@ -85,9 +91,13 @@ class Driver:
         threads, self._loaded = torch.get_num_threads(), threading.Event()
         self.engine = self._start(files, model, settings, overlap)
         torch.set_num_threads(threads)
-        self.description = description(base)
+        self._base = base
         self.digests = {None: None}
         self._answers, self._ids = {}, itertools.count()
+
+    @functools.cached_property
+    def description(self):
+        return description(self._base)
 
     def _start(self, files, model, settings, overlap):
         return Engine(model or load(files, settings), settings, self._loaded.set, overlap=overlap)
@@ -150,4 +160,6 @@ class Driver:
 
     def holds_nothing(self):
         residents = self.engine.adapters.residents.values()
-        return self.engine.stats().kv_blocks_used == 0 and not any(r.users for r in residents)
+        states = [one for one in self.engine.executor.cache if isinstance(one, dict)]
+        held = [*states, self.engine.runner._sampler._kept, *(r.users for r in residents)]
+        return self.engine.stats().kv_blocks_used == 0 and not any(held)

@@ -1,0 +1,50 @@
+"""Ways to catch an engine that misuses its cache."""
+
+import torch
+
+from lorafleet_kernels.tables import KVCache
+from lorafleet_server.models.interface import StateSpec
+
+
+class WithState:
+    """A real model with one more layer, whose state is the tokens that it has been given."""
+
+    def __init__(self, model, sequence_bytes=1000, token_bytes=0):
+        self._model, self._spec = model, StateSpec(sequence_bytes, token_bytes)
+
+    def __getattr__(self, name):
+        return getattr(self._model, name)
+
+    def cache_specs(self):
+        return [*self._model.cache_specs(), self._spec]
+
+    def forward(self, batch, cache):
+        self.histories(batch, cache[-1])
+        return self._model.forward(batch, cache)
+
+    def histories(self, batch, state):
+        for span in batch.spans:
+            history = state.setdefault(span.sequence, [])
+            assert len(history) == span.start, "a token was skipped or computed twice"
+            assert min(span.tokens) >= 0
+            history += span.tokens
+        return [state[span.sequence] for span in batch.spans if span.outputs]
+
+
+def poison_freed_blocks(engine):
+    """Fills with NaN each block that is free and no prefix's, and block 0, for which a table's
+    freed entries stand. That one is taken out of the pool."""
+    pool, release = engine.scheduler.cache.pool, engine.scheduler.cache.pool.release
+    paged = [one for one in engine.executor.cache if isinstance(one, KVCache)]
+
+    def poison(blocks):
+        for one in paged:
+            one.keys[blocks] = one.values[blocks] = torch.nan
+
+    def release_and_poison(blocks):
+        release(blocks)
+        poison(sorted(set(blocks) & set(pool._blank)))
+
+    poison(slice(None))
+    assert pool.allocate(1) == [0]
+    pool.total, pool.release = pool.total - 1, release_and_poison
