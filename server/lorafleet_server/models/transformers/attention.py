@@ -37,7 +37,10 @@ class MaskRule:
         It is read off the end of the longest context, where a short batch does not reach.
         """
         length = min(context, _LONGEST_INSPECTED)
-        seen = self.build(length - 3, 3, length)[0, 0] == 0
+        try:
+            seen = self.build(length - 3, 3, length)[0, 0] == 0
+        except IndexError:  # it looks up something of each token, such as its modality
+            return None
         window = int(seen[-1].sum())
         positions = torch.arange(length, device=seen.device)
         age = positions[-3:, None] - positions

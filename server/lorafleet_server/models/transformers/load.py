@@ -55,6 +55,8 @@ def load_transformers_model(
 
 
 def _choose_mode(model: TransformersModel, test: SelfTest, name: str) -> None:
+    if model.why_not_batched:
+        log.info("%s cannot run on one batch: %s.", name, model.why_not_batched)
     for mode in model.modes():
         model.use(mode)
         try:

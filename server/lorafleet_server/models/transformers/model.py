@@ -28,7 +28,12 @@ from lorafleet_server.models.transformers.rows import (
     pieces_of,
     wrap_forward,
 )
-from lorafleet_server.models.transformers.splitting import BySequence, stateful_modules
+from lorafleet_server.models.transformers.splitting import (
+    BySequence,
+    divisible_caller,
+    outermost_divisible,
+    stateful_modules,
+)
 from lorafleet_server.models.transformers.trace import Trace, cache_argument, configs_of
 
 
@@ -71,19 +76,17 @@ class TransformersModel:
         self._whole_by_adapter = self._layers.by_adapter.pop(model, None)
         for module, split in self._layers.by_adapter.items():
             wrap_forward(module, split)
-        self.stateful = stateful_modules(trace)
+        self.stateful = outermost_divisible(trace, stateful_modules(trace))
         self._paged: list[PagedSpec] = []
-        self._can_batch = bool(
-            self._new_cache and model not in self.stateful and (trace.attention or self.stateful)
-        )
-        if self._can_batch:
+        self.why_not_batched = self._why_not_batched(trace)
+        if not self.why_not_batched:
             self._prepare_batching(trace)
         self._mode = self.modes()[0]
 
     def modes(self) -> list[Mode]:
         """The ways that may suit the class, fastest first."""
         chunks, modes = self._chunk_sizes, []
-        if self._can_batch:
+        if not self.why_not_batched:
             modes += [Mode(True, chunk) for chunk in chunks] if self.stateful else [Mode(True)]
         if self._cache_argument:
             told = (True, False) if "position_ids" in self._accepted else (False,)
@@ -138,6 +141,17 @@ class TransformersModel:
         head = self._layers.head
         return head.mask(hidden, batch.output_adapters) if head else hidden
 
+    def _why_not_batched(self, trace: Trace) -> str:
+        if not (self._new_cache and (trace.attention or self.stateful)):
+            return "it does not take transformers' usual cache"
+        has_keys = any(seen.cache_layer is not None for seen in trace.modules.values())
+        if has_keys and "position_ids" not in self._accepted:
+            return "it cannot be told its tokens' positions"
+        for module in stateful_modules(trace):
+            if divisible_caller(trace, module) is self._model:
+                return f"{type(module).__name__} needs a whole sequence to itself"
+        return ""
+
     def _prepare_batching(self, trace: Trace) -> None:
         assert self._new_cache
         # The class sees an empty cache, which hands a paged layer's keys and values straight back.
@@ -151,6 +165,7 @@ class TransformersModel:
         for module in self.stateful:
             split = BySequence(self._context, trace, module, self._chunks, self._cache_of)
             wrap_forward(module, split)
+        wrap_forward(self._model.get_output_embeddings(), self._on_output_rows)
 
     def _groups(self, step: Rows) -> Iterator[Sequence[Piece]]:
         """The parts of a step that each take one call of the class."""
@@ -173,21 +188,18 @@ class TransformersModel:
             yield group
 
     def _run_batch(self, ids: Tensor, positions: Tensor) -> Any:
-        spans = [piece.span for piece in self._context.rows.pieces]
-        ends = itertools.accumulate(len(span.tokens) for span in spans)
-        wanted = [
-            r for s, end in zip(spans, ends, strict=True) for r in range(end - s.outputs, end)
-        ]
-        kept = upload(wanted, ids.device, torch.int64)
         self._context.paged_layer = 0
-        logits = self._call(
-            ids,
-            position_ids=positions,
-            cache=self._empty_cache,
-            use_cache=True,
-            logits_to_keep=kept,
-        ).logits[0]
-        return logits if "logits_to_keep" in self._accepted else logits[kept]
+        options = {"position_ids": positions, "cache": self._empty_cache, "use_cache": True}
+        return self._call(ids, **options).logits[0]
+
+    def _on_output_rows(self, head: Any, hidden: Tensor) -> Any:
+        """Runs the head. With `logits_to_keep`, some classes would drop rows layers earlier."""
+        if self._context.in_one_sequence:
+            return head(hidden)
+        spans = [piece.span for piece in self._context.rows.pieces]
+        ends = zip(spans, itertools.accumulate(len(span.tokens) for span in spans), strict=True)
+        rows = [row for span, end in ends for row in range(end - span.outputs, end)]
+        return head(hidden.index_select(-2, upload(rows, hidden.device, torch.int64)))
 
     def _run_sequence(self, ids: Tensor, positions: Tensor) -> Any:
         context, states = self._context, self._states()
@@ -227,7 +239,7 @@ class TransformersModel:
 
 
 def _with_an_output(pieces: Sequence[Piece]) -> Sequence[Piece]:
-    """transformers takes a request for no logits as one for all of them."""
+    """Adds an output row if there is none, since a class need not cope with that."""
     *others, last = pieces
     if any(piece.span.outputs for piece in pieces):
         return pieces

@@ -51,14 +51,17 @@ class Rows:
         self.has_one_adapter = len({piece.adapter.slot for piece in pieces}) == 1
         self._kernels = kernels
         self._adapters: dict[int, AdapterBatch] = {}  # by the number of rows
-        if self.tokens == len(batch.token_ids):
+        self._is_whole = len(pieces) == len(batch.spans) and all(
+            piece.span is span for piece, span in zip(pieces, batch.spans, strict=True)
+        )
+        if self._is_whole:
             self._adapters[self.tokens] = batch.adapters
 
     def part(self, pieces: Sequence[Piece]) -> "Rows":
         return Rows(self.batch, pieces, self._kernels)
 
     def counts(self, rows: int) -> list[int]:
-        """How many of a module's rows each piece has. Near the head, only output rows are left."""
+        """How many of a module's rows each piece has. The head has only the output rows."""
         counts = [
             len(p.span.tokens) if rows == self.tokens else p.span.outputs for p in self.pieces
         ]
@@ -83,7 +86,7 @@ class Rows:
         """The tables for a paged layer."""
         whole = self.batch.attention[layer]
         assert whole is not None
-        if self.tokens == len(self.batch.token_ids):
+        if self._is_whole:
             return whole
         blocks = whole.block_tables.tolist()
         spans = [(p.span.start, len(p.span.tokens), blocks[p.place]) for p in self.pieces]

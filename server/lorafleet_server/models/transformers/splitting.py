@@ -37,17 +37,19 @@ _QUESTIONS = {
 
 
 def stateful_modules(trace: Trace) -> list[nn.Module]:
-    """The outermost modules that must run by sequence: the model itself, if no smaller one will do.
-
-    They are those that keep anything in the cache but the keys and values of plain attention.
-    """
+    """Those that keep anything in the cache but the keys and values of plain attention."""
     paged = {module for module, _ in trace.attention}
     found = {module for module, spec in trace.attention if spec is None}
     for module, seen in trace.modules.items():
         harmless = _QUESTIONS if isinstance(module, transformers.PreTrainedModel) else set()
         if seen.cache_uses - ({"update"} if module in paged else harmless):
             found.add(module)
-    found = {divisible_caller(trace, module) for module in found}
+    return [module for module in trace.modules if module in found]
+
+
+def outermost_divisible(trace: Trace, modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The modules to run in parts, so that each of these does. None is inside another."""
+    found = {divisible_caller(trace, module) for module in modules}
     return [m for m in trace.modules if m in found and found.isdisjoint(trace.callers(m)[1:])]
 
 

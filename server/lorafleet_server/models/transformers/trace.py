@@ -24,7 +24,7 @@ from lorafleet_server.models.transformers.rows import wrap_forward
 log = logging.getLogger(__name__)
 
 # A prompt, its next token and another prompt. An axis with these sizes in turn counts tokens.
-_STARTS, _TOKENS, _OUTPUTS = (0, 11, 0), (11, 1, 5), (3, 1, 2)
+_STARTS, _TOKENS = (0, 11, 0), (11, 1, 5)
 IRREGULAR = -1  # in place of an axis, for a value that varies in another way
 
 Path = tuple[int | str, ...]  # of a value in a call's (args, kwargs), or in its result
@@ -182,9 +182,9 @@ class _Tracer(TorchFunctionMode):
         self._use(attention.TRACED if new_cache else attention.EAGER)
         try:
             for self._pass, start in enumerate(_STARTS):
-                count, outputs = _TOKENS[self._pass], _OUTPUTS[self._pass]
+                count = _TOKENS[self._pass]
                 positions = torch.arange(start, start + count, device=token_ids.device)
-                given: dict[str, Any] = {"use_cache": False, "logits_to_keep": outputs}
+                given: dict[str, Any] = {"use_cache": False}
                 if new_cache:
                     if not start:
                         cache = _WatchedCache(new_cache(), self)
@@ -274,7 +274,7 @@ class _WatchedCache:
 
 
 def _token_axes(shapes: Shapes) -> dict[Path, int]:
-    """For each value that varies from pass to pass, its axis of tokens or of output rows."""
+    """For each value that varies from pass to pass, its axis of tokens."""
     axes = {}
     for path, seen in shapes.items():
         in_order = [shape for _, shape in sorted(seen, key=lambda one: one[0])]
@@ -293,4 +293,4 @@ def _token_axis(shapes: list[Any]) -> int:
     by_axis = enumerate(zip(*shapes, strict=True))
     varying = {axis: sizes for axis, sizes in by_axis if len(set(sizes)) > 1}
     axis, sizes = varying.popitem()
-    return axis if not varying and sizes in (_TOKENS, _OUTPUTS) else IRREGULAR
+    return axis if not varying and sizes == _TOKENS else IRREGULAR
