@@ -1,4 +1,4 @@
-"""Compiles each Triton kernel for one GPU, and prints the shared memory that each needs.
+"""Compiles each Triton kernel for some GPUs, and prints the shared memory that each needs.
 
 It is a program of its own because Triton either interprets or compiles, for a whole process.
 """
@@ -91,4 +91,5 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for argument in sys.argv[1:]:
+        main(int(argument))

@@ -12,15 +12,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_gpu_from_v100_and_t4_on_has_a_kernel_image_that_fits(capability):
+def test_every_gpu_from_v100_and_t4_on_has_a_kernel_image_that_fits():
+    program = Path(__file__).with_name("compile_for_gpus.py")
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), str(capability)],
+        [sys.executable, program, *map(str, SHARED_KIB)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    shared = json.loads(done.stdout)
-    assert len(shared) >= 10
-    assert max(shared.values()) <= SHARED_KIB[capability] * 1024, shared
+    for capability, line in zip(SHARED_KIB, done.stdout.splitlines(), strict=True):
+        shared = json.loads(line)
+        assert len(shared) >= 10
+        assert max(shared.values()) <= SHARED_KIB[capability] * 1024, (capability, shared)

@@ -216,7 +216,7 @@ class CpuKernels(ReferenceKernels):
 
 
 def _reorders(layer: PackedWeight) -> bool:
-    """Whether it takes its inputs in another order than adapters do."""
+    """Whether it is 4-bit with permuted inputs, which adapters cannot share in a fused call."""
     return isinstance(layer.weight, FourBit) and layer.weight.order is not None
 
 

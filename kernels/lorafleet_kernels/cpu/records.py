@@ -1,4 +1,7 @@
-"""Packs the records of `src/tables.h`. They hold addresses, so their tensors must outlive them."""
+"""Packs arguments as the C++ structs of `src/tables.h`, with one function for each struct.
+
+The bytes hold addresses, so the tensors must outlive them.
+"""
 
 import struct
 

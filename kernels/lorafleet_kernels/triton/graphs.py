@@ -8,7 +8,10 @@ import torch
 
 
 class CudaGraphs:
-    """The graphs share their memory, so a function must leave its results in outside tensors."""
+    """Captures functions as CUDA graphs.
+
+    The graphs share one memory pool, so a function must write its results to tensors outside it.
+    """
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
@@ -31,7 +34,7 @@ class CudaGraphs:
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """The collector may free an older graph or kernel, which spoils a capture that is under way."""
+    """Pauses garbage collection, since freeing an older graph or kernel spoils a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,5 +1,5 @@
-// Whole layers in one call, in the order of `Decoder._layer`. A call for each operation costs a
-// small model a fifth of its step, and each has to win the GIL back from an adapter's load.
+// Whole layers in one call, as `_run_layers` in selftest.py spells out. A call for each operation
+// costs a small model a fifth of its step, and each has to win the GIL back from an adapter's load.
 #pragma once
 #include "attention.h"
 #include "pointwise.h"
