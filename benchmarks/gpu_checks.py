@@ -148,22 +148,21 @@ def answered_as_peft(rig, adapters, asked, answers):
 
 
 def one_wait_per_step(rig, asked, adapters):
-    """Of the prompts' step and then two replayed ones, with every kind of sampling."""
+    """Of the prompts' step and then three replayed ones, with every kind of sampling."""
     rule = {"temperature": 1, "top_k": 9, "logprobs": 1, "presence_penalty": 1, "min_tokens": 2}
     rig.submit(asked, adapters, 4, logit_bias={1: 1}, repetition_penalty=1.1, **rule)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            for _ in range(3):
+            while rig.engine.scheduler.sequences:
                 rig.engine.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    rig.engine.step()
     waits = [
         f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
     ]
-    assert len(waits) == 3, f"three steps waited for the GPU at {waits}"
+    assert len(waits) == 4, f"four steps waited for the GPU at {waits}"
 
 
 @contextlib.contextmanager

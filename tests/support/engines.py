@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch
 from lorafleet_adapters import artifact
 from lorafleet_adapters.storage.store import digest_of
 from lorafleet_adapters.validation.validate import validate
+from lorafleet_kernels import choose
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.description import describe
@@ -31,6 +33,15 @@ BACKENDS = [
     *(f"{variant}-{dtype}" for variant in variants() for dtype in models.TOLERANCE),
     *([pytest.param("triton-float32", marks=pytest.mark.slow)] if sys.platform == "linux" else []),
 ]
+_passed = set()
+
+
+def _self_test_once(kernels, shapes, self_test=choose.replace_failing):
+    """The self-test takes longer than most tests, so what has passed it is not tested again."""
+    key = kernels.name, kernels.dtype, tuple(shapes)
+    if not (replaced := [] if key in _passed else self_test(kernels, shapes)):
+        _passed.add(key)
+    return replaced
 
 
 def description(base):
@@ -89,7 +100,8 @@ class Driver:
     def __init__(self, base, model=None, overlap=None, **settings):
         files, settings = locate(str(base)), EngineSettings(**SMALL | settings)
         threads, self._loaded = torch.get_num_threads(), threading.Event()
-        self.engine = self._start(files, model, settings, overlap)
+        with mock.patch.object(choose, "replace_failing", _self_test_once):
+            self.engine = self._start(files, model, settings, overlap)
         torch.set_num_threads(threads)
         self._base = base
         self.digests = {None: None}
