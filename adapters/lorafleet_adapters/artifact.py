@@ -1,7 +1,7 @@
 """The one file that pods read: safetensors, with a format version, named by its SHA-256.
 
-Tensors are named `<module>/<part>`; docs/artifact.md has the format. Reading a header needs only
-safetensors, so that the engine can use it anywhere.
+Tensors are named `<module>/<part>`; docs/reference/artifact.md has the format. Reading a header
+needs only safetensors, so that the engine can use it anywhere.
 """
 
 import contextlib

@@ -47,7 +47,8 @@ def test_the_chart_and_the_docs_have_every_limit():
     names = schema["properties"]["sources"]["properties"]["limits"]["propertyNames"]["enum"]
     found = parse(",".join(f"{name}=7" for name in names))
     assert set(dataclasses.astuple(found)) == {7}
-    assert all(f"`{name}`" in (ROOT / "docs/adapters.md").read_text() for name in names)
+    page = (ROOT / "docs/reference/adapters.md").read_text()
+    assert all(f"`{name}`" in page for name in names)
 
 
 @pytest.mark.parametrize("name", ["weightsBytes", "textBytes", "headerBytes", "files", "tensors"])

@@ -83,7 +83,7 @@ def test_autoscaling_never_drops_the_pods_that_a_pool_has(kubectl, server_side):
 
 
 def test_a_release_installs_after_the_documented_upgrade_of_the_crd(kubectl):
-    page = (ROOT / "docs/install.md").read_text()
+    page = (ROOT / "docs/how-to/install.md").read_text()
     (flags,) = re.findall(r"helm show crds charts/lorafleet \| kubectl (.*) -f -", page)
     kubectl(*shlex.split(flags), "-f", CHART / "crds")
     assert not helm(kubectl, NO_CLAIM)

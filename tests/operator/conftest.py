@@ -15,7 +15,7 @@ from support.processes import Server, eventually, traffic
 
 TOKEN = "secret"
 POOL = {"lorafleet.dev/pool": "default"}
-# As docs/kubernetes.md lists them.
+# As docs/how-to/install-without-helm.md lists them.
 WATCH = ["--verb=list,watch", "--resource=pods,loraadapters"]
 ROLES = {
     "router": [WATCH],

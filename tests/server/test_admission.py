@@ -25,7 +25,7 @@ NESTED = st.recursive(MARKS, lambda inner: st.lists(inner) | st.dictionaries(MAR
 
 
 def test_the_docs_have_every_limit():
-    docs = (ROOT / "docs/api.md").read_text()
+    docs = (ROOT / "docs/reference/api.md").read_text()
     for field in dataclasses.fields(request_limits.RequestLimits):
         assert f"\n| `{spelled(field.name)}` | " in docs.partition("## Limits")[2]
 

@@ -1,4 +1,4 @@
-"""The GPU path: cuBLAS for plain products, and Triton for the rest. docs/gpu.md describes it."""
+"""The GPU path: cuBLAS for plain products, Triton for the rest. See docs/how-to/run-on-gpus.md."""
 
 import itertools
 from dataclasses import replace
