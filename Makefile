@@ -35,7 +35,7 @@ tools: $(TOOLS)
 test: lint suite
 
 suite: $(TOOLS) $(INSTALLED)
-	@# One more worker than two cores can keep busy, since many tests wait out real timeouts.
+	@# One more worker than two cores can keep busy, since many tests wait for other processes.
 	$(PYTEST) -n 3 --durations 15
 
 quick: $(INSTALLED)

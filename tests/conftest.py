@@ -21,6 +21,7 @@ def _has_gpu():
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GOGC"] = "400"  # the API server, Helm and kubectl then collect less often
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or torch's idle threads spin on a core that is needed
 # Triton reads this on import. With a GPU, the same tests run the real kernels.
 if not _has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -39,20 +40,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Workers take whole files in this order, so that none is left alone with a long one at the end.
+# Workers take whole files: these in this order, then the other slow ones, and then the rest. So no
+# worker is left alone with a long file at the end, and the shared API servers start late.
 LONGEST = [
     "charts/test_release.py",
-    "operator/test_upgrade.py",
-    "operator/test_outages.py",
-    "server/test_graphs.py",
-    "operator/test_faults.py",
+    "kernels/test_gpu_builds.py",
     "lorafleet/test_up.py",
     "lorafleet/test_install.py",
+    "operator/test_upgrade.py",
+    "server/test_features.py",
+    "server/test_graphs.py",
+    "server/test_families.py",
+    "server/test_ranks.py",
+    "server/test_pod.py",
+    "operator/test_faults.py",
     "operator/test_rollouts.py",
     "operator/test_cluster.py",
-    "server/test_pod.py",
-    "server/test_ranks.py",
-    "operator/test_failover.py",
+    "operator/test_outages.py",
 ]
 
 

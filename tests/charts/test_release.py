@@ -80,7 +80,7 @@ def test_the_cpu_image_has_the_tested_versions_with_their_bytecode_and_no_triton
 
 def test_install_serve_upgrade_and_uninstall(cluster):
     helm, kubectl, node = cluster.helm, cluster.kubectl, cluster.node
-    node.forks = False  # this is the test of how the image's containers start
+    node.forks = False  # each kind of container starts here as the image has it
     waiting = ["--wait=legacy", "--timeout=240s"]
 
     def call(path, body=None):
@@ -104,6 +104,7 @@ def test_install_serve_upgrade_and_uninstall(cluster):
     token, before = kubectl.get("secret", "lorafleet-admin")["data"], set(node.pods)
 
     # Every pod is replaced, and a second pool and a volume of adapters come.
+    node.forks = True
     rolled = {"podAnnotations": {"rolled": "once"}}
     values = {"poolDefaults": VALUES["poolDefaults"] | rolled, "router": rolled}
     values |= {"operator": {"volumes": VOLUMES}, "pools": {"small": TINY}}
