@@ -1,1 +1,1 @@
-"""Makes pods hold what `LoraAdapter` objects ask for, and says truly how far it has got."""
+"""The operator: makes pods hold what `LoraAdapter` objects ask for, and reports it in status."""

@@ -21,16 +21,18 @@ from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.serving import lifecycle, web
 from lorafleet_fleet.serving.metrics import add_metrics_route
 from lorafleet_operator import metrics
-from lorafleet_operator.artifacts.expiry import Expiry
-from lorafleet_operator.artifacts.retention import BucketKeeper, FolderKeeper, Keeper
-from lorafleet_operator.artifacts.supply import Supply
+from lorafleet_operator.artifacts.builder import ArtifactBuilder
+from lorafleet_operator.artifacts.retention import Retention
+from lorafleet_operator.artifacts.storage import BucketStorage, FolderStorage, Storage
 from lorafleet_operator.kube.secrets import Secrets
 from lorafleet_operator.reconcile import Reconciler
-from lorafleet_operator.work_queue import Agenda
+from lorafleet_operator.work_queue import WorkQueue
 
 
 @dataclass(frozen=True, kw_only=True)
 class OperatorSettings:
+    """The operator's options, as its command and `lorafleet up` set them."""
+
     admin_token_file: Path | None
     local_root: Path | None
     guard: Guard | None = field(default_factory=Guard)  # None lets sources reach any address
@@ -48,7 +50,11 @@ async def operate(
     lead: Callable[[Callable[[], Awaitable[None]]], Awaitable[None]] = lambda work: work(),
     installation: Callable[[], Awaitable[str]] = lambda: asyncio.sleep(0, "local"),
 ) -> None:
-    """Runs until it is cancelled. `lead` runs the reconciler whenever this operator may act."""
+    """Runs the operator until it is cancelled.
+
+    `lead` runs the reconciler whenever this operator is the leader. `installation` gives the
+    identity with which it signs the store.
+    """
     address = listener.getsockname()[0]
     if address in ("0.0.0.0", "::") and not settings.advertise_url:
         message = f"pods cannot reach the operator at {address}. Give its --advertise-url."
@@ -64,33 +70,33 @@ async def operate(
         app, routes = web.create_app("lorafleet operator"), admin_router(token)
         add_artifacts_route(routes, pipeline.store)
         app.include_router(routes)
-        acting = False
+        is_leader = False
 
         async def gauges() -> list[Metric]:
             # A standby has none, or sums would count each object twice.
-            return await metrics.of_objects(cluster.adapters.values()) if acting else []
+            return await metrics.of_objects(cluster.adapters.values()) if is_leader else []
 
         add_metrics_route(app, metrics.registry, gauges)
         admin = await stack.enter_async_context(admin_client(token))
-        agenda = Agenda(cluster.changes)
-        secrets = Secrets(cluster, settings.default_secret, agenda, settings.allowed_secrets)
-        with _store_faults():
+        queue = WorkQueue(cluster.changes)
+        secrets = Secrets(cluster, settings.default_secret, queue, settings.allowed_secrets)
+        with _store_errors():
             bucket = Bucket(settings.store or "", secrets.defaults) if in_bucket else None
         url = await stack.enter_async_context(lifecycle.serving(app, listener))
         url = (settings.advertise_url or url).rstrip("/")
 
-        async def act() -> None:
-            nonlocal acting
-            keeper: Keeper
-            expiry = Expiry(settings.store_grace_seconds, installation)
-            with _store_faults():  # only now, since a standby may share the store
+        async def reconcile() -> None:
+            nonlocal is_leader
+            storage: Storage
+            retention = Retention(settings.store_grace_seconds, installation)
+            with _store_errors():  # only now, since a standby may share the store
                 if bucket:
-                    keeper = BucketKeeper(bucket, pipeline.store, expiry, admin, agenda)
+                    storage = BucketStorage(bucket, pipeline.store, retention, admin, queue)
                 else:
-                    keeper = FolderKeeper(pipeline.store, expiry, admin, agenda)
-            supply = Supply(
+                    storage = FolderStorage(pipeline.store, retention, admin, queue)
+            builder = ArtifactBuilder(
                 pipeline,
-                keeper,
+                storage,
                 secrets,
                 admin,
                 settings.local_root,
@@ -98,17 +104,17 @@ async def operate(
                 settings.guard,
                 cluster.tenancy,
             )
-            acting = True
+            is_leader = True
             try:
-                await Reconciler(cluster, admin, supply, agenda).run()
+                await Reconciler(cluster, admin, builder, queue).run()
             finally:
-                acting = False
+                is_leader = False
 
-        await lead(act)
+        await lead(reconcile)
 
 
 @contextlib.contextmanager
-def _store_faults() -> Iterator[None]:
+def _store_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:

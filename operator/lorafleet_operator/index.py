@@ -1,99 +1,118 @@
-"""Which objects have which names and digests, so that a change touches only those it concerns."""
+"""The index from names and digests to objects, so that a change touches only those it concerns."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from lorafleet_fleet.cluster.index import Index
 from lorafleet_fleet.resource import LoraAdapter
-from lorafleet_operator.resolve.version import Target, Version, name_owners, served_versions
+from lorafleet_operator.version import Version, served_versions
 
 
 @dataclass(frozen=True)
 class Claim:
-    """An object serves this version, or is rolling it out."""
+    """An object's need for a version, which it serves or is rolling out."""
 
     adapter: LoraAdapter
     version: Version
 
 
-class Register:
+class AdapterIndex:
+    """Knows which objects use each name and digest, and which one owns each name."""
+
     def __init__(self) -> None:
         self.owners: dict[str, LoraAdapter] = {}  # by name
-        # By UID, the resource version since which the status has told routers what it does now.
+        # By UID, the resource version at which the status last changed where its name leads.
         self.routed_since: dict[str, int] = {}
-        self._forms: dict[str, Sequence[LoraAdapter]] = {}
-        self._aims: dict[str, list[Version]] = {}
+        self._states: dict[str, Sequence[LoraAdapter]] = {}
+        self._desired: dict[str, Sequence[Version]] = {}
         self._names: Index[str] = Index()
         self._digests: Index[str] = Index()
-        self._contested: dict[str, None] = {}
+        self._changed_names: dict[str, None] = {}
 
     def uids(self) -> list[str]:
-        return list(self._forms)
+        """The UIDs of all the indexed objects."""
+        return list(self._states)
 
-    def note(self, uid: str, forms: Sequence[LoraAdapter]) -> Collection[str]:
-        """Returns the digests that it had or has. `award_names` must follow.
+    def update(self, uid: str, states: Sequence[LoraAdapter]) -> Collection[str]:
+        """Indexes an object, and returns the digests that it had or has.
 
-        `forms` has the object, then its writes that may have landed, which hold their names and
-        versions too. It is empty for one that is gone.
+        `states` has the object, then its status writes that may have landed, whose names and
+        versions count as in use too. It is empty for a deleted object. `assign_names` must follow.
         """
-        before = self._forms.get(uid)
-        if not forms:
-            for entries in (self._forms, self._aims, self.routed_since):
+        before = self._states.get(uid)
+        if not states:
+            for entries in (self._states, self._desired, self.routed_since):
                 entries.pop(uid, None)
         else:
-            self._forms[uid] = forms
+            self._states[uid] = states
             # A restore of etcd takes resource versions back.
-            restored = before and forms[0].resource_version < before[0].resource_version
-            if not before or restored or _route(before[0]) != _route(forms[0]):
-                self.routed_since[uid] = forms[0].resource_version
-        names = (name for form in forms for name in (form.wanted_name, form.status.served_name))
-        self._contested |= dict.fromkeys(self._names.put(uid, filter(None, names)))
+            restored = before and states[0].resource_version < before[0].resource_version
+            if not before or restored or _route(before[0]) != _route(states[0]):
+                self.routed_since[uid] = states[0].resource_version
+        names = (name for state in states for name in (state.wanted_name, state.status.served_name))
+        self._changed_names |= dict.fromkeys(self._names.put(uid, filter(None, names)))
         return self._reindex(uid)
 
-    def award_names(self) -> list[str]:
-        """Once for all notes, as thousands may ask for one. Returns the UIDs that it concerns."""
-        names, self._contested = self._contested, {}
-        return [rival for name in filter(self._award, names) for rival in self.named(name)]
+    def assign_names(self) -> list[str]:
+        """Chooses the owners of the names that updates have touched. Returns the UIDs affected.
 
-    def aim(self, uid: str, targets: Iterable[Target]) -> Collection[str]:
-        """Takes the versions that its spec asks for. Returns the digests that it had or has."""
-        self._aims[uid] = [target for target in targets if isinstance(target, Version)]
+        It runs once for many updates, since thousands of objects may ask for one name.
+        """
+        names, self._changed_names = self._changed_names, {}
+        return [rival for name in filter(self._assign, names) for rival in self.named(name)]
+
+    def set_desired(self, uid: str, versions: Sequence[Version]) -> Collection[str]:
+        """Indexes the versions that a spec asks for. Returns the digests that it had or has."""
+        self._desired[uid] = versions
         return self._reindex(uid)
 
-    def has_aimed(self, uid: str) -> bool:
-        return uid in self._aims
+    def is_resolved(self, uid: str) -> bool:
+        """Whether an object's spec has been resolved since this operator began to act."""
+        return uid in self._desired
 
     def named(self, name: str) -> Collection[str]:
+        """The UIDs of the objects that have this name or ask for it."""
         return self._names.owners(name)
 
     def users(self, digest: str) -> Collection[str]:
-        """With those that have it only in their history."""
+        """The UIDs of the objects that use a digest, even if only in their history."""
         return self._digests.owners(digest)
 
     def claims(self, digest: str) -> list[Claim]:
+        """The claims on a digest. An entry in a history is none."""
         return [
-            Claim(self._forms[uid][0], version)
+            Claim(self._states[uid][0], version)
             for uid in self.users(digest)
             for version in self._versions(uid)
             if version.digest == digest
         ]
 
     def _versions(self, uid: str) -> list[Version]:
-        served = (version for form in self._forms.get(uid, ()) for version in served_versions(form))
-        return [*self._aims.get(uid, ()), *served]
+        served = (
+            version for state in self._states.get(uid, ()) for version in served_versions(state)
+        )
+        return [*self._desired.get(uid, ()), *served]
 
     def _reindex(self, uid: str) -> Collection[str]:
-        past = (past.digest for form in self._forms.get(uid, ()) for past in form.status.history)
+        past = (past.digest for state in self._states.get(uid, ()) for past in state.status.history)
         return self._digests.put(uid, [*(v.digest for v in self._versions(uid)), *past])
 
-    def _award(self, name: str) -> bool:
-        """Whether that changes what its rivals are told."""
+    def _assign(self, name: str) -> bool:
+        """Returns whether the owner has changed in a way that the others' statuses show."""
         old = self.owners.pop(name, None)
-        forms = (form for uid in self.named(name) for form in self._forms[uid])
-        if (new := name_owners(forms).get(name)) is None:
+        states = (state for uid in self.named(name) for state in self._states[uid])
+        if (new := name_owners(states).get(name)) is None:
             return False
         self.owners[name] = new
         return not old or (old.uid, old.wanted_name) != (new.uid, new.wanted_name)
+
+
+def name_owners(adapters: Iterable[LoraAdapter]) -> dict[str, LoraAdapter]:
+    """Each name's owner: the object that serves it, or else the oldest that asks for it."""
+    # Tenants' objects go first, so that no other can keep a name in a tenant's prefix by asking.
+    oldest_last = sorted(adapters, key=lambda a: (not a.prefix, a.seniority), reverse=True)
+    serving = {a.status.served_name: a for a in oldest_last if a.status.served_name}
+    return {adapter.wanted_name: adapter for adapter in oldest_last} | serving
 
 
 def _route(adapter: LoraAdapter) -> object:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.timescale import scaled
-from lorafleet_operator.work_queue import Pace
+from lorafleet_operator.work_queue import Throttle
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ _LONGEST_RETRY_SECONDS = scaled(60)
 
 @dataclass
 class Job(Generic[T]):
+    """One piece of background work, with its latest outcome."""
+
     outcome: T | Refusal | None = None  # during a retry, the refusal before it
     running: bool = True
     due: bool = False  # its back-off has passed
@@ -30,19 +32,20 @@ class Job(Generic[T]):
 
 
 class Jobs(Generic[K, T]):
-    """By owner, such as a UID or a digest, and by key."""
+    """Runs jobs by owner (a UID or a digest) and key, and retries failures with back-off."""
 
-    def __init__(self, wake: Callable[[str], object], pace: Pace | None = None) -> None:
+    def __init__(self, wake: Callable[[str], object], throttle: Throttle | None = None) -> None:
         """`wake` gets the owner of a job that has ended, or is due to be tried again."""
         self._all: dict[str, dict[K, Job[T]]] = {}
         self._wake = wake
-        self._pace = pace
+        self._throttle = throttle
 
     def of(self, owner: str) -> Mapping[K, Job[T]]:
+        """An owner's jobs, running or ended."""
         return self._all.get(owner, {})
 
     def ensure(self, owner: str, key: K, work: Callable[[], Awaitable[T]]) -> T | Refusal | None:
-        """Starts the work if it is new or due for a retry, and returns how it stands."""
+        """Starts the work if it is new or due for a retry, and returns its latest outcome."""
         job = self.of(owner).get(key)
         if job is None or job.due:
             job = self._all.setdefault(owner, {}).setdefault(key, Job())
@@ -51,7 +54,7 @@ class Jobs(Generic[K, T]):
         return job.outcome
 
     def keep_only(self, owner: str, keys: Container[K] = ()) -> None:
-        """Cancels and forgets the owner's others, so that a stale result is never used."""
+        """Cancels and forgets the owner's other jobs, so that a stale result is never used."""
         for key, job in self._all.pop(owner, {}).items():
             if key in keys:
                 self._all.setdefault(owner, {})[key] = job
@@ -59,12 +62,13 @@ class Jobs(Generic[K, T]):
                 job.task.cancel()
 
     def close(self) -> None:
+        """Cancels all jobs."""
         for owner in list(self._all):
             self.keep_only(owner)
 
     async def _run(self, owner: str, job: Job[T], work: Callable[[], Awaitable[T]]) -> None:
         try:
-            with self._pace.working() if self._pace else contextlib.nullcontext():
+            with self._throttle.slot() if self._throttle else contextlib.nullcontext():
                 job.outcome = await work()
         except Refusal as refusal:
             job.outcome = refusal

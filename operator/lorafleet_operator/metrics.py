@@ -32,6 +32,7 @@ for _outcome in ("ok", Reason.SOURCE_UNAVAILABLE):  # or a rate would miss the f
 
 @contextlib.contextmanager
 def fetching() -> Iterator[None]:
+    """Counts and times the block as one fetch."""
     begun = time.monotonic()
     try:
         yield
@@ -43,6 +44,7 @@ def fetching() -> Iterator[None]:
 
 
 async def of_objects(adapters: Iterable[LoraAdapter]) -> list[Metric]:
+    """The gauges that count objects by state, and their missing replicas."""
     counts: Counter[tuple[str, ...]] = Counter()
     missing = 0
     for adapter in adapters:

@@ -1,7 +1,7 @@
-"""The loop: on a change, compare what is wanted with what pods hold, and start what is missing.
+"""The reconcile loop. Each pass resolves specs to versions, places those, and writes statuses.
 
-A pass never waits, and costs what has changed, not what there is. Slow work runs as jobs, and the
-end of each is one more change.
+A pass never waits, and costs only as much as has changed. Slow work runs as background jobs, and
+the end of a job puts its object or digest back in the work queue.
 """
 
 import asyncio
@@ -9,208 +9,220 @@ from collections.abc import Collection, Iterable
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.messages import Inventory, Names, Route
+from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.admin.watcher import ReportWatcher
-from lorafleet_fleet.cluster.index import Index
-from lorafleet_fleet.cluster.state import Cluster, PodInfo
+from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter, timestamp
 from lorafleet_operator import metrics
-from lorafleet_operator.artifacts.supply import Supply
-from lorafleet_operator.index import Register
-from lorafleet_operator.placement.mover import Mover
-from lorafleet_operator.placement.sharing import Sharing
-from lorafleet_operator.resolve.inputs import migrated
+from lorafleet_operator.artifacts.builder import ArtifactBuilder
+from lorafleet_operator.desired import DesiredState
+from lorafleet_operator.index import AdapterIndex
+from lorafleet_operator.placement.placer import Placer
+from lorafleet_operator.placement.shared_digests import SharedDigests
+from lorafleet_operator.resolve.checks import Checker
 from lorafleet_operator.resolve.quotas import Quotas
-from lorafleet_operator.resolve.resolver import Resolver
-from lorafleet_operator.resolve.targets import Targets
-from lorafleet_operator.resolve.version import Aims
+from lorafleet_operator.resolve.sources import SourceResolver
+from lorafleet_operator.resolve.spec import SpecResolver
+from lorafleet_operator.routers import Routers
 from lorafleet_operator.status.conditions import next_status
-from lorafleet_operator.status.pool_records import Recorder
-from lorafleet_operator.status.publisher import Publisher
-from lorafleet_operator.work_queue import Agenda, Batch
-from lorafleet_operator.world import World
+from lorafleet_operator.status.observed import observe
+from lorafleet_operator.status.pool_records import PoolRecorder
+from lorafleet_operator.status.upgrade import upgraded
+from lorafleet_operator.status.writer import StatusWriter
+from lorafleet_operator.work_queue import Batch, WorkQueue
 
-_GATHER_SECONDS = (0.005, 0.025)  # between passes, so that changes share one: if idle, if busy
-_POLL_PAUSE_SECONDS = 0.5  # the replies to our own calls bring most changes first
-_BACKLOG_SECONDS = 0.25  # between looks for room, which a job also makes by growing old
+_IDLE_PAUSE_SECONDS, _BUSY_PAUSE_SECONDS = 0.005, 0.025  # between passes, so changes share one
+_POLL_PAUSE_SECONDS = 0.5  # between a pod's reports; the replies to our calls bring most changes
+_BACKLOG_SECONDS = 0.25  # between looks for a free slot, since a slow job frees one with no event
 
 
 class Reconciler:
+    """Makes the pods hold what the objects ask for, for as long as this operator is the leader."""
+
     def __init__(
-        self, cluster: Cluster, admin: AdminClient, supply: Supply, agenda: Agenda
+        self, cluster: Cluster, admin: AdminClient, builder: ArtifactBuilder, queue: WorkQueue
     ) -> None:
         self._cluster = cluster
-        self._supply = supply
-        self._agenda = agenda
+        self._builder = builder
+        self._queue = queue
+        self._index = AdapterIndex()
         self._pods = ReportWatcher(
             admin, "/inventory", Inventory, cluster.changes, self._pins_changed, _POLL_PAUSE_SECONDS
         )
-        self._routers = ReportWatcher(admin, "/names", Names, cluster.changes, self._names_changed)
-        self._register = Register()
-        self._quotas = Quotas(cluster.tenancy, agenda)
-        self._publisher = Publisher(cluster, agenda)
-        self._recorder = Recorder(cluster)
-        self._sharing = Sharing(self._register, agenda)
-        self._mover = Mover(admin, self._pods, supply, self._register, agenda)
-        resolver = Resolver(supply, self._publisher, agenda, self._mover.peers)
-        self._targets = Targets(admin, supply, resolver, self._quotas, agenda)
+        self._routers = Routers(cluster, admin, self._index, queue)
+        self._quotas = Quotas(cluster.tenancy, queue)
+        self._writer = StatusWriter(cluster, queue)
+        self._recorder = PoolRecorder(cluster)
+        self._shared = SharedDigests(self._index, queue)
+        self._placer = Placer(admin, self._pods, builder, self._index, queue)
+        sources = SourceResolver(builder, self._writer, queue, self._placer.peers)
+        self._resolver = SpecResolver(cluster.tenancy, self._quotas, sources, Checker(admin, queue))
         self._pools: dict[str, Pool] = {}
-        self._views: dict[PodInfo, Names | None] = {}  # each router's
-        self._routed: Index[Route] = Index()  # by name, wherever any router leads it
-        self._spared: dict[str, None] = {}
-        self._turnover: tuple[int, int] | None = None
-        self._read = -1  # the count of changes at which the objects were last read
+        self._postponed_digests: dict[str, None] = {}  # until every tenant has been listed
+        self._turnover: tuple[int, int] | None = None  # of pods and routers, at the last resync
+        self._indexed_at: int | None = None  # the count of changes when objects were last indexed
 
     async def run(self) -> None:
-        cluster, informed, seen = self._cluster, False, -1
+        """Runs a pass after each change, until it is cancelled."""
+        cluster, pods, routers = self._cluster, self._pods, self._routers.watcher
+        throttle, synced, seen = self._queue.throttle, False, -1
         try:
             while True:
                 if cluster.pods.since(seen) != []:
-                    self._pods.follow(m for m in cluster.pods.values() if m.pool is not None)
-                    self._routers.follow(m for m in cluster.pods.values() if m.pool is None)
+                    pods.follow(pod for pod in cluster.pods.values() if pod.pool is not None)
+                    routers.follow(pod for pod in cluster.pods.values() if pod.pool is None)
                 seen = cluster.changes.count
-                # Until then, a missing object or pod may only be one that has not been seen yet.
-                informed = informed or (
-                    cluster.synced and self._pods.has_polled_all and self._routers.has_polled_all
-                )
-                if informed:
+                # Before the first sync, a missing object or pod may just not have been seen yet.
+                if synced or (cluster.synced and pods.has_polled_all and routers.has_polled_all):
+                    synced = True
                     with metrics.passes.time():
                         self._reconcile()
-                await asyncio.sleep(_GATHER_SECONDS[self._agenda.pace.is_busy])
-                if not (informed and self._agenda.has_backlog):
+                await asyncio.sleep(
+                    _BUSY_PAUSE_SECONDS if throttle.is_busy else _IDLE_PAUSE_SECONDS
+                )
+                if not (synced and self._queue.has_backlog):
                     await cluster.changes.wait(seen)
-                elif not self._agenda.pace.room():
+                elif not throttle.free_slots():
                     await cluster.changes.wait(seen, _BACKLOG_SECONDS)
         finally:
-            self._pods.follow(())
-            self._routers.follow(())
-            for part in (self._targets, self._supply, self._mover, self._publisher, self._recorder):
+            pods.follow(())
+            routers.follow(())
+            for part in (self._resolver, self._builder, self._placer, self._writer, self._recorder):
                 part.close()
 
     def _reconcile(self) -> None:
-        adapters, register, batch = self._cluster.adapters, self._register, self._gather()
-        resolved: list[tuple[LoraAdapter, Aims]] = []
-        for uid in filter(adapters.__contains__, batch.uids):
-            adapter = migrated(adapters[uid])
-            aims = self._targets.resolve(adapter, self._pools, register.owners)
-            resolved.append((adapter, aims))
-            self._supply.secrets.follow(uid, adapter)
-            targets = (aims.target, aims.canary, aims.fallback, aims.canary_fallback)
-            self._consider(register.aim(uid, targets), batch)
-        self._spare_the_unseen(batch)
-        for digest in batch.digests:
-            peers = self._mover.peers(digest) if register.users(digest) else None
-            self._supply.keeper.note(digest, peers)
-        routed = self._routed if all(self._views.values()) else None
-        self._mover.converge(self._sharing.due(batch.digests), self._pools, routed)
-        world, now = self._world(), timestamp()
-        for digest in batch.digests:
-            for uid in self._sharing.concerned(digest, world):
-                if uid not in batch.uids:
-                    self._agenda.wake(uid)
-        for adapter, aims in resolved:
-            self._publisher.publish(adapters[adapter.uid], next_status(adapter, aims, world, now))
+        batch = self._next_batch()
+        resolved = [
+            self._resolve(uid, batch) for uid in batch.uids if uid in self._cluster.adapters
+        ]
+        self._place(batch)
+        now = timestamp()
+        for adapter, desired in resolved:
+            self._write_status(adapter, desired, now)
 
-    def _world(self) -> World:
-        return World(
-            self._pools,
-            self._views,
-            self._mover.troubles,
-            self._mover.overdue,
-            self._targets.unchecked,
-            self._register.routed_since,
-        )
-
-    def _gather(self) -> Batch:
-        """What this pass looks at. The register is made complete first, so absence counts."""
-        adapters, register, agenda = self._cluster.adapters, self._register, self._agenda
-        batch, starting = agenda.take_due(), self._read < 0
-        woken, changed = list(batch.digests), adapters.since(self._read)
-        self._read = self._cluster.changes.count
-        if starting:
-            for adapter in sorted(adapters.values(), key=lambda adapter: adapter.seniority):
-                self._note(adapter.uid, Batch())
-                if not adapter.status.digest:
-                    agenda.line_up(adapter.namespace, adapter.uid)
-            register.award_names()
-        else:
-            changed = [*register.uids(), *adapters] if changed is None else changed
-            for uid in dict.fromkeys([*batch.uids, *changed]):
-                self._note(uid, batch)
-            batch.uids |= dict.fromkeys(register.award_names())
-        if self._turnover != (turnover := (self._pods.turnover, self._routers.turnover)):
+    def _next_batch(self) -> Batch:
+        """What this pass looks at. The index is made complete first, so absence from it counts."""
+        batch = self._queue.take_urgent()
+        changed_digests = list(batch.digests)
+        self._update_index(batch)
+        if self._turnover != (turnover := (self._pods.turnover, self._routers.watcher.turnover)):
             self._turnover = turnover
-            self._look_at_everything()
-        for digest in woken:
-            batch.uids |= dict.fromkeys(self._sharing.concerned(digest, self._world()))
-        for uid in [uid for uid in batch.uids if uid in adapters and not self._has_begun(uid)]:
-            agenda.line_up(adapters[uid].namespace, uid)
-            del batch.uids[uid]
-        backlog = agenda.take_backlog()
+            self._resync()
+        batch.uids |= dict.fromkeys(self._affected_by(changed_digests))
+        self._move_new_objects_to_backlog(batch)
+        backlog = self._queue.take_backlog()
         return Batch(batch.uids | backlog.uids, batch.digests | backlog.digests)
 
-    def _note(self, uid: str, batch: Batch) -> None:
+    def _resolve(self, uid: str, batch: Batch) -> tuple[LoraAdapter, DesiredState]:
+        """Finds the versions that an object asks for, and adds their digests to the batch."""
+        adapter = upgraded(self._cluster.adapters[uid])
+        desired = self._resolver.resolve(adapter, self._pools, self._index.owners)
+        self._builder.secrets.follow(uid, adapter)
+        self._add_digests(self._index.set_desired(uid, desired.versions), batch)
+        return adapter, desired
+
+    def _place(self, batch: Batch) -> None:
+        """Starts the loads, unloads and copies to the store that the batch's digests need."""
+        self._postpone_unused_digests(batch)
+        for digest in batch.digests:
+            peers = self._placer.peers(digest) if self._index.users(digest) else None
+            self._builder.storage.update(digest, peers)
+        due = self._shared.rate_limit(batch.digests)
+        self._placer.converge(due, self._pools, self._routers.routes_in_use)
+        for uid in self._affected_by(batch.digests):
+            if uid not in batch.uids:
+                self._queue.add(uid)
+
+    def _write_status(self, adapter: LoraAdapter, desired: DesiredState, now: str) -> None:
+        observed = observe(
+            adapter,
+            desired,
+            self._pools,
+            self._routers.reports,
+            self._placer.failures,
+            self._placer.overdue,
+            self._index.routed_since[adapter.uid],
+        )
+        stored = self._cluster.adapters[adapter.uid]
+        self._writer.write(stored, next_status(adapter, desired, observed, now))
+
+    def _update_index(self, batch: Batch) -> None:
+        """Indexes the objects that have changed, and adds all that this concerns to the batch."""
+        adapters, since = self._cluster.adapters, self._indexed_at
+        self._indexed_at = self._cluster.changes.count
+        if since is None:
+            self._build_index()
+            return
+        if (changed := adapters.since(since)) is None:
+            changed = [*self._index.uids(), *adapters]
+        for uid in dict.fromkeys([*batch.uids, *changed]):
+            self._index_object(uid, batch)
+        batch.uids |= dict.fromkeys(self._index.assign_names())
+
+    def _build_index(self) -> None:
+        """At the start, every object goes through the backlog, oldest first."""
+        for adapter in sorted(self._cluster.adapters.values(), key=lambda each: each.seniority):
+            self._index_object(adapter.uid, Batch())
+            if not adapter.status.digest:  # the first resync queues the others
+                self._queue.add_new(adapter.namespace, adapter.uid)
+        self._index.assign_names()
+
+    def _index_object(self, uid: str, batch: Batch) -> None:
         adapter = self._cluster.adapters.get(uid)
-        sent = self._publisher.unconfirmed(uid)
-        digests = self._register.note(uid, [adapter, *sent] if adapter else [])
+        unconfirmed = self._writer.unconfirmed(uid)
+        digests = self._index.update(uid, [adapter, *unconfirmed] if adapter else [])
         batch.uids[uid] = None
         if adapter:
-            self._quotas.note(adapter)
+            self._quotas.count_if_serving(adapter)
         else:
-            self._supply.secrets.follow(uid, None)
-            for part in (self._targets, self._quotas, self._publisher):
+            self._builder.secrets.follow(uid, None)
+            for part in (self._resolver, self._quotas, self._writer):
                 part.forget(uid)
-        self._consider(digests, batch)
+        self._add_digests(digests, batch)
 
-    def _consider(self, digests: Collection[str], batch: Batch) -> None:
-        """One that no object uses is in no hurry, and thousands may be deleted at once."""
-        batch.digests |= dict.fromkeys(filter(self._register.users, digests))
-        if unused := [digest for digest in digests if not self._register.users(digest)]:
-            self._agenda.sweep_digests(unused)
+    def _add_digests(self, digests: Collection[str], batch: Batch) -> None:
+        """Unused digests go to the backlog, since thousands of objects may be deleted at once."""
+        batch.digests |= dict.fromkeys(filter(self._index.users, digests))
+        if unused := [digest for digest in digests if not self._index.users(digest)]:
+            self._queue.add_digest_resync(unused)
 
-    def _spare_the_unseen(self, batch: Batch) -> None:
-        """A digest that no known object uses may be that of a tenant whose list is refused."""
+    def _affected_by(self, digests: Iterable[str]) -> list[str]:
+        """The objects whose status shows something of these digests that has changed."""
+        states = ((digest, self._placer.state_of(digest, self._pools)) for digest in digests)
+        return [uid for digest, state in states for uid in self._shared.affected(digest, state)]
+
+    def _move_new_objects_to_backlog(self, batch: Batch) -> None:
+        adapters = self._cluster.adapters
+        for uid in [uid for uid in batch.uids if uid in adapters and self._is_new(uid)]:
+            self._queue.add_new(adapters[uid].namespace, uid)
+            del batch.uids[uid]
+
+    def _is_new(self, uid: str) -> bool:
+        return not (self._index.is_resolved(uid) or self._cluster.adapters[uid].status.digest)
+
+    def _postpone_unused_digests(self, batch: Batch) -> None:
+        """While a tenant cannot be listed, a digest that looks unused may be one of its own."""
         if self._cluster.unsynced_tenants:
-            for digest in [digest for digest in batch.digests if not self._register.users(digest)]:
-                self._spared[digest] = batch.digests.pop(digest)
-        elif self._spared:
-            self._agenda.sweep_digests(self._spared)
-            self._spared = {}
+            for digest in [digest for digest in batch.digests if not self._index.users(digest)]:
+                self._postponed_digests[digest] = batch.digests.pop(digest)
+        elif self._postponed_digests:
+            self._queue.add_digest_resync(self._postponed_digests)
+            self._postponed_digests = {}
 
-    def _has_begun(self, uid: str) -> bool:
-        return self._register.has_aimed(uid) or bool(self._cluster.adapters[uid].status.digest)
-
-    def _look_at_everything(self) -> None:
-        """A pod or a router has come, gone or started again."""
-        self._pools = pools.group(self._pods.reports, self._mover.going)
-        self._recorder.note(self._pools, self._pods.reports)
-        members = self._cluster.pods.values()
-        self._views = {m: self._routers.reports.get(m) for m in members if m.pool is None}
-        known = (name for names in self._routers.reports.values() for name in names.read)
-        self._index_routes({*known, *self._routed.all_owners()})
-        self._agenda.sweep(filter(self._has_begun, self._register.uids()))
-        pinned = (digest for held in self._pods.reports.values() for digest in held.pins)
-        self._agenda.sweep_digests(d for d in pinned if not self._register.users(d))
-        self._mover.look_again(self._pools)
+    def _resync(self) -> None:
+        """Queues everything again, since a pod or a router has come, gone or restarted."""
+        inventories = self._pods.reports
+        self._pools = pools.group(inventories, self._placer.unloading)
+        self._recorder.update(self._pools, inventories)
+        self._routers.resync()
+        self._queue.add_resync(uid for uid in self._index.uids() if not self._is_new(uid))
+        pinned = (digest for inventory in inventories.values() for digest in inventory.pins)
+        self._queue.add_digest_resync(d for d in pinned if not self._index.users(d))
+        self._placer.resync(self._pools)
 
     def _pins_changed(self, digests: list[str]) -> None:
         for pool in self._pools.values():
             pool.invalidate(digests)
         for digest in digests:
-            self._agenda.wake_digest(digest)
-
-    def _names_changed(self, names: list[str]) -> None:
-        for digest in self._index_routes(names):
-            self._agenda.wake_digest(digest)
-        for name in names:
-            for uid in self._register.named(name):
-                self._agenda.wake(uid)
-
-    def _index_routes(self, names: Iterable[str]) -> list[str]:
-        """Returns the digests that a router has let go."""
-        views, released = self._routers.reports.values(), list[str]()
-        for name in names:
-            routes = self._routed.put(name, (r for view in views for r in view.in_use(name)))
-            released += [route.digest for route in routes if route not in self._routed]
-        return released
+            self._queue.add_digest(digest)

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+import pytest
+
 from lorafleet_adapters.refusal import invalid
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names, Split
-from lorafleet_operator.resolve.inputs import asked
-from lorafleet_operator.resolve.version import Aims, Version, suspension
-from lorafleet_operator.status.conditions import next_status
-from lorafleet_operator.world import World
+from lorafleet_operator.input_hash import spec_hash_of
+from lorafleet_operator.resolve.admission import check_suspended
+from lorafleet_operator.status.conditions import stored_stall
+from lorafleet_operator.version import Version
 from support.fleets import adapter, inventory, pod
+from support.observed import World
 
 STABLE = Version("one", "sql", "default", "base-1", "old", None, 8, 10, adapter().spec.source)
 NEW = replace(STABLE, digest="two", input_hash="new")
@@ -28,23 +31,22 @@ def world(subject, errors=(0, 0), held=("one", "two"), unchecked=()):
     def names(count):
         status, found = subject.status, Names(boot_id="", version=0, routes={})
         if status.digest:
-            found.routes["sql"] = Version.of(status).route
+            found.routes["sql"] = Version.from_status(status).route
         if subject.trial:
-            route, percent = Version.canary_of(status).route, status.canary.percent
+            route, percent = Version.from_canary(status).route, status.canary.percent
             found.canaries["sql"] = Split(
                 route=route, percent=percent, trial=subject.trial, errors=count
             )
         return found
 
     routers = {pod(9 + n, pool=None): names(count) for n, count in enumerate(errors)}
-    waiting = {(subject.uid, digest): None for digest in unchecked}
-    return World(pools.group({pod(0): inventory(*held)}), routers, {}, (), waiting)
+    return World(
+        pools.group({pod(0): inventory(*held)}), routers, unchecked=dict.fromkeys(unchecked)
+    )
 
 
 def step(subject, target=STABLE, canary=NEW, **seen):
-    return replace(
-        subject, status=next_status(subject, Aims(target, canary), world(subject, **seen), "now")
-    )
+    return replace(subject, status=world(subject, **seen).next_status(subject, target, canary))
 
 
 def running():
@@ -68,6 +70,15 @@ def test_a_canary_gets_traffic_only_after_its_replicas_and_checks_and_is_ready_o
     assert summary(step(subject, canary=invalid("bad"))) == ("InvalidAdapter", "one", None)
     assert summary(step(subject)) == ("Routing", "one", ("two", 10, False))
     assert summary(step(step(subject))) == ("Serving", "one", ("two", 10, False))
+
+
+@pytest.mark.parametrize("message", ["bad", "spec.canary: is the name of a file in it"])
+@pytest.mark.parametrize("of_canary", [False, True])
+def test_a_stored_stall_goes_to_the_source_that_caused_it_whatever_it_says(of_canary, message):
+    stalled = step(running(), **{"canary" if of_canary else "target": invalid(message)})
+    assert stored_stall(stalled, of_canary).message == message
+    assert stored_stall(stalled, not of_canary) is None
+    assert stored_stall(step(stalled), of_canary) is None
 
 
 def test_a_new_percent_or_a_removal_is_ready_only_once_the_routers_have_it():
@@ -97,12 +108,12 @@ def test_its_users_stay_with_a_canary_while_it_is_promoted():
 
 def test_suspend_holds_back_a_change_to_the_canary_but_not_its_withdrawal():
     subject = edited(adapter(), 10)
-    hashes = (asked(wish.source, None, "") for wish in (subject.spec, subject.spec.canary))
+    hashes = (spec_hash_of(part.source, None, "") for part in (subject.spec, subject.spec.canary))
     stable, new = (replace(v, input_hash=h) for v, h in zip((STABLE, NEW), hashes, strict=True))
     subject = step(subject, stable, new)
-    assert suspension(edited(subject, 10, suspend=True)) is None
+    assert check_suspended(edited(subject, 10, suspend=True)) is None
     for percent in (50, None):
         held = edited(subject, percent, suspend=True)
-        refusal = suspension(held)
+        refusal = check_suspended(held)
         assert summary(step(held, refusal, None)) == ("Suspended", "one", ("two", 10, False))
         assert step(held, refusal, None, errors=(3,)).status.canary.withdrawn

@@ -4,15 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet_fleet.pools import group
-from lorafleet_operator.placement import plan as placement
-from lorafleet_operator.placement.plan import Load, Unload, Wanted, shifts
+from lorafleet_operator.placement import plan
+from lorafleet_operator.placement.plan import Load, Unload, Wanted, rebalance
 from support.fleets import inventory, pod
 
 A, B, C = pod(0), pod(1), pod(2)
 
 
-def place(wanted, pods, begun):
-    return placement.place(wanted, group(pods)["default"], begun)
+def place(wanted, pods, in_flight):
+    return plan.place(wanted, group(pods)["default"], in_flight)
 
 
 def test_copies_spread_evenly():
@@ -42,7 +42,7 @@ def test_the_last_copy_stays_while_a_spare_one_is_being_unloaded():
 
 def test_a_pod_where_the_load_failed_or_that_is_full_is_passed_over():
     pods = {A: inventory(), B: inventory(free=9), C: inventory("other")}
-    wanted = [Wanted("d", 10, 2, barred=frozenset([A])), Wanted("other", 1, 1)]
+    wanted = [Wanted("d", 10, 2, failed_on=frozenset([A])), Wanted("other", 1, 1)]
     assert place(wanted, pods, ()) == ([Load(C, "d")], {"d"})
 
 
@@ -84,7 +84,7 @@ def test_a_new_pod_gets_its_share_and_no_copy_goes_before_another_is_made(count,
         loads = 0
         for _ in range(50):
             pods = {p: inventory(*sorted(d)) for p, d in held.items()}
-            moves = place(wanted, pods, ())[0] or shifts({w.digest: w for w in wanted}, pods)
+            moves = place(wanted, pods, ())[0] or rebalance({w.digest: w for w in wanted}, pods)
             if not moves:
                 return loads
             for move in sorted(moves, key=lambda move: isinstance(move, Load)):

@@ -9,8 +9,7 @@ import pytest
 
 from lorafleet_adapters.storage.bucket import Bucket
 from lorafleet_adapters.storage.store import Store, digests_among
-from lorafleet_operator.artifacts import expiry
-from lorafleet_operator.artifacts import retention as keeping
+from lorafleet_operator.artifacts import retention, storage
 from support import models
 from support.models import answers_as
 from support.processes import eventually, traffic
@@ -262,19 +261,19 @@ def test_a_poll_follows_a_prefix_and_the_bucket_keeps_the_history(
 
 def test_a_bucket_loses_only_what_has_expired_and_only_to_its_one_owner(s3, tmp_path):
     async def tidy(installation):
-        """Runs a keeper through a few audits, with the first artifact in use."""
+        """Runs the storage through a few audits, with the first artifact in use."""
         bucket = Bucket(f"s3://{BUCKET}/tidied", lambda: asyncio.sleep(0, s3.secret))
-        rule = expiry.Expiry(0, lambda: asyncio.sleep(0, installation))
+        rule = retention.Retention(0, lambda: asyncio.sleep(0, installation))
         with mock.patch.object(bucket, "sign", wraps=bucket.sign) as audits:
-            keeper = keeping.BucketKeeper(bucket, store, rule, None, mock.Mock())
+            stored = storage.BucketStorage(bucket, store, rule, None, mock.Mock())
             for digest in (used, unused):
-                await keeper.save(digest)
-                await keeper.write_record(digest, "record", store.path(digest))
-                keeper.note(digest, [] if digest == used else None)
+                await stored.save(digest)
+                await stored.write_record(digest, "record", store.path(digest))
+                stored.update(digest, [] if digest == used else None)
             begun = audits.call_count
             while audits.call_count < begun + 2:
                 await asyncio.sleep(0.05)
-            keeper.close()
+            stored.close()
         return await bucket.digests()
 
     def artifact(text):
@@ -285,8 +284,8 @@ def test_a_bucket_loses_only_what_has_expired_and_only_to_its_one_owner(s3, tmp_
     store = Store(tmp_path)
     used, unused = artifact("used"), artifact("unused")
     with (
-        mock.patch.object(expiry, "_LEAST_SECONDS", 0),
-        mock.patch.object(keeping, "_AUDIT_SECONDS", 0.01),
+        mock.patch.object(retention, "_MIN_GRACE_SECONDS", 0),
+        mock.patch.object(storage, "_AUDIT_SECONDS", 0.01),
     ):
         assert asyncio.run(tidy("ours")) == ({used}, {used})
         assert asyncio.run(tidy("theirs")) == ({used, unused}, {used, unused})

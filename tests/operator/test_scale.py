@@ -5,8 +5,7 @@ from unittest import mock
 
 import pytest
 
-from lorafleet_operator import index as register
-from lorafleet_operator import reconcile
+from lorafleet_operator import index, reconcile
 from support.simulation.script import reason, serving, simulated
 
 pytestmark = pytest.mark.slow
@@ -56,7 +55,7 @@ async def test_a_name_that_many_ask_for_is_awarded_once_at_a_start(fleet):
     await fleet.start(operators=0)
     for number in range(50):
         fleet.apply(f"n{number}", source={"uri": "hf://sim/none"}, served_name="one", pool="none")
-    with mock.patch.object(register, "name_owners", wraps=register.name_owners) as awarded:
+    with mock.patch.object(index, "name_owners", wraps=index.name_owners) as awarded:
         fleet.start_operator("operator-0")
         await fleet.until(lambda: awarded.called)
     assert awarded.call_count < 10
@@ -90,7 +89,7 @@ async def test_a_new_pod_gets_its_share_and_a_wiped_store_is_filled_with_no_othe
 @simulated
 async def test_objects_that_share_an_artifact_cost_in_step_with_their_number(fleet):
     async def looks_for(numbers):
-        with mock.patch.object(register, "Claim", wraps=register.Claim) as claimed:
+        with mock.patch.object(index, "Claim", wraps=index.Claim) as claimed:
             for number in numbers:
                 fleet.apply(f"n{number}", source=source)
             await fleet.until(lambda: not not_ready(fleet), seconds=120)

@@ -7,8 +7,8 @@ import pytest
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_fleet.cluster.secret import SOURCE_LABEL, parse_secret
 from lorafleet_fleet.tenants import Tenancy, Tenant
-from lorafleet_operator.artifacts.supply import as_asked
 from lorafleet_operator.kube.secrets import Secrets
+from lorafleet_operator.version import with_credentials
 from support.fleets import adapter
 from support.simulation.api import View
 from support.simulation.script import reason, simulated
@@ -17,9 +17,9 @@ from support.simulation.script import reason, simulated
 def test_a_lost_version_is_fetched_again_with_its_own_objects_signature():
     subject = adapter(source={"uri": "https://host/a.zip?sig=sql"})
     asked = subject.spec.source
-    assert as_asked(subject, asked.redacted()) == asked
+    assert with_credentials(subject, asked.redacted()) == asked
     earlier = asked.model_copy(update={"uri": "https://host/old.zip"})
-    assert as_asked(subject, earlier) == earlier
+    assert with_credentials(subject, earlier) == earlier
 
 
 @pytest.fixture
@@ -57,7 +57,9 @@ def test_a_source_gets_a_secret_only_if_it_is_labelled_or_listed(namespace, name
     subject = replace(
         adapter(source={"uri": "hf://a/b", "secretRef": {"name": name}}), namespace=namespace
     )
-    keys = Secrets(cluster, "default", None, ["own", "a/theirs"]).of(subject, subject.spec.source)
+    keys = Secrets(cluster, "default", None, ["own", "a/theirs"]).for_source(
+        subject, subject.spec.source
+    )
     if used:
         assert asyncio.run(keys) == {"password": "p"}
     else:

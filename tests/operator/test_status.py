@@ -1,32 +1,35 @@
+import copy
 from dataclasses import replace
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.messages import Names
-from lorafleet_operator.resolve.inputs import asked
-from lorafleet_operator.resolve.version import Aims, Version, name_owners, objection, suspension
-from lorafleet_operator.status.conditions import next_status
-from lorafleet_operator.world import World
+from lorafleet_operator.desired import DesiredState
+from lorafleet_operator.index import name_owners
+from lorafleet_operator.input_hash import spec_hash_of
+from lorafleet_operator.resolve.admission import check_name_and_pool, check_suspended
+from lorafleet_operator.version import Version
 from support.fleets import adapter, inventory, pod, serving
+from support.observed import World
 
 V1 = Version("one", "sql", "default", "base-1", "inputs", None, 8, 10, adapter().spec.source)
 V2 = replace(V1, digest="two", input_hash="new inputs")
 BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
 
 
-def world(*inventories, routed=None, answering=True, trouble=None, overdue=(), unchecked=None):
+def world(*inventories, routed=None, answering=True, failure=None, overdue=(), unchecked=None):
     names = Names(boot_id="", version=0, routes={"sql": routed.route} if routed else {})
     return World(
         pools.group({pod(n): held for n, held in enumerate(inventories)}),
         {pod(9, pool=None): names if answering else None},
-        {V1.route: trouble} if trouble else {},
+        {V1.route: failure} if failure else {},
         overdue,
         unchecked or {},
     )
 
 
 def after(subject, target, seen, now="now"):
-    return replace(subject, status=next_status(subject, Aims(target), seen, now))
+    return replace(subject, status=seen.next_status(subject, target, now=now))
 
 
 def summary(subject):
@@ -62,7 +65,7 @@ def test_a_lost_replica_changes_only_the_count():
 
 def test_ready_ends_when_no_pod_can_serve_the_version():
     failed = Refusal(Reason.LOAD_FAILED, "no", retry=True)
-    subject = after(ready(), V1, world(inventory(), trouble=failed))
+    subject = after(ready(), V1, world(inventory(), failure=failed))
     assert summary(subject) == ("one", "LoadFailed", {"Reconciling"})
     subject = after(ready(), None, world(inventory("one", fingerprint="base-2")))
     assert summary(subject) == ("one", "Fetching", {"Reconciling"})
@@ -93,7 +96,7 @@ def test_an_update_takes_the_name_only_once_it_has_all_its_replicas():
 
 def test_an_update_takes_the_name_only_once_it_has_passed_its_checks():
     both = [inventory("one", "two")] * 2
-    subject = after(ready(), V2, world(*both, routed=V1, unchecked={("uid-sql", "two"): BROKEN}))
+    subject = after(ready(), V2, world(*both, routed=V1, unchecked={"two": BROKEN}))
     assert summary(subject) == ("one", "Checking", {"Available", "Reconciling"})
     assert BROKEN.message in subject.status.condition("Ready").message
 
@@ -107,8 +110,8 @@ def test_history_has_the_last_three_versions_once_each():
 
 def test_a_suspended_object_is_not_ready_for_a_change_that_it_holds_back():
     subject = adapter(suspend=True)
-    assert suspension(subject).reason == "Suspended"
-    version = replace(V1, input_hash=asked(subject.spec.source, None, ""))
+    assert check_suspended(subject).reason == "Suspended"
+    version = replace(V1, input_hash=spec_hash_of(subject.spec.source, None, ""))
     status = after(subject, version, world(inventory("one"))).status
     for spec, held in (
         ({}, False),
@@ -117,7 +120,7 @@ def test_a_suspended_object_is_not_ready_for_a_change_that_it_holds_back():
         ({"served_name": "new"}, True),
         ({"pool": "new"}, True),
     ):
-        assert bool(suspension(adapter(status=status, suspend=True, **spec))) == held
+        assert bool(check_suspended(adapter(status=status, suspend=True, **spec))) == held
 
 
 def test_nothing_becomes_ready_while_there_is_no_router():
@@ -130,10 +133,21 @@ def test_a_pod_with_another_base_is_no_part_of_the_pool():
     assert list(seen.pools["default"].pods) == [pod(0)] and seen.holders(V1) == 0
 
 
+def test_what_was_observed_does_not_change_with_the_pods_or_the_routers():
+    seen, subject = world(inventory("one"), routed=V1), ready()
+    observed = seen.observe(subject, DesiredState(V1))
+    before = copy.deepcopy(observed)
+    seen.pools["default"].pods[pod(0)].pins.clear()
+    seen.pools["default"].invalidate(["one"])
+    seen.routers[pod(9, pool=None)].routes.clear()
+    seen.failures[V1.route] = BROKEN
+    assert observed == before != seen.observe(subject, DesiredState(V1))
+
+
 def test_a_name_stays_with_its_holder_and_otherwise_goes_to_the_oldest():
     def reasons(*adapters):
         owners, found = name_owners(adapters), world(inventory()).pools
-        return [getattr(objection(a, found, owners), "reason", None) for a in adapters]
+        return [getattr(check_name_and_pool(a, found, owners), "reason", None) for a in adapters]
 
     old, young = (adapter(name, name, served_name="sql") for name in ("a", "b"))
     assert reasons(young, old) == ["NameConflict", None]

@@ -253,6 +253,28 @@ async def test_an_adapter_for_another_base_is_refused_unless_a_person_chose_the_
     await fleet.until(lambda: reason(fleet, "twin") == "BaseModelMismatch")
 
 
+@pytest.mark.parametrize("broken", ["stable", "canary"])
+@simulated
+async def test_a_polled_stall_of_the_first_release_stands_through_the_upgrade(fleet, broken):
+    await fleet.start()
+    stable, canary = ({"pollInterval": "1m"} | fleet.push(r, FIRST) for r in ("stable", "canary"))
+    await serving(fleet, source=stable, canary={"source": canary})
+    fleet.push(broken, "broken")
+    await fleet.until(lambda: reason(fleet) == "InvalidAdapter", seconds=100)
+    fleet.kill(fleet.operators["operator-0"])
+    adapter, one_hash = fleet.api.get("sql"), {"input_hash": "0123456789abcdef"}
+    new = adapter.status
+    conditions = [new.condition(kind) for kind in ("Ready", "Available", "Stalled")]
+    parts = {"conditions": conditions, "canary": new.canary.model_copy(update=one_hash)}
+    old = new.model_copy(update=one_hash | parts)
+    fleet.api.put("adapters", adapter.uid, replace(adapter, status=old))
+    fleet.start_operator("operator-0")
+    for _ in range(100):
+        await asyncio.sleep(1)
+        assert status(fleet).condition("Stalled") == old.condition("Stalled")
+    assert status(fleet).conditions == new.conditions
+
+
 @pytest.mark.parametrize("slow_source", [False, True])
 @simulated
 async def test_a_status_of_the_first_release_keeps_its_versions_and_stays_ready(fleet, slow_source):

@@ -11,7 +11,7 @@ from lorafleet_fleet import pool_record, pools
 from lorafleet_fleet.cluster import informer, kube
 from lorafleet_fleet.serving.lifecycle import first_to_end
 from lorafleet_fleet.tenants import Tenant
-from lorafleet_operator.index import Register
+from lorafleet_operator.index import AdapterIndex
 from lorafleet_operator.kube import watch
 from lorafleet_operator.kube.lease import Lease
 from lorafleet_operator.status import pool_records
@@ -201,10 +201,10 @@ def test_kopf_watches_the_tenants_and_one_that_refuses_it_stops_no_other(
 
 
 def test_routers_are_not_awaited_at_a_version_that_a_restore_has_undone():
-    register, subject = Register(), adapter(status=serving("sql", "one"))
+    index, subject = AdapterIndex(), adapter(status=serving("sql", "one"))
     for version in (90, 95, 5):
-        register.note(subject.uid, [replace(subject, resource_version=version)])
-    assert register.routed_since[subject.uid] == 5
+        index.update(subject.uid, [replace(subject, resource_version=version)])
+    assert index.routed_since[subject.uid] == 5
 
 
 def test_a_record_keeps_its_pins_outlives_its_pods_and_a_stray_pod_gets_an_event(
@@ -224,13 +224,13 @@ def test_a_record_keeps_its_pins_outlives_its_pods_and_a_stray_pod_gets_an_event
 
     async def play():
         cluster = kube.KubeCluster(None)
-        recorder, cluster.pods["uid-1"] = pool_records.Recorder(cluster), pod(1)
+        recorder, cluster.pods["uid-1"] = pool_records.PoolRecorder(cluster), pod(1)
 
         def note(*commits):
             held = {pod(n): inventory() for n in range(len(commits))}
             for report, pins in zip(held.values(), commits, strict=True):
                 report.base.commits, report.base.identity = pins, {"weights": str(pins)}
-            recorder.note(pools.group(held), held)
+            recorder.update(pools.group(held), held)
 
         note({key: "first"}, {key: "pushed"}, {other: "asked for"})
         await until(lambda: "lorafleet-pool-default cannot be written (Not Found)" in caplog.text)

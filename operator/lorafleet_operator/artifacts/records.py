@@ -15,6 +15,8 @@ from lorafleet_fleet.resource import PastVersion, SourceSpec
 
 
 class Record(BaseModel):
+    """Where a version came from and what it was built for, as its zip's comment has it."""
+
     version: PastVersion
     reading: int = 0  # the `READING` that made the artifact; 0 if that is not known
     # Of the base that the artifact's tensors were made for.
@@ -23,14 +25,14 @@ class Record(BaseModel):
     left_out: str | None = None  # as in `Summary`, since the artifact cannot show it
 
     def write_to(self, path: Path) -> None:
-        """Makes a zip with no files if there is none."""
+        """Sets the zip's comment, and makes an empty zip if there is none."""
         comment = self.model_dump_json(exclude={"version": {"warnings"}})
         with zipfile.ZipFile(path, "a") as archive:
             archive.comment = comment.encode()
 
     @classmethod
     def read_from(cls, path: Path) -> "Record | None":
-        """None if the file is absent or damaged."""
+        """Reads a zip's comment. None if the file is absent or damaged."""
         try:
             with zipfile.ZipFile(path) as archive:
                 return cls.model_validate_json(archive.comment, extra="ignore")
@@ -39,9 +41,11 @@ class Record(BaseModel):
 
 
 def record_name(namespace: str, source: SourceSpec) -> str:
+    """The file name of a record. An artifact has one for each namespace and source."""
     place = hashlib.sha256(json.dumps(source.redacted().place).encode()).hexdigest()[:16]
     return f"{namespace}_{place}.zip"
 
 
-def is_of(name: str, namespace: str) -> bool:
-    return name.startswith(f"{namespace}_")  # which no namespace has in its name
+def is_in_namespace(name: str, namespace: str) -> bool:
+    """Whether a record's name is one of this namespace's."""
+    return name.startswith(f"{namespace}_")  # a namespace's name has no underscore

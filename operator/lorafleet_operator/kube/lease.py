@@ -1,4 +1,4 @@
-"""Of several operators, only the one that holds a Lease acts.
+"""Leader election: of several operators, only the one that holds a Lease acts.
 
 No two clocks are compared. A standby counts from when it saw the Lease change, and the holder from
 before it asked for that change, so the holder has stopped before a standby may take over.
@@ -19,13 +19,15 @@ log = logging.getLogger(__name__)
 
 NAME = "lorafleet-operator"
 _LEASE_SECONDS = round(scaled(15))  # that a standby waits after the last renewal
-_ACT_SECONDS = scaled(10)  # that the holder goes on after it
+_RENEW_DEADLINE_SECONDS = scaled(10)  # that the holder keeps acting after it
 _RENEW_SECONDS = scaled(2)
-_LOOK_SECONDS = scaled(0.5)
+_RETRY_SECONDS = scaled(0.5)
 _CALL_SECONDS = 4.0
 
 
 class Lease:
+    """Takes and renews the operators' Lease, and runs the reconciler while it holds it."""
+
     def __init__(self, cluster: KubeCluster, identity: str) -> None:
         """No other live process may have this identity: a Lease that names it is taken at once."""
         self._cluster = cluster
@@ -38,20 +40,20 @@ class Lease:
         try:
             while True:
                 asked = _now()
-                if await self._claim() == self._identity:
-                    await self._serve_a_term(work, asked)
-                await asyncio.sleep(_LOOK_SECONDS)
+                if await self._acquire_or_renew() == self._identity:
+                    await self._lead_one_term(work, asked)
+                await asyncio.sleep(_RETRY_SECONDS)
         finally:
             await self._release()
 
     async def installation(self) -> str:
-        """Tells this installation from another that shares its store: a Lease outlasts pods."""
+        """The Lease's UID, which tells this installation from another that shares its store."""
         if (lease := await self._cluster.read_lease(NAME)) is None:
             raise LookupError(f"there is no Lease {NAME}")
         return str(lease["metadata"]["uid"])
 
-    async def _serve_a_term(self, work: Callable[[], Awaitable[None]], asked: float) -> None:
-        term = asyncio.timeout_at(asked + _ACT_SECONDS)
+    async def _lead_one_term(self, work: Callable[[], Awaitable[None]], asked: float) -> None:
+        term = asyncio.timeout_at(asked + _RENEW_DEADLINE_SECONDS)
         renewing = asyncio.create_task(self._renew(term))
         try:
             # In this very task, so that a process that wakes from a freeze makes no further pass.
@@ -69,12 +71,14 @@ class Lease:
     async def _renew(self, term: asyncio.Timeout) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
-            asked, holder = _now(), await self._claim()
+            asked, holder = _now(), await self._acquire_or_renew()
             if holder and not term.expired():
-                term.reschedule(asked + _ACT_SECONDS if holder == self._identity else _now())
+                term.reschedule(
+                    asked + _RENEW_DEADLINE_SECONDS if holder == self._identity else _now()
+                )
 
-    async def _claim(self) -> str | None:
-        """Takes or renews it if it may. Returns the holder, or None if that is not known."""
+    async def _acquire_or_renew(self) -> str | None:
+        """Returns the holder afterwards, or None if that is not known."""
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 holder = await self._take_unless_held()

@@ -10,7 +10,7 @@ from lorafleet_fleet.cluster.index import Index
 from lorafleet_fleet.cluster.secret import SOURCE_LABEL, Secret
 from lorafleet_fleet.cluster.state import Cluster
 from lorafleet_fleet.resource import LoraAdapter, SourceSpec
-from lorafleet_operator.work_queue import Agenda
+from lorafleet_operator.work_queue import WorkQueue
 
 _FRESH_SECONDS = 1.0  # many objects that are applied at once share a read
 _FOLLOW_SECONDS = 3.0
@@ -19,29 +19,35 @@ _Name = tuple[str, str]  # a namespace, and a name in it
 
 
 class Secrets:
+    """Reads sources' Secrets, and queues the objects that use one when it changes."""
+
     def __init__(
-        self, cluster: Cluster, default: str | None, agenda: Agenda, allowed: Iterable[str] = ()
+        self, cluster: Cluster, default: str | None, queue: WorkQueue, allowed: Iterable[str] = ()
     ) -> None:
         """`allowed` has those that need no label, as NAMESPACE/NAME, or as NAME for our own."""
         places = (entry.rpartition("/") for entry in allowed)
         self._allowed = {(where or cluster.tenancy.home, name) for where, _, name in places}
         self._cluster = cluster
         self._default = (cluster.tenancy.home, default) if default else None
-        self._agenda = agenda
+        self._queue = queue
         self._reads: dict[_Name, tuple[float, asyncio.Task[Secret | Refusal]]] = {}
-        self._stamps: dict[_Name, int] = {}
+        self._hashes: dict[_Name, int] = {}
         self._changes: Counter[_Name] = Counter()
         self._users: Index[_Name] = Index()
-        self._troubled: Index[_Name] = Index()
+        self._not_ready: Index[_Name] = Index()
         self._followers: dict[_Name, asyncio.Task[None]] = {}
 
     async def defaults(self) -> Mapping[str, str]:
+        """The keys of the operator's default Secret, if it has one."""
         return await self._read(self._default) if self._default else {}
 
-    async def of(self, adapter: LoraAdapter, source: SourceSpec) -> Mapping[str, str] | None:
-        """From the object's own namespace, and only if it has been offered to sources.
+    async def for_source(
+        self, adapter: LoraAdapter, source: SourceSpec
+    ) -> Mapping[str, str] | None:
+        """The keys of a source's `secretRef`, from the object's own namespace.
 
-        Its keys go to whatever URL the object names. That holds for the default Secret too.
+        They go to whatever URL the object names, so the Secret must have been offered to sources,
+        even if it is the default Secret.
         """
         if source.secret_ref is None:
             return None
@@ -58,26 +64,27 @@ class Secrets:
             )
         return secret
 
-    def changes(self, adapter: LoraAdapter, source: SourceSpec) -> int:
-        """Grows when a Secret that the source depends on is seen to have changed."""
+    def change_count(self, adapter: LoraAdapter, source: SourceSpec) -> int:
+        """A count that grows when a Secret that the source depends on is seen to change."""
         return sum(self._changes[name] for name in self._names(adapter, source))
 
     def follow(self, uid: str, adapter: LoraAdapter | None) -> None:
-        """Keeps reading the Secrets whose change may help an object that is not Ready."""
+        """Polls an object's Secrets while it is not Ready. None is for a deleted object."""
         names: list[_Name] = []
         if adapter:
             spec = adapter.spec
             for source in (spec.source, spec.canary and spec.canary.source, adapter.status.source):
                 names += self._names(adapter, source) if source else ()
         self._users.put(uid, names)
-        troubled = adapter and not adapter.status.holds("Ready")
-        for name in self._troubled.put(uid, names if troubled else ()):
-            if name not in self._troubled:
+        not_ready = adapter and not adapter.status.holds("Ready")
+        for name in self._not_ready.put(uid, names if not_ready else ()):
+            if name not in self._not_ready:
                 self._followers.pop(name).cancel()
             elif name not in self._followers:
                 self._followers[name] = asyncio.create_task(self._follow(name))
 
     def close(self) -> None:
+        """Stops polling."""
         for uid in self._users.all_owners():
             self.follow(uid, None)
 
@@ -92,17 +99,17 @@ class Secrets:
                 await self._read(name)
 
     async def _read(self, name: _Name) -> Secret:
-        begun, task = self._reads.get(name, (0.0, None))
+        started, task = self._reads.get(name, (0.0, None))
         now = asyncio.get_running_loop().time()
-        if task is None or (task.done() and now - begun > _FRESH_SECONDS):
-            task = asyncio.create_task(self._ask(name))
+        if task is None or (task.done() and now - started > _FRESH_SECONDS):
+            task = asyncio.create_task(self._fetch(name))
             self._reads[name] = now, task
         outcome = await asyncio.shield(task)
         if isinstance(outcome, Refusal):
             raise Refusal(outcome.reason, outcome.message)
         return outcome
 
-    async def _ask(self, name: _Name) -> Secret | Refusal:
+    async def _fetch(self, name: _Name) -> Secret | Refusal:
         outcome: Secret | Refusal
         try:
             outcome = await self._cluster.read_secret(*name)
@@ -110,9 +117,9 @@ class Secrets:
             if refusal.retry:
                 return refusal
             outcome = refusal
-        stamp = hash((repr(outcome), isinstance(outcome, Secret) and outcome.labelled))
-        if self._stamps.setdefault(name, stamp) != stamp:
-            self._stamps[name] = stamp
+        current = hash((repr(outcome), isinstance(outcome, Secret) and outcome.labelled))
+        if self._hashes.setdefault(name, current) != current:
+            self._hashes[name] = current
             self._changes[name] += 1
-            self._agenda.sweep(self._users.owners(name))
+            self._queue.add_resync(self._users.owners(name))
         return outcome

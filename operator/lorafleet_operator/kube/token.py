@@ -21,7 +21,7 @@ _REFRESH_SECONDS = 5
 
 
 class SecretToken:
-    """Keeps `file` equal to the Secret. A mounted copy would show a new token only much later."""
+    """Keeps `file` equal to the Secret's token, much sooner than a mounted copy would be."""
 
     def __init__(self, namespace: str, name: str, file: Path) -> None:
         self._where = (name, namespace)
@@ -29,6 +29,7 @@ class SecretToken:
         self._api: Any = kubernetes.client.CoreV1Api()
 
     async def start(self) -> None:
+        """Reads the token, or makes one if the Secret has none."""
         try:
             await in_own_thread(self._refresh)
         except Exception as error:  # the client raises its transport's errors as they are
@@ -38,6 +39,7 @@ class SecretToken:
             ) from None
 
     async def follow(self) -> None:
+        """Reads the token again every few seconds, until it is cancelled."""
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
             try:

@@ -72,14 +72,14 @@ async def _keep_kopf_running(
     cluster: KubeCluster, namespaces: Sequence[str], on_event: _OnEvent
 ) -> None:
     """Runs kopf, and starts it afresh when it gives up or etcd has been restored."""
-    deliver = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, on_event)
+    loop = asyncio.get_running_loop()
     restores, is_home = cluster.informer.restores, cluster.namespace in namespaces
     backoff = _BACKOFF_SECONDS if is_home else _TENANT_BACKOFF_SECONDS
     while not cluster.synced:  # kopf looks for the CRD only when it starts
         await cluster.changes.wait(cluster.changes.count)
     while True:
         stop = threading.Event()
-        registry = _registry(deliver, stop, with_pods=is_home)
+        registry = _registry(on_event, loop, stop, with_pods=is_home)
         run = functools.partial(_run_kopf, registry, namespaces, backoff, stop)
         try:
             # In a thread, since kopf takes the signals and cancels every task of its own loop.
@@ -95,13 +95,15 @@ async def _keep_kopf_running(
 
 
 def _registry(
-    deliver: Callable[..., object], stop: threading.Event, with_pods: bool
+    on_event: _OnEvent, loop: asyncio.AbstractEventLoop, stop: threading.Event, with_pods: bool
 ) -> kopf.OperatorRegistry:
+    """kopf's handlers, which call `on_event` on the operator's own loop."""
     registry, logins = kopf.OperatorRegistry(), itertools.count()
 
     async def forward(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
         body = event["object"]
-        deliver(Feed(resource.plural, body["metadata"]["namespace"]), event["type"], body)
+        feed = Feed(resource.plural, body["metadata"]["namespace"])
+        loop.call_soon_threadsafe(on_event, feed, event["type"], body)
 
     kopf.on.event(GROUP, VERSION, PLURAL, registry=registry, id="adapters")(forward)
     if with_pods:

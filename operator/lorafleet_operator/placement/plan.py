@@ -1,4 +1,4 @@
-"""Which pods hold which digests."""
+"""Decides which pods should hold which digests. These functions have no effects."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -8,21 +8,25 @@ from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 
-_SHIFTS_AT_ONCE = 8
-_TAKERS = 2  # the emptiest pods that are tried, since a search that fails reads every pin
+_REBALANCE_LOADS = 8  # at once
+_REBALANCE_TARGETS = 2  # the emptiest pods are tried, and few, as a try may read every pin
 
 
 @dataclass(frozen=True)
 class Wanted:
+    """The replicas that a digest should have in one pool."""
+
     digest: str
     size_bytes: int
     replicas: int  # 0 for one that is not wanted
     names: frozenset[str] = frozenset()
-    barred: frozenset[PodInfo] = frozenset()  # pods where loading it has failed
+    failed_on: frozenset[PodInfo] = frozenset()  # pods where loading it has failed
 
 
 @dataclass(frozen=True)
 class Load:
+    """A move that pins a digest on a pod, or sets the names of its pin."""
+
     pod: PodInfo
     digest: str
     names: frozenset[str] = field(default=frozenset(), compare=False)
@@ -31,6 +35,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Unload:
+    """A move that unpins a digest from a pod."""
+
     pod: PodInfo
     digest: str
 
@@ -38,23 +44,25 @@ class Unload:
 Move = Load | Unload
 
 
-def free_bytes(pods: Mapping[PodInfo, Inventory], begun: Collection[Move]) -> dict[PodInfo, int]:
-    """Once the loads that have begun have ended."""
+def free_bytes(
+    pods: Mapping[PodInfo, Inventory], in_flight: Collection[Move]
+) -> dict[PodInfo, int]:
+    """Each pod's free disk space once the loads in flight have ended."""
     free = {pod: inventory.free_bytes for pod, inventory in pods.items()}
-    for move in begun:
+    for move in in_flight:
         if isinstance(move, Load) and move.pod in pods and move.digest not in pods[move.pod].pins:
             free[move.pod] -= move.size_bytes
     return free
 
 
 def place(
-    wanted: Sequence[Wanted], pool: Pool, begun: Collection[Move]
+    wanted: Sequence[Wanted], pool: Pool, in_flight: Collection[Move]
 ) -> tuple[list[Move], set[str]]:
     """The fewest moves that give these digests their replicas, and those that found no room."""
-    free = free_bytes(pods := pool.pods, begun)
+    free = free_bytes(pods := pool.pods, in_flight)
     counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
     busy: dict[str, dict[PodInfo, Move]] = {item.digest: {} for item in wanted}
-    for move in (move for move in begun if move.pod in pods):
+    for move in (move for move in in_flight if move.pod in pods):
         counts[move.pod] += isinstance(move, Load) - (move.digest in pods[move.pod].pins)
         busy.get(move.digest, {})[move.pod] = move
 
@@ -69,13 +77,13 @@ def place(
             moves.append(Unload(pod, digest))
             counts[pod] -= 1
         for pod in holders[: item.replicas]:
-            if set(pods[pod].pins[digest].names) != item.names and pod not in item.barred:
+            if set(pods[pod].pins[digest].names) != item.names and pod not in item.failed_on:
                 moves.append(_load(pod, item))
 
         coming = [p for p, move in doing.items() if isinstance(move, Load) and p not in pinned]
         if (missing := item.replicas - len(holders) - len(coming)) <= 0:
             continue
-        taken = {*pinned, *doing, *item.barred}
+        taken = {*pinned, *doing, *item.failed_on}
         idle = [pod for pod in pods if pod not in taken]
         roomy = [pod for pod in idle if free[pod] >= item.size_bytes]
         if len(roomy) < min(missing, len(idle)):
@@ -88,38 +96,42 @@ def place(
     return [move for move in moves if move.pod not in busy[move.digest]], no_room
 
 
-def shifts(wanted: Mapping[str, Wanted], pods: Mapping[PodInfo, Inventory]) -> list[Load]:
-    """Extra copies for the emptiest pods. `place` then gives up those on the fullest."""
+def rebalance(wanted: Mapping[str, Wanted], pods: Mapping[PodInfo, Inventory]) -> list[Load]:
+    """Extra copies for the emptiest pods. `place` then unloads those on the fullest."""
     counts = {pod: len(inventory.pins) for pod, inventory in pods.items()}
     free, unmoved = free_bytes(pods, ()), dict(wanted)
     smallest = min((item.size_bytes for item in wanted.values()), default=0)
 
-    def helps(item: Wanted, giver: PodInfo, taker: PodInfo) -> bool:
-        if free[taker] < item.size_bytes or item.digest in pods[taker].pins or taker in item.barred:
+    def helps(item: Wanted, source: PodInfo, target: PodInfo) -> bool:
+        if (
+            free[target] < item.size_bytes
+            or item.digest in pods[target].pins
+            or target in item.failed_on
+        ):
             return False
-        # Or the new copy would be the one to go, for sharing a node.
+        # `place` must then drop the source's copy, and not the new one for sharing a node.
         holders = [pod for pod, inventory in pods.items() if item.digest in inventory.pins]
-        kept = _spread(sorted([*holders, taker], key=lambda pod: counts[pod]), [])
-        return kept[item.replicas :] == [giver]
+        kept = _spread(sorted([*holders, target], key=lambda pod: counts[pod]), [])
+        return kept[item.replicas :] == [source]
 
     loads = []
-    for _ in range(_SHIFTS_AT_ONCE):
+    for _ in range(_REBALANCE_LOADS):
         order = sorted(pods, key=lambda pod: counts[pod])
         options = (
-            (unmoved[digest], giver, taker)
-            for taker in [pod for pod in order if free[pod] >= smallest][:_TAKERS]
-            for giver in reversed(order)
-            if counts[giver] - counts[taker] >= 2
-            for digest in pods[giver].pins
+            (unmoved[digest], source, target)
+            for target in [pod for pod in order if free[pod] >= smallest][:_REBALANCE_TARGETS]
+            for source in reversed(order)
+            if counts[source] - counts[target] >= 2
+            for digest in pods[source].pins
             if digest in unmoved
         )
-        if (shift := next((option for option in options if helps(*option)), None)) is None:
+        if (found := next((option for option in options if helps(*option)), None)) is None:
             break
-        item, giver, taker = shift
-        loads.append(_load(taker, unmoved.pop(item.digest)))
-        free[taker] -= item.size_bytes
-        counts[taker] += 1
-        counts[giver] -= 1
+        item, source, target = found
+        loads.append(_load(target, unmoved.pop(item.digest)))
+        free[target] -= item.size_bytes
+        counts[target] += 1
+        counts[source] -= 1
     return loads
 
 

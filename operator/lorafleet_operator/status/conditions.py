@@ -1,8 +1,8 @@
-"""From what is known of an adapter to its status. Nothing else decides that one is Ready."""
+"""Computes an object's status from its desired and observed state. Only this decides on Ready."""
 
 from typing import NamedTuple
 
-from lorafleet_adapters.refusal import Reason, Refusal, printable
+from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.location import redacted
 from lorafleet_fleet.resource import (
     CHECKING,
@@ -13,22 +13,17 @@ from lorafleet_fleet.resource import (
     CanaryStatus,
     Condition,
     LoraAdapter,
-    SourceSpec,
     Status,
 )
-from lorafleet_operator.resolve import canaries
-from lorafleet_operator.resolve.version import (
-    Aims,
-    Notice,
-    Target,
-    Version,
-    is_settled,
-    served_versions,
-)
-from lorafleet_operator.world import World
+from lorafleet_operator.desired import DesiredState, Notice
+from lorafleet_operator.status.canary import check_withdrawn, is_same_trial, next_canary
+from lorafleet_operator.status.observed import ObservedState
+from lorafleet_operator.version import Target, Version, is_ready, served_versions
 
-_OF_THE_CANARY = "spec.canary: "
-_NOT_OF_A_REVISION = {
+CANARY_STALLED = "CanaryStalled"  # the condition beside `Stalled` when `spec.canary` is its cause
+_CANARY_PREFIX = "spec.canary: "
+# The reasons that a new revision of a source can neither cause nor end.
+_UNRELATED_TO_REVISIONS = {
     Reason.NAME_CONFLICT,
     Reason.SUSPENDED,
     Reason.CANARY_WITHDRAWN,
@@ -37,37 +32,145 @@ _NOT_OF_A_REVISION = {
 }
 
 
-class _Holdup(NamedTuple):
-    """Why it is not Ready."""
+class _NotReady(NamedTuple):
+    """Why an object is not Ready."""
 
     reason: str
     message: str
     stalled: bool = False  # a retry cannot help
+    of_canary: bool = False
 
 
-def next_status(adapter: LoraAdapter, aims: Aims, world: World, now: str) -> Status:
-    target, canary, fallback = aims.target, aims.canary, aims.fallback
-    pool = world.pools.get(adapter.spec.pool)
-    desired = adapter.spec.replicas_among(len(pool.pods) if pool else 0)
-    serving = Version.of(adapter.status)
-    if fallback and world.may_fall_back(adapter, fallback, desired):
-        serving = fallback
-    if isinstance(target, Version) and world.has_passed(adapter, target, desired):
-        serving = target
-    available = serving is not None and _can_answer(adapter, serving, world)
-    split = canaries.next_canary(adapter, aims, serving, desired, world, now)
-    # Checking a served version again changes no answer for the worse, so Ready stands meanwhile.
-    target = _as_settled(adapter, target)
-    canary = canaries.withdrawal(split, canary) or _as_settled(adapter, canary)
-    holdup = _holdup(adapter, target, adapter.spec.source, desired, available, world)
-    if not holdup and adapter.spec.canary:
-        holdup = _holdup(adapter, canary, adapter.spec.canary.source, desired, available, world)
-        holdup = holdup and holdup._replace(message=_OF_THE_CANARY + holdup.message)
-    if not holdup and isinstance(target, Version):
-        holdup = _routing(adapter, target, split, available, world)
-    answers = _answers(serving, split) if serving else ""
-    reason, message, stalled = holdup or (SERVING, answers, False)
+def next_status(
+    adapter: LoraAdapter, desired: DesiredState, observed: ObservedState, now: str
+) -> Status:
+    """The status that an object should have now. It equals the old one if nothing has changed."""
+    serving = _version_to_serve(adapter, desired, observed)
+    canary = next_canary(adapter, desired, observed, serving, now)
+    available = serving is not None and _can_answer(adapter, serving, observed)
+    not_ready = _why_not_ready(adapter, desired, observed, canary, available)
+    answers = _answers(serving, canary) if serving else ""
+    return Status(
+        observed_generation=adapter.generation,
+        observed_reconcile=adapter.reconcile_request or None,
+        conditions=_conditions(adapter, not_ready, available, answers, now),
+        ready_replicas=observed.of(serving).replicas if serving else 0,
+        desired_replicas=observed.desired_replicas,
+        history=serving.push_onto(adapter.status.history, now) if serving else [],
+        canary=canary,
+        **(vars(serving) if serving else {})
+        | {"warnings": _warnings(adapter, desired, observed, serving, canary)},
+    )
 
+
+def stored_stall(adapter: LoraAdapter, of_canary: bool) -> Refusal | None:
+    """The stall of `spec.source` or `spec.canary` in the status, if a revision may have caused it.
+
+    A poller that starts, as after a restart, reports it until it has looked at the source itself.
+    """
+    canary_stalled = adapter.status.condition(CANARY_STALLED)
+    if of_canary != (canary_stalled is not None):
+        return None
+    stalled = canary_stalled or adapter.status.condition("Stalled")
+    if (
+        stalled is None
+        or stalled.observed_generation != adapter.generation
+        or stalled.reason not in set(Reason) - _UNRELATED_TO_REVISIONS
+    ):
+        return None
+    return Refusal(Reason(stalled.reason), stalled.message)
+
+
+def _version_to_serve(
+    adapter: LoraAdapter, desired: DesiredState, observed: ObservedState
+) -> Version | None:
+    if isinstance(desired.target, Version) and observed.may_serve(desired.target):
+        return desired.target
+    if desired.fallback and observed.may_fall_back(adapter, desired.fallback):
+        return desired.fallback
+    return Version.from_status(adapter.status)
+
+
+def _can_answer(adapter: LoraAdapter, version: Version, observed: ObservedState) -> bool:
+    if not version.served_name:
+        return False  # a newer tenant's prefix has taken the name
+    if version.served_name in observed.base_names:
+        return False
+    state = observed.of(version)
+    return state.replicas > 0 or (state.can_recover and adapter.status.holds("Available"))
+
+
+def _why_not_ready(
+    adapter: LoraAdapter,
+    desired: DesiredState,
+    observed: ObservedState,
+    canary: CanaryStatus | None,
+    available: bool,
+) -> _NotReady | None:
+    """The first thing that is missing: the stable version, the canary, or their routing."""
+
+    def why_not_loaded(target: Target, uri: str) -> _NotReady | None:
+        if target is None:
+            return _NotReady(FETCHING, f"fetching and validating {redacted(uri)}")
+        if isinstance(target, Refusal):
+            return _refused(target)
+        state, wanted = observed.of(target), observed.desired_replicas
+        if available and is_ready(adapter, target) and (state.replicas or state.can_recover):
+            return None  # Ready outlasts a lost replica
+        if state.replicas < wanted:
+            progress = _NotReady(LOADING, f"loaded on {state.replicas} of {wanted} pods")
+            return _refused(state.failure) if state.failure else progress
+        if not state.passed_checks:
+            error = desired.unchecked[target.digest]
+            again = f" again: {error.message}" if error else ""
+            return _NotReady(CHECKING, f"asking spec.checks{again}")
+        return None
+
+    spec, target = adapter.spec, _ready_equivalent(adapter, desired.target)
+    if cause := why_not_loaded(target, spec.source.uri):
+        return cause
+    if spec.canary:
+        tried = check_withdrawn(canary, desired.canary) or _ready_equivalent(
+            adapter, desired.canary
+        )
+        if cause := why_not_loaded(tried, spec.canary.source.uri):
+            return cause._replace(of_canary=True)
+    assert isinstance(target, Version)
+    return _why_not_routed(adapter, target, canary, available, observed)
+
+
+def _refused(refusal: Refusal) -> _NotReady:
+    return _NotReady(refusal.reason, refusal.message, stalled=not refusal.retry)
+
+
+def _ready_equivalent(adapter: LoraAdapter, target: Target) -> Target:
+    """The version that is Ready if the target only checks it again, so that Ready stays true."""
+    if not isinstance(target, Version):
+        return target
+    rechecked = filter(target.is_recheck_of, served_versions(adapter))
+    return next((served for served in rechecked if is_ready(adapter, served)), target)
+
+
+def _why_not_routed(
+    adapter: LoraAdapter,
+    target: Version,
+    canary: CanaryStatus | None,
+    available: bool,
+    observed: ObservedState,
+) -> _NotReady | None:
+    old, same = adapter.status.canary, Version.from_status(adapter.status) == target
+    if same and available and is_ready(adapter, target) and is_same_trial(old, canary):
+        return None
+    written = same and _route_of(old) == _route_of(canary)
+    lagging = observed.of(target).lagging_routers
+    if written and observed.has_routers and not lagging:
+        return None
+    return _NotReady(ROUTING, f"waiting for {', '.join(lagging[:3]) or 'a router'} to route it")
+
+
+def _conditions(
+    adapter: LoraAdapter, not_ready: _NotReady | None, available: bool, answers: str, now: str
+) -> list[Condition]:
     def condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
         old = adapter.status.condition(kind)
         since = old.last_transition_time if old and old.status == str(holds) else now
@@ -80,112 +183,38 @@ def next_status(adapter: LoraAdapter, aims: Aims, world: World, now: str) -> Sta
             last_transition_time=since,
         )
 
-    conditions = [condition("Ready", reason == SERVING, reason, message)]
+    reason, cause, stalled, of_canary = not_ready or _NotReady(SERVING, answers)
+    message = _CANARY_PREFIX + cause if of_canary else cause
+    conditions = [condition("Ready", not not_ready, reason, message)]
     if available:
         conditions.append(condition("Available", True, SERVING, answers))
     else:
         conditions.append(condition("Available", False, reason, message))
-    if reason != SERVING:
+    if not_ready:
         conditions.append(condition("Stalled" if stalled else "Reconciling", True, reason, message))
-    return Status(
-        observed_generation=adapter.generation,
-        observed_reconcile=adapter.reconcile_request or None,
-        conditions=conditions,
-        ready_replicas=world.holders(serving) if serving else 0,
-        desired_replicas=desired,
-        history=serving.ahead_of(adapter.status.history, now) if serving else [],
-        canary=split,
-        **(vars(serving) if serving else {})
-        | {"warnings": _warnings(adapter, aims, serving, split, world)},
-    )
-
-
-def standing_refusal(adapter: LoraAdapter, of_canary: bool) -> Refusal | None:
-    """The stall that the status has for this spec, if a revision may have been its cause."""
-    stalled = adapter.status.condition("Stalled")
-    if (
-        stalled is None
-        or stalled.observed_generation != adapter.generation
-        or stalled.reason not in set(Reason) - _NOT_OF_A_REVISION
-        or stalled.message.startswith(_OF_THE_CANARY) != of_canary
-    ):
-        return None
-    return Refusal(Reason(stalled.reason), stalled.message.removeprefix(_OF_THE_CANARY))
-
-
-def _as_settled(adapter: LoraAdapter, target: Target) -> Target:
-    """The version that is Ready, if the target only renews it."""
-    if not isinstance(target, Version):
-        return target
-    renewed = filter(target.renews, served_versions(adapter))
-    return next((served for served in renewed if is_settled(adapter, served)), target)
+    if stalled and of_canary:
+        conditions.append(condition(CANARY_STALLED, True, reason, cause))
+    return conditions
 
 
 def _warnings(
     adapter: LoraAdapter,
-    aims: Aims,
+    desired: DesiredState,
+    observed: ObservedState,
     serving: Version | None,
-    split: CanaryStatus | None,
-    world: World,
+    canary: CanaryStatus | None,
 ) -> list[str]:
-    notices = dict(aims.notices)
-    if aims.fallback and (trouble := world.troubles.get(aims.fallback.route)):
-        notices[Notice.NOT_CHECKED] = f"its new artifact is not served yet: {trouble.message}"
-    warnings = []
+    notices = dict(desired.notices)
+    if desired.fallback and (failure := observed.of(desired.fallback).failure):
+        notices[Notice.NOT_CHECKED] = f"its new artifact is not served yet: {failure.message}"
+    warnings: list[str] = []
     for kind in filter(notices.__contains__, Notice):
-        standing = [text for text in adapter.status.warnings if text.startswith(f"{kind}: ")]
-        warnings += [printable(f"{kind}: {notices[kind]}")] if notices[kind] else standing
+        text = notices[kind]
+        warnings += (
+            [kind.warning(text)] if text else filter(kind.is_kind_of, adapter.status.warnings)
+        )
     warnings += serving.warnings if serving else ()
-    return warnings + [_OF_THE_CANARY + text for text in (split.warnings if split else ())]
-
-
-def _can_answer(adapter: LoraAdapter, version: Version, world: World) -> bool:
-    if not version.served_name:
-        return False  # a newer tenant's prefix has taken the name
-    if any(version.served_name in pool.base.names for pool in world.pools.values()):
-        return False  # the routers give the name to that base
-    if world.holders(version):
-        return True
-    return world.is_replacing(version) and adapter.status.holds("Available")
-
-
-def _holdup(
-    adapter: LoraAdapter,
-    target: Target,
-    source: SourceSpec,
-    desired: int,
-    available: bool,
-    world: World,
-) -> _Holdup | None:
-    """What keeps one version from having its replicas and passing its checks."""
-    if target is None:
-        return _Holdup(FETCHING, f"fetching and validating {redacted(source.uri)}")
-    if isinstance(target, Refusal):
-        return _Holdup(target.reason, target.message, not target.retry)
-    holders = world.holders(target)
-    if available and is_settled(adapter, target) and (holders or world.is_replacing(target)):
-        return None
-    if holders < desired:
-        if trouble := world.troubles.get(target.route):
-            return _Holdup(trouble.reason, trouble.message, not trouble.retry)
-        return _Holdup(LOADING, f"loaded on {holders} of {desired} pods")
-    if (key := (adapter.uid, target.digest)) in world.unchecked:
-        fault = world.unchecked[key]
-        return _Holdup(CHECKING, f"asking spec.checks{f' again: {fault.message}' if fault else ''}")
-    return None
-
-
-def _routing(
-    adapter: LoraAdapter, target: Version, split: CanaryStatus | None, available: bool, world: World
-) -> _Holdup | None:
-    old, same = adapter.status.canary, Version.of(adapter.status) == target
-    if same and available and is_settled(adapter, target) and canaries.goes_on(old, split):
-        return None
-    written = same and _route_of(old) == _route_of(split)
-    lagging = world.lagging_routers(adapter, target)
-    if written and world.routers and not lagging:
-        return None
-    return _Holdup(ROUTING, f"waiting for {', '.join(lagging[:3]) or 'a router'} to route it")
+    return warnings + [_CANARY_PREFIX + text for text in (canary.warnings if canary else ())]
 
 
 def _route_of(canary: CanaryStatus | None) -> object:
@@ -203,11 +232,3 @@ def _answers(version: Version, canary: CanaryStatus | None) -> str:
     if canary and not canary.withdrawn:
         text += f", and for {canary.percent}% with {canary.digest[:19]}"
     return text
-
-
-def no_room(size_bytes: int, pool: str) -> Refusal:
-    return Refusal(
-        Reason.INSUFFICIENT_CAPACITY,
-        f'too few pods in pool "{pool}" have {size_bytes:,} bytes of disk left for it. Add pods or '
-        "disk, or delete other adapters.",
-    )

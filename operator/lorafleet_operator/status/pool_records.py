@@ -1,10 +1,10 @@
-"""Keeps each pool's record, and tells people of the pods that are shut out of their pool."""
+"""Writes each pool's record, and warns of the pods that are excluded from their pool."""
 
 import asyncio
 import logging
 from collections.abc import Mapping
 
-from lorafleet_fleet import pool_record as records
+from lorafleet_fleet import pool_record
 from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.cluster.changes import Changes
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
@@ -16,61 +16,64 @@ _CHECK_SECONDS = 60.0  # since a sync may empty a record
 _RETRY_SECONDS = 2.0
 
 
-class Recorder:
+class PoolRecorder:
+    """Keeps the pools' ConfigMaps up to date, in the background."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._changes = Changes()
         self._wanted: dict[str, dict[str, str]] = {}  # by pool
-        self._shut_out: dict[PodInfo, str] = {}  # with why
-        self._told: dict[PodInfo, str] = {}
-        self._faults: dict[str, str] = {}  # by pool, as last logged
+        self._excluded: dict[PodInfo, str] = {}  # with why
+        self._warned: dict[PodInfo, str] = {}
+        self._errors: dict[str, str] = {}  # by pool, as last logged
         self._task: asyncio.Task[None] | None = None
 
-    def note(self, pools: Mapping[str, Pool], inventories: Mapping[PodInfo, Inventory]) -> None:
-        """Takes the pools as they now are. The writes follow in the background."""
+    def update(self, pools: Mapping[str, Pool], inventories: Mapping[PodInfo, Inventory]) -> None:
+        """Takes the pools as they now are, and starts any writes and warnings that they need."""
         wanted = {name: _entries(pool, inventories) for name, pool in pools.items()}
-        shut_out = {
+        excluded = {
             pod: _why(name, pool, parts)
             for name, pool in pools.items()
             for pod, parts in pool.excluded.items()
         }
-        if (wanted, shut_out) != (self._wanted, self._shut_out):
-            self._wanted, self._shut_out = wanted, shut_out
+        if (wanted, excluded) != (self._wanted, self._excluded):
+            self._wanted, self._excluded = wanted, excluded
             self._changes.notify()
             self._task = self._task or asyncio.create_task(self._run())
 
     def close(self) -> None:
+        """Stops writing."""
         if self._task:
             self._task.cancel()
 
     async def _run(self) -> None:
         while True:
             seen = self._changes.count
-            ended = [await self._keep(pool, entries) for pool, entries in self._wanted.items()]
-            told, self._told = self._told, self._shut_out
-            for pod, why in self._told.items():
-                if pod not in told:
+            ended = [await self._write(pool, entries) for pool, entries in self._wanted.items()]
+            warned, self._warned = self._warned, self._excluded
+            for pod, why in self._warned.items():
+                if pod not in warned:
                     await self._warn(pod, why)
             await self._changes.wait(seen, _CHECK_SECONDS if all(ended) else _RETRY_SECONDS)
 
-    async def _keep(self, pool: str, entries: Mapping[str, str]) -> bool:
-        """False if it is worth trying again soon."""
+    async def _write(self, pool: str, entries: Mapping[str, str]) -> bool:
+        """Returns False if it is worth trying again soon."""
         try:
             record = await self._cluster.read_record(pool)
-            if changes := changes_to(record, entries):
+            if changes := _changes_to(record, entries):
                 await self._cluster.write_record(pool, changes)
         except Exception as error:  # the client raises its transport's errors as they are
-            lasting = getattr(error, "status", None) in (403, 404)
+            permanent = getattr(error, "status", None) in (403, 404)
             cause = str(getattr(error, "reason", None) or type(error).__name__)
-            if self._faults.get(pool) != cause:
-                self._faults[pool] = cause
+            if self._errors.get(pool) != cause:
+                self._errors[pool] = cause
                 log.warning(
                     'The ConfigMap %s cannot be written (%s), so pool "%s" pins no commit.%s',
-                    *(records.name_of(pool), cause, pool),
-                    " Create it, and let the operator get and patch it." if lasting else "",
+                    *(pool_record.name_of(pool), cause, pool),
+                    " Create it, and let the operator get and patch it." if permanent else "",
                 )
-            return lasting
-        self._faults.pop(pool, None)
+            return permanent
+        self._errors.pop(pool, None)
         return True
 
     async def _warn(self, pod: PodInfo, why: str) -> None:
@@ -81,18 +84,18 @@ class Recorder:
             log.warning("%s: its event was not posted: %r", pod.name, error)
 
 
-def changes_to(record: Mapping[str, str], entries: Mapping[str, str]) -> dict[str, str]:
-    """A pin never moves and is never dropped, so that a rollback gets its old commit too."""
+def _changes_to(record: Mapping[str, str], entries: Mapping[str, str]) -> dict[str, str]:
+    """A pinned commit never changes and is never dropped, so that a rollback gets its old one."""
     return {
         key: value
         for key, value in entries.items()
-        if key not in record or (key == records.BASE_KEY and record[key] != value)
+        if key not in record or (key == pool_record.BASE_KEY and record[key] != value)
     }
 
 
 def _entries(pool: Pool, inventories: Mapping[PodInfo, Inventory]) -> dict[str, str]:
-    """A pod that is shut out may be the first of a rollout, whose later pods must be like it."""
-    entries = {records.BASE_KEY: pool.base.model_dump_json()}
+    """Excluded pods count too: one may be the first of a rollout, whose later pods must match."""
+    entries = {pool_record.BASE_KEY: pool.base.model_dump_json()}
     for pod in (*pool.pods, *pool.excluded):
         entries = inventories[pod].base.commits | entries
     return entries

@@ -23,13 +23,13 @@ from lorafleet_fleet.admin.messages import PinRequest, Usage
 from lorafleet_fleet.admin.routes import next_report
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_operator.artifacts.expiry import Expiry
-from lorafleet_operator.artifacts.retention import FolderKeeper
-from lorafleet_operator.artifacts.supply import Supply
+from lorafleet_operator.artifacts.builder import ArtifactBuilder
+from lorafleet_operator.artifacts.retention import Retention
+from lorafleet_operator.artifacts.storage import FolderStorage
 from lorafleet_operator.kube.lease import Lease
 from lorafleet_operator.kube.secrets import Secrets
 from lorafleet_operator.reconcile import Reconciler
-from lorafleet_operator.work_queue import Agenda
+from lorafleet_operator.work_queue import WorkQueue
 from lorafleet_router.directory import Directory
 from lorafleet_router.proxy import Proxy
 from lorafleet_router.request import parse_request
@@ -259,15 +259,17 @@ class Operator(Process):
             raise Refusal(Reason.SOURCE_UNAVAILABLE, str(error)) from error
 
     async def _act(self):
-        agenda = Agenda(self.view.changes)
-        expiry = Expiry(GRACE_SECONDS, lambda: asyncio.sleep(0, self.fleet.installation))
-        keeper = FolderKeeper(self.store, expiry, self.admin, agenda)
-        secrets = Secrets(self.view, None, agenda)
-        supply = Supply(self, keeper, secrets, self.admin, None, self.url, None, self.view.tenancy)
-        supply.look = lambda _, source: self._look(source)
+        queue = WorkQueue(self.view.changes)
+        retention = Retention(GRACE_SECONDS, lambda: asyncio.sleep(0, self.fleet.installation))
+        storage = FolderStorage(self.store, retention, self.admin, queue)
+        secrets = Secrets(self.view, None, queue)
+        builder = ArtifactBuilder(
+            self, storage, secrets, self.admin, None, self.url, None, self.view.tenancy
+        )
+        builder.get_revision = lambda _, source: self._look(source)
         self.fleet.judge.begins_to_act(self)
         self.acting = True
         try:
-            await Reconciler(self.view, self.admin, supply, agenda).run()
+            await Reconciler(self.view, self.admin, builder, queue).run()
         finally:
             self.acting = False

@@ -1,4 +1,4 @@
-"""Gets artifacts into the operator's store: from a source, or back from wherever a copy is."""
+"""Builds artifacts into the operator's store, from a source or from the files of a stored one."""
 
 import asyncio
 import contextlib
@@ -22,36 +22,38 @@ from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import RECONCILE_ANNOTATION, LoraAdapter, PastVersion, SourceSpec
 from lorafleet_fleet.tenants import Tenancy
 from lorafleet_operator import metrics
-from lorafleet_operator.artifacts.records import Record, is_of, record_name
-from lorafleet_operator.artifacts.retention import Keeper
+from lorafleet_operator.artifacts.records import Record, is_in_namespace, record_name
+from lorafleet_operator.artifacts.storage import Storage
 from lorafleet_operator.index import Claim
+from lorafleet_operator.input_hash import base_hash_of
 from lorafleet_operator.kube.secrets import Secrets
-from lorafleet_operator.resolve.inputs import as_asked, base_hash
-from lorafleet_operator.resolve.version import Version
+from lorafleet_operator.version import Version, with_credentials
 
-# Of each kind, for each namespace, so that sources that hang delay no other namespace or update.
+# For each namespace and kind of call, so that a hanging source delays no other namespace or kind.
 _CALLS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Made:
-    """An artifact that is in the store."""
+class Artifact:
+    """An artifact that has been built and is in the store."""
 
     version: PastVersion
-    checked_for: str  # as in `Version`
+    base_hash: str  # as in `Version`
     other_base: str | None = None  # as in `Summary`
-    read_anew: bool = False  # a re-check of an artifact that an earlier release had made
+    by_older_reader: bool = False  # it re-checks an artifact that an earlier release made
 
 
 class FilesLost(Refusal):
     """Neither the store nor the source has the files of a version."""
 
 
-class Supply:
+class ArtifactBuilder:
+    """Fetches and validates adapters, and brings lost artifacts back from pods or sources."""
+
     def __init__(
         self,
         pipeline: Pipeline,
-        keeper: Keeper,
+        storage: Storage,
         secrets: Secrets,
         admin: AdminClient,
         root: Path | None,
@@ -60,45 +62,56 @@ class Supply:
         tenancy: Tenancy,
     ) -> None:
         self.url = url  # where pods pull from the store
-        self.keeper = keeper
+        self.storage = storage
         self.secrets = secrets
-        self.tenancy = tenancy
+        self._tenancy = tenancy
         self._pipeline = pipeline
         self._admin = admin
         self._root = root
         self._guard = guard
         self._bases: dict[str, BaseDescription] = {}
-        self._restocks = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        self._seats: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+        self._restore_locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._call_slots: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_CALLS_AT_ONCE)
         )
 
     def close(self) -> None:
-        self.keeper.close()
+        """Stops the storage's and the Secrets' background work."""
+        self.storage.close()
         self.secrets.close()
 
-    async def look(self, adapter: LoraAdapter, spec: SourceSpec) -> str:
-        async with self._seats[adapter.namespace, "look"]:
+    async def get_revision(self, adapter: LoraAdapter, spec: SourceSpec) -> str:
+        """The revision that a source has now."""
+        async with self._call_slots[adapter.namespace, "poll"]:
             return await fetching.get_revision(await self._source(adapter, spec, None))
 
-    async def prepare(
+    async def build(
         self,
         adapter: LoraAdapter,
         spec: SourceSpec,
         pool: Pool,
         revision: str | None,
-        accept: Callable[[Made], None],
-    ) -> Made:
-        """`accept` may refuse it. The artifact expires, unless it comes into use."""
+        accept: Callable[[Artifact], None],
+    ) -> Artifact:
+        """Fetches a source, validates it for the pool's base, and stores the artifact.
+
+        `accept` may raise a `Refusal`. The artifact expires unless an object comes to use it.
+        """
         base = await self._base_of(pool)
-        async with self._seats[adapter.namespace, "update" if adapter.status.digest else "new"]:
-            with metrics.fetching(), self._scratch() as kept, on_behalf_of(adapter.namespace):
+        async with self._call_slots[
+            adapter.namespace, "update" if adapter.status.digest else "new"
+        ]:
+            with (
+                metrics.fetching(),
+                self._scratch() as record_path,
+                on_behalf_of(adapter.namespace),
+            ):
                 source = await self._source(adapter, spec, revision)
-                prepared = await self._pipeline.prepare(source, base, kept)
-                await self.keeper.save(prepared.digest)
-                accept(made := _made(prepared, spec, pool))
-                await self._record(adapter, _record_of(made, prepared, base), kept)
-        return made
+                prepared = await self._pipeline.prepare(source, base, record_path)
+                await self.storage.save(prepared.digest)
+                accept(built := _artifact_of(prepared, spec, pool))
+                await self._write_record(adapter, _record_of(built, prepared, base), record_path)
+        return built
 
     async def recheck(
         self,
@@ -106,81 +119,89 @@ class Supply:
         past: PastVersion,
         pool: Pool,
         peers: Callable[[str], list[str]],
-    ) -> Made:
-        """Makes the artifact of a version's own files for this pool, or raises `FilesLost`."""
+    ) -> Artifact:
+        """Builds a version's own files again for this pool, or raises `FilesLost`."""
         base = await self._base_of(pool)
-        async with self._seats[adapter.namespace, "recheck"]:
-            with self._scratch() as kept, on_behalf_of(adapter.namespace):
+        async with self._call_slots[adapter.namespace, "recheck"]:
+            with self._scratch() as record_path, on_behalf_of(adapter.namespace):
                 name = record_name(adapter.namespace, past.source)
-                await self.keeper.read_record(past.digest, name, kept)
-                old = Record.read_from(kept)
-                stored = old and await self._from_the_store(past, old, kept, base, peers)
-                prepared = stored or await self._from_the_source(adapter, past, old, kept, base)
-                made = _made(prepared, past.source, pool)
-                if (record := _record_of(made, prepared, base)) != old or not stored:
-                    await self.keeper.save(prepared.digest)
-                    await self._record(adapter, record, kept)
-        return replace(made, read_anew=not old or old.reading != READING)
+                await self.storage.read_record(past.digest, name, record_path)
+                old = Record.read_from(record_path)
+                stored = old and await self._from_the_store(past, old, record_path, base, peers)
+                prepared = stored or await self._from_the_source(
+                    adapter, past, old, record_path, base
+                )
+                built = _artifact_of(prepared, past.source, pool)
+                if (record := _record_of(built, prepared, base)) != old or not stored:
+                    await self.storage.save(prepared.digest)
+                    await self._write_record(adapter, record, record_path)
+        return replace(built, by_older_reader=not old or old.reading != READING)
 
-    async def recall(
+    async def find_version(
         self, adapter: LoraAdapter, digest: str, source: SourceSpec | None = None
     ) -> PastVersion | None:
-        """A version that an object of this namespace has had, from this source or else any."""
+        """The record of a digest that this namespace has had, from this source or else from any."""
         namespace = adapter.namespace
-        with self._scratch() as kept:
+        with self._scratch() as record_path:
             if source:
                 names = [record_name(namespace, source)]
             else:
-                names = [n for n in await self.keeper.record_names(digest) if is_of(n, namespace)]
+                names = [
+                    n
+                    for n in await self.storage.record_names(digest)
+                    if is_in_namespace(n, namespace)
+                ]
             if names:
-                await self.keeper.read_record(digest, min(names), kept)
-            record = Record.read_from(kept)
+                await self.storage.read_record(digest, min(names), record_path)
+            record = Record.read_from(record_path)
         return record.version if record else None
 
-    async def restock(self, claims: Sequence[Claim], pool: Pool, peers: list[str]) -> None:
-        """Makes sure that the local folder has the artifact that these claim, whole."""
+    async def ensure_local(self, claims: Sequence[Claim], pool: Pool, peers: list[str]) -> None:
+        """Makes sure that the local folder has an intact copy of the claimed artifact."""
         fetch = functools.partial(self._fetch_for_any, claims, pool)
-        await self._bring_back(claims[0].version.digest, peers, fetch)
+        await self._restore(claims[0].version.digest, peers, fetch)
 
-    async def _bring_back(
+    async def _restore(
         self, digest: str, peers: list[str], *last_resorts: Callable[[], Awaitable[None]]
     ) -> None:
         store = self._pipeline.store
-        ways: list[Callable[[], Awaitable[None]]] = [
+        methods: list[Callable[[], Awaitable[None]]] = [
             *([functools.partial(self._admin.pull, peers, digest, store)] if peers else []),
-            functools.partial(self.keeper.restore, digest),
+            functools.partial(self.storage.restore, digest),
             *last_resorts,
         ]
-        async with self._restocks.setdefault(digest, asyncio.Lock()):  # once for all its replicas
+        async with self._restore_locks.setdefault(
+            digest, asyncio.Lock()
+        ):  # once for all its replicas
             if await asyncio.to_thread(store.holds, digest):
                 return None
-            faults = []
-            for way in ways:
+            errors = []
+            for method in methods:
                 try:
-                    return await way()
+                    return await method()
                 except Refusal as refusal:
-                    faults.append(refusal)
+                    errors.append(refusal)
         # A peer or a bucket that has a copy may yet give it.
-        raise next((fault for fault in faults if fault.retry), faults[-1])
+        raise next((error for error in errors if error.retry), errors[-1])
 
     async def _from_the_store(
         self,
         past: PastVersion,
         record: Record,
-        kept: Path,
+        record_path: Path,
         base: BaseDescription,
         peers: Callable[[str], list[str]],
     ) -> Prepared | None:
-        """None if the store has too little."""
+        """Builds from the stored artifact and its record. None if those do not suffice."""
         try:
-            await self._bring_back(past.digest, peers(past.digest))
+            await self._restore(past.digest, peers(past.digest))
         except Refusal as refusal:
             if refusal.retry:
                 raise
             return None
         stored = Stored(self._pipeline.store.path(past.digest), record.tied_head, record.vocab_size)
         try:
-            prepared = await self._pipeline.recheck(stored, kept, past.revision or "", base)
+            prepared = await self._pipeline.recheck(stored, record_path, past.revision or "", base)
         except NeedsSource:
             return None
         warnings = [*filter(None, [record.left_out]), *prepared.summary.warnings]
@@ -192,17 +213,19 @@ class Supply:
         adapter: LoraAdapter,
         past: PastVersion,
         old: Record | None,
-        kept: Path,
+        record_path: Path,
         base: BaseDescription,
     ) -> Prepared:
-        """At the recorded revision. Files that have only been touched give the same artifact."""
+        """Fetches the recorded revision, or accepts a newer one that gives the same artifact."""
         cause = Refusal(
             Reason.DIGEST_MISMATCH, f"{redacted(past.source.uri)} now gives other files."
         )
         try:
             with metrics.fetching():
-                source = await self._source(adapter, as_asked(adapter, past.source), past.revision)
-                prepared = await self._pipeline.prepare(source, base, kept)
+                source = await self._source(
+                    adapter, with_credentials(adapter, past.source), past.revision
+                )
+                prepared = await self._pipeline.prepare(source, base, record_path)
         except Verdict as verdict:
             if verdict.revision == past.revision or verdict.retry:
                 raise
@@ -211,12 +234,12 @@ class Supply:
         else:
             if prepared.revision == past.revision or prepared.digest == past.digest:
                 if not old and prepared.digest != past.digest:
-                    await self._record(adapter, Record(version=past), kept)
+                    await self._write_record(adapter, Record(version=past), record_path)
                 return prepared
-            await self.keeper.save(prepared.digest)  # so that it expires
-        if not old:  # so that `recall` finds it
-            kept.unlink(missing_ok=True)
-            await self._record(adapter, Record(version=past), kept)
+            await self.storage.save(prepared.digest)  # so that it expires
+        if not old:  # so that `find_version` finds it
+            record_path.unlink(missing_ok=True)
+            await self._write_record(adapter, Record(version=past), record_path)
         raise FilesLost(
             cause.reason,
             f"{past.digest[:19]} cannot be checked against {base.name}, since the store lacks the "
@@ -225,13 +248,13 @@ class Supply:
             cause.retry,
         )
 
-    async def _record(self, adapter: LoraAdapter, record: Record, kept: Path) -> None:
-        record.write_to(kept)
+    async def _write_record(self, adapter: LoraAdapter, record: Record, record_path: Path) -> None:
+        record.write_to(record_path)
         name = record_name(adapter.namespace, record.version.source)
-        await self.keeper.write_record(record.version.digest, name, kept)
+        await self.storage.write_record(record.version.digest, name, record_path)
 
     async def _base_of(self, pool: Pool) -> BaseDescription:
-        key = base_hash(pool)
+        key = base_hash_of(pool)
         if key not in self._bases:
             url = next(iter(pool.pods)).url
             self._bases[key] = await self._admin.get(url, "/base", BaseDescription)
@@ -243,21 +266,21 @@ class Supply:
             yield path
 
     async def _source(self, adapter: LoraAdapter, spec: SourceSpec, pinned: str | None) -> Source:
-        tenant = self.tenancy.of(adapter.namespace)
+        tenant = self._tenancy.of(adapter.namespace)
         root = self._root if tenant.volumes else None
         source = Source(spec.uri, spec.revision, spec.subfolder, root, pinned=pinned)
         if spec.is_local:
             return source
         return replace(
             source,
-            secret=await self.secrets.of(adapter, spec),
+            secret=await self.secrets.for_source(adapter, spec),
             defaults=await self.secrets.defaults(),  # without `ambient`, only its addresses
             ambient=tenant.operator_identity,
             guard=self._guard,
         )
 
     async def _fetch_for_any(self, claims: Sequence[Claim], pool: Pool) -> None:
-        """Namespaces that have the same artifact share its copies, but not their sources' names."""
+        """Tries each namespace's source. No error may name one namespace's source to another."""
         by_namespace = {claim.adapter.namespace: claim for claim in reversed(claims)}
         for claim in by_namespace.values():
             try:
@@ -270,8 +293,8 @@ class Supply:
         raise Refusal(failure.reason, message, failure.retry)
 
     async def _fetch_again(self, adapter: LoraAdapter, version: Version, pool: Pool) -> None:
-        def accept(made: Made) -> None:
-            if made.version.digest != version.digest:
+        def accept(built: Artifact) -> None:
+            if built.version.digest != version.digest:
                 raise Refusal(
                     Reason.DIGEST_MISMATCH,
                     f"no copy of {version.digest} is left, and the source now gives another. To "
@@ -279,11 +302,11 @@ class Supply:
                     f"{RECONCILE_ANNOTATION}.",
                 )
 
-        source = as_asked(adapter, version.source)
-        await self.prepare(adapter, source, pool, version.revision, accept)
+        source = with_credentials(adapter, version.source)
+        await self.build(adapter, source, pool, version.revision, accept)
 
 
-def _made(prepared: Prepared, source: SourceSpec, pool: Pool) -> Made:
+def _artifact_of(prepared: Prepared, source: SourceSpec, pool: Pool) -> Artifact:
     summary = prepared.summary
     version = PastVersion(
         digest=prepared.digest,
@@ -294,12 +317,14 @@ def _made(prepared: Prepared, source: SourceSpec, pool: Pool) -> Made:
         size_bytes=prepared.size_bytes,
         warnings=summary.warnings,
     )
-    return Made(version, base_hash(pool), summary.other_base and printable(summary.other_base))
+    return Artifact(
+        version, base_hash_of(pool), summary.other_base and printable(summary.other_base)
+    )
 
 
-def _record_of(made: Made, prepared: Prepared, base: BaseDescription) -> Record:
+def _record_of(built: Artifact, prepared: Prepared, base: BaseDescription) -> Record:
     return Record(
-        version=made.version.model_copy(update={"warnings": []}),
+        version=built.version.model_copy(update={"warnings": []}),
         reading=READING,
         tied_head=base.tied_head,
         vocab_size=base.vocab_size,

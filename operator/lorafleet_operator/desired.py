@@ -1,0 +1,46 @@
+"""What an object should come to serve, which placement and status both work towards."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from lorafleet_adapters.refusal import Refusal, printable
+from lorafleet_operator.version import Target, Version
+
+
+class Notice(StrEnum):
+    """A kind of warning that lasts only while its cause does.
+
+    `status.warnings` stores one as `KIND: text`. The kind is a stable word, as a reason is.
+    """
+
+    WAITING = "Waiting"
+    HELD_BACK = "HeldBack"
+    NOT_CHECKED = "NotChecked"
+
+    def warning(self, text: str) -> str:
+        """The entry of `status.warnings` for a notice of this kind."""
+        return printable(f"{self}: {text}")
+
+    def is_kind_of(self, warning: str) -> bool:
+        """Whether an entry of `status.warnings` is a notice of this kind."""
+        return warning.partition(": ")[0] == self
+
+
+class DesiredState(NamedTuple):
+    """The versions that an object's spec asks for, as far as they are known yet."""
+
+    target: Target  # of `spec.source`
+    canary: Target = None  # of `spec.canary`
+    # The versions that are served now, rebuilt for a changed base. They serve until the targets do.
+    fallback: Version | None = None
+    canary_fallback: Version | None = None
+    notices: Mapping[Notice, str | None] = {}  # None keeps the one that the status has
+    # The digests that have yet to pass `spec.checks`, with the error that ended the last try.
+    unchecked: Mapping[str, Refusal | None] = {}
+
+    @property
+    def versions(self) -> list[Version]:
+        """Those of the four that pods should hold."""
+        targets = (self.target, self.canary, self.fallback, self.canary_fallback)
+        return [target for target in targets if isinstance(target, Version)]

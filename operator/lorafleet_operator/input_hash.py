@@ -1,0 +1,46 @@
+"""`status.inputHash`, which is `SOURCE.REQUEST/BASE`: hashes of what a version was made from.
+
+The part before the slash is the spec hash. It covers what a person sets: the source with any
+digest, and the reconcile annotation. Only a change to it fetches the source again. The part after
+the slash is the base hash, and a change to it checks the same files again.
+"""
+
+import hashlib
+import json
+
+from lorafleet_adapters.pipeline import READING
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import SourceSpec
+
+
+def spec_hash_of(source: SourceSpec, digest: str | None, request: str) -> str:
+    """Hashes a source, its pinned digest and the reconcile annotation.
+
+    A source has the same hash in `spec.canary` as in `spec.source`, so a promotion fetches nothing.
+    """
+    # Defaults are left out, so that a release that adds a field does not fetch everything again.
+    return f"{_hash([source.model_dump(exclude_defaults=True), digest])}.{_hash(request)}"
+
+
+def spec_hash_in(input_hash: str) -> str:
+    """The spec hash in a whole `inputHash`."""
+    return input_hash.partition("/")[0]
+
+
+def base_hash_of(pool: Pool) -> str:
+    """Hashes what validation depends on: the pool's base, and this release's reading of files."""
+    return f"{pool.base.whole_hash or pool.base.description_hash}.{READING}"
+
+
+def is_by_current_reader(base_hash: str) -> bool:
+    """Whether a base hash is from a release that reads adapters' files as this one does."""
+    return base_hash.endswith(f".{READING}")
+
+
+def differ_in_request_alone(one: str, other: str) -> bool:
+    """Whether two spec hashes differ only in the reconcile annotation."""
+    return one != other and one.partition(".")[0] == other.partition(".")[0]
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,76 @@
+"""Admission checks: what refuses an object before anything is fetched for it."""
+
+from collections.abc import Mapping
+
+from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import POOL_LABEL, LoraAdapter
+from lorafleet_fleet.tenants import Tenancy
+from lorafleet_operator.input_hash import spec_hash_in, spec_hash_of
+from lorafleet_operator.version import Version
+
+
+def check_suspended(adapter: LoraAdapter) -> Refusal | None:
+    """Refuses a suspended object that asks for anything but the version that it serves."""
+    serving = Version.from_status(adapter.status) if adapter.spec.suspend else None
+    if not adapter.spec.suspend or (serving and _has_what_it_asks_for(adapter, serving)):
+        return None
+    waiting = "a change to the spec is" if serving else "its first version is"
+    return Refusal(Reason.SUSPENDED, f"spec.suspend is set, so {waiting} waiting. Unset it.")
+
+
+def _has_what_it_asks_for(adapter: LoraAdapter, serving: Version) -> bool:
+    spec, request, canary = adapter.spec, adapter.reconcile_request, adapter.status.canary
+    asks = (spec.pool, adapter.wanted_name, spec_hash_of(spec.source, spec.digest, request))
+    wanted = spec.canary and (spec_hash_of(spec.canary.source, None, request), spec.canary.percent)
+    same_canary = wanted == (canary and (spec_hash_in(canary.input_hash), canary.percent))
+    return same_canary and asks == (serving.pool, serving.served_name, serving.spec_hash)
+
+
+def check_grants(adapter: LoraAdapter, tenancy: Tenancy) -> Refusal | None:
+    """Refuses a name or a source that the object's namespace may not use."""
+    first, slash, _ = adapter.wanted_name.partition("/")
+    if slash and first != adapter.namespace and first in tenancy.listed and tenancy.prefix(first):
+        message = (
+            f"names that begin with {first}/ are that namespace's. Set another spec.servedName."
+        )
+        return Refusal(Reason.NAME_CONFLICT, message)
+    sources = (adapter.spec.source, adapter.spec.canary and adapter.spec.canary.source)
+    if any(s and s.is_local for s in sources) and not tenancy.of(adapter.namespace).volumes:
+        return Refusal(
+            Reason.SOURCE_FORBIDDEN,
+            f"the namespace {adapter.namespace} may not read the operator's volumes. Use another "
+            "kind of source, or ask for the grant `volumes`.",
+        )
+    return None
+
+
+def check_name_and_pool(
+    adapter: LoraAdapter, pools: Mapping[str, Pool], owners: Mapping[str, LoraAdapter]
+) -> Refusal | None:
+    """Refuses a name that is taken, a pool with no pods, and a pool with another base."""
+    spec, name, remedy = adapter.spec, adapter.wanted_name, "Set another spec.servedName."
+    if any(name in pool.base.names for pool in pools.values()):
+        return Refusal(Reason.NAME_CONFLICT, f"{name} is the name of a base model. {remedy}")
+    if owners[name].uid != adapter.uid:
+        if owners[name].wanted_name != name:
+            remedy = "It keeps it until it serves under its new one. Swap names through a third."
+        owner = f"the LoraAdapter {owners[name].name}"
+        if owners[name].namespace != adapter.namespace:
+            owner, remedy = "an adapter of another namespace", "Set another spec.servedName."
+        message = f"{owner} has the name {name}. {remedy}"
+        return Refusal(Reason.NAME_CONFLICT, message)
+    if spec.pool not in pools:
+        return Refusal(
+            Reason.NO_PODS,
+            f"no ready pod labelled {POOL_LABEL}={spec.pool} answers the operator. Unless one "
+            "is starting, check spec.pool, the pods, and that they have its admin token.",
+        )
+    base = pools[spec.pool].base
+    if spec.base_model not in (None, base.name, *base.names):
+        return Refusal(
+            Reason.BASE_MODEL_MISMATCH,
+            f'spec.baseModel is {spec.base_model}, and pool "{spec.pool}" serves {base.name}. '
+            "Set spec.pool to a pool that serves that model.",
+        )
+    return None

@@ -1,0 +1,111 @@
+"""What the pods and the routers show of one object, which is what its status is computed from."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_fleet.admin.messages import Names, Route
+from lorafleet_fleet.cluster.state import PodInfo
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import LoraAdapter
+from lorafleet_operator.desired import DesiredState
+from lorafleet_operator.version import Version
+
+
+@dataclass(frozen=True)
+class VersionState:
+    """How far one version has got on the pods and the routers."""
+
+    replicas: int  # with pods that still answer for it on its pool's old base
+    failure: Refusal | None  # why it is short of replicas
+    # If no pod has it, a copy should soon be back, and the routers hold its requests meanwhile.
+    can_recover: bool
+    passed_checks: bool
+    lagging_routers: tuple[str, ...]  # that do not yet route as this version and the canary need
+
+
+@dataclass(frozen=True)
+class ObservedState:
+    """A snapshot for one object. It shares nothing that changes, and is as small as the object."""
+
+    desired_replicas: int
+    base_names: frozenset[str]  # which the routers give to no adapter
+    has_routers: bool
+    canary_errors: int  # over all the routers
+    versions: Mapping[tuple[str, ...], VersionState]  # those served or desired; `of` reads it
+
+    def of(self, version: Version) -> VersionState:
+        """The state of a version that the object serves or asks for."""
+        return self.versions[_key(version)]
+
+    def may_serve(self, version: Version) -> bool:
+        """Whether a new version may get traffic: it has passed its checks, and has its replicas."""
+        state = self.of(version)
+        return state.passed_checks and state.replicas >= self.desired_replicas
+
+    def may_fall_back(self, adapter: LoraAdapter, version: Version) -> bool:
+        """Whether a fallback may get traffic. One copy will do, unless the object stays Ready."""
+        state = self.of(version)
+        needed = self.desired_replicas if adapter.status.holds("Ready") else 1
+        return state.passed_checks and state.replicas >= needed
+
+
+def observe(
+    adapter: LoraAdapter,
+    desired: DesiredState,
+    pools: Mapping[str, Pool],
+    routers: Mapping[PodInfo, Names | None],
+    failures: Mapping[Route, Refusal],
+    overdue: Container[Route],
+    routed_since: int,
+) -> ObservedState:
+    """Copies what concerns one object out of the live state.
+
+    `failures` and `overdue` are the `Placer`'s, and `routed_since` is from the `AdapterIndex`.
+    """
+
+    def state_of(version: Version) -> VersionState:
+        route, pool = version.route, pools.get(version.pool)
+        pods = pool and pool.for_base(version.base_fingerprint)
+        given_up = route in failures or route in overdue
+        lagging = (
+            router.name
+            for router, report in routers.items()
+            if not (report and _routes(report, adapter, version.served_name, route, routed_since))
+        )
+        return VersionState(
+            replicas=len(pods.holders(version.digest)) if pods else 0,
+            failure=failures.get(route),
+            can_recover=version.pool_in(pools) is not None and not given_up,
+            passed_checks=version.digest not in desired.unchecked,
+            lagging_routers=tuple(sorted(lagging)),
+        )
+
+    status, pool = adapter.status, pools.get(adapter.spec.pool)
+    versions = (Version.from_status(status), Version.from_canary(status), *desired.versions)
+    distinct = {_key(version): version for version in versions if version}
+    splits = (
+        report.canaries.get(status.served_name or "") for report in routers.values() if report
+    )
+    return ObservedState(
+        desired_replicas=adapter.spec.replicas_among(len(pool.pods) if pool else 0),
+        base_names=frozenset(name for each in pools.values() for name in each.base.names),
+        has_routers=bool(routers),
+        canary_errors=sum(s.errors for s in splits if s and s.trial == adapter.trial),
+        versions={key: state_of(version) for key, version in distinct.items()},
+    )
+
+
+def _key(version: Version) -> tuple[str, ...]:
+    return version.served_name, version.pool, version.digest, version.base_fingerprint
+
+
+def _routes(report: Names, adapter: LoraAdapter, name: str, route: Route, since: int) -> bool:
+    """Whether a router leads the name to this route, and to the canary that the status has."""
+    # After a change and a quick undo, a router that has read neither has the right route too.
+    if report.read.get(name, since) < since:
+        return False
+    canary, split = adapter.status.canary, report.canaries.get(name)
+    wanted = (adapter.trial, canary.pool, canary.percent) if canary and adapter.trial else None
+    actual = split and (split.trial, split.route.pool, split.percent)
+    return report.routes.get(name) == route and actual == wanted

@@ -1,0 +1,139 @@
+"""A version of an adapter: one artifact, under one name, in one pool."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lorafleet_adapters.refusal import Refusal
+from lorafleet_fleet.admin.messages import Route
+from lorafleet_fleet.pools import Pool
+from lorafleet_fleet.resource import CanaryStatus, LoraAdapter, PastVersion, SourceSpec, Status
+from lorafleet_operator.input_hash import spec_hash_in
+
+_HISTORY = 3  # versions
+_EARLIER_ARTIFACTS = 6  # of those versions, which `spec.digest` may still name
+_ARTIFACT_FIELDS = ("digest", "base_fingerprint", "revision", "rank", "size_bytes", "source")
+
+
+@dataclass(frozen=True)
+class Version:
+    """One artifact under one name in one pool, as the status's fields of these names have it."""
+
+    digest: str
+    served_name: str
+    pool: str
+    base_fingerprint: str
+    input_hash: str
+    revision: str | None
+    rank: int
+    size_bytes: int
+    source: SourceSpec
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+
+    @classmethod
+    def from_past(
+        cls, past: "PastVersion | Version", served_name: str, pool: str, input_hash: str
+    ) -> "Version":
+        """The version that serves a known artifact under this name and in this pool."""
+        fields = {name: getattr(past, name) for name in _ARTIFACT_FIELDS}
+        fields |= {"served_name": served_name, "pool": pool, "input_hash": input_hash}
+        return cls(**fields, warnings=tuple(past.warnings))
+
+    @classmethod
+    def from_status(cls, status: Status) -> "Version | None":
+        """The version that a status serves, if any."""
+        if not status.digest:
+            return None
+        fields = {name: getattr(status, name) for name in cls.__annotations__}
+        fields["warnings"] = tuple(status.history[0].warnings if status.history else ())
+        return cls(**fields)
+
+    @classmethod
+    def from_canary(cls, status: Status) -> "Version | None":
+        """The version of a status's canary, even if it has been withdrawn."""
+        if (canary := status.canary) is None or status.served_name is None:
+            return None
+        return cls.from_past(canary, status.served_name, canary.pool, canary.input_hash)
+
+    @property
+    def spec_hash(self) -> str:
+        """The hash of the spec's source, digest and annotation that it was made for."""
+        return spec_hash_in(self.input_hash)
+
+    @property
+    def base_hash(self) -> str:
+        """The hash of the base that it was checked against, or "" if it has yet to be checked."""
+        return self.input_hash.partition("/")[2]
+
+    def as_past(self, served_at: str | None = None) -> PastVersion:
+        """This version as an entry of `status.history`."""
+        fields = {name: getattr(self, name) for name in _ARTIFACT_FIELDS}
+        return PastVersion(**fields, served_at=served_at, warnings=list(self.warnings))
+
+    def as_canary(self, percent: int, before: CanaryStatus | None, now: str) -> CanaryStatus:
+        """This version as `status.canary`. `before` is what the status has there now."""
+        fields = dict(self.as_past(self._served_at(before, now)))
+        return CanaryStatus(**fields, pool=self.pool, input_hash=self.input_hash, percent=percent)
+
+    def push_onto(self, history: Sequence[PastVersion], now: str) -> list[PastVersion]:
+        """The history with this version as its newest entry.
+
+        A new artifact of the same files replaces its version's entry, so that it pushes out no
+        version that one might roll back to. The replaced artifacts follow at the end.
+        """
+        versions = [self.as_past(self._served_at(history[0] if history else None, now))]
+        earlier = []
+        for past in (past for past in history if past.digest != self.digest):
+            past = past.model_copy(update={"warnings": []}) if past.warnings else past
+            if any(same_files(past, version) for version in versions):
+                earlier.append(past)
+            elif len(versions) < _HISTORY:
+                versions.append(past)
+        return versions + earlier[:_EARLIER_ARTIFACTS]
+
+    def _served_at(self, before: PastVersion | None, now: str) -> str | None:
+        return before.served_at if before and same_files(before, self) else now
+
+    @property
+    def route(self) -> Route:
+        """Where routers send its requests."""
+        return Route(pool=self.pool, digest=self.digest)
+
+    def pool_in(self, pools: Mapping[str, Pool]) -> Pool | None:
+        """Its pool, if that still has the base that it was validated for."""
+        pool = pools.get(self.pool)
+        return pool if pool and pool.base.fingerprint == self.base_fingerprint else None
+
+    def is_recheck_of(self, other: "Version") -> bool:
+        """Whether it is the other version, at most checked again on the same base weights."""
+        ours, theirs = (
+            (v.spec_hash, v.served_name, v.pool, v.base_fingerprint) for v in (self, other)
+        )
+        return ours == theirs and same_files(self, other)
+
+
+# What a source resolves to: a version, why it gives none, or None while it is being fetched.
+Target = Version | Refusal | None
+
+
+def same_files(one: PastVersion | Version, other: PastVersion | Version) -> bool:
+    """Whether two versions have the same source files, even if their artifacts differ."""
+    same_revision = one.revision is not None and one.revision == other.revision
+    return one.digest == other.digest or (same_revision and one.source.place == other.source.place)
+
+
+def served_versions(adapter: LoraAdapter) -> list[Version]:
+    """The versions that routers send an object's requests to: the stable one, then the canary."""
+    canary = Version.from_canary(adapter.status) if adapter.trial else None
+    return [version for version in (Version.from_status(adapter.status), canary) if version]
+
+
+def is_ready(adapter: LoraAdapter, version: Version) -> bool:
+    """Whether Ready has been written for this generation and this version."""
+    current = adapter.status.observed_generation == adapter.generation
+    return current and adapter.status.holds("Ready") and version in served_versions(adapter)
+
+
+def with_credentials(adapter: LoraAdapter, source: SourceSpec) -> SourceSpec:
+    """A status's redacted source, with the password or signature that only the spec has."""
+    sources = (adapter.spec.source, adapter.spec.canary and adapter.spec.canary.source)
+    return next((one for one in sources if one and one.redacted() == source), source)
