@@ -273,11 +273,10 @@ spec:
               conditions:
                 description: The latest observations.
                 items:
-                  description: Ready and Available are always present; Reconciling and Stalled only while
-                    true.
+                  description: Ready and Available are always present; the others only while true.
                   properties:
                     type:
-                      description: Ready, Available, Reconciling or Stalled.
+                      description: Ready, Available, Reconciling, Stalled or CanaryStalled.
                       type: string
                     status:
                       description: Whether the condition holds.

@@ -264,10 +264,10 @@ class Spec(Model):
 
 
 class Condition(Model):
-    """Ready and Available are always present; Reconciling and Stalled only while true."""
+    """Ready and Available are always present; the others only while true."""
 
     type: str
-    """Ready, Available, Reconciling or Stalled."""
+    """Ready, Available, Reconciling, Stalled or CanaryStalled."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
