@@ -165,3 +165,10 @@ def test_a_model_with_only_state_runs_as_many_as_fit_and_keeps_a_place_for_a_pro
     driver.finish()
     assert [a.tokens for a in answers] == [[n, 2 * n, 4 * n] for n in range(1, 6)]
     assert driver.engine.limits.max_model_len == 4096 and driver.holds_nothing()
+
+
+def test_a_model_with_no_cache_at_all_still_reports_how_full_it_is(base):
+    driver = with_state(base, 4000, 0, kind=OnlyState, max_num_seqs=4)
+    driver.submit([1])
+    driver.step()
+    assert (driver.engine.stats().kv_blocks, driver.engine.stats().kv_blocks_used) == (5, 1)

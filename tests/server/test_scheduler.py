@@ -8,7 +8,7 @@ import torch
 from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.engine.cache.manager import CacheManager
 from lorafleet_server.engine.request import EngineError, Request, Sampling, Token
-from lorafleet_server.engine.scheduling.batch import PATIENCE
+from lorafleet_server.engine.scheduling.running_batch import PATIENCE
 from lorafleet_server.engine.scheduling.scheduler import Scheduler
 from lorafleet_server.engine.scheduling.sequence import Results
 from lorafleet_server.lora import binding

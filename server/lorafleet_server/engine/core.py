@@ -133,7 +133,7 @@ class Engine:
             preemptions=self.scheduler.preemptions,
             cold_starts=self.adapters.cold_starts,
             evictions=self.adapters.evictions,
-            kv_blocks=pool.total or self.budget.state_slots,
+            kv_blocks=pool.total or self.scheduler.batch.capacity,
             kv_blocks_used=pool.total - pool.free if pool.total else running,
             adapters_in_memory=len(self.adapters.residents),
             adapter_bytes_used=self.adapters.used_bytes,

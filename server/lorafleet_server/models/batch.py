@@ -13,12 +13,12 @@ from lorafleet_server.lora.batch import AdapterBatch
 class Span(NamedTuple):
     """One sequence's part of a step."""
 
-    sequence: int
+    sequence: int  # its request's id, which is the key of its `State`
     start: int  # the position of its first token here
     tokens: Sequence[int]
     prompt_length: int
     length: int  # of the whole sequence so far
-    blocks: Sequence[Sequence[int]]  # by cache group; a model reads `ForwardBatch.attention`
+    blocks: Sequence[Sequence[int]]  # for the engine; a model reads `ForwardBatch.attention`
     adapter: str | None
     outputs: int  # how many of its last rows need hidden states
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 class ForwardBatch:
     """A step's tokens end to end, in the order of its spans."""
 
-    spans: Sequence[Span]
+    spans: Sequence[Span]  # empty within a CUDA graph
     token_ids: Tensor
     positions: Tensor  # [tokens, 3]: each token's position, its prompt's length and its sequence's
     attention: Sequence[AttentionBatch | None]  # for each layer whose cache is paged

@@ -15,7 +15,11 @@ from lorafleet_server.models.spec import ModelSpec
 
 @dataclass(frozen=True)
 class PagedSpec:
-    """A layer's keys and values, in blocks. A window frees the blocks that it has passed."""
+    """A layer's keys and values, in blocks. A window frees the blocks that it has passed.
+
+    Layers may share tensors, so each must read only the blocks that its own table names, and none
+    before its window.
+    """
 
     kv_heads: int
     head_dim: int

@@ -9,8 +9,9 @@ class BlockPool:
 
     def __init__(self, count: int) -> None:
         self.total = count
-        self._users = [0] * count
-        self._blank = list(reversed(range(count)))
+        self._untouched = count  # these are not listed, since a small model has millions
+        self._users: list[int] = []
+        self._blank: list[int] = []  # with neither a key nor a user
         self._idle: OrderedDict[int, None] = OrderedDict()  # with a key and no user, oldest first
         self._by_key: dict[Hashable, int] = {}
         self._keys: dict[int, Hashable] = {}
@@ -18,7 +19,7 @@ class BlockPool:
     @property
     def free(self) -> int:
         """How many blocks have no user."""
-        return len(self._blank) + len(self._idle)
+        return self._untouched + len(self._blank) + len(self._idle)
 
     def find(self, key: Hashable) -> int | None:
         """The block that is remembered under this key."""
@@ -56,6 +57,10 @@ class BlockPool:
     def _take(self) -> int:
         if self._blank:
             return self._blank.pop()
+        if self._untouched:
+            self._untouched -= 1
+            self._users.append(0)
+            return len(self._users) - 1
         block, _ = self._idle.popitem(last=False)
         del self._by_key[self._keys.pop(block)]
         return block

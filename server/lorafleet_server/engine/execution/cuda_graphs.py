@@ -22,7 +22,7 @@ from lorafleet_kernels.tables import (
 )
 from lorafleet_kernels.transfer import staged
 from lorafleet_server.engine.cache.layout import CacheLayout
-from lorafleet_server.engine.execution.batch import FindAdapter, adapter_runs, token_rows
+from lorafleet_server.engine.execution.batch_builder import FindAdapter, adapter_runs, token_rows
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.models.batch import ForwardBatch, Span

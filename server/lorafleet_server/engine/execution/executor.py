@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_server.engine.cache.budget import Budget, cache_layout
-from lorafleet_server.engine.execution.batch import BatchBuilder
+from lorafleet_server.engine.execution.batch_builder import BatchBuilder
 from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs, can_capture
 from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.settings import EngineSettings

@@ -30,7 +30,8 @@ class StartedStep:
 
     @torch.inference_mode()
     def _sample(self) -> Results:
-        step, sampler, tokens, late = self._step, self._sampler, {}, []
+        step, sampler = self._step, self._sampler
+        tokens, late = {}, []
         try:
             if self._logits is not None:
                 tokens = sampler.sample(step, self._logits)

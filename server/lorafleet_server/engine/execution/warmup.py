@@ -10,7 +10,7 @@ from torch import Tensor
 from lorafleet_kernels.selftest import KernelMismatch, compare
 from lorafleet_kernels.tables import BLOCK_TOKENS, MATRIX_ALIGNMENT, NO_AFFINE, KVCache, LoraWeights
 from lorafleet_server.engine.cache.layout import CacheLayout
-from lorafleet_server.engine.execution.batch import BatchBuilder
+from lorafleet_server.engine.execution.batch_builder import BatchBuilder
 from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs
 from lorafleet_server.engine.request import Sampling
 from lorafleet_server.engine.sampling.sampler import sample, score

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.engine.cache.manager import CacheManager
 from lorafleet_server.engine.request import EngineError, Failure, Output, Request, Token
-from lorafleet_server.engine.scheduling.batch import Adapters, RunningBatch
+from lorafleet_server.engine.scheduling.running_batch import Adapters, RunningBatch
 from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Sequence, Step
 from lorafleet_server.models.batch import Span
 

@@ -49,7 +49,7 @@ class RunningBatch:
         self._cache = cache
         self._adapters = adapters
         self._max_requests = max_requests
-        self._capacity = min(capacity, step_tokens)  # each needs a token of every step
+        self.capacity = min(capacity, step_tokens)  # each needs a token of every step
         self._step_tokens = step_tokens
         self._steps = 0
         self._shares: Counter[str | None] = Counter()  # running requests, by adapter
@@ -106,7 +106,7 @@ class RunningBatch:
         while order:
             queue = heapq.heappop(order)[-1]
             sequence = queue.sequences[0]
-            limit = min(self._max_requests + queue.urgent, self._capacity)
+            limit = min(self._max_requests + queue.urgent, self.capacity)
             if len(self.running) >= limit and not self._may_displace(sequence):
                 return
             if backlog[queue.adapter] >= self._step_tokens:
@@ -143,7 +143,7 @@ class RunningBatch:
         return next(s for s in reversed(self.running) if self._shares[s.request.adapter] == most)
 
     def _may_displace(self, sequence: Sequence) -> bool:
-        """Whether it is overdue, and would fit without leaving any adapter fewer than its own."""
+        """Whether it is overdue, and pre-empting adapters with larger shares would make room."""
         least = self._shares.get(sequence.request.adapter, 0) + 1
         if self._steps < sequence.overdue_at or max(self._shares.values(), default=0) <= least:
             return False
