@@ -174,7 +174,7 @@ def test_kopf_watches_the_tenants_and_one_that_refuses_it_stops_no_other(
 
     async def changes(cluster):
         async def is_watched(namespace):
-            """A deletion makes no list due, so only the watch can have brought it."""
+            """Both changes must arrive sooner than the periodic list would bring them."""
             path = f"/apis/lorafleet.dev/v1alpha1/namespaces/{namespace}/loraadapters"
 
             def is_known():
