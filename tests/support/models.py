@@ -119,6 +119,8 @@ def make_adapter(base, folder, vocab_size=None, **lora):
         if parameter.requires_grad:
             start = 0 if re.search(r"lora_(embedding_)?[AB]", name) else parameter.data
             parameter.data.copy_((start + torch.randn_like(parameter) * 0.08).bfloat16())
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "README.md").write_text("---\ntags: []\n---\n")  # PEFT's own card is slow to render
     model.save_pretrained(folder)
     return folder
 
