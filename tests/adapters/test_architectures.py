@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from lorafleet.adapter_tools.bases import description_of
 from lorafleet_adapters import artifact
-from lorafleet_adapters.base import VllmLimits
+from lorafleet_adapters.base import BaseDescription, VllmLimits
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.validation.validate import validate
+from lorafleet_fleet.admin.messages import Base
 from lorafleet_server.merging.merge import merge
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
@@ -207,6 +208,23 @@ def test_experts_are_refused_by_a_dense_base_and_by_vllm(stacked, bases, describ
     pool = describe_any(str(bases("qwen3_moe")[0]), "base")
     found = refusal(stacked, dataclasses.replace(pool, vllm=VllmLimits(16, [])))
     assert found.reason == UNSUPPORTED and "not served through vLLM" in found.message
+
+
+def test_the_new_fields_move_no_hash_of_a_base_that_does_not_use_them(bases):
+    plain = BaseDescription("a", "b", "c", {}, {}, [], True, 1, False, {}, {}, {}, [])
+    assert Base.of(plain, [], None).whole_hash == "6901f760afd0b232"  # as before they were added
+    pool = describe_any(str(bases("gpt2")[0]), "base")
+    assert pool.paths.keys() == {*pool.linears, *pool.other_weights}
+    assert not (pool.parameters or pool.transposed or pool.aliases)
+
+
+def test_a_tied_head_that_peft_drops_on_loading_is_served_as_trained(bases, tmp_path):
+    base, described = bases("gpt2")
+    lora = {"target_modules": ["lm_head"], "ensure_weight_tying": True}
+    contents, _ = validate(models.make_adapter(base, tmp_path / "a", **lora), described)
+    head, embedding = contents.modules["lm_head"], contents.modules["embed_tokens"]
+    assert (head[artifact.LOW_RANK_A] == embedding[artifact.LOW_RANK_B].T).all()
+    assert contents.scales == {"lm_head": 2.0, "embed_tokens": 2.0}
 
 
 def test_dora_on_a_position_embedding_is_refused(bases, tmp_path):

@@ -102,7 +102,7 @@ def spec_of(model: Any) -> ModelSpec:
     )
 
 
-def holder(model: Any, spec: ModelSpec, name: str) -> tuple[nn.Module, str]:
+def holder(model: Any, spec: ModelSpec, name: str) -> tuple[Any, str]:
     """Returns the module that holds the tensor with this canonical name, and its attribute."""
     path, attribute = spec.paths[name], "weight"
     if name in spec.parameters:
@@ -143,7 +143,7 @@ def _aliases(model: Any, paths: Mapping[str, str], parameters: Mapping[str, Any]
     conversions = get_model_conversion_mapping(model, add_legacy=False)
     renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
     converters = [one for one in conversions if isinstance(one, WeightConverter)]
-    backwards = [one.reverse_transform() for one in reversed(renamings)]
+    backwards: list[Any] = [one.reverse_transform() for one in reversed(renamings)]
     places: dict[nn.Module, list[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         places.setdefault(module, []).append(path)
