@@ -11,7 +11,7 @@ from pathlib import Path
 from lorafleet_adapters.refusal import printable
 from lorafleet_fleet.cluster.secret import Secret, parse_secret
 from lorafleet_fleet.cluster.state import Cluster
-from lorafleet_fleet.manifests import discovery as manifest_tree
+from lorafleet_fleet.manifests import discovery
 from lorafleet_fleet.manifests.discovery import Listing
 from lorafleet_fleet.manifests.manifest import Manifest, ManifestError, ManifestFile, read_file
 from lorafleet_fleet.resource import LoraAdapter, Status
@@ -76,7 +76,7 @@ class FolderCluster(Cluster):
 
     def _list_files(self) -> tuple[Listing, float]:
         began = time.thread_time()
-        return manifest_tree.list_yaml(self._folder), time.thread_time() - began
+        return discovery.list_yaml(self._folder), time.thread_time() - began
 
     def _apply(self, listing: Listing) -> None:
         if listing == self._listing and self.synced:
@@ -108,14 +108,14 @@ class FolderCluster(Cluster):
 
     def _read(self, listing: Listing) -> None:
         """Reads the files that have been saved, or that a kustomization has ceased to name."""
-        tools = manifest_tree.inputs_of_tools(listing.files)
+        tools = discovery.inputs_of_tools(listing.files)
         stamps = {path: stamp for path, stamp in listing.files.items() if path not in tools}
         in_use = set(self._file_of.values())
         for path, stamp in stamps.items():
             if stamp == self._listing.files.get(path) and path not in self._tool_inputs:
                 continue
             self._errors.pop(path, None)
-            if path in in_use or manifest_tree.may_be_ours(path):
+            if path in in_use or discovery.may_be_ours(path):
                 try:
                     self._files[path], self._stamps[path] = read_file(path), str(stamp)
                 except ManifestError as error:
@@ -127,11 +127,11 @@ class FolderCluster(Cluster):
         self._errors = {path: self._errors[path] for path in stamps if path in self._errors}
         used = {path for path, file in self._files.items() if file.manifests or file.secrets}
         unused = (path for path in stamps if path not in used and path not in self._errors)
-        skipped = listing.skipped | tools | dict.fromkeys(unused, manifest_tree.NO_ADAPTER)
+        skipped = listing.skipped | tools | dict.fromkeys(unused, discovery.NO_ADAPTER)
         newly_skipped = {
             path: why for path, why in skipped.items() if self._skipped.get(path) != why
         }
-        for sentence in manifest_tree.in_words(newly_skipped):
+        for sentence in discovery.in_words(newly_skipped):
             log.info("%s", sentence)
         self._skipped = skipped
 
