@@ -10,7 +10,7 @@ from pathlib import Path
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.refusal import Reason, Refusal, disk_errors
 from lorafleet_adapters.sources.fetching import fetched
-from lorafleet_adapters.sources.files import CONFIG, kept_in
+from lorafleet_adapters.sources.files import CONFIG, non_weights_in
 from lorafleet_adapters.sources.location import Fetched, Source
 from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.storage.temporary import temporary_folder
@@ -21,10 +21,10 @@ from lorafleet_adapters.workers.threads import in_own_thread
 
 # The version of how adapters' files are read. Raise it in a release that makes a better artifact
 # of the same files: every version that is served is then checked again.
-READING = 1
+READER_VERSION = 1
 
 
-class Verdict(Refusal):
+class FilesRefused(Refusal):
     """A refusal of a revision's files, as opposed to a failure to get them."""
 
     revision: str
@@ -56,7 +56,7 @@ class Pipeline:
         """
         async with fetched(source) as files:
             if keep:
-                with disk_faults():
+                with store_disk_errors():
                     await in_own_thread(lambda: _pack(files.folder, keep))
             return await self.validate(files, base)
 
@@ -64,7 +64,7 @@ class Pipeline:
         self, stored: Stored, kept: Path, revision: str, base: BaseDescription
     ) -> Prepared:
         """Makes the artifact of the same files for this base, or raises `NeedsSource`."""
-        with disk_faults(), temporary_folder("lorafleet-source-") as folder:
+        with store_disk_errors(), temporary_folder("lorafleet-source-") as folder:
             await asyncio.to_thread(_unpack, kept, folder)
             return await self.validate(Fetched(folder, revision), base, stored)
 
@@ -72,17 +72,17 @@ class Pipeline:
         self, files: Fetched, base: BaseDescription, stored: Stored | None = None
     ) -> Prepared:
         """Validates files that were already fetched, and stores their artifact."""
-        with disk_faults(), self.store.incoming() as output:
+        with store_disk_errors(), self.store.incoming() as output:
             reply = await validation.run(self._validators, files.folder, output, base, stored)
             await in_own_thread(files.confirm)
             if "needs_source" in reply:
                 raise NeedsSource
             if "reason" in reply:
-                verdict = Verdict(
+                refused = FilesRefused(
                     Reason(reply["reason"]), reply["message"], reply.get("retry", False)
                 )
-                verdict.revision = files.revision
-                raise verdict
+                refused.revision = files.revision
+                raise refused
             size = output.stat().st_size
             digest = await asyncio.to_thread(self.store.keep, output)
         return Prepared(digest, size, files.revision, Summary(**reply))
@@ -95,7 +95,7 @@ def _pack(folder: Path, path: Path) -> None:
     with zipfile.ZipFile(
         path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
-        for name in kept_in(folder):
+        for name in non_weights_in(folder):
             archive.write(folder / name, name)
 
 
@@ -109,6 +109,6 @@ def _unpack(path: Path, folder: Path) -> None:
         raise NeedsSource
 
 
-def disk_faults() -> contextlib.AbstractContextManager[None]:
+def store_disk_errors() -> contextlib.AbstractContextManager[None]:
     """Turns a failure of the store's disk into a refusal that may be retried."""
     return disk_errors("the artifact could not be stored")

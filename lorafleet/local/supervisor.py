@@ -57,7 +57,7 @@ class Supervisor:
         with tempfile.TemporaryDirectory(dir=self._state, ignore_cleanup_errors=True) as scratch:
             record = Path(scratch, "pool")  # so that a pod starts again on the same Hub commit
             record.mkdir()
-            for key, text in self._cluster.records.get(_POOL, {}).items():
+            for key, text in self._cluster.pool_records.get(_POOL, {}).items():
                 (record / key).write_text(text)
             ours = {"POD_NAME": name, "TMPDIR": scratch, pool_record.VARIABLE: str(record)}
             process = await asyncio.create_subprocess_exec(

@@ -8,7 +8,7 @@ the slash is the base hash, and a change to it checks the same files again.
 import hashlib
 import json
 
-from lorafleet_adapters.pipeline import READING
+from lorafleet_adapters.pipeline import READER_VERSION
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import SourceSpec
 
@@ -29,15 +29,15 @@ def spec_hash_in(input_hash: str) -> str:
 
 def base_hash_of(pool: Pool) -> str:
     """Hashes what validation depends on: the pool's base, and this release's reading of files."""
-    return f"{pool.base.whole_hash or pool.base.description_hash}.{READING}"
+    return f"{pool.base.whole_hash or pool.base.description_hash}.{READER_VERSION}"
 
 
 def is_by_current_reader(base_hash: str) -> bool:
     """Whether a base hash is from a release that reads adapters' files as this one does."""
-    return base_hash.endswith(f".{READING}")
+    return base_hash.endswith(f".{READER_VERSION}")
 
 
-def differ_in_request_alone(one: str, other: str) -> bool:
+def differ_in_annotation_alone(one: str, other: str) -> bool:
     """Whether two spec hashes differ only in the reconcile annotation."""
     return one != other and one.partition(".")[0] == other.partition(".")[0]
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.messages import Names, Route
+from lorafleet_fleet.admin.messages import Route, RoutingReport
 from lorafleet_fleet.admin.watcher import ReportWatcher
 from lorafleet_fleet.cluster.index import Index
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
@@ -17,8 +17,12 @@ class Routers:
     def __init__(
         self, cluster: Cluster, admin: AdminClient, index: AdapterIndex, queue: WorkQueue
     ) -> None:
-        self.watcher = ReportWatcher(admin, "/names", Names, cluster.changes, self._names_changed)
-        self.reports: dict[PodInfo, Names | None] = {}  # None for a router that does not answer
+        self.watcher = ReportWatcher(
+            admin, "/names", RoutingReport, cluster.changes, self._names_changed
+        )
+        self.reports: dict[
+            PodInfo, RoutingReport | None
+        ] = {}  # None for a router that does not answer
         self._cluster = cluster
         self._index = index
         self._queue = queue

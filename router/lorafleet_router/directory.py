@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lorafleet_fleet import pools
 from lorafleet_fleet.admin.client import AdminClient
-from lorafleet_fleet.admin.messages import Inventory, Names, Route, Split
+from lorafleet_fleet.admin.messages import Inventory, Route, RoutingReport, Split
 from lorafleet_fleet.admin.routes import changed_keys
 from lorafleet_fleet.admin.watcher import ReportWatcher
 from lorafleet_fleet.cluster.changes import Changes, Tracked
@@ -145,12 +145,12 @@ class Directory:
             finally:
                 del self._waits[wait]
 
-    def names(self, after: str) -> Names:
+    def names(self, after: str) -> RoutingReport:
         """The report for /admin/names, with only what has changed since the stamp `after`."""
         only = changed_keys(after, self._boot_id, self._entries)
         names = self._entries if only is None else only
         entries = {name: self._entries[name] for name in names if name in self._entries}
-        return Names(
+        return RoutingReport(
             boot_id=self._boot_id,
             version=self._entries.version,
             only=only,

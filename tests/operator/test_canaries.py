@@ -6,7 +6,7 @@ import pytest
 
 from lorafleet_adapters.refusal import invalid
 from lorafleet_fleet import pools
-from lorafleet_fleet.admin.messages import Names, Split
+from lorafleet_fleet.admin.messages import RoutingReport, Split
 from lorafleet_operator.input_hash import spec_hash_of
 from lorafleet_operator.resolve.admission import check_suspended
 from lorafleet_operator.status.conditions import stored_stall
@@ -29,7 +29,7 @@ def world(subject, errors=(0, 0), held=("one", "two"), unchecked=()):
     """Two routers that have read the status."""
 
     def names(count):
-        status, found = subject.status, Names(boot_id="", version=0, routes={})
+        status, found = subject.status, RoutingReport(boot_id="", version=0, routes={})
         if status.digest:
             found.routes["sql"] = Version.from_status(status).route
         if subject.trial:

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet import pools
-from lorafleet_fleet.admin.messages import Names
+from lorafleet_fleet.admin.messages import RoutingReport
 from lorafleet_operator.desired import DesiredState
 from lorafleet_operator.index import name_owners
 from lorafleet_operator.input_hash import spec_hash_of
@@ -18,7 +18,7 @@ BROKEN = Refusal(Reason.INVALID_ADAPTER, "it is broken")
 
 
 def world(*inventories, routed=None, answering=True, failure=None, overdue=(), unchecked=None):
-    names = Names(boot_id="", version=0, routes={"sql": routed.route} if routed else {})
+    names = RoutingReport(boot_id="", version=0, routes={"sql": routed.route} if routed else {})
     return World(
         pools.group({pod(n): held for n, held in enumerate(inventories)}),
         {pod(9, pool=None): names if answering else None},

@@ -6,7 +6,7 @@ from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.reading import fields
 from lorafleet_adapters.reading.config import LoraConfig
-from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, SavedModule
+from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, ModuleTensors
 from lorafleet_adapters.refusal import invalid, unsupported
 from lorafleet_adapters.sources.files import CONFIG
 
@@ -18,7 +18,7 @@ _REMEDY = (
 )
 
 
-def refuse_other_layouts(found: Mapping[str, SavedModule], base: BaseDescription) -> None:
+def refuse_other_layouts(found: Mapping[str, ModuleTensors], base: BaseDescription) -> None:
     """Refuses a pair for each expert, and Tinker's and MLX's 3-D pairs, on stacked experts."""
     if not any(".experts." in name for name in base.parameters):
         return
@@ -34,7 +34,7 @@ def refuse_other_layouts(found: Mapping[str, SavedModule], base: BaseDescription
             )
 
 
-def unpack(found: Mapping[str, SavedModule], config: LoraConfig, base: BaseDescription) -> None:
+def unpack(found: Mapping[str, ModuleTensors], config: LoraConfig, base: BaseDescription) -> None:
     """Gives each stacked pair the shapes (experts, rank, in) and (experts, out, rank), in place."""
     shapes = base.shapes()
     stacked = {
@@ -77,7 +77,7 @@ def _refuse_unsloths_layout(config: LoraConfig) -> None:
 
 
 def _refuse_exchanged_axes(
-    stacked: Mapping[str, SavedModule], config: LoraConfig, base: BaseDescription
+    stacked: Mapping[str, ModuleTensors], config: LoraConfig, base: BaseDescription
 ) -> None:
     """The shapes show an exchange unless all are square. Then only PEFT's version can tell."""
     shapes, transposed = base.shapes(), set(base.transposed)

@@ -15,9 +15,9 @@ from lorafleet_adapters import modules
 from lorafleet_adapters.artifact import REPLACE
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.reading import keys, weights
-from lorafleet_adapters.reading.tensors import SavedModule
+from lorafleet_adapters.reading.tensors import ModuleTensors
 from lorafleet_adapters.refusal import Reason, Refusal, unsupported
-from lorafleet_adapters.sources.files import is_beside
+from lorafleet_adapters.sources.files import is_extra_weights
 
 _REMEDY = (
     "Save those modules in the adapter, with PEFT's modules_to_save, or merge both files into the "
@@ -28,10 +28,10 @@ _LAST_ROWS = {"input_embeddings": modules.EMBEDDING, "output_embeddings": module
 
 
 def refuse_trained_weights(
-    folder: Path, found: Mapping[str, SavedModule], base: BaseDescription
+    folder: Path, found: Mapping[str, ModuleTensors], base: BaseDescription
 ) -> None:
     """Refuses such a file, unless it is empty or only repeats what the adapter has."""
-    for path in sorted(path for path in folder.iterdir() if is_beside(path.name)):
+    for path in sorted(path for path in folder.iterdir() if is_extra_weights(path.name)):
         for key, tensor in _tensors(path):
             if not (modules.is_rotary_constant(key) or _is_copy(key, tensor, found, base)):
                 what = f"{path.name} holds trained weights beside the adapter's, such as {key}"
@@ -49,7 +49,7 @@ def _tensors(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
 
 
 def _is_copy(
-    key: str, tensor: NDArray[Any], found: Mapping[str, SavedModule], base: BaseDescription
+    key: str, tensor: NDArray[Any], found: Mapping[str, ModuleTensors], base: BaseDescription
 ) -> bool:
     if key in _LAST_ROWS and tensor.ndim == 2:
         module, part, rows = _LAST_ROWS[key], REPLACE, slice(-len(tensor), None)
@@ -59,7 +59,7 @@ def _is_copy(
         except Refusal:
             return False
         module, part, rows = base.module_at(parsed.path), parsed.part, slice(None)
-    ours = found.get(module, SavedModule(module)).effective.get(part)
+    ours = found.get(module, ModuleTensors(module)).effective.get(part)
     if ours is None or not ours.ndim:
         return False
     coarser = min(ours.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)

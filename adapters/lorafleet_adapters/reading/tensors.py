@@ -35,7 +35,7 @@ _LORA_VARIANTS = {MAGNITUDE: "DoRA's magnitude", LOW_RANK_BIAS: "a bias on lora_
 
 
 @dataclass
-class SavedModule:
+class ModuleTensors:
     """What an adapter's file holds for one of the base's modules or parameters."""
 
     path: str  # as the file has it
@@ -54,13 +54,13 @@ class SavedModule:
 
 def group_by_module(
     tensors: Mapping[str, NDArray[Any]], config: LoraConfig, base: BaseDescription
-) -> dict[str, SavedModule]:
+) -> dict[str, ModuleTensors]:
     """Groups the file's tensors by canonical name, which may be a fused layer's."""
-    found: dict[str, SavedModule] = {}
+    found: dict[str, ModuleTensors] = {}
     for text, tensor in sorted(tensors.items()):
         key = keys.parse(text, base.has_parameter_at)
         module, parameter = _target_of(key, config, base)
-        saved = found.setdefault(module, SavedModule(key.path))
+        saved = found.setdefault(module, ModuleTensors(key.path))
         saved.parameter = saved.parameter or parameter
         saved.is_embedding |= key.is_embedding
         is_trained_copy = (
@@ -115,7 +115,7 @@ def _spellings(module: str, path: str, base: BaseDescription) -> list[str]:
     return [path, base.paths.get(module, path), *(modules.path_of(module, c) for c in classes)]
 
 
-def check_pair(module: str, saved: SavedModule, base: BaseDescription) -> None:
+def check_pair(module: str, saved: ModuleTensors, base: BaseDescription) -> None:
     """Checks that a module with any LoRA tensor has both matrices, of one rank."""
     if not _LORA_PARTS & set(saved.parts):
         return
@@ -135,7 +135,7 @@ def check_pair(module: str, saved: SavedModule, base: BaseDescription) -> None:
             raise unsupported(f"{module} is not a linear layer, and has {_LORA_VARIANTS[part]}")
 
 
-def add_token_ids(module: str, saved: SavedModule, config: LoraConfig) -> None:
+def add_token_ids(module: str, saved: ModuleTensors, config: LoraConfig) -> None:
     """Gives trainable tokens their ids, which only the config has."""
     if ROWS not in saved.parts:
         return
@@ -152,7 +152,7 @@ def add_token_ids(module: str, saved: SavedModule, config: LoraConfig) -> None:
     saved.parts |= {ROW_IDS: np.array(list(last), np.int64), ROWS: values[list(last.values())]}
 
 
-def orient(module: str, saved: SavedModule, base: BaseDescription) -> None:
+def orient(module: str, saved: ModuleTensors, base: BaseDescription) -> None:
     """Transposes, in place, what the file holds the other way round from the artifact."""
     stored_transposed = module in base.transposed
     for parts in (saved.parts, saved.trained_copy):
@@ -167,7 +167,7 @@ def orient(module: str, saved: SavedModule, base: BaseDescription) -> None:
         saved.parts |= {LOW_RANK_A: b.T, LOW_RANK_B: a.T}
 
 
-def scale_of(module: str, saved: SavedModule, config: LoraConfig, base: BaseDescription) -> float:
+def scale_of(module: str, saved: ModuleTensors, config: LoraConfig, base: BaseDescription) -> float:
     """The scale of a module's LoRA. Refuses whatever PEFT would leave out or make up."""
     path = saved.parameter
     if path is None and not config.excludes(saved.path):

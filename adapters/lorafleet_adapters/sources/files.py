@@ -28,7 +28,7 @@ VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
 TOKENIZER_CONFIG = "tokenizer_config.json"  # transformers writes it for every tokenizer
 # Trained weights that PEFT does not load: LongLoRA's, LLaVA's, Qwen-VL recipes' and early vLLM's.
-KNOWN_BESIDE = (
+KNOWN_EXTRA_WEIGHTS = (
     "trainable_params.bin",
     "non_lora_trainables.bin",
     "mm_projector.bin",
@@ -37,7 +37,7 @@ KNOWN_BESIDE = (
 )
 ARCHIVE = "archive"  # a download's name until it is unpacked
 
-_BESIDE = re.compile(
+_EXTRA_WEIGHTS = re.compile(
     r"(?=.*(trainable|non.?lora|embed|lm.?head|norm|projector|extra|additional|modules.to.save))"
     r"(?!.*(optim|sched|extra.state))\w[\w.-]{0,99}\.(bin|pt|pth|safetensors)",
     re.ASCII | re.IGNORECASE,
@@ -65,16 +65,16 @@ def weights_in(folder: Path) -> Path:
     )
 
 
-def kept_in(folder: Path) -> list[str]:
+def non_weights_in(folder: Path) -> list[str]:
     """The relative paths of a fetched adapter's files, all but its weights."""
     templates = sorted(f"{TEMPLATES}/{path.name}" for path in (folder / TEMPLATES).glob("*.jinja"))
     names = (CONFIG, *TEXT_FILES, *VOCABULARY_FILES, *templates)
     return [name for name in names if (folder / name).is_file()]
 
 
-def is_beside(name: str) -> bool:
+def is_extra_weights(name: str) -> bool:
     """Whether the name is that of trained weights which were saved apart from the adapter's."""
-    return len(name) < 128 and _BESIDE.fullmatch(name) is not None
+    return len(name) < 128 and _EXTRA_WEIGHTS.fullmatch(name) is not None
 
 
 def may_be_needed(path: str) -> bool:
@@ -82,7 +82,7 @@ def may_be_needed(path: str) -> bool:
     folder, name = posixpath.split(path)
     if posixpath.basename(folder) == TEMPLATES:
         return _TEMPLATE.fullmatch(name) is not None
-    return name in (CONFIG, *WEIGHTS, *TEXT_FILES, *VOCABULARY_FILES) or is_beside(name)
+    return name in (CONFIG, *WEIGHTS, *TEXT_FILES, *VOCABULARY_FILES) or is_extra_weights(name)
 
 
 def in_revision(chosen: Mapping[str, T]) -> dict[str, T]:
@@ -108,7 +108,7 @@ def choose(
             raise unsupported(f"{_TORCHTUNE} in {where} is in torchtune's own format", remedy)
         _refuse_gguf(present, where)
         raise invalid(f"{where} has {CONFIG} but no {WEIGHTS[0]}. Upload both.")
-    beside = _few(sorted(filter(is_beside, present)), "files of trained weights", where)
+    beside = _few(sorted(filter(is_extra_weights, present)), "files of trained weights", where)
     found = {name: (str(folder / name), present[name]) for name in (CONFIG, weights, *beside)}
     own = _text_in(str(folder), present, around, where)
     if around and own.keys().isdisjoint((TOKENIZER_CONFIG, "tokenizer.json", *VOCABULARY_FILES)):
@@ -129,7 +129,7 @@ def check_size(name: str, size: int, where: str) -> None:
     if name == ARCHIVE:
         limits.check("archive_bytes", size, f"{where} has more than {{}} bytes")
     else:
-        limit = "weights_bytes" if name in WEIGHTS or is_beside(name) else "text_bytes"
+        limit = "weights_bytes" if name in WEIGHTS or is_extra_weights(name) else "text_bytes"
         limits.check(limit, size, f"{name} in {where} has more than {{}} bytes")
 
 

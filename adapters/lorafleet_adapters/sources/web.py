@@ -146,7 +146,7 @@ class _Site:
             found[name] = self._readable(file, f"{name} in {self.where}")
         self._seen = found
         sizes = {name: file.size for name, file in found.items()}
-        sizes |= self._present(".", (*files.VOCABULARY_FILES, *files.KNOWN_BESIDE))
+        sizes |= self._present(".", (*files.VOCABULARY_FILES, *files.KNOWN_EXTRA_WEIGHTS))
         _, paths = files.choose(sizes, self.where, self)
         return {name: self._seen[path] for name, path in paths.items()}
 

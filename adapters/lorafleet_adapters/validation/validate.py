@@ -20,7 +20,7 @@ from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading import experts, extra_files, keys, tensors, tokenizer, weights
 from lorafleet_adapters.reading.config import LoraConfig, parse
-from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, SavedModule
+from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, ModuleTensors
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.shapes import check_shapes
@@ -71,7 +71,7 @@ def validate(
 
 def _read_weights(
     folder: Path, config: LoraConfig, base: BaseDescription
-) -> tuple[dict[str, SavedModule], str | None]:
+) -> tuple[dict[str, ModuleTensors], str | None]:
     """The tensors by module, in the artifact's layout, and a warning if some are left out."""
     path = weights_in(folder)
     by_key = weights.read(path)
@@ -102,7 +102,7 @@ def _read_weights(
 
 
 def _fit_to_base(
-    found: dict[str, SavedModule], config: LoraConfig, base: BaseDescription
+    found: dict[str, ModuleTensors], config: LoraConfig, base: BaseDescription
 ) -> tuple[dict[str, Parts], dict[str, float], int]:
     """Checks shapes and splits fused layers. Returns parts, scales and the vocabulary's size."""
     if base.tied_head:

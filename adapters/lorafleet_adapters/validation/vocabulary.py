@@ -6,13 +6,13 @@ from lorafleet_adapters.artifact import BIAS, LOW_RANK_A, LOW_RANK_B, REPLACE, R
 from lorafleet_adapters.base import BaseDescription
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.config import LoraConfig
-from lorafleet_adapters.reading.tensors import SavedModule
+from lorafleet_adapters.reading.tensors import ModuleTensors
 from lorafleet_adapters.refusal import invalid, unsupported
 
 
-def copy_tied_tensors(found: dict[str, SavedModule], config: LoraConfig) -> None:
+def copy_tied_tensors(found: dict[str, ModuleTensors], config: LoraConfig) -> None:
     """Gives both modules what PEFT shares on a tied base, so that each stands alone."""
-    embedding, head = (found.setdefault(name, SavedModule(name)) for name in (EMBEDDING, HEAD))
+    embedding, head = (found.setdefault(name, ModuleTensors(name)) for name in (EMBEDDING, HEAD))
     # The two are one parameter, so a weight that is loaded into either is loaded into both.
     shared = head.parts.get(REPLACE, embedding.parts.get(REPLACE))
     if shared is not None:

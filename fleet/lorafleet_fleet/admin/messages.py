@@ -163,7 +163,7 @@ class Split(BaseModel):
     errors: int  # of the engine, that this router has seen
 
 
-class Names(Report):
+class RoutingReport(Report):
     """A router's report of its routes, which the operator waits for before it writes Ready."""
 
     routes: dict[str, Route]  # the adapters that a router can reach, by served name

@@ -96,7 +96,7 @@ class KubeCluster(Cluster):
         post = self._core_api.create_namespaced_event
         await asyncio.to_thread(request, post, subject["namespace"], event)
 
-    async def read_record(self, pool: str) -> Mapping[str, str]:
+    async def read_pool_record(self, pool: str) -> Mapping[str, str]:
         read = self._core_api.read_namespaced_config_map
         return dict(
             (await request_in_thread(read, pool_record.name_of(pool), self.namespace)).get(
@@ -104,7 +104,7 @@ class KubeCluster(Cluster):
             )
         )
 
-    async def write_record(self, pool: str, changes: Mapping[str, str]) -> None:
+    async def write_pool_record(self, pool: str, changes: Mapping[str, str]) -> None:
         patch = self._core_api.patch_namespaced_config_map
         await request_in_thread(
             patch, pool_record.name_of(pool), self.namespace, {"data": dict(changes)}

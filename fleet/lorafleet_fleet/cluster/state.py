@@ -36,7 +36,7 @@ class Cluster(ABC):
         # Tenants that forbid a list, so that their objects are unknown though `synced` is true.
         self.unsynced_tenants: set[str] = set()
         self.invalid: dict[str, str] = {}  # why a file of manifests was not applied, by its path
-        self.records: dict[str, dict[str, str]] = {}  # by pool, where there are no ConfigMaps
+        self.pool_records: dict[str, dict[str, str]] = {}  # by pool, where there are no ConfigMaps
 
     @abstractmethod
     async def write_status(self, adapter: LoraAdapter, status: Status) -> bool:
@@ -53,13 +53,13 @@ class Cluster(ABC):
     async def post_event(self, adapter: LoraAdapter, reason: str, message: str) -> None:  # noqa: B027
         """Posts an event of type Normal on an adapter, such as a rollout."""
 
-    async def read_record(self, pool: str) -> Mapping[str, str]:
+    async def read_pool_record(self, pool: str) -> Mapping[str, str]:
         """Reads a pool's record, which `pool_record.py` describes."""
-        return self.records.get(pool, {})
+        return self.pool_records.get(pool, {})
 
-    async def write_record(self, pool: str, changes: Mapping[str, str]) -> None:
+    async def write_pool_record(self, pool: str, changes: Mapping[str, str]) -> None:
         """Sets these keys of a pool's record, and leaves its others as they are."""
-        self.records.setdefault(pool, {}).update(changes)
+        self.pool_records.setdefault(pool, {}).update(changes)
 
     async def post_pod_warning(self, pod: PodInfo, reason: str, message: str) -> None:  # noqa: B027
         """Posts an event of type Warning on a Pod."""

@@ -10,7 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.pipeline import READING, Pipeline, Prepared, Verdict, disk_faults
+from lorafleet_adapters.pipeline import (
+    READER_VERSION,
+    FilesRefused,
+    Pipeline,
+    Prepared,
+    store_disk_errors,
+)
 from lorafleet_adapters.refusal import Reason, Refusal, printable
 from lorafleet_adapters.sources import fetching
 from lorafleet_adapters.sources.location import Source, redacted
@@ -34,7 +40,7 @@ _CALLS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Artifact:
+class BuildResult:
     """An artifact that has been built and is in the store."""
 
     version: PastVersion
@@ -91,8 +97,8 @@ class ArtifactBuilder:
         spec: SourceSpec,
         pool: Pool,
         revision: str | None,
-        accept: Callable[[Artifact], None],
-    ) -> Artifact:
+        accept: Callable[[BuildResult], None],
+    ) -> BuildResult:
         """Fetches a source, validates it for the pool's base, and stores the artifact.
 
         `accept` may raise a `Refusal`. The artifact expires unless an object comes to use it.
@@ -119,7 +125,7 @@ class ArtifactBuilder:
         past: PastVersion,
         pool: Pool,
         peers: Callable[[str], list[str]],
-    ) -> Artifact:
+    ) -> BuildResult:
         """Builds a version's own files again for this pool, or raises `FilesLost`."""
         base = await self._base_of(pool)
         async with self._call_slots[adapter.namespace, "recheck"]:
@@ -135,7 +141,7 @@ class ArtifactBuilder:
                 if (record := _record_of(built, prepared, base)) != old or not stored:
                     await self.storage.save(prepared.digest)
                     await self._write_record(adapter, record, record_path)
-        return replace(built, by_older_reader=not old or old.reading != READING)
+        return replace(built, by_older_reader=not old or old.reading != READER_VERSION)
 
     async def find_version(
         self, adapter: LoraAdapter, digest: str, source: SourceSpec | None = None
@@ -226,8 +232,8 @@ class ArtifactBuilder:
                     adapter, with_credentials(adapter, past.source), past.revision
                 )
                 prepared = await self._pipeline.prepare(source, base, record_path)
-        except Verdict as verdict:
-            if verdict.revision == past.revision or verdict.retry:
+        except FilesRefused as refused:
+            if refused.revision == past.revision or refused.retry:
                 raise
         except Refusal as refusal:
             cause = refusal
@@ -262,7 +268,7 @@ class ArtifactBuilder:
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
-        with disk_faults(), self._pipeline.store.incoming() as path:
+        with store_disk_errors(), self._pipeline.store.incoming() as path:
             yield path
 
     async def _source(self, adapter: LoraAdapter, spec: SourceSpec, pinned: str | None) -> Source:
@@ -293,7 +299,7 @@ class ArtifactBuilder:
         raise Refusal(failure.reason, message, failure.retry)
 
     async def _fetch_again(self, adapter: LoraAdapter, version: Version, pool: Pool) -> None:
-        def accept(built: Artifact) -> None:
+        def accept(built: BuildResult) -> None:
             if built.version.digest != version.digest:
                 raise Refusal(
                     Reason.DIGEST_MISMATCH,
@@ -306,7 +312,7 @@ class ArtifactBuilder:
         await self.build(adapter, source, pool, version.revision, accept)
 
 
-def _artifact_of(prepared: Prepared, source: SourceSpec, pool: Pool) -> Artifact:
+def _artifact_of(prepared: Prepared, source: SourceSpec, pool: Pool) -> BuildResult:
     summary = prepared.summary
     version = PastVersion(
         digest=prepared.digest,
@@ -317,15 +323,15 @@ def _artifact_of(prepared: Prepared, source: SourceSpec, pool: Pool) -> Artifact
         size_bytes=prepared.size_bytes,
         warnings=summary.warnings,
     )
-    return Artifact(
+    return BuildResult(
         version, base_hash_of(pool), summary.other_base and printable(summary.other_base)
     )
 
 
-def _record_of(built: Artifact, prepared: Prepared, base: BaseDescription) -> Record:
+def _record_of(built: BuildResult, prepared: Prepared, base: BaseDescription) -> Record:
     return Record(
         version=built.version.model_copy(update={"warnings": []}),
-        reading=READING,
+        reading=READER_VERSION,
         tied_head=base.tied_head,
         vocab_size=base.vocab_size,
         left_out=prepared.summary.left_out,

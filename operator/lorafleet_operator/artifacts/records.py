@@ -18,7 +18,7 @@ class Record(BaseModel):
     """Where a version came from and what it was built for, as its zip's comment has it."""
 
     version: PastVersion
-    reading: int = 0  # the `READING` that made the artifact; 0 if that is not known
+    reading: int = 0  # the `READER_VERSION` that made the artifact; 0 if that is not known
     # Of the base that the artifact's tensors were made for.
     tied_head: bool = False
     vocab_size: int = 0

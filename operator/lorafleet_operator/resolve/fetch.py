@@ -9,7 +9,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.location import redacted
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter, PastVersion, SourceSpec
-from lorafleet_operator.artifacts.builder import Artifact, ArtifactBuilder, FilesLost
+from lorafleet_operator.artifacts.builder import ArtifactBuilder, BuildResult, FilesLost
 from lorafleet_operator.input_hash import spec_hash_of
 from lorafleet_operator.resolve.polling import Poller
 from lorafleet_operator.version import Version, served_versions
@@ -42,14 +42,14 @@ async def fetch(
     peers: Callable[[str], list[str]],
     revision: str | None,
     poller: Poller | None,
-) -> Artifact:
+) -> BuildResult:
     """Builds a request's artifact, or reuses a stored one that `spec.digest` names.
 
     A polled source gives the `revision` that its `poller` has accepted, and no later one.
     """
     adapter, source, digest = request.adapter, request.source, request.digest
 
-    def accept(built: Artifact) -> None:
+    def accept(built: BuildResult) -> None:
         if poller and built.version.revision != revision:
             poller.poll_soon()
             message = f"{redacted(source.uri)} has changed again, and is left to settle."
@@ -62,14 +62,14 @@ async def fetch(
             )
         _refuse_another_base(request, built)
 
-    async def reuse(past: PastVersion) -> Artifact:
+    async def reuse(past: PastVersion) -> BuildResult:
         """Checks it again, since it may be from a pool with another base."""
         with contextlib.suppress(FilesLost):
             built = await builder.recheck(adapter, past, request.pool, peers)
             _refuse_another_base(request, built)
             if built.version.digest == past.digest:
                 return built
-        return Artifact(past, base_hash="")
+        return BuildResult(past, base_hash="")
 
     if digest and (past := await builder.find_version(adapter, digest, source)):
         return await reuse(past)
@@ -81,7 +81,7 @@ async def fetch(
         raise
 
 
-def _refuse_another_base(request: SourceRequest, built: Artifact) -> None:
+def _refuse_another_base(request: SourceRequest, built: BuildResult) -> None:
     """Refuses an adapter that names another base, unless that is chosen or served already."""
     if not built.other_base or request.adapter.spec.base_model:
         return

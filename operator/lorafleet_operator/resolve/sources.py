@@ -15,11 +15,11 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.sources.location import redacted
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter, PastVersion, SourceSpec
-from lorafleet_operator.artifacts.builder import Artifact, ArtifactBuilder, FilesLost
+from lorafleet_operator.artifacts.builder import ArtifactBuilder, BuildResult, FilesLost
 from lorafleet_operator.desired import Notice
 from lorafleet_operator.input_hash import (
     base_hash_of,
-    differ_in_request_alone,
+    differ_in_annotation_alone,
     is_by_current_reader,
 )
 from lorafleet_operator.jobs import Jobs
@@ -50,7 +50,7 @@ class SourceResolver:
         self._writer = writer
         self._queue = queue
         self._peers = peers
-        self._builds: Jobs[_Key, Artifact] = Jobs(queue.add, queue.throttle)
+        self._builds: Jobs[_Key, BuildResult] = Jobs(queue.add, queue.throttle)
         self._watches: Jobs[_Key, None] = Jobs(queue.add)
         self._pollers: dict[tuple[str, _Key], Poller] = {}
         self._detectors: dict[tuple[str, _Key], DriftDetector] = {}
@@ -111,7 +111,7 @@ class SourceResolver:
         # On the same base weights, the old artifact still answers rightly.
         same_weights = version.base_fingerprint == pool.base.fingerprint
         is_served = version.route in (served.route for served in served_versions(adapter))
-        if isinstance(built, Artifact):
+        if isinstance(built, BuildResult):
             return self._after_recheck(adapter, version, built)
         if same_weights and isinstance(built, FilesLost):
             self._notices[Notice.NOT_CHECKED] = built.message
@@ -121,7 +121,7 @@ class SourceResolver:
             return version
         return built
 
-    def _after_recheck(self, adapter: LoraAdapter, old: Version, built: Artifact) -> Version:
+    def _after_recheck(self, adapter: LoraAdapter, old: Version, built: BuildResult) -> Version:
         input_hash = f"{old.spec_hash}/{built.base_hash}"
         new = Version.from_past(built.version, old.served_name, old.pool, input_hash)
         if old.source.poll_interval:  # only the poller moves the revision, even for the same files
@@ -163,7 +163,7 @@ class SourceResolver:
         base = base_hash_of(request.pool)
         key = (request.spec_hash, base, revision, *self._retry_key(request.adapter, request.source))
         work = functools.partial(fetch, self._builder, request, self._peers, revision, poller)
-        if not isinstance(built := self._build(request.adapter, key, work), Artifact):
+        if not isinstance(built := self._build(request.adapter, key, work), BuildResult):
             return built
         return request.version(built.version, built.base_hash)
 
@@ -172,7 +172,7 @@ class SourceResolver:
     ) -> Version | None:
         """If a source has been deleted, its latest version, so that an earlier manifest works."""
         requested_again = any(
-            differ_in_request_alone(v.spec_hash, request.spec_hash) for v in known
+            differ_in_annotation_alone(v.spec_hash, request.spec_hash) for v in known
         )
         if refusal.reason != Reason.SOURCE_NOT_FOUND or requested_again:
             return None
@@ -233,8 +233,8 @@ class SourceResolver:
         self._watches.ensure(request.adapter.uid, key, work)
 
     def _build(
-        self, adapter: LoraAdapter, key: _Key, work: Callable[[], Awaitable[Artifact]]
-    ) -> Artifact | Refusal | None:
+        self, adapter: LoraAdapter, key: _Key, work: Callable[[], Awaitable[BuildResult]]
+    ) -> BuildResult | Refusal | None:
         self._keys.add(key)
         return self._builds.ensure(adapter.uid, key, work)
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from lorafleet_adapters.refusal import Refusal
-from lorafleet_fleet.admin.messages import Names, Route
+from lorafleet_fleet.admin.messages import Route, RoutingReport
 from lorafleet_fleet.cluster.state import PodInfo
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import LoraAdapter
@@ -54,7 +54,7 @@ def observe(
     adapter: LoraAdapter,
     desired: DesiredState,
     pools: Mapping[str, Pool],
-    routers: Mapping[PodInfo, Names | None],
+    routers: Mapping[PodInfo, RoutingReport | None],
     failures: Mapping[Route, Refusal],
     overdue: Container[Route],
     routed_since: int,
@@ -100,7 +100,9 @@ def _key(version: Version) -> tuple[str, ...]:
     return version.served_name, version.pool, version.digest, version.base_fingerprint
 
 
-def _routes(report: Names, adapter: LoraAdapter, name: str, route: Route, since: int) -> bool:
+def _routes(
+    report: RoutingReport, adapter: LoraAdapter, name: str, route: Route, since: int
+) -> bool:
     """Whether a router leads the name to this route, and to the canary that the status has."""
     # After a change and a quick undo, a router that has read neither has the right route too.
     if report.read.get(name, since) < since:

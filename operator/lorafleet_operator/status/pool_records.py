@@ -59,9 +59,9 @@ class PoolRecorder:
     async def _write(self, pool: str, entries: Mapping[str, str]) -> bool:
         """Returns False if it is worth trying again soon."""
         try:
-            record = await self._cluster.read_record(pool)
+            record = await self._cluster.read_pool_record(pool)
             if changes := _changes_to(record, entries):
-                await self._cluster.write_record(pool, changes)
+                await self._cluster.write_pool_record(pool, changes)
         except Exception as error:  # the client raises its transport's errors as they are
             permanent = getattr(error, "status", None) in (403, 404)
             cause = str(getattr(error, "reason", None) or type(error).__name__)

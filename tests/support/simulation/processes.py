@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorafleet_adapters.base import BaseDescription
-from lorafleet_adapters.pipeline import Prepared, Verdict
+from lorafleet_adapters.pipeline import FilesRefused, Prepared
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_adapters.storage.store import Store
 from lorafleet_adapters.validation.stored import NeedsSource
@@ -221,9 +221,9 @@ class Operator(Process):
         revision = pinned or await self._look(source)
         weights = await self._from_the_source(source, lambda repo: repo[int(revision)])
         if weights.startswith("broken"):
-            verdict = Verdict(Reason.INVALID_ADAPTER, "it is broken.")
-            verdict.revision = revision
-            raise verdict
+            refused = FilesRefused(Reason.INVALID_ADAPTER, "it is broken.")
+            refused.revision = revision
+            raise refused
         with zipfile.ZipFile(keep, "w") as files:
             files.writestr("config", "")
         return self._make(weights, revision, base)
