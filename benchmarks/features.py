@@ -19,7 +19,7 @@ from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.description import describe
 from lorafleet_server.engine.core import Engine, load
-from lorafleet_server.engine.request import Request, Sampling
+from lorafleet_server.engine.request import Request, SamplingParams
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
@@ -57,7 +57,7 @@ def step_seconds(engine, ids, adapters):
     numbers = [next(ids) for _ in adapters]
     for number, name in zip(numbers, adapters, strict=True):
         engine.submit(
-            Request(id=number, prompt=[9], sampling=Sampling(max_tokens=999), adapter=name)
+            Request(id=number, prompt=[9], sampling=SamplingParams(max_tokens=999), adapter=name)
         )
     while len(engine.step()) < len(adapters):
         time.sleep(0.01)
@@ -84,7 +84,10 @@ def features(engine, paths):
         engine.add_adapter(digests[name], paths[name], None)
         engine.submit(
             Request(
-                id=next(ids), prompt=[9], sampling=Sampling(max_tokens=1), adapter=digests[name]
+                id=next(ids),
+                prompt=[9],
+                sampling=SamplingParams(max_tokens=1),
+                adapter=digests[name],
             )
         )
         while not engine.step():

@@ -15,7 +15,7 @@ from gpu_rig import Rig, prompts
 from lorafleet_kernels.selftest import SelfTest
 from lorafleet_kernels.tables import Scoring
 from lorafleet_kernels.triton.backend import TritonKernels
-from lorafleet_server.engine.request import Sampling
+from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling.sampler import sample
 from lorafleet_server.engine.settings import usable_cores
 
@@ -96,7 +96,9 @@ def sampler(device, dtype):
     logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0), dtype=dtype) * 4
     logits[-1, 9] = torch.nan
     filters = ({}, {"top_k": 40}, {"top_p": 0.8}, {"min_p": 0.05})
-    rules = [Sampling(max_tokens=1, temperature=t, **some) for t in (0.8, 0) for some in filters]
+    rules = [
+        SamplingParams(max_tokens=1, temperature=t, **some) for t in (0.8, 0) for some in filters
+    ]
     for draw in (0.1, 0.3, 0.6):
         ours, plain = (sample(rows, rules, [draw] * 8) for rows in (logits.to(device), logits))
         assert ours == plain, (ours, plain)

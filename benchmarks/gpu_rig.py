@@ -15,7 +15,7 @@ from lorafleet_adapters import artifact, modules
 from lorafleet_adapters.storage.store import digest_of
 from lorafleet_kernels.choose import choose_kernels
 from lorafleet_server.engine.core import Engine
-from lorafleet_server.engine.request import Failure, Request, Sampling
+from lorafleet_server.engine.request import Failure, Request, SamplingParams
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families.pretrained import model_config
@@ -115,7 +115,7 @@ class Rig:
         torch.cuda.empty_cache()
 
     def submit(self, prompts, adapters, tokens, **rule):
-        sampling, ids = Sampling(max_tokens=tokens, **rule), []
+        sampling, ids = SamplingParams(max_tokens=tokens, **rule), []
         for prompt, name in zip(prompts, adapters, strict=True):
             ids.append(next(self._ids))
             digest = self._digests.get(name)
@@ -136,7 +136,7 @@ class Rig:
             for output in outputs:
                 if isinstance(output, Failure):
                     raise output.error
-                answers[output.request].append(output.token)
+                answers[output.request_id].append(output.token)
         return Run(list(answers.values()), steps, time.perf_counter() - start)
 
     @torch.inference_mode()

@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 # Methods that fall back with an operation, since they share a weight layout, a table or a kernel.
 _COMPANIONS = {
     "linear": ("pack", "keep", "packed_bytes", "unpack", "rows"),
-    "add_lora": ("group",),
+    "add_lora": ("plan_lora",),
     "norm": ("add_norm",),
-    "attention": ("plan",),
+    "attention": ("plan_attention",),
 }
 # In the reference these read tables on the host, or would store a CUDA graph's padding rows.
 _NOT_CAPTURABLE = {"add_lora", "rotate_and_store", "attention"}

@@ -13,10 +13,10 @@ from lorafleet_kernels.tables import (
     KVCache,
     LoraBatch,
     LoraWeights,
+    PagedSequences,
     Projection,
     Runs,
     Scoring,
-    Spans,
 )
 from lorafleet_kernels.weights import FourBit, PackedWeight
 
@@ -66,7 +66,7 @@ class Kernels(ABC):
         """`x @ weight.T + bias`."""
 
     @abstractmethod
-    def group(
+    def plan_lora(
         self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
     ) -> LoraBatch | None:
         """Builds a step's tables for `add_lora`. None if no token has an adapter."""
@@ -101,7 +101,7 @@ class Kernels(ABC):
         """`activation(gate) * up * factor`, with SiLU or with GELU's tanh form."""
 
     @abstractmethod
-    def plan(self, sequences: Spans) -> AttentionBatch:
+    def plan_attention(self, sequences: PagedSequences) -> AttentionBatch:
         """Builds a step's tables for `rotate_and_store` and `attention`."""
 
     @abstractmethod

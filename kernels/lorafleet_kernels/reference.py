@@ -16,12 +16,12 @@ from lorafleet_kernels.tables import (
     KVCache,
     LoraBatch,
     LoraWeights,
+    PagedSequences,
     Projection,
     Runs,
     Scoring,
-    Spans,
-    group_by_adapter,
     plan_attention,
+    plan_lora,
 )
 from lorafleet_kernels.weights import FourBit, PackedWeight
 
@@ -31,12 +31,12 @@ class ReferenceKernels(Kernels):
 
     name = "reference"
 
-    def group(
+    def plan_lora(
         self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
     ) -> LoraBatch | None:
-        return group_by_adapter(weights, runs, max_rank)
+        return plan_lora(weights, runs, max_rank)
 
-    def plan(self, sequences: Spans) -> AttentionBatch:
+    def plan_attention(self, sequences: PagedSequences) -> AttentionBatch:
         return plan_attention(sequences, self.device)
 
     def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:

@@ -22,8 +22,8 @@ from lorafleet_kernels.tables import (
     LoraWeights,
     Projection,
     Scoring,
-    group_by_adapter,
     plan_attention,
+    plan_lora,
 )
 from lorafleet_kernels.weights import FourBit, PackedWeight, pack_nibbles
 
@@ -121,9 +121,9 @@ class SelfTest:
         """`ranks` is [adapter][module], and `runs` is (tokens, adapter or None)."""
         weights, entries = self._adapters(in_features, widths, ranks)
         max_rank = max(1, *map(max, ranks))
-        if (plain_batch := group_by_adapter(weights, runs, max_rank)) is None:
+        if (plain_batch := plan_lora(weights, runs, max_rank)) is None:
             return
-        batch = self.kernels.group(weights, runs, max_rank, entries)
+        batch = self.kernels.plan_lora(weights, runs, max_rank, entries)
         assert batch is not None
         tokens = sum(count for count, _ in runs)
         x, ours = self._random(tokens, in_features), self._random(tokens, sum(widths))
@@ -200,7 +200,7 @@ class SelfTest:
             new.append((cached, count, [0] * freed + table[freed:]))
         batch = plan_attention(new, self.kernels.device)
         q = self._random(len(batch.cache_slots), heads, head_dim)
-        mixed = self.kernels.attention(q, cache, self.kernels.plan(new), rule)
+        mixed = self.kernels.attention(q, cache, self.kernels.plan_attention(new), rule)
         self._compare("attention", mixed, self.reference.attention(q, cache, batch, rule))
 
     def stack(self, heads: int, kv_heads: int, head_dim: int, extras: bool) -> None:
@@ -217,9 +217,9 @@ class SelfTest:
         # Matrices for the largest product, so that every smaller one can read them too.
         size = max(2 * hidden, heads * head_dim)
         weights, entries = self._adapters(size, (size,) * 7, [(3, 0, 1, 2, 1, 5, 4)])
-        lora = kernels.group(weights, [(18, 0), (2, None)], 5, entries) if extras else None
-        sliding = kernels.plan([(0, 19, [1, 2]), (0, 1, [3])])
-        full = kernels.plan([(0, 19, [3, 1]), (0, 1, [2])])
+        lora = kernels.plan_lora(weights, [(18, 0), (2, None)], 5, entries) if extras else None
+        sliding = kernels.plan_attention([(0, 19, [1, 2]), (0, 1, [3])])
+        full = kernels.plan_attention([(0, 19, [3, 1]), (0, 1, [2])])
         angles = [self._angles(tokens, head_dim // 2) for _ in layers]
         start, results = self._random(tokens, hidden), []
         for forward in (run, partial(_run_layers, kernels, stack)):

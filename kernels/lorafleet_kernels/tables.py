@@ -19,7 +19,9 @@ NO_SLOT = -1  # the cache slot of a row that only pads a CUDA graph's batch
 MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
 
 Runs = Sequence[tuple[int, int | None]]  # consecutive tokens: how many, and their adapter's slot
-Spans = Sequence[tuple[int, int, Sequence[int]]]  # first new position, new tokens, block ids
+PagedSequences = Sequence[
+    tuple[int, int, Sequence[int]]
+]  # first new position, new tokens, block ids
 Entries = Mapping[int, tuple[Tensor, Tensor]]  # by slot: its places and scales, on the host
 
 
@@ -118,7 +120,7 @@ class AttentionBatch:
     prompts: Sequence[tuple[int, int, int, int]] = ()
 
 
-def group_by_adapter(weights: LoraWeights, runs: Runs, max_rank: int) -> LoraBatch | None:
+def plan_lora(weights: LoraWeights, runs: Runs, max_rank: int) -> LoraBatch | None:
     """Builds the default `LoraBatch`. None if no token has an adapter."""
     if not (chunks := adapter_chunks(runs, CHUNK_TOKENS)):
         return None
@@ -142,7 +144,7 @@ def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
 
 
 def plan_attention(
-    sequences: Spans, device: torch.device, most: int = CHUNK_TOKENS
+    sequences: PagedSequences, device: torch.device, most: int = CHUNK_TOKENS
 ) -> AttentionBatch:
     """Builds an `AttentionBatch` whose chunks have at most `most` tokens."""
     chunks: list[list[int]] = []

@@ -8,7 +8,7 @@ from lorafleet_kernels import choose
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.fallback import replace_failing
 from lorafleet_kernels.selftest import KernelMismatch, SelfTest
-from lorafleet_kernels.tables import LoraWeights, Projection, group_by_adapter
+from lorafleet_kernels.tables import LoraWeights, Projection, plan_lora
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -155,6 +155,6 @@ def test_no_kernel_image_on_a_v100_names_the_torch_build_to_install(monkeypatch)
 
 def test_chunks_are_bounded_join_neighbours_and_never_cross_an_adapter():
     weights = LoraWeights(torch.zeros(1), torch.zeros(1), torch.zeros(1))
-    batch = group_by_adapter(weights, [(1, 3), (20, 3), (2, None), (1, 3), (1, 0)], max_rank=4)
+    batch = plan_lora(weights, [(1, 3), (20, 3), (2, None), (1, 3), (1, 0)], max_rank=4)
     assert batch.chunks.tolist() == [[0, 16, 3], [16, 5, 3], [23, 1, 3], [24, 1, 0]]
-    assert group_by_adapter(weights, [(5, None)], max_rank=0) is None
+    assert plan_lora(weights, [(5, None)], max_rank=0) is None

@@ -100,7 +100,7 @@ def test_a_probe_that_finds_no_room_holds_up_no_request(base, triplets):
     driver.ask(TEXT, driver.add(triplets[0]))
     long = driver.submit(TEXT, "a", max_tokens=50)
     driver.step()
-    probe = driver.submit(TEXT, driver.add(triplets[1]), urgent=True)
+    probe = driver.submit(TEXT, driver.add(triplets[1]), is_probe=True)
     eventually(lambda: driver.engine.adapters.is_measured(driver.digests["b"]))
     short = driver.submit(TEXT, "a")
     for _ in range(6):
@@ -116,7 +116,7 @@ def test_a_probe_does_not_wait_for_a_full_batch(base, triplets):
         driver.ask(TEXT, driver.add(folder))
     driver.submit(TEXT, "a", max_tokens=50)
     driver.step()
-    probe = driver.submit(TEXT, "b", urgent=True)
+    probe = driver.submit(TEXT, "b", is_probe=True)
     driver.step()
     assert len(probe.tokens) == 1
 

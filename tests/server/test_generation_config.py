@@ -52,8 +52,8 @@ class Pod:
         tokenizer.stop_tokens = frozenset({config.get("eos_token_id", models.EOS)})
         return tokenizer
 
-    def allow(self, request, mask):
-        self.driver.engine.allow(request, mask)
+    def set_mask(self, request, mask):
+        self.driver.engine.set_mask(request, mask)
 
     async def generate(self, prompt, sampling, adapter):
         answer, read = self.driver.submit(prompt, "plain", **vars(sampling)), 0

@@ -158,7 +158,7 @@ def test_a_model_with_only_state_runs_as_many_as_fit_and_keeps_a_place_for_a_pro
     driver = with_state(base, 4000, 1000, kind=OnlyState)
     answers = [driver.submit([n, 1], max_tokens=3) for n in range(5)]
     driver.step()
-    probe = driver.submit([7], urgent=True)
+    probe = driver.submit([7], is_probe=True)
     driver.step()
     stats = driver.engine.stats()
     assert (stats.kv_blocks, stats.kv_blocks_used, stats.waiting, probe.tokens) == (4, 4, 2, [7])

@@ -132,7 +132,7 @@ def test_a_late_mask_holds_up_only_its_own_request(driver, oracles, length):
     assert guided.tokens == [9] and free.distance(oracles[None]) < 1e-4
     assert not driver.engine.scheduler.can_run
     for token in (200, 31):
-        driver.engine.allow(guided.id, mask_of(token))
+        driver.engine.set_mask(guided.id, mask_of(token))
         driver.step()
     expected = oracles[None](torch.tensor([[*given, 9, 200]])).logits[0, -3:].log_softmax(-1)
     assert guided.tokens == [9, 200, 31]

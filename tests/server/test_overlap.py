@@ -45,7 +45,7 @@ def send_masks(driver, asked, sent, is_due=lambda: True):
         count = len(answer.tokens)
         if "first_mask" in options and count > sent.get(answer.id, 0) and is_due():
             sent[answer.id] = count
-            driver.engine.allow(answer.id, mask_after(count))
+            driver.engine.set_mask(answer.id, mask_after(count))
 
 
 @pytest.fixture(scope="module", params=["windows", "state", "regimes"])
@@ -65,7 +65,7 @@ def case(request, tmp_path_factory):
         while quiet.engine.scheduler.sequences:
             quiet.step()
             if "first_mask" in options:
-                quiet.engine.allow(alone[-1].id, mask_after(len(alone[-1].tokens)))
+                quiet.engine.set_mask(alone[-1].id, mask_after(len(alone[-1].tokens)))
     return new, adapter, requests, alone
 
 
@@ -133,7 +133,7 @@ def test_a_mask_that_comes_within_a_step_costs_its_request_no_step(driver):
     driver.step()
     for count in range(1, 7):
         driver.step()
-        driver.engine.allow(answer.id, mask_after(count))
+        driver.engine.set_mask(answer.id, mask_after(count))
     assert [token % 3 for token in answer.tokens] == [0, 1, 2, 0, 1, 2]
 
 

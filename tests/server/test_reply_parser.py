@@ -17,7 +17,7 @@ CALL = [("call", "tide"), ("arguments", '{"port": "Brest"}')]
 
 
 def read(pieces, **shape):
-    reader, parts = ReplyParser(ReplySpec(**{"callable": NAMES} | shape)), []
+    reader, parts = ReplyParser(ReplySpec(**{"tool_names": NAMES} | shape)), []
     for place, piece in enumerate(pieces, 1):
         for kind, text in reader.add(piece, place == len(pieces)):
             if parts and parts[-1][0] == kind != "call":
@@ -43,7 +43,7 @@ def read(pieces, **shape):
     ],
 )
 def test_calls_are_read_as_each_family_writes_them(form, text, expected):
-    assert read([text], form=form) == read(text, form=form) == expected
+    assert read([text], tool_format=form) == read(text, tool_format=form) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_calls_are_read_as_each_family_writes_them(form, text, expected):
     ],
 )
 def test_what_only_looks_like_a_call_comes_back_as_text(form, text):
-    assert read([text], form=form) == read(text, form=form) == [("text", text)]
+    assert read([text], tool_format=form) == read(text, tool_format=form) == [("text", text)]
 
 
 @pytest.mark.parametrize(
@@ -91,10 +91,10 @@ def test_reasoning_is_set_apart_whoever_opens_it(prompt, text, expected):
 
 
 def test_text_and_forced_arguments_are_not_held_back():
-    free = ReplyParser(ReplySpec(callable=NAMES, thinking="maybe"))
+    free = ReplyParser(ReplySpec(tool_names=NAMES, thinking="maybe"))
     assert free.add("High at <", False) == [("text", "High at")]
     assert free.add("6", False) == [("text", " <6")]
-    forced = ReplyParser(ReplySpec(callable=NAMES, must_call=True))
+    forced = ReplyParser(ReplySpec(tool_names=NAMES, must_call=True))
     assert forced.add(f"<tool_call>\n{TIDE[:-5]}", False) == [
         CALL[0],
         ("arguments", '{"port": "Bre'),
@@ -117,7 +117,7 @@ FRAGMENTS = [
     st.booleans(),
 )
 def test_a_stream_equals_the_whole_reply_however_it_is_cut(text, cuts, form, thinking, must_call):
-    shape = {"form": form, "thinking": thinking, "must_call": must_call}
+    shape = {"tool_format": form, "thinking": thinking, "must_call": must_call}
     whole = read([text], **shape)
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     assert read(pieces, **shape) == read([*text, ""], **shape) == whole
@@ -130,7 +130,7 @@ def test_a_stream_equals_the_whole_reply_however_it_is_cut(text, cuts, form, thi
 def test_calls_are_read_back_as_they_were_written(form, must_call):
     awkward = json.dumps({"a": [{"b": form.written([("tide", "{}")]) + "\\"}], "é": -1.5e-9})
     calls = [("chart.plot", awkward), ("tide", "{}")]
-    parts = read(form.written(calls), form=form, must_call=must_call)
+    parts = read(form.written(calls), tool_format=form, must_call=must_call)
     assert [text for _, text in parts[::2]] == ["chart.plot", "tide"]
     assert [json.loads(text) for _, text in parts[1::2]] == [json.loads(awkward), {}]
 

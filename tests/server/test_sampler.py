@@ -7,7 +7,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from lorafleet_server.engine.request import Sampling
+from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling import device_sampler, sampler
 
 LOGITS = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
@@ -24,7 +24,7 @@ def sample(request):
 
 
 def rule(**settings):
-    return Sampling(max_tokens=1, **settings)
+    return SamplingParams(max_tokens=1, **settings)
 
 
 @pytest.mark.parametrize(

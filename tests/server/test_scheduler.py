@@ -7,7 +7,7 @@ import torch
 
 from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.engine.cache.manager import CacheManager
-from lorafleet_server.engine.request import EngineError, Request, Sampling, Token
+from lorafleet_server.engine.request import EngineError, Request, SamplingParams, Token
 from lorafleet_server.engine.scheduling.running_batch import PATIENCE
 from lorafleet_server.engine.scheduling.scheduler import Scheduler
 from lorafleet_server.engine.scheduling.sequence import Results
@@ -42,10 +42,10 @@ class Rig:
     def release(self, digest):
         self.users[digest] -= 1
 
-    def add(self, adapter, count=1, length=4, answer=4, urgent=False):
+    def add(self, adapter, count=1, length=4, answer=4, is_probe=False):
         for number in itertools.islice(self._ids, count):
-            fields = {"prompt": [number] * length, "sampling": Sampling(max_tokens=answer)}
-            self.scheduler.add(Request(id=number, adapter=adapter, urgent=urgent, **fields))
+            fields = {"prompt": [number] * length, "sampling": SamplingParams(max_tokens=answer)}
+            self.scheduler.add(Request(id=number, adapter=adapter, is_probe=is_probe, **fields))
 
     def step(self, times=1):
         for _ in range(times):
@@ -116,7 +116,7 @@ def test_adapters_take_turns_at_the_budget_for_prompts_and_a_probe_goes_first():
     rig.add("other", length=20_000)
     rig.step(40)
     assert (rig.computed["long"], rig.computed["other"]) == (25 * 64, 20 * 64)
-    rig.add("new", length=2, answer=1, urgent=True)
+    rig.add("new", length=2, answer=1, is_probe=True)
     rig.step()
     assert rig.generated == {"new": 1}
 
@@ -126,7 +126,7 @@ def test_a_probe_gets_into_an_arena_that_a_flood_keeps_in_use():
     for answer in range(1000):
         rig.add("flood", answer=4 + answer % 7)
     rig.step(3)
-    rig.add("new", answer=1, urgent=True)
+    rig.add("new", answer=1, is_probe=True)
     rig.step(300)
     assert rig.generated["new"] == 1 and len(rig.scheduler.waiting) > 500
 

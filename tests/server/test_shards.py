@@ -233,7 +233,7 @@ def test_only_the_leader_needs_a_mask_or_a_random_stream(base, oracles):
     free = driver.submit(given, temperature=5.0, max_tokens=8)
     for _ in range(4):
         driver.step()
-    driver.engine.allow(guided.id, (1 << 200).to_bytes(36, "little"))
+    driver.engine.set_mask(guided.id, (1 << 200).to_bytes(36, "little"))
     driver.finish()
     assert guided.tokens == [9, 200]
     for answer in (guided, free):

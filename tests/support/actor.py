@@ -87,7 +87,7 @@ class Actor:
     async def tokenizer(self, name):
         return self._extended(name, self.base_tokenizer.parsers)
 
-    def allow(self, request, mask):
+    def set_mask(self, request, mask):
         request.put_nowait(mask)
 
     async def generate(self, prompt, sampling, adapter, group):

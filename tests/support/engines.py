@@ -19,7 +19,7 @@ from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.description import describe
 from lorafleet_server.engine.core import Engine, load
-from lorafleet_server.engine.request import Failure, Request, Sampling
+from lorafleet_server.engine.request import Failure, Request, SamplingParams
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
@@ -134,16 +134,16 @@ class Driver:
         eventually(lambda: adapters.is_ready(digest), pause=0.002)
         adapters.release(digest)
 
-    def submit(self, prompt, adapter=None, urgent=False, **sampling):
+    def submit(self, prompt, adapter=None, is_probe=False, **sampling):
         answer = Answer(next(self._ids), list(prompt))
-        sampling = Sampling(**{"max_tokens": 6, "logprobs": 0} | sampling)
+        sampling = SamplingParams(**{"max_tokens": 6, "logprobs": 0} | sampling)
         self.engine.submit(
             Request(
                 id=answer.id,
                 prompt=answer.prompt,
                 sampling=sampling,
                 adapter=self.digests[adapter],
-                urgent=urgent,
+                is_probe=is_probe,
             )
         )
         self._answers[answer.id] = answer
@@ -154,9 +154,9 @@ class Driver:
         outputs = self.engine.step()
         for output in outputs:
             if isinstance(output, Failure):
-                self._answers[output.request].error = output.error
+                self._answers[output.request_id].error = output.error
             else:
-                self._answers[output.request].outputs.append(output)
+                self._answers[output.request_id].outputs.append(output)
         # The engine's process sleeps in this same case, so a wake-up that never came would hang it.
         if not outputs and not self.engine.scheduler.running and self.engine.scheduler.waiting:
             assert self._loaded.wait(20), "requests wait, and nothing will wake the engine"

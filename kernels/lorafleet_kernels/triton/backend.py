@@ -15,10 +15,10 @@ from lorafleet_kernels.tables import (
     LongRun,
     LoraBatch,
     LoraWeights,
+    PagedSequences,
     Projection,
     Runs,
     Scoring,
-    Spans,
     adapter_chunks,
     plan_attention,
 )
@@ -43,7 +43,7 @@ class TritonKernels(ReferenceKernels):
             self.tensor_cores = torch.cuda.get_device_capability(device)[0] >= 8
             self.capture = CudaGraphs()
 
-    def group(
+    def plan_lora(
         self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
     ) -> LoraBatch | None:
         chunked, long_runs, end, most = list(runs), [], 0, CHUNK_TOKENS
@@ -61,7 +61,7 @@ class TritonKernels(ReferenceKernels):
         table = upload(chunks, self.device, torch.int32)
         return LoraBatch(weights, table, max_rank, most, long_runs)
 
-    def plan(self, sequences: Spans) -> AttentionBatch:
+    def plan_attention(self, sequences: PagedSequences) -> AttentionBatch:
         ends = itertools.accumulate(count for _, count, _ in sequences)
         prompts = [
             (end - count, count, position, index)

@@ -100,7 +100,7 @@ class Engine:
         for sequence in filter(None, map(self.scheduler.sequences.get, request_ids)):
             self.scheduler.resume(sequence)
 
-    def allow(self, request_id: int, mask: bytes) -> None:
+    def set_mask(self, request_id: int, mask: bytes) -> None:
         """Sets the mask for a request's next token. Any thread may call this, even in a step."""
         if sequence := self.scheduler.sequences.get(request_id):
             sequence.mask = mask
@@ -112,7 +112,7 @@ class Engine:
 
         `vocab_size` is that of its header. A `verified` file is not hashed for that first load.
         """
-        self.limits.resized[digest] = vocab_size
+        self.limits.vocab_sizes[digest] = vocab_size
         self.adapters.add(digest, artifact, verified)
 
     def remove_adapter(self, digest: str) -> None:
@@ -120,7 +120,7 @@ class Engine:
         users = (s for s in self.scheduler.sequences.values() if s.request.adapter == digest)
         self.scheduler.fail(users, Refusal(Reason.LOAD_FAILED, f"{digest} was unloaded."))
         self.adapters.remove(digest)
-        self.limits.resized.pop(digest, None)
+        self.limits.vocab_sizes.pop(digest, None)
 
     def stats(self) -> Stats:
         """The engine's counts and sizes, for the metrics and the routers."""

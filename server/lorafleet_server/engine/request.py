@@ -62,7 +62,7 @@ class Warpers:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """A request's sampling parameters."""
 
     max_tokens: int  # with 0, the one token that comes is only there to end the request
@@ -77,7 +77,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     processors: Processors | None = None
     warpers: Warpers | None = None
-    # A bit for each token that may come first. Each later token then waits for `Engine.allow`.
+    # A bit for each token that may come first. Each later token then waits for `Engine.set_mask`.
     first_mask: bytes | None = None
     seed: int | None = None
     stop_tokens: frozenset[int] = frozenset()
@@ -99,9 +99,9 @@ class Request:
 
     id: int
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     adapter: str | None = None  # a digest
-    urgent: bool = False  # a probe, which must not wait behind a queue
+    is_probe: bool = False  # a probe, which must not wait behind a queue
 
 
 # Tuples, since a step makes and pickles one of each for every request.
@@ -117,7 +117,7 @@ class Token(NamedTuple):
 class Output(NamedTuple):
     """A request's next token. The last one has a `finish_reason`."""
 
-    request: int
+    request_id: int
     token: Token
     finish_reason: str | None = None
     cached_tokens: int = 0
@@ -129,7 +129,7 @@ class Output(NamedTuple):
 class Failure:
     """Ends a request in place of its next `Output`."""
 
-    request: int
+    request_id: int
     error: "Refusal | EngineError"
 
 
@@ -169,11 +169,11 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
-    resized: dict[str, int | None] = field(default_factory=dict)  # vocabularies, by digest
+    vocab_sizes: dict[str, int | None] = field(default_factory=dict)  # adapters', by digest
 
     def vocabulary(self, adapter: str | None) -> int:
         """The size of an adapter's vocabulary, or of the base's."""
-        return self.resized.get(adapter or "") or self.vocab_size
+        return self.vocab_sizes.get(adapter or "") or self.vocab_size
 
     def check_tokens(self, parameter: str, tokens: Iterable[int], adapter: str | None) -> None:
         """Raises for a token id that is outside the vocabulary."""
@@ -186,7 +186,7 @@ class Limits:
     def check(
         self,
         prompt: list[int],
-        sampling: Sampling,
+        sampling: SamplingParams,
         adapter: str | None,
         length: str = "max_tokens",
         may_be_empty: bool = True,

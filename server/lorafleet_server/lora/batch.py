@@ -53,7 +53,7 @@ class AdapterBatch:
                 max_rank = max(max_rank, binding.max_rank)
                 if binding.overrides or binding.vocab_size:
                     overriding.append((slice(end - count, end), binding))
-        lora = kernels.group(weights, [run[:2] for run in runs], max_rank, entries)
+        lora = kernels.plan_lora(weights, [run[:2] for run in runs], max_rank, entries)
         return cls(lora, overriding, runs)
 
     def part(self, tokens: slice, kernels: Kernels) -> "AdapterBatch":

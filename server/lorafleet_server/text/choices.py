@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from lorafleet_server.engine.ipc.client import EngineClient, RequestGroup
-from lorafleet_server.engine.request import Output, Sampling, Token
+from lorafleet_server.engine.request import Output, SamplingParams, Token
 from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
 from lorafleet_server.text.structured.matcher import GrammarMatcher
 from lorafleet_server.text.tokenization.detokenizer import Detokenizer
@@ -24,7 +24,7 @@ class Choice:
         adapter: str | None,
         prompt: list[int],
         starts_message: bool,
-        sampling: Sampling,
+        sampling: SamplingParams,
         matcher: GrammarMatcher | None,
     ) -> None:
         self.index = index
@@ -66,7 +66,7 @@ class Choice:
                     if mask is None:
                         reason = "stop"
                     elif not reason:
-                        engine.allow(step.request, mask)
+                        engine.set_mask(step.request_id, mask)
                 if (
                     max_seconds is not None
                     and time.monotonic() - began - step.queue_seconds > max_seconds

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import replace
 
 from lorafleet_adapters.workers.threads import fork_safe_executor
-from lorafleet_server.engine.request import InvalidRequest, Limits, Sampling
+from lorafleet_server.engine.request import InvalidRequest, Limits, SamplingParams
 from lorafleet_server.text import size_limits
 from lorafleet_server.text.choices import Choice
 from lorafleet_server.text.request import Chat, GenerationRequest
@@ -76,7 +76,7 @@ def _tokenize(
     adapter: str | None,
     limits: Limits,
     defaults: Defaults,
-) -> list[tuple["array[int]", Sampling]]:
+) -> list[tuple["array[int]", SamplingParams]]:
     """Each prompt's tokens and parameters. Tokens are packed until all have passed the limits."""
     shared = defaults.sampling_for(request)
     if request.min_tokens and len(shared.stop_tokens) >= limits.vocabulary(adapter):
@@ -148,7 +148,7 @@ def _max_tokens(
     return max(1, min(room, max(usual, request.min_tokens or 0)))
 
 
-def _for_sibling(first: Sampling, number: int) -> Sampling:
+def _for_sibling(first: SamplingParams, number: int) -> SamplingParams:
     """The parameters of a prompt's later choice: another seed, and no prompt log-probabilities."""
     seed = None if first.seed is None else first.seed + (number << 64)
     return replace(first, seed=seed, prompt_logprobs=None)

@@ -34,8 +34,8 @@ def plan_reply(
     parses_reasoning = tokenizer.parsers.reasoning_parser != "none"
     spec = ReplySpec(
         thinking=thinking(chat, tokenizer) if parses_reasoning else "no",
-        form=format_of(template, tokenizer.parsers.tool_call_parser) or HERMES,
-        callable=frozenset(tool.name for tool in use.tools),
+        tool_format=format_of(template, tokenizer.parsers.tool_call_parser) or HERMES,
+        tool_names=frozenset(tool.name for tool in use.tools),
         must_call=use.required,
     )
     added, hidden = tokenizer.vocabulary.added_tokens, tokenizer.vocabulary.hidden
@@ -48,7 +48,7 @@ def plan_reply(
     if binds_calls or (constraint and spec.thinking != "no"):
         grammar = reply_grammar(spec, use.tools, use.parallel, constraint, tokens)
         at_fault = constraint.parameter if constraint and not use.required else "tools"
-        constraint, spec = Constraint("lark", grammar, at_fault), replace(spec, is_bound=True)
+        constraint, spec = Constraint("lark", grammar, at_fault), replace(spec, has_grammar=True)
     return replace(request, constraint=constraint, shown_tokens=frozenset(tokens.values())), spec
 
 

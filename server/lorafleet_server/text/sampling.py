@@ -11,7 +11,14 @@ import numpy as np
 
 from lorafleet_adapters.text import generation_config
 from lorafleet_adapters.text.generation_config import GenerationConfig
-from lorafleet_server.engine.request import Ids, Processors, Sampling, Warpers, Watermark, Words
+from lorafleet_server.engine.request import (
+    Ids,
+    Processors,
+    SamplingParams,
+    Warpers,
+    Watermark,
+    Words,
+)
 from lorafleet_server.text.request import GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
@@ -35,9 +42,9 @@ class Defaults:
     """One model's generation config, in the engine's terms."""
 
     config: GenerationConfig
-    sampling: Sampling  # for a request that sets nothing; its `max_tokens` is a placeholder
+    sampling: SamplingParams  # for a request that sets nothing; its `max_tokens` is a placeholder
 
-    def sampling_for(self, request: GenerationRequest) -> Sampling:
+    def sampling_for(self, request: GenerationRequest) -> SamplingParams:
         """The request's parameters on top of the model's. `max_tokens` is set later, by prompt."""
         given = {
             name: value
@@ -89,7 +96,7 @@ def _defaults(fields: str, ends: frozenset[int], vocab_size: int) -> Defaults:
     return Defaults(config, _sampling(config, ends, vocab_size))
 
 
-def _sampling(config: GenerationConfig, ends: frozenset[int], vocab_size: int) -> Sampling:
+def _sampling(config: GenerationConfig, ends: frozenset[int], vocab_size: int) -> SamplingParams:
     """The config as the engine's parameters, each clamped to the range that requests have."""
     watermark = config.watermarking_config
     warpers = Warpers(
@@ -104,7 +111,7 @@ def _sampling(config: GenerationConfig, ends: frozenset[int], vocab_size: int) -
     )
     plain = GenerationConfig()
     processes = any(getattr(config, name) not in (0, getattr(plain, name)) for name in _PROCESSORS)
-    return Sampling(
+    return SamplingParams(
         max_tokens=0,
         temperature=0 if config.do_sample is False else min(config.temperature, 1e29),
         top_k=max(config.top_k, 0),

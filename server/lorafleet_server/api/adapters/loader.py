@@ -7,7 +7,7 @@ from lorafleet_adapters.artifact import Text, read_header
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_fleet.admin.messages import Usage
 from lorafleet_server.engine.ipc.client import EngineClient
-from lorafleet_server.engine.request import EngineError, Sampling
+from lorafleet_server.engine.request import EngineError, SamplingParams
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 
@@ -28,7 +28,9 @@ class EngineLoader:
         tokenizer = await self.tokenizer(digest)  # it refuses tokens that cannot be added
         # Ordinary tokens: a padding token's embedding may be zero, and would hide any fault.
         size = min(tokenizer.vocabulary.size, self.engine.limits.vocabulary(digest))
-        probe = self.engine.generate([size // 3, size // 2], Sampling(max_tokens=1), digest, True)
+        probe = self.engine.generate(
+            [size // 3, size // 2], SamplingParams(max_tokens=1), digest, is_probe=True
+        )
         try:
             async for _ in probe:
                 pass

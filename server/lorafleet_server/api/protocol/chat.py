@@ -12,7 +12,7 @@ from pydantic import (
 
 from lorafleet_adapters.text.chat import JoinedParts
 from lorafleet_fleet.serving.web import ApiError
-from lorafleet_server.api.protocol.completions import MOST_LOGPROBS, Generation
+from lorafleet_server.api.protocol.completions import MOST_LOGPROBS, GenerationBody
 from lorafleet_server.api.protocol.strict import (
     FailFastList,
     LimitedList,
@@ -112,10 +112,10 @@ class Conversation(Strict):
         )
 
 
-class ChatRequest(Generation, Conversation):
+class ChatRequest(GenerationBody, Conversation):
     """The body of `/v1/chat/completions`."""
 
-    neutral_values: ClassVar[dict[str, list[object]]] = Generation.neutral_values | {
+    neutral_values: ClassVar[dict[str, list[object]]] = GenerationBody.neutral_values | {
         "audio": [],
         "chat_template": [],
         "documents": [[]],

@@ -22,7 +22,7 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] = False
 
 
-class Generation(Constrained):
+class GenerationBody(Constrained):
     """The fields that a completion and a chat have in common."""
 
     neutral_values: ClassVar[dict[str, list[object]]] = Constrained.neutral_values | {
@@ -76,7 +76,7 @@ class Generation(Constrained):
         return [stop] if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
-    def _refuse_streamed_prompt_logprobs(self) -> "Generation":
+    def _refuse_streamed_prompt_logprobs(self) -> "GenerationBody":
         if self.stream and self.prompt_logprobs is not None:
             message = "prompt_logprobs cannot be streamed. Leave out one of them."
             raise ApiError(400, "unsupported_parameter", message, "prompt_logprobs")
@@ -118,10 +118,10 @@ class Generation(Constrained):
         )
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationBody):
     """The body of `/v1/completions`."""
 
-    neutral_values: ClassVar[dict[str, list[object]]] = Generation.neutral_values | {
+    neutral_values: ClassVar[dict[str, list[object]]] = GenerationBody.neutral_values | {
         "prompt_embeds": [],
         "suffix": [""],
     }

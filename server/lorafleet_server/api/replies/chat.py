@@ -19,7 +19,7 @@ class _Message:
         self.parser = ReplyParser(spec, streamed)
         self.calls = 0
         self.is_empty = True
-        self._tool_format = spec.form
+        self._tool_format = spec.tool_format
 
     def read(self, outputs: Sequence[ChoiceOutput]) -> Json:
         """What the outputs add to the message, as a chunk's delta."""

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from lorafleet_fleet.serving.replies import Json
-from lorafleet_server.api.protocol.completions import CompletionRequest, Generation
+from lorafleet_server.api.protocol.completions import CompletionRequest, GenerationBody
 from lorafleet_server.engine.request import Token
 from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
@@ -71,7 +71,7 @@ class Reply(ABC):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, body: Generation) -> None:
+    def __init__(self, body: GenerationBody) -> None:
         identity = f"{self.prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": body.model}
         self._stream = body.stream_options

@@ -57,7 +57,7 @@ class ResponseReply:
         self._usage.add(output)
         reason = output.finish_reason
         for part in self._parser.add(output.text, reason is not None, reason == "stop"):
-            yield from self._format.add(part, self._spec.form.new_id)
+            yield from self._format.add(part, self._spec.tool_format.new_id)
         if output.finish_reason:
             yield from self._format.end(output.finish_reason == "length", self._counts())
 

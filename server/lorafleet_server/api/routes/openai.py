@@ -24,7 +24,7 @@ from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.admission import is_check
 from lorafleet_server.api.generation import GenerationService
 from lorafleet_server.api.protocol.chat import ChatRequest
-from lorafleet_server.api.protocol.completions import CompletionRequest, Generation
+from lorafleet_server.api.protocol.completions import CompletionRequest, GenerationBody
 from lorafleet_server.api.protocol.responses import ResponsesRequest
 from lorafleet_server.api.replies.chat import ChatReply
 from lorafleet_server.api.replies.completions import CompletionReply, Reply, encoded
@@ -72,7 +72,7 @@ def openai_routes(
         events = reply.stream(outputs)
         return EventStream(await anext(events), events, headers)
 
-    async def answer(body: Generation, request: Request, reply: Reply) -> Response:
+    async def answer(body: GenerationBody, request: Request, reply: Reply) -> Response:
         digest, headers = await resolve(body.model, request)
         checking = is_check(body.model, request)
         outputs = service.generate(

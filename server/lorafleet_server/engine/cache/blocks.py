@@ -38,7 +38,7 @@ class BlockPool:
             self._users[block] += 1
         return blocks
 
-    def remember(self, block: int, key: Hashable) -> None:
+    def offer(self, block: int, key: Hashable) -> None:
         """Makes a full block findable, unless another has the same contents."""
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key

@@ -33,12 +33,12 @@ class CacheManager:
         self.pool.allocate(0, shared)
         self._extend(tables, missing)
         sequence.blocks, sequence.freed = tables, freed
-        sequence.computed, sequence.remembered = cached * BLOCK_TOKENS, cached
+        sequence.computed, sequence.offered_blocks = cached * BLOCK_TOKENS, cached
         return True
 
     def grow(self, sequence: Sequence) -> bool:
         """Slides a running sequence's windows, and makes room for its next step. False if none."""
-        self.remember(sequence)
+        self.offer_full_blocks(sequence)
         tables, freed = sequence.blocks, sequence.freed
         for group, window in enumerate(self._windows):
             if (passed := _passed(window, sequence.computed)) > freed[group]:
@@ -52,13 +52,13 @@ class CacheManager:
             self._extend(tables, missing)
         return True
 
-    def remember(self, sequence: Sequence) -> None:
+    def offer_full_blocks(self, sequence: Sequence) -> None:
         """Offers its full blocks for reuse. Those of a step in flight count: steps run in order."""
         full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
-        while self._reuses_prefixes and (index := sequence.remembered) < full:
+        while self._reuses_prefixes and (index := sequence.offered_blocks) < full:
             for group, table in enumerate(sequence.blocks):
-                self.pool.remember(table[index], (group, sequence.key(index)))
-            sequence.remembered += 1
+                self.pool.offer(table[index], (group, sequence.block_hash(index)))
+            sequence.offered_blocks += 1
 
     def free(self, sequence: Sequence) -> None:
         """Takes back all that it holds."""
@@ -94,7 +94,7 @@ class CacheManager:
 
         A group needs only the blocks that its window reaches from the prefix's end.
         """
-        limit = sequence.first_logits // BLOCK_TOKENS if self._reuses_prefixes else 0
+        limit = sequence.first_output // BLOCK_TOKENS if self._reuses_prefixes else 0
         tables: list[list[int]] = [[] for _ in self._windows]
         unbroken_from, longest = [0] * len(tables), 0
 
@@ -104,7 +104,7 @@ class CacheManager:
 
         for index in range(limit):
             for group, table in enumerate(tables):
-                block = self.pool.find((group, sequence.key(index)))
+                block = self.pool.find((group, sequence.block_hash(index)))
                 table.append(_FREED if block is None else block)
                 if block is None:
                     unbroken_from[group] = index + 1

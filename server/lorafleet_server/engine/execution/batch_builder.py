@@ -30,7 +30,9 @@ class BatchBuilder:
         kernels, counts = self.kernels, [len(span.tokens) for span in spans]
         rows = upload(token_rows(spans), kernels.device)
         by_group = [
-            kernels.plan([(span.start, len(span.tokens), span.blocks[group]) for span in spans])
+            kernels.plan_attention(
+                [(span.start, len(span.tokens), span.blocks[group]) for span in spans]
+            )
             for group in range(len(self.layout.windows))
         ]
         outputs = [span.outputs for span in spans]

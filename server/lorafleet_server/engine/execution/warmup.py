@@ -12,7 +12,7 @@ from lorafleet_kernels.tables import BLOCK_TOKENS, MATRIX_ALIGNMENT, NO_AFFINE, 
 from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.engine.execution.batch_builder import BatchBuilder
 from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs
-from lorafleet_server.engine.request import Sampling
+from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.lora.batch import Binding
 from lorafleet_server.models.batch import Span
@@ -148,5 +148,5 @@ def _tensors(cache: Cache) -> list[Tensor]:
 
 
 def _sample(logits: Tensor) -> None:
-    sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, logprobs=1)
+    sampling = SamplingParams(max_tokens=1, temperature=1, top_p=0.9, logprobs=1)
     sample(logits, [sampling] * len(logits), [0.5] * len(logits))

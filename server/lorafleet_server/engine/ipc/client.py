@@ -20,7 +20,7 @@ from lorafleet_server.engine.request import (
     Limits,
     Output,
     Request,
-    Sampling,
+    SamplingParams,
     Stats,
 )
 from lorafleet_server.engine.settings import EngineSettings
@@ -70,7 +70,7 @@ class EngineClient:
             if report.in_memory is not None:
                 self.in_memory = report.in_memory
             for output in report.outputs:
-                if stream := self._streams.get(output.request):
+                if stream := self._streams.get(output.request_id):
                     stream.put_nowait(output)
         self._writer.close()
         for request_id, stream in self._streams.items():
@@ -79,9 +79,9 @@ class EngineClient:
     async def generate(
         self,
         prompt: list[int],
-        sampling: Sampling,
+        sampling: SamplingParams,
         adapter: str | None,
-        urgent: bool = False,
+        is_probe: bool = False,
         group: "RequestGroup | None" = None,
     ) -> AsyncGenerator[Output]:
         """Yields a request's tokens. Closing the generator early cancels the request."""
@@ -92,7 +92,7 @@ class EngineClient:
         stream = self._streams[number] = asyncio.Queue()
         finished = False
         request = Request(
-            id=number, prompt=prompt, sampling=sampling, adapter=adapter, urgent=urgent
+            id=number, prompt=prompt, sampling=sampling, adapter=adapter, is_probe=is_probe
         )
         try:
             self._call("submit", self._shared.pack(request))
@@ -115,9 +115,9 @@ class EngineClient:
             if key := self._shared.release(request):
                 self._call("forget_processors", key)
 
-    def allow(self, request: int, mask: bytes) -> None:
+    def set_mask(self, request_id: int, mask: bytes) -> None:
         """Sends the next token's mask. A request with a `first_mask` waits for one each time."""
-        self._call("allow", request, mask)
+        self._call("set_mask", request_id, mask)
 
     def pause(self, requests: list[int]) -> None:
         """See `Engine.pause`."""
@@ -129,12 +129,12 @@ class EngineClient:
 
     def add_adapter(self, digest: str, artifact: Path, vocab_size: int | None) -> None:
         """Registers an adapter whose file the caller has just verified, and is about to probe."""
-        self.limits.resized[digest] = vocab_size
+        self.limits.vocab_sizes[digest] = vocab_size
         self._call("add_adapter", digest, artifact, vocab_size, True)
 
     def remove_adapter(self, digest: str) -> None:
         """See `Engine.remove_adapter`."""
-        self.limits.resized.pop(digest, None)
+        self.limits.vocab_sizes.pop(digest, None)
         self._call("remove_adapter", digest)
 
     def _call(self, method: str, *arguments: object) -> None:
@@ -146,13 +146,13 @@ class RequestGroup:
     """The requests of one reply's choices, which pause together when its reader lags."""
 
     def __init__(self, engine: EngineClient) -> None:
-        self.allow = engine.allow
+        self.set_mask = engine.set_mask
         self.requests: set[int] = set()
         self.is_paused = False
         self._engine = engine
 
     def generate(
-        self, prompt: list[int], sampling: Sampling, adapter: str | None
+        self, prompt: list[int], sampling: SamplingParams, adapter: str | None
     ) -> AsyncGenerator[Output]:
         """As `EngineClient.generate`, for a request of this group."""
         return self._engine.generate(prompt, sampling, adapter, group=self)

@@ -89,7 +89,7 @@ class EngineServer:
         try:
             while True:
                 call: Call = self._channel.receive()
-                if call.method == "allow":  # the step that is running may want this mask
+                if call.method == "set_mask":  # the step that is running may want this mask
                     call.apply(self._engine)
                     self._wake()
                 else:

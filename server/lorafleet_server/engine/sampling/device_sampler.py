@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.transfer import upload
-from lorafleet_server.engine.request import Sampling, Token
+from lorafleet_server.engine.request import SamplingParams, Token
 
 GREEDY_BELOW = 1e-5
 _LIKELIEST = 2.0**40  # its weight, which leaves room to sum a vocabulary of 8 million
 
 
-def is_filtered(sampling: Sampling) -> bool:
+def is_filtered(sampling: SamplingParams) -> bool:
     """Whether top-k or top-p applies, either of which needs the tokens in order."""
     return sampling.top_k > 0 or sampling.top_p < 1
 
 
 def sample_on_device(
-    logits: Tensor, raw: Tensor, params: Sequence[Sampling], draws: Sequence[float]
+    logits: Tensor, raw: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]
 ) -> list[Token | None]:
     """As `sampler.sample`, after the processors. Log-probabilities are from the `raw` logits."""
     peaks, chosen = logits.max(dim=1)  # which takes NaN for the largest
@@ -52,7 +52,7 @@ def sample_on_device(
 
 
 def _draw(
-    below_peak: Tensor, params: Sequence[Sampling], draws: Sequence[float], filtered: bool
+    below_peak: Tensor, params: Sequence[SamplingParams], draws: Sequence[float], filtered: bool
 ) -> Tensor:
     vocabulary, device = below_peak.shape[1], below_peak.device
     settings = [

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from lorafleet_kernels.transfer import upload
-from lorafleet_server.engine.request import Sampling
+from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling import config_processors
 
 Edit = tuple[int, ArrayLike, ArrayLike]  # a row, token ids, and a value for each or one for all
@@ -20,7 +20,7 @@ class ProcessorRow:
     """A row of logits, with what its request's logits processors need to know."""
 
     row: int
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: Sequence[int]  # the prompt, and then the answer so far
     prompt_tokens: int
     mask: bytes | None = None  # a bit for each token that is allowed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.transfer import upload
-from lorafleet_server.engine.request import Sampling, Token
+from lorafleet_server.engine.request import SamplingParams, Token
 from lorafleet_server.engine.sampling.device_sampler import (
     GREEDY_BELOW,
     is_filtered,
@@ -21,7 +21,7 @@ _SCORED_AT_ONCE = 32  # rows, each of which takes a vocabulary's worth of memory
 
 def sample(
     logits: Tensor,
-    params: Sequence[Sampling],
+    params: Sequence[SamplingParams],
     draws: Sequence[float],
     processed: Sequence[ProcessorRow] = (),
 ) -> list[Token | None]:
@@ -80,7 +80,7 @@ def _pick(weights: Tensor, points: Tensor) -> Tensor:
     return torch.searchsorted(running, total * points.clamp(max=1 - 2**-23), right=True)
 
 
-def _keep_likeliest(weights: Tensor, params: Sequence[Sampling]) -> tuple[Tensor, Tensor]:
+def _keep_likeliest(weights: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
     """Top-k and then top-p, as transformers does. Returns sorted weights, and their token ids."""
     vocabulary = weights.shape[1]
     counts = [min(sampling.top_k or vocabulary, vocabulary) for sampling in params]
@@ -98,7 +98,7 @@ def _keep_likeliest(weights: Tensor, params: Sequence[Sampling]) -> tuple[Tensor
     return best, ids
 
 
-def _with_logprobs(logits: Tensor, chosen: Tensor, params: Sequence[Sampling]) -> list[Token]:
+def _with_logprobs(logits: Tensor, chosen: Tensor, params: Sequence[SamplingParams]) -> list[Token]:
     """Log-probabilities are the model's own, from before penalties, temperature and filters."""
     tokens = [Token(token) for token in chosen.tolist()]
     if rows := [i for i, sampling in enumerate(params) if sampling.logprobs is not None]:

@@ -63,10 +63,10 @@ class StepSampler:
 
 def _score(sequence: Sequence, logits: Tensor) -> bool:
     """Notes the log-probabilities of its prompt's next tokens. False if they are not finite."""
-    request, done = sequence.request, len(sequence.scored)
+    request, done = sequence.request, len(sequence.prompt_logprobs)
     tokens = request.prompt[done : done + len(logits)]
     scored = score(logits, tokens, request.sampling.prompt_logprobs or 0)
-    sequence.scored += scored or []
+    sequence.prompt_logprobs += scored or []
     return scored is not None
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.transfer import upload
-from lorafleet_server.engine.request import Sampling, Warpers
+from lorafleet_server.engine.request import SamplingParams, Warpers
 from lorafleet_server.engine.sampling.device_sampler import GREEDY_BELOW
 from lorafleet_server.engine.sampling.logits_processors import ProcessorRow
 
@@ -21,8 +21,8 @@ _SORTED_AT_ONCE = 16  # rows, each of which takes several vocabularies' worth of
 
 
 def warp(
-    logits: Tensor, params: Sequence[Sampling], rows: Sequence[ProcessorRow]
-) -> list[Sampling]:
+    logits: Tensor, params: Sequence[SamplingParams], rows: Sequence[ProcessorRow]
+) -> list[SamplingParams]:
     """Applies the rows' warpers in place. Returns `params`, less the filters already applied."""
     left, alike = list(params), defaultdict(list)
     warped = [(request, config) for request in rows if (config := request.sampling.warpers)]

@@ -56,7 +56,7 @@ class RunningBatch:
 
     def add(self, sequence: Sequence) -> None:
         """Puts a request at the end of its wait queue."""
-        patience = _PROBE_PATIENCE if sequence.request.urgent else PATIENCE
+        patience = _PROBE_PATIENCE if sequence.request.is_probe else PATIENCE
         sequence.overdue_at = self._steps + patience
         self.waiting.append(sequence)
 
@@ -91,7 +91,7 @@ class RunningBatch:
 
     def _admit(self) -> Iterator[tuple[Sequence, Refusal]]:
         def priority(queue: WaitQueue) -> tuple[bool, int, int, WaitQueue]:
-            return not queue.urgent, self._shares.get(queue.adapter, 0), queue.since, queue
+            return not queue.is_probe, self._shares.get(queue.adapter, 0), queue.since, queue
 
         # An adapter with a step's worth of prompt tokens left admits no more. Its next request
         # would gain nothing by starting now, and later it may find those prompts cached.
@@ -106,7 +106,7 @@ class RunningBatch:
         while order:
             queue = heapq.heappop(order)[-1]
             sequence = queue.sequences[0]
-            limit = min(self._max_requests + queue.urgent, self.capacity)
+            limit = min(self._max_requests + queue.is_probe, self.capacity)
             if len(self.running) >= limit and not self._may_displace(sequence):
                 return
             if backlog[queue.adapter] >= self._step_tokens:
@@ -118,7 +118,7 @@ class RunningBatch:
                         sequence.holds_adapter = self._adapters.acquire(digest)
                         if not sequence.holds_adapter and self._steps >= sequence.overdue_at:
                             latest_arrival = -1
-                        elif not sequence.holds_adapter and not queue.urgent:
+                        elif not sequence.holds_adapter and not queue.is_probe:
                             latest_arrival = min(latest_arrival, queue.since)
                     if not (sequence.holds_adapter and self._adapters.is_ready(digest)):
                         continue
@@ -159,7 +159,7 @@ class RunningBatch:
             return False
         if sequence.queue_seconds is None:  # after a pre-emption, what is cached is its own work
             sequence.queue_seconds = time.monotonic() - sequence.arrived_at
-            sequence.cached = sequence.computed
+            sequence.cached_tokens = sequence.computed
         sequence.is_running = True
         self.running.append(sequence)
         self._shares[sequence.request.adapter] += 1

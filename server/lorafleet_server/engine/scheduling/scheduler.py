@@ -112,7 +112,7 @@ class Scheduler:
             if not sequence.awaits(span):
                 continue
             del sequence.in_flight[0]
-            self.cache.remember(sequence)
+            self.cache.offer_full_blocks(sequence)
             if sequence not in results.tokens and span.start + len(span.tokens) == span.length:
                 # Its mask is late. If a span was planned for its next token, the runner dropped it.
                 sequence.computed, sequence.in_flight = span.length, []
@@ -134,7 +134,7 @@ class Scheduler:
         """Splits a step's spare tokens. A turn is a step's worth, so short prompts stay whole."""
         counts, whole = {}, budget
         continuing = {adapter: n for adapter, n in self._turns.items() if adapter in prompts}
-        probes = {adapter: 0 for adapter, (first, *_) in prompts.items() if first.request.urgent}
+        probes = {adapter: 0 for adapter, (first, *_) in prompts.items() if first.request.is_probe}
         self._turns = probes | continuing
         for adapter in prompts:
             self._turns.setdefault(adapter, 0)
@@ -142,7 +142,7 @@ class Scheduler:
             for sequence in prompts[adapter]:
                 if not budget:
                     break
-                cost = self._scoring_cost if sequence.scored else 1
+                cost = self._scoring_cost if sequence.prompt_logprobs else 1
                 counts[sequence] = min(-(-budget // cost), len(sequence.tokens) - sequence.computed)
                 spent = min(budget, counts[sequence] * cost)
                 budget -= spent
@@ -153,18 +153,18 @@ class Scheduler:
         return counts
 
     def _append(self, sequence: Sequence, token: Token) -> Output:
-        request, scored = sequence.request, tuple(sequence.scored)
+        request, scored = sequence.request, tuple(sequence.prompt_logprobs)
         sequence.tokens.append(token.id)
-        sequence.scored.clear()
+        sequence.prompt_logprobs.clear()
         sequence.mask = None
         regime = self._regime(len(request.prompt), len(sequence.tokens))
         if reason := sequence.finish_reason:
             self.finish(sequence)
         elif regime != sequence.regime:
-            sequence.regime, sequence.keys = regime, []
+            sequence.regime, sequence.block_hashes = regime, []
             self.batch.preempt(sequence)
         waited = sequence.queue_seconds or 0
-        return Output(request.id, token, reason, sequence.cached, scored, waited)
+        return Output(request.id, token, reason, sequence.cached_tokens, scored, waited)
 
 
 def _advance(sequence: Sequence, count: int) -> Span:
@@ -178,7 +178,7 @@ def _advance(sequence: Sequence, count: int) -> Span:
         length=max(end, len(sequence.tokens)),
         blocks=sequence.blocks,
         adapter=request.adapter,
-        outputs=max(0, min(count, end - sequence.first_logits)),
+        outputs=max(0, min(count, end - sequence.first_output)),
     )
     sequence.computed = end
     sequence.in_flight.append(span)

@@ -31,13 +31,13 @@ class Sequence:
         self.overdue_at = 0  # the step from which it may take room from others
         self.arrived_at = time.monotonic()
         self.queue_seconds: float | None = None  # until it first ran
-        self.cached = 0  # prompt tokens that the prefix cache gave
+        self.cached_tokens = 0  # prompt tokens that the prefix cache gave
 
         # The cache manager's.
         self.blocks: list[list[int]] = []  # a table for each cache group
         self.freed: list[int] = []  # how many of each table's blocks its window has passed
-        self.remembered = 0  # blocks that it has offered for reuse
-        self.keys: list[bytes] = []
+        self.offered_blocks = 0  # blocks that it has offered for reuse
+        self.block_hashes: list[bytes] = []
 
         # The sampler's.
         seed = request.sampling.seed
@@ -46,17 +46,17 @@ class Sequence:
         self.mask = request.sampling.first_mask  # the grammar's, for its next token
         # The prompt's tokens with their log-probabilities, until the first output takes them.
         scores = request.sampling.prompt_logprobs is not None
-        self.scored = [Token(request.prompt[0])] if scores else []
+        self.prompt_logprobs = [Token(request.prompt[0])] if scores else []
 
-    def key(self, block: int) -> bytes:
+    def block_hash(self, block: int) -> bytes:
         """Names a full block by all that decides its contents."""
-        while len(self.keys) <= block:
+        while len(self.block_hashes) <= block:
             root = (self.request.adapter, self.regime, self.request.sampling.cache_salt)
-            parent = self.keys[-1] if self.keys else repr(root).encode()
-            start = len(self.keys) * BLOCK_TOKENS
+            parent = self.block_hashes[-1] if self.block_hashes else repr(root).encode()
+            start = len(self.block_hashes) * BLOCK_TOKENS
             tokens = self.tokens[start : start + BLOCK_TOKENS]
-            self.keys.append(hashlib.sha256(parent + tokens.tobytes()).digest())
-        return self.keys[block]
+            self.block_hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return self.block_hashes[block]
 
     def awaits(self, span: Span) -> bool:
         """Whether the span's results are wanted. Not if the sequence has left the batch since."""
@@ -68,9 +68,9 @@ class Sequence:
         return sum(map(len, self.blocks)) - sum(self.freed)
 
     @property
-    def first_logits(self) -> int:
+    def first_output(self) -> int:
         """The first position whose logits are wanted. No cache can stand in for it."""
-        return len(self.scored or self.tokens) - 1
+        return len(self.prompt_logprobs or self.tokens) - 1
 
     @property
     def may_run_ahead(self) -> bool:

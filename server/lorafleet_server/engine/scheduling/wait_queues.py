@@ -13,7 +13,7 @@ class WaitQueue:
     """One adapter's waiting requests, in arrival order."""
 
     adapter: str | None
-    urgent: bool  # probes have queues of their own
+    is_probe: bool  # probes have queues of their own
     since: int  # when it was made, or last moved, on the clock of `Sequence.arrival`
     sequences: deque[Sequence] = field(default_factory=deque)
 
@@ -50,14 +50,14 @@ class WaitQueues:
 
     def remove(self, sequence: Sequence) -> None:
         """Takes a request out, wherever it stands."""
-        key = sequence.request.adapter, sequence.request.urgent
+        key = sequence.request.adapter, sequence.request.is_probe
         self._queues[key].sequences.remove(sequence)
         self._length -= 1
         if not self._queues[key].sequences:
             del self._queues[key]
 
     def _queue_for(self, sequence: Sequence) -> WaitQueue:
-        key = sequence.request.adapter, sequence.request.urgent
+        key = sequence.request.adapter, sequence.request.is_probe
         if key not in self._queues:
             self._queues[key] = WaitQueue(*key, next(self._clock))
         return self._queues[key]

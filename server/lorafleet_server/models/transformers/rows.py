@@ -90,7 +90,7 @@ class Rows:
             return whole
         blocks = whole.block_tables.tolist()
         spans = [(p.span.start, len(p.span.tokens), blocks[p.place]) for p in self.pieces]
-        return self._kernels.plan(spans)
+        return self._kernels.plan_attention(spans)
 
     def _group(self, rows: int) -> AdapterBatch:
         if (lora := self.batch.adapters.lora) is None:

@@ -246,7 +246,7 @@ def _forward(
         for offset, token in enumerate(s.tokens)
     ]
     table = torch.tensor(rows, device=kernels.device)
-    tables = kernels.plan([(s.start, len(s.tokens), [s.sequence]) for s in spans])
+    tables = kernels.plan_attention([(s.start, len(s.tokens), [s.sequence]) for s in spans])
     batch = ForwardBatch(
         spans=spans,
         token_ids=table[:, 0].contiguous(),

@@ -21,16 +21,16 @@ class ReplySpec:
     """What a reply may hold."""
 
     thinking: Thinking = "no"
-    form: ToolFormat = HERMES
-    callable: frozenset[str] = frozenset()  # the tools' names
+    tool_format: ToolFormat = HERMES
+    tool_names: frozenset[str] = frozenset()  # those that may be called
     must_call: bool = False
-    is_bound: bool = False  # by a grammar, which makes the reasoning close its tag
+    has_grammar: bool = False  # which makes the reasoning close its tag
 
     @property
     def marks(self) -> tuple[str, ...]:
         """The delimiters that the parser must see, even where they are special tokens."""
         tags = () if self.thinking == "no" else (OPEN, CLOSE)
-        return tags + (self.form.marks if self.callable else ())
+        return tags + (self.tool_format.marks if self.tool_names else ())
 
 
 class ReplyParser:
@@ -57,13 +57,13 @@ class ReplyParser:
 
     def _read(self, spec: ReplySpec) -> Waiting[None]:
         cursor = self._cursor
-        hold_back = 0 if spec.is_bound else self._hold_back
+        hold_back = 0 if spec.has_grammar else self._hold_back
         if (yield from read_reasoning(cursor, spec.thinking, hold_back)):
             self.reasoning_tokens = self._tokens
             yield from cursor.skip_any("\n")
         if spec.must_call:
-            yield from read_forced_calls(cursor, spec.form)
-        elif spec.callable:
-            yield from read_calls(cursor, spec.form, spec.callable)
+            yield from read_forced_calls(cursor, spec.tool_format)
+        elif spec.tool_names:
+            yield from read_calls(cursor, spec.tool_format, spec.tool_names)
         else:
             yield from cursor.emit_rest()

@@ -45,11 +45,11 @@ def reply_grammar(
             answer = f"{first} {rest}"
         elif text:
             answer = f"{first} {rest} | {writer.rule(text)}"
-        elif spec.form.parser == "llama3_json":
-            mark = writer.literal(spec.form.marks[0])
+        elif spec.tool_format.parser == "llama3_json":
+            mark = writer.literal(spec.tool_format.marks[0])
             answer = rf"({mark})? {first} {rest} | /\s*[^{{\s](?s:.*)/?"
         else:
-            answer = f"{writer.until(spec.form.marks[0])} {rest} | ANY?"
+            answer = f"{writer.until(spec.tool_format.marks[0])} {rest} | ANY?"
     start = writer.rule(str(answer))
     if spec.thinking != "no":
         # As many line ends as a model puts there, and no more: a weak one would never stop.
@@ -83,7 +83,7 @@ class _Writer:
 
     def calls(self, tools: Sequence[Tool], parallel: bool) -> tuple[str, str]:
         """The first lexeme of a turn's calls, and all that follows it."""
-        form = self._spec.form
+        form = self._spec.tool_format
         # A quote that opens a name belongs to the name's lexeme.
         head, quote = form.head.removesuffix('"'), '"' * form.head.endswith('"')
         each = (
