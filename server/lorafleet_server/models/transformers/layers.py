@@ -60,13 +60,17 @@ class Layers:
             if not self._replace(holder):
                 self._keep(holder)
         for tensor in (*model.parameters(), *model.buffers()):
-            if tensor.dtype == self._kernels.dtype and tensor.numel() <= _LARGE:
-                tensor.data = tensor.data.to(self._kernels.activation_dtype)
+            if 0 not in tensor.stride():  # as a stand-in has
+                widen = tensor.dtype == self._kernels.dtype and tensor.numel() <= _LARGE
+                dtype = self._kernels.activation_dtype if widen else tensor.dtype
+                # A copy, since any view of a checkpoint's file would keep all of it mapped.
+                tensor.data = tensor.data.to(dtype, copy=True)
 
     def _replace(self, holder: Holder) -> bool:
         """Packs the weight if nothing reads it but the product or lookup that we can do."""
         module, tensor = holder.module, self._ids[holder.name]
         others = self._trace.readers[tensor] - self._owners[tensor]
+        others |= self._trace.readers[id(holder.held("bias"))] - {module}
         if others or holder.held().dtype != self._kernels.dtype:
             return False
         if holder.name == EMBEDDING and isinstance(module, nn.Embedding):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from lorafleet_adapters.modules import EMBEDDING, is_other_modality, unfused
 from lorafleet_adapters.refusal import unsupported
@@ -100,6 +101,7 @@ def load_pretrained(base: BaseFiles, dtype: torch.dtype) -> Any:
             f"{base.native.quantisation} checkpoints are not supported by --model-impl "
             "transformers. Use --model-impl auto."
         )
+    transformers.logging.disable_progress_bar()  # it would garble the log
     config = architecture.read_config(base.folder)
     auto_class = architecture.auto_class(config)
     try:

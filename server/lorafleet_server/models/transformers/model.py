@@ -34,7 +34,7 @@ from lorafleet_server.models.transformers.splitting import (
     outermost_divisible,
     stateful_modules,
 )
-from lorafleet_server.models.transformers.trace import Trace, cache_argument, configs_of
+from lorafleet_server.models.transformers.trace import Trace, all_rows, cache_argument, configs_of
 
 
 @dataclass(frozen=True)
@@ -190,10 +190,10 @@ class TransformersModel:
     def _run_batch(self, ids: Tensor, positions: Tensor) -> Any:
         self._context.paged_layer = 0
         options = {"position_ids": positions, "cache": self._empty_cache, "use_cache": True}
-        return self._call(ids, **options).logits[0]
+        return self._call(ids, logits_to_keep=all_rows(ids), **options).logits[0]
 
     def _on_output_rows(self, head: Any, hidden: Tensor) -> Any:
-        """Runs the head. With `logits_to_keep`, some classes would drop rows layers earlier."""
+        """Runs the head on the rows that are wanted, which not every class can pick by itself."""
         if self._context.in_one_sequence:
             return head(hidden)
         spans = [piece.span for piece in self._context.rows.pieces]

@@ -121,7 +121,7 @@ class SelfTest:
     def _made_up_change(self, holder: Holder) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """A low rank for a matrix or a stack of experts, and new values for anything else."""
         weight = holder.oriented(holder.held())
-        # A buffer is often a table that must agree with others, such as a mask or powers of a decay.
+        # A buffer is often a table that must agree with others, such as the powers of a decay.
         if _is_second_vocabulary(holder) or holder.attribute in holder.module._buffers:
             return
         is_stack = weight.dim() == 3 and (matrices_of(holder.module) or weight.numel() > 1 << 20)

@@ -137,6 +137,11 @@ def _continues_in_chunks(model: Any, token_ids: Tensor) -> bool:
         return False
 
 
+def all_rows(tokens: Tensor) -> Tensor:
+    """A `logits_to_keep` for every token. Given a number, Gemma 4 cuts up its masks."""
+    return torch.arange(tokens.shape[-1], device=tokens.device)
+
+
 def cache_argument(model: Any) -> str | None:
     """What the class calls its cache, in its arguments and its output. RWKV's is `state`."""
     accepted = inspect.signature(model.forward).parameters
@@ -184,7 +189,7 @@ class _Tracer(TorchFunctionMode):
             for self._pass, start in enumerate(_STARTS):
                 count = _TOKENS[self._pass]
                 positions = torch.arange(start, start + count, device=token_ids.device)
-                given: dict[str, Any] = {"use_cache": False}
+                given = {"use_cache": False, "logits_to_keep": all_rows(positions)}
                 if new_cache:
                     if not start:
                         cache = _WatchedCache(new_cache(), self)
