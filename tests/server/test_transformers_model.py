@@ -194,13 +194,21 @@ def test_a_wrapper_that_reads_a_weight_runs_adapter_by_adapter(llama, monkeypatc
 def test_weights_are_held_once_and_in_the_chosen_dtype(tmp_path):
     base = models.make_base(tmp_path, family="mixtral", tie_word_embeddings=True, hidden_size=192)
     stored = sum(tensor.numel() for tensor in load_file(base / "model.safetensors").values())
-    assert 2 * stored <= Driver(base, dtype="bfloat16").engine.model.nbytes < 2.5 * stored
+    assert 2 * stored <= start(base, dtype="bfloat16").engine.model.nbytes < 2.5 * stored
+
+
+def test_the_context_ends_where_the_table_of_positions_does(tmp_path):
+    settings = {"is_decoder": True, "max_position_embeddings": 300, "pad_token_id": 258}
+    base = models.make_base(tmp_path, family="roberta", **settings)
+    driver = Driver(base, threads=1)
+    assert driver.engine.limits.max_model_len == 41  # since it counts from after its padding token
+    assert driver.ask(prompt(0, 38), max_tokens=3).distance(models.oracle(base)) < EXACT
 
 
 def test_a_model_that_looks_ahead_is_refused_by_name(tmp_path):
     base = models.make_base(tmp_path, family="bert", is_decoder=False)
     with pytest.raises(ModelError, match=r"BertLMHeadModel is not supported: .* later tokens"):
-        Driver(base)
+        start(base)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +219,7 @@ def test_a_weight_that_transformers_would_make_up_is_refused(damage, message, tm
     tensors = load_file(base / "model.safetensors") | {"transformer.ln_f.weight": damage}
     save_file({k: v for k, v in tensors.items() if v is not None}, base / "model.safetensors")
     with pytest.raises(ModelError, match=message):
-        Driver(base)
+        start(base)
 
 
 def test_what_only_our_own_decoder_does_is_refused_by_name(llama, tmp_path):

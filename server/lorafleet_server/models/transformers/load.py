@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_server.lora.modules import Adaptable, ModuleLayout, Room, SavedModule
 from lorafleet_server.models.spec import BaseFiles, ModelError, ModelSpec
-from lorafleet_server.models.transformers import architecture
+from lorafleet_server.models.transformers import architecture, probes
 from lorafleet_server.models.transformers.model import Mode, TransformersModel
 from lorafleet_server.models.transformers.parameters import Holder
 from lorafleet_server.models.transformers.rows import DoesNotFit
@@ -41,24 +41,28 @@ def load_transformers_model(
         try:
             test = SelfTest(theirs, spec, holders, dtype, Path(scratch))
             ids = made_up_tokens(spec, device)[0]
-            trace = trace_model(theirs, ids, spec.longest_context)
+            longest = min([spec.longest_context, *probes.position_limits(theirs, ids)])
+            in_chunks = probes.continues_in_chunks(theirs, ids)
+            trace = trace_model(theirs, ids, longest)
         except Exception as error:  # any class's code, which may raise anything
             message = f"{name} is not supported: it does not run on token ids alone"
             raise ModelError(f"{message} ({_cause(error)}).") from error
+        default = min(spec.default_context, longest)
+        spec = replace(spec, default_context=default, longest_context=longest)
         kernels = kernels_for(sorted(trace.attention_shapes) or [_ANY_ATTENTION])
         with torch.no_grad():
             model = TransformersModel(theirs, spec, holders, trace, kernels)
-        _choose_mode(model, test, name)
+        _choose_mode(model, model.modes(in_chunks), test, name)
         if not test.takes_new_tokens(model):
             layers = model.modules.by_name
             layers[EMBEDDING] = _FixedVocabulary(layers[EMBEDDING], name)
     return model
 
 
-def _choose_mode(model: TransformersModel, test: SelfTest, name: str) -> None:
+def _choose_mode(model: TransformersModel, modes: list[Mode], test: SelfTest, name: str) -> None:
     if model.why_not_batched:
         log.info("%s cannot run on one batch: %s.", name, model.why_not_batched)
-    for mode in model.modes():
+    for mode in modes:
         model.use(mode)
         try:
             model.state_spec = test.run(model)

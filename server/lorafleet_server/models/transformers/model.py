@@ -16,7 +16,7 @@ from lorafleet_server.lora.modules import Modules
 from lorafleet_server.models.batch import ForwardBatch
 from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, State, StateSpec
 from lorafleet_server.models.spec import ModelSpec
-from lorafleet_server.models.transformers import attention, rotary
+from lorafleet_server.models.transformers import attention, probes, rotary
 from lorafleet_server.models.transformers.layers import Layers
 from lorafleet_server.models.transformers.parameters import Holder
 from lorafleet_server.models.transformers.rows import (
@@ -34,7 +34,7 @@ from lorafleet_server.models.transformers.splitting import (
     outermost_divisible,
     stateful_modules,
 )
-from lorafleet_server.models.transformers.trace import Trace, all_rows, cache_argument, configs_of
+from lorafleet_server.models.transformers.trace import Trace, all_rows, configs_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Mode:
     chunk: int = CHUNK_TOKENS  # how many tokens can continue one of transformers' caches at once
     positions: bool = True  # whether the class is told them. RoBERTa counts from elsewhere
     cached: bool = True  # or else each step computes the whole sequence again
+
+
+_SLOWEST = Mode(False, positions=False, cached=False)
 
 
 class TransformersModel:
@@ -62,8 +65,7 @@ class TransformersModel:
         self.state_spec = StateSpec(0)  # which the self-test measures
         self._model = model
         self._accepted = set(inspect.signature(model.forward).parameters)
-        self._cache_argument = cache_argument(model)
-        self._chunk_sizes = (CHUNK_TOKENS, 1) if trace.continues_in_chunks else (1,)
+        self._cache_argument = probes.cache_argument(model)
         self._new_cache = trace.new_cache
         self._configs = configs_of(model)
         self._context = context = Context()
@@ -81,17 +83,17 @@ class TransformersModel:
         self.why_not_batched = self._why_not_batched(trace)
         if not self.why_not_batched:
             self._prepare_batching(trace)
-        self._mode = self.modes()[0]
+        self.use(_SLOWEST)
 
-    def modes(self) -> list[Mode]:
+    def modes(self, continues_in_chunks: bool) -> list[Mode]:
         """The ways that may suit the class, fastest first."""
-        chunks, modes = self._chunk_sizes, []
+        chunks, modes = (CHUNK_TOKENS, 1) if continues_in_chunks else (1,), []
         if not self.why_not_batched:
             modes += [Mode(True, chunk) for chunk in chunks] if self.stateful else [Mode(True)]
         if self._cache_argument:
             told = (True, False) if "position_ids" in self._accepted else (False,)
             modes += [Mode(False, chunk, positions) for chunk in chunks for positions in told]
-        return [*modes, Mode(False, positions=False, cached=False)]
+        return [*modes, _SLOWEST]
 
     def use(self, mode: Mode) -> None:
         self._mode = mode

@@ -25,8 +25,8 @@ from lorafleet_server.models.interface import Cache, Model, PagedSpec, StateSpec
 from lorafleet_server.models.spec import ModelSpec
 from lorafleet_server.models.transformers.experts import matrices_of
 from lorafleet_server.models.transformers.parameters import Holder, compute_on_read
+from lorafleet_server.models.transformers.probes import tensors_in
 from lorafleet_server.models.transformers.rows import DoesNotFit
-from lorafleet_server.models.transformers.trace import tensors_in
 
 # For each step, each sequence's (tokens, outputs): prompts that are cut in chunks, and decoding.
 _STEPS = (

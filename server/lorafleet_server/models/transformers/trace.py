@@ -3,12 +3,11 @@
 Nothing here knows an architecture by name, so a class that is new to transformers needs no code.
 """
 
-import copy
 import functools
 import inspect
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,7 +85,6 @@ class Trace:
     attention: list[tuple[nn.Module, PagedSpec | None]] = field(default_factory=list)
     attention_shapes: set[AttentionShape] = field(default_factory=set)  # of the paged ones
     new_cache: Callable[[], Any] | None = None  # None if the class cannot be given a cache
-    continues_in_chunks: bool = False
 
     def callers(self, module: nn.Module) -> list[nn.Module]:
         """The module, the one that called it, and so on up to the model."""
@@ -102,62 +100,15 @@ def trace_model(model: Any, token_ids: Tensor, context: int) -> Trace:
     try:
         cache_class = type(model(input_ids=token_ids[None, :2], use_cache=True).cache)
         new_cache = functools.partial(cache_class, config=model.config)
-        trace = _Tracer(model, context, new_cache).run(token_ids)
+        return _Tracer(model, context, new_cache).run(token_ids)
     except Exception:  # any class's code, which may raise anything
         log.debug("Tracing %s with a cache failed.", type(model).__name__, exc_info=True)
-        trace = _Tracer(model, context, None).run(token_ids)
-    trace.continues_in_chunks = _continues_in_chunks(model, token_ids)
-    return trace
-
-
-def _continues_in_chunks(model: Any, token_ids: Tensor) -> bool:
-    """Whether several tokens that follow a cache read all of it that a single token reads.
-
-    Mamba forgets its recurrent state then, which changes a short text's logits too little to see.
-    So each kind of tensor in the cache is spoilt in turn, to see if that reaches the logits.
-    """
-    if (argument := cache_argument(model)) is None:
-        return False
-
-    def run(count: int, cache: Any) -> Any:
-        return model(input_ids=token_ids[None, :count], use_cache=True, **{argument: cache})
-
-    def is_read(kind: str, count: int) -> bool:
-        spoilt = copy.deepcopy(cache)
-        for name, tensor in tensors_in(spoilt):
-            if name == kind and tensor.is_floating_point():
-                tensor.fill_(torch.nan)
-        return bool(run(count, spoilt).logits.isnan().any())
-
-    try:
-        cache = run(5, None)[argument]
-        kinds = {name for name, tensor in tensors_in(cache) if tensor.is_floating_point()}
-        return all(is_read(kind, 3) or not is_read(kind, 1) for kind in kinds - {"keys", "values"})
-    except Exception:  # as above
-        return False
+        return _Tracer(model, context, None).run(token_ids)
 
 
 def all_rows(tokens: Tensor) -> Tensor:
     """A `logits_to_keep` for every token. Given a number, Gemma 4 cuts up its masks."""
     return torch.arange(tokens.shape[-1], device=tokens.device)
-
-
-def cache_argument(model: Any) -> str | None:
-    """What the class calls its cache, in its arguments and its output. RWKV's is `state`."""
-    accepted = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "state") if name in accepted), None)
-
-
-def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors that a cache holds, each with the name of the attribute that it is under."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple | dict):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(inner, name)
-    elif not callable(value):
-        for attribute, inner in getattr(value, "__dict__", {}).items():
-            yield from tensors_in(inner, attribute)
 
 
 def configs_of(model: nn.Module) -> list[Any]:
