@@ -79,10 +79,8 @@ def make_oracles(base, folder):
         try:
             oracles = {None: plain}
             for name, lora in ADAPTERS.items():
-                tiny_models.make_adapter(base, folder / name, **lora, **targets)
-                oracles[name] = peft.PeftModel.from_pretrained(
-                    tiny_models.load(base), folder / name
-                )
+                # The model that saved it, since PEFT drops some tensors as it loads them back.
+                oracles[name] = tiny_models.make_adapter(base, folder / name, **lora, **targets)
                 effect = (logprobs(oracles[name], probe) - unadapted).abs().max()
                 if not effect > LEAST_EFFECT:
                     raise ValueError(f"an adapter moves log-probabilities by only {effect:.1e}")

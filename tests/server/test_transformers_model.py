@@ -8,10 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama
 
+from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.models.load import check_ranks
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
 from lorafleet_server.models.transformers import selftest
+from lorafleet_server.models.transformers.load import load_transformers_model
 from support import models
 from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
@@ -108,6 +110,20 @@ def test_every_feature_shares_one_batch(family, dtype, tmp_path):
     assert driver.engine.model.implementation == BATCHED
     for name, answer, oracle in answers:
         assert answer.distance(oracle) < TOLERANCE[dtype], name
+
+
+@pytest.mark.parametrize("family", ["gpt2", "lfm2"])
+def test_activations_may_be_in_half_precision_as_on_a_gpu(family, tmp_path):
+    settings, _, implementation = ARCHITECTURES[family]
+    base = models.make_base(tmp_path / "base", family=family, **settings)
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float16)
+    kernels.activation_dtype = torch.float16
+    model = load_transformers_model(
+        locate(str(base)), kernels.device, kernels.dtype, lambda _: kernels
+    )
+    assert model.implementation == implementation
+    oracles = with_adapters(base, tmp_path, {})
+    assert ask_together(Driver(base, model), oracles) < TOLERANCE["float16"]
 
 
 def test_a_fused_linear_takes_the_artifacts_of_our_own_decoder(tmp_path):

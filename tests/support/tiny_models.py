@@ -90,7 +90,8 @@ _OVERRIDES = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "deepseek_v2": _EXPERTS,
-    "dory": {"num_hidden_layers": 6, "layer_types": _MIXED * 3, "n_recurrent_layers": 2},
+    "dory": {"num_hidden_layers": 6, "layer_types": _MIXED * 3, "n_recurrent_layers": 2}
+    | {"initializer_range": 1.0},  # its gains are divided by this, and so would their noise be
     "dots1": _EXPERTS | {"n_shared_experts": 1},
     "dots3_note_text": {
         "sliding_window": WINDOW,
@@ -173,7 +174,7 @@ def load(base):
 
 
 def make_adapter(base, folder, experts=True, **lora):
-    """On every linear layer but the head, and on experts' stacked weights. B is not zero."""
+    """Saves one on every linear but the head, and on experts' stacks. Gives PEFT's model."""
     torch.manual_seed(zlib.crc32(folder.name.encode()))
     model = load(base)
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
@@ -184,7 +185,7 @@ def make_adapter(base, folder, experts=True, **lora):
         if parameter.requires_grad:
             parameter.data.normal_(std=0.08)
     model.save_pretrained(folder)
-    return folder
+    return model.eval()
 
 
 def expert_parameters(model):

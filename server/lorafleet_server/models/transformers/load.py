@@ -40,13 +40,15 @@ def load_transformers_model(
     with tempfile.TemporaryDirectory() as scratch:
         try:
             test = SelfTest(theirs, spec, holders, dtype, Path(scratch))
-            ids = made_up_tokens(spec, device)[0]
+            ids = made_up_tokens(spec, device)[0, 0]
             longest = min([spec.longest_context, *probes.position_limits(theirs, ids)])
             in_chunks = probes.continues_in_chunks(theirs, ids)
             trace = trace_model(theirs, ids, longest)
         except Exception as error:  # any class's code, which may raise anything
-            message = f"{name} is not supported: it does not run on token ids alone"
-            raise ModelError(f"{message} ({_cause(error)}).") from error
+            raise ModelError(
+                f"{name} is not supported: transformers cannot run it on token ids alone, in "
+                f"{str(dtype).removeprefix('torch.')} ({_cause(error)})."
+            ) from error
         default = min(spec.default_context, longest)
         spec = replace(spec, default_context=default, longest_context=longest)
         kernels = kernels_for(sorted(trace.attention_shapes) or [_ANY_ATTENTION])
@@ -76,10 +78,12 @@ def _choose_mode(model: TransformersModel, modes: list[Mode], test: SelfTest, na
             else:
                 log.warning(f"SLOW PATH: {message}", name, _describe(mode, model))
             return
+    hint = "A model that also attends to later tokens, as an encoder does, cannot generate."
+    if model.kernels.activation_dtype == torch.float16:
+        hint += " If it overflows float16, use another --dtype."
     raise ModelError(
         f"{name} is not supported: token by token it does not give the answers that transformers "
-        f"gives for a whole text ({_cause(failure)}). A model that also attends to later tokens, "
-        "such as BERT without is_decoder, cannot generate."
+        f"gives for a whole text ({_cause(failure)}). {hint}"
     ) from failure
 
 

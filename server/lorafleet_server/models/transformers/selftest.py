@@ -21,7 +21,7 @@ from lorafleet_server.lora import binding
 from lorafleet_server.lora.arena import paged
 from lorafleet_server.lora.batch import AdapterBatch, AdapterRun, Binding
 from lorafleet_server.models.batch import ForwardBatch, Span
-from lorafleet_server.models.interface import Cache, Model, PagedSpec, StateSpec
+from lorafleet_server.models.interface import Cache, Model, PagedSpec, State, StateSpec
 from lorafleet_server.models.spec import ModelSpec
 from lorafleet_server.models.transformers.experts import matrices_of
 from lorafleet_server.models.transformers.parameters import Holder, compute_on_read
@@ -36,20 +36,24 @@ _STEPS = (
     ((1, 1), (1, 1), (1, 1)),
     ((1, 1), (2, 2), (1, 1)),
 )
-LENGTH = 13  # of the longest sequence, which fits in one block of the cache
+_LENGTHS = [sum(count for count, _ in sequence) for sequence in zip(*_STEPS, strict=True)]
+_LENGTH = max(_LENGTHS)  # which fits in one block of the cache
+# Rounding picks another expert in a near tie, which can throw a short sequence far off. A fault
+# shows on any tokens, so one trial that passes is enough.
+_TRIALS = 3
 _RANK = 2
 _STRENGTH = 0.1  # of an adapter's change, as a share of the weight
-# The quantile of a sequence's errors that is judged, and its limit as a share of the logits'
-# spread. A few tokens may be far off, where rounding picks another expert in a near tie.
+# The quantile of a sequence's errors that is judged, and its limit, as a share of the logits.
 _EXACT, _ROUNDED = (0.75, 1e-3), (0.5, 0.06)
 
 Adapter = dict[str, dict[str, Tensor]]  # an artifact's tensors, by module and part
 
 
 def made_up_tokens(spec: ModelSpec, device: torch.device) -> Tensor:
-    """[3, LENGTH] ids from the middle of the vocabulary, since special tokens lie at its ends."""
+    """Ids as [sequences, trials, tokens]. Special tokens lie at the vocabulary's ends."""
     low, generator = spec.vocab_size // 4, torch.Generator().manual_seed(0)
-    return torch.randint(low, 2 * low + 1, (3, LENGTH), generator=generator).to(device)
+    shape = (len(_LENGTHS), _TRIALS, _LENGTH)
+    return torch.randint(low, 2 * low + 1, shape, generator=generator).to(device)
 
 
 class SelfTest:
@@ -70,6 +74,11 @@ class SelfTest:
         self._ids = made_up_tokens(spec, model.device)
         self._generator = torch.Generator().manual_seed(0)
         self._expected = [_merged_logits(model, holders, {}, self._ids[0])]
+        self._own_error = 0.0  # of the class itself, when it computes in `dtype`
+        if dtype != torch.float32:
+            rounded = model(input_ids=self._ids[0], use_cache=False, return_dict=True).logits
+            errors = _error(rounded.flatten(0, 1).float().cpu(), self._expected[0].flatten(0, 1))
+            self._own_error = errors.median().item()
         self._paths = []
         for ids in self._ids[1:]:
             adapter = dict(itertools.chain(*map(self._made_up_change, holders)))
@@ -79,27 +88,16 @@ class SelfTest:
     @torch.inference_mode()
     def run(self, model: Model) -> StateSpec:
         """Raises unless the model gives the class's answers. Says how large its states are."""
-        cache, lora = self._new_cache(model), _bind(self._paths, model)
-        done, errors = [0, 0, 0], [[], [], []]  # type: list[int], list[list[Tensor]]
-        for step in _STEPS:
-            spans = []
-            for sequence, (count, outputs) in enumerate(step):
-                start, done[sequence] = done[sequence], done[sequence] + count
-                tokens = self._ids[sequence, start : start + count].tolist()
-                spans += [_span(sequence, start, tokens, outputs)] if count else []
-            logits = _forward(model, spans, cache, *lora).cpu()
-            for span, ours in zip(spans, logits.split([s.outputs for s in spans]), strict=True):
-                theirs = self._expected[span.sequence][: done[span.sequence]]
-                errors[span.sequence].append(_error(ours, theirs[len(theirs) - len(ours) :]))
-        # A CPU computes in fp32 whatever the dtype, and rounds only what it puts in paged caches.
-        dtypes = {model.kernels.activation_dtype}
-        dtypes |= {layer.keys.dtype for layer in cache if isinstance(layer, KVCache)}
-        quantile, limit = _EXACT if dtypes == {torch.float32} else _ROUNDED
-        for sequence, parts in enumerate(errors):
-            if not (error := torch.cat(parts).quantile(quantile).item()) <= limit:
-                which = "with an adapter" if sequence else "without an adapter"
-                raise DoesNotFit(f"its logits {which} are off by {error:.1%}")
-        return _state_spec(cache[-1], done) if isinstance(cache[-1], dict) else StateSpec(0)
+        lora = _bind(self._paths, model)
+        for trial in range(_TRIALS):
+            cache = self._new_cache(model)
+            quantile, limit = self._tolerance(model, cache)
+            errors = [one.quantile(quantile) for one in self._errors(model, trial, cache, lora)]
+            if all(error <= limit for error in errors):
+                return _state_spec(cache[-1]) if isinstance(cache[-1], dict) else StateSpec(0)
+        sequence = next(n for n, error in enumerate(errors) if not error <= limit)
+        which = "with an adapter" if sequence else "without an adapter"
+        raise DoesNotFit(f"its logits {which} are off by {errors[sequence]:.1%}")
 
     @torch.inference_mode()
     def takes_new_tokens(self, model: Model) -> bool:
@@ -109,7 +107,7 @@ class SelfTest:
             name: {ROW_IDS: torch.tensor([new]), ROWS: self._noise(1, shapes[name][1]) * 0.02}
             for name in (EMBEDDING, HEAD)
         }
-        ids = self._ids[0, :3].tolist()
+        ids = self._ids[0, 0, :3].tolist()
         spans = [_span(0, 0, ids, 1), _span(1, 0, [*ids, new], 1)]
         try:
             lora = _bind([self._save(adapter, "new", new + 1)], model)
@@ -117,6 +115,32 @@ class SelfTest:
         except Exception:  # the class's code may raise anything
             return False
         return bool(base.isneginf() and grown.isfinite())
+
+    def _errors(
+        self, model: Model, trial: int, cache: Cache, lora: tuple[LoraWeights, list[Binding]]
+    ) -> list[Tensor]:
+        """Runs the steps, and gives each sequence's error at each of its outputs."""
+        done = [0] * len(_LENGTHS)
+        errors: list[list[Tensor]] = [[] for _ in done]
+        for step in _STEPS:
+            spans = []
+            for sequence, (count, outputs) in enumerate(step):
+                start, done[sequence] = done[sequence], done[sequence] + count
+                tokens = self._ids[sequence, trial, start : start + count].tolist()
+                spans += [_span(sequence, start, tokens, outputs)] if count else []
+            logits = _forward(model, spans, cache, *lora).cpu()
+            for span, ours in zip(spans, logits.split([s.outputs for s in spans]), strict=True):
+                theirs = self._expected[span.sequence][trial, : done[span.sequence]]
+                errors[span.sequence].append(_error(ours, theirs[len(theirs) - len(ours) :]))
+        return [torch.cat(parts) for parts in errors]
+
+    def _tolerance(self, model: Model, cache: Cache) -> tuple[float, float]:
+        quantile, limit = _ROUNDED
+        if model.kernels.activation_dtype != torch.float32:
+            return quantile, max(limit, 3 * self._own_error)
+        # A CPU computes in fp32 whatever the dtype, and rounds only what it puts in paged caches.
+        is_paged = any(isinstance(layer, KVCache) for layer in cache)
+        return _ROUNDED if is_paged and self._dtype != torch.float32 else _EXACT
 
     def _made_up_change(self, holder: Holder) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """A low rank for a matrix or a stack of experts, and new values for anything else."""
@@ -152,7 +176,9 @@ class SelfTest:
     def _new_cache(self, model: Model) -> Cache:
         kernels = model.kernels
         return [
-            KVCache.empty(3, spec.kv_heads, spec.head_dim, kernels.dtype, kernels.device)
+            KVCache.empty(
+                len(_LENGTHS), spec.kv_heads, spec.head_dim, kernels.dtype, kernels.device
+            )
             if isinstance(spec, PagedSpec)
             else {}
             for spec in model.cache_specs()
@@ -198,7 +224,7 @@ def _merged_logits(model: Any, holders: Sequence[Holder], adapter: Adapter, ids:
                 )
                 places.append((module, attribute))
     try:
-        logits: Tensor = model(input_ids=ids[None], use_cache=False, return_dict=True).logits[0]
+        logits: Tensor = model(input_ids=ids, use_cache=False, return_dict=True).logits
         return logits.float().cpu()
     finally:
         for module, attribute in places:
@@ -224,7 +250,7 @@ def _bind(paths: Sequence[Path], model: Model) -> tuple[LoraWeights, list[Bindin
 
 def _span(sequence: int, start: int, tokens: list[int], outputs: int) -> Span:
     adapter = str(sequence) if sequence else None
-    return Span(sequence, start, tokens, LENGTH, LENGTH, [], adapter, outputs)
+    return Span(sequence, start, tokens, _LENGTH, _LENGTH, [], adapter, outputs)
 
 
 def _forward(
@@ -266,11 +292,11 @@ def _error(ours: Tensor, theirs: Tensor) -> Tensor:
     return (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-12)
 
 
-def _state_spec(states: dict[int, Any], lengths: list[int]) -> StateSpec:
+def _state_spec(states: State) -> StateSpec:
     """From the states of the shortest and the longest sequence."""
-    short, long = (lengths.index(pick(lengths)) for pick in (min, max))
+    short, long = (_LENGTHS.index(pick(_LENGTHS)) for pick in (min, max))
     small, large = (
         sum(t.nbytes for _, t in tensors_in(states[sequence])) for sequence in (short, long)
     )
-    token_bytes = max(0, -(-(large - small) // (lengths[long] - lengths[short])))
-    return StateSpec(max(0, large - token_bytes * lengths[long]), token_bytes)
+    token_bytes = max(0, -(-(large - small) // (_LENGTHS[long] - _LENGTHS[short])))
+    return StateSpec(max(0, large - token_bytes * _LENGTHS[long]), token_bytes)
