@@ -1,20 +1,20 @@
 """Bases that transformers' own class runs: in mixed batches, as PEFT would, or not at all."""
 
 import functools
-import logging
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama
 
+from lorafleet_adapters.refusal import Refusal
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_server.models.load import check_ranks
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
 from lorafleet_server.models.transformers import selftest
 from lorafleet_server.models.transformers.load import load_transformers_model
-from support import models
+from support import models, quantisers
 from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
 
@@ -178,16 +178,13 @@ def reading_weights(forward, self, x):
 def test_a_layer_that_would_misapply_adapters_is_found_at_start_up(
     change, implementation, llama, monkeypatch, caplog
 ):
-    base, oracles = llama
-    with monkeypatch.context() as patch, caplog.at_level(logging.INFO):
-        mlp = modeling_llama.LlamaMLP
-        forward = mlp.forward
-        patch.setattr(mlp, "forward", lambda self, x: change(forward, self, x))
-        driver = start(base)
-    # The oracles, and the model's other layers, are as they were.
-    for module in driver.engine.model._model.modules():
-        if isinstance(module, mlp) and "forward" not in vars(module):
-            module.forward = functools.partial(change, forward, module)
+    (base, oracles), forward = llama, modeling_llama.LlamaMLP.forward
+
+    def unless_in_peft(self, x):
+        return forward(self, x) if hasattr(self.up_proj, "lora_A") else change(forward, self, x)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", unless_in_peft)
+    driver = start(base)
     assert driver.engine.model.implementation == implementation
     assert ("SLOW PATH" in caplog.text) == (implementation == SEQUENTIAL)
     assert ask_together(driver, oracles) < EXACT
@@ -205,6 +202,23 @@ def test_a_wrapper_that_reads_a_weight_runs_adapter_by_adapter(llama, monkeypatc
     driver = start(llama[0])
     assert driver.engine.model.implementation == BATCHED
     assert ask_together(driver, oracles) < EXACT
+
+
+def test_new_tokens_are_refused_where_the_class_cannot_take_them(llama, monkeypatch, tmp_path):
+    forward = modeling_llama.LlamaForCausalLM.forward
+
+    @functools.wraps(forward)
+    def biased(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits += torch.ones(VOCAB)
+        return output
+
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", biased)
+    driver = start(llama[0])
+    grown = driver.add(models.make_adapter(llama[0], tmp_path / "grown", **FEATURES["grown"]))
+    error = driver.ask([1], grown).error
+    assert isinstance(error, Refusal) and "vocabulary of LlamaForCausalLM" in str(error)
+    assert ask_together(driver, llama[1]) < EXACT
 
 
 def test_weights_are_held_once_and_in_the_chosen_dtype(tmp_path):
@@ -239,10 +253,21 @@ def test_a_weight_that_transformers_would_make_up_is_refused(damage, message, tm
 
 
 def test_what_only_our_own_decoder_does_is_refused_by_name(llama, tmp_path):
-    gpt2 = models.make_base(tmp_path, family="gpt2")
+    gpt2 = models.make_base(tmp_path / "gpt2", family="gpt2")
     with pytest.raises(ModelError, match="GPT2LMHeadModel"):
         Driver(gpt2, model_impl="vllm")
     with pytest.raises(ModelError, match=r"tensor parallelism .*GPT2LMHeadModel"):
         check_ranks(locate(str(gpt2)), 2)
     with pytest.raises(ModelError, match=r"tensor parallelism .* Use --model-impl auto"):
         check_ranks(locate(str(llama[0])), 2, "transformers")
+    awq = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": 32,
+        "version": "gemm",
+        "zero_point": True,
+    }
+    wide = models.make_base(tmp_path / "wide", hidden_size=96, intermediate_size=64)
+    packed, _ = quantisers.by_hand(wide, tmp_path, awq)
+    with pytest.raises(ModelError, match=r"awq checkpoints .* Use --model-impl auto"):
+        start(packed)

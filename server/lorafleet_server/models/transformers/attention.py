@@ -29,7 +29,8 @@ class MaskRule:
 
     def build(self, start: int, queries: int, keys: int, first_key: int = 0) -> Any:
         sizes = {"q_offset": start, "q_length": queries, "kv_length": keys, "kv_offset": first_key}
-        return eager_mask(**{**self.settings, **sizes, "attention_mask": None})
+        settings: dict[str, Any] = {**self.settings, **sizes, "attention_mask": None}
+        return eager_mask(**settings)
 
     def window(self, context: int) -> int | None:
         """How many of the latest keys a query sees, or None if the mask is of another shape.
@@ -143,7 +144,7 @@ def _mask_rule(**settings: Any) -> MaskRule:
 
 
 def _traced_mask(**settings: Any) -> Any:
-    mask = eager_mask(**settings)
+    mask: Any = eager_mask(**settings)
     if mask is not None:
         mask.rule = MaskRule(settings)
     return mask

@@ -134,8 +134,9 @@ class Layers:
         module, weight = holder.module, holder.oriented(holder.held().data)
         layer = StackedLinear(self._modules, holder.name, weight, self._context)
         self._stacked[module, holder.attribute] = layer
-        layers = [self._stacked.get((module, attribute)) for attribute in matrices_of(module)]
-        module.forward = functools.partial(run_experts, module, *layers)
+        up, down = (self._stacked.get((module, attribute)) for attribute in matrices_of(module))
+        if up and down:
+            module.forward = functools.partial(run_experts, module, up, down)
 
     def _drop(self, holder: Holder) -> None:
         """Leaves the weight's shape, dtype and device. Its values would spoil any answer."""

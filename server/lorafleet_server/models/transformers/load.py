@@ -155,7 +155,7 @@ class _FixedVocabulary:
 
     def measure(self, saved: SavedModule) -> ModuleLayout:
         if saved.header.vocab_size:
-            what = f"a resized vocabulary on {self.architecture}"
+            what = f"this adapter resizes the vocabulary of {self.architecture}"
             raise unsupported(what, "Train the adapter with the base's tokens.")
         return self.embedding.measure(saved)
 

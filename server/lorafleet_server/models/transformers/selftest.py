@@ -79,7 +79,7 @@ class SelfTest:
             rounded = model(input_ids=self._ids[0], use_cache=False, return_dict=True).logits
             errors = _error(rounded.flatten(0, 1).float().cpu(), self._expected[0].flatten(0, 1))
             self._own_error = errors.median().item()
-        self._paths = []
+        self._paths: list[Path] = []
         for ids in self._ids[1:]:
             adapter = dict(itertools.chain(*map(self._made_up_change, holders)))
             self._expected.append(_merged_logits(model, holders, adapter, ids))
@@ -289,7 +289,7 @@ def _error(ours: Tensor, theirs: Tensor) -> Tensor:
     """For each row. A class may rule tokens out with a huge negative number, or leave them off."""
     possible = (theirs > -1e4).all(0).nonzero()[:, 0]
     ours, theirs = (x[:, possible] - x[:, possible].mean(1, keepdim=True) for x in (ours, theirs))
-    return (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-12)
+    return torch.div((ours - theirs).norm(dim=1), theirs.norm(dim=1).clamp(min=1e-12))
 
 
 def _state_spec(states: State) -> StateSpec:

@@ -114,12 +114,14 @@ class BySequence:
             return forward(*args, **kwargs)
         groups = [[chunk] for piece in context.rows.pieces for chunk in self._chunks(piece)]
         for rows, given in _cut(self._seen, (args, kwargs), context.rows, groups):
-            part_args, part_kwargs = map_leaves(functools.partial(self._own, *rows.pieces), given)
+            part_args, part_kwargs = map_leaves(
+                functools.partial(self._for_sequence, rows.pieces[0]), given
+            )
             call = functools.partial(forward, *part_args, **part_kwargs)
             results.append(context.run(rows, call, in_one_sequence=True))
         return _join(self._seen, results)
 
-    def _own(self, piece: Piece, _: Path, value: Any) -> Any:
+    def _for_sequence(self, piece: Piece, _: Path, value: Any) -> Any:
         """The sequence's own cache or mask, in place of the batch's."""
         if isinstance(value, transformers.Cache):
             return self._cache_of(piece)

@@ -98,7 +98,7 @@ class Trace:
 def trace_model(model: Any, token_ids: Tensor, context: int) -> Trace:
     """Traces it with a cache if it can take one, and otherwise without."""
     try:
-        cache_class = type(model(input_ids=token_ids[None, :2], use_cache=True).cache)
+        cache_class: Any = type(model(input_ids=token_ids[None, :2], use_cache=True).cache)
         new_cache = functools.partial(cache_class, config=model.config)
         return _Tracer(model, context, new_cache).run(token_ids)
     except Exception:  # any class's code, which may raise anything
