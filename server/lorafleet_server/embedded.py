@@ -77,8 +77,8 @@ class Embedded:
         digests = [None if name is None else self._digest(name) for name in adapters]
         engine, choices = self._loader.engine, list[Choice]()
         with contextlib.ExitStack() as references:
-            for digest in set(filter(None, digests)):
-                references.enter_context(self._copies.reference(digest))
+            for used in set(filter(None, digests)):
+                references.enter_context(self._copies.reference(used))
             for prompt, digest in zip(request.prompts, digests, strict=True):
                 tokenizer = await self._loader.tokenizer(digest)
                 single = replace(request, prompts=[prompt])
