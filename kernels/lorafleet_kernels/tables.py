@@ -10,26 +10,27 @@ from torch import Tensor
 from lorafleet_kernels.memory import lasting
 from lorafleet_kernels.transfer import upload
 
-CHUNK_TOKENS = 16
+CHUNK_TOKENS = 16  # a chunk is a kernel's unit of work: tokens of one adapter, or of one sequence
 BLOCK_TOKENS = 16  # compiled into the native kernels too (cpu/src/tables.h)
 MAX_FUSED_MODULES = 3  # in a `Projection`; the native and the Triton kernels take three widths
-NO_AFFINE = -1
+NO_AFFINE = -1  # in `LoraWeights.places`, for a module with neither DoRA nor a bias
 NO_WINDOW = 1 << 30
 NO_SLOT = -1  # the cache slot of a row that only pads a CUDA graph's batch
 MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
 
-Runs = Sequence[tuple[int, int | None]]  # consecutive tokens: how many, and their adapter's slot
-PagedSequences = Sequence[
-    tuple[int, int, Sequence[int]]
-]  # first new position, new tokens, block ids
-Entries = Mapping[int, tuple[Tensor, Tensor]]  # by slot: its places and scales, on the host
+# For each run of consecutive tokens: their count, and their adapter's slot in `LoraWeights`.
+Runs = Sequence[tuple[int, int | None]]
+# For each sequence of a step: its first new position, its count of new tokens, and its block table.
+PagedSequences = Sequence[tuple[int, int, Sequence[int]]]
+# By slot, the host's copy of its rows of `LoraWeights.places` and `scales`.
+Entries = Mapping[int, tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class Projection:
     """Up to three modules that share an input, with their outputs side by side (q, k and v)."""
 
-    first_module: int
+    first_module: int  # its index along the modules' axis of `LoraWeights.places`
     widths: tuple[int, ...]
 
     def __post_init__(self) -> None:
@@ -48,8 +49,9 @@ class Projection:
 class LoraWeights:
     """Where each adapter's matrices lie: A as [rank, in], and B transposed, as [rank, out].
 
-    Their offsets are multiples of `MATRIX_ALIGNMENT`.
-    An affine is a gain and then a shift for each output, in fp32 whatever the arena's dtype.
+    An adapter in use has a slot, which is its row of `places` and `scales`. The matrices' offsets
+    are multiples of `MATRIX_ALIGNMENT`. An affine holds DoRA and biases, as a gain and then a shift
+    for each output, in fp32 whatever the arena's dtype.
     """
 
     arena: Tensor  # flat, in the model's dtype
@@ -63,7 +65,10 @@ class LoraWeights:
 
 
 class LongRun(NamedTuple):
-    """A prompt's tokens that torch adapts, with their adapter's table rows on the host."""
+    """A prompt's tokens whose LoRA is left to torch's products, on a GPU with no tensor cores.
+
+    `places` and `scales` are the adapter's rows of `LoraWeights`, on the host.
+    """
 
     tokens: slice
     places: Tensor

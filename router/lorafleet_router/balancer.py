@@ -38,9 +38,8 @@ class Balancer:
         )
         self._in_flight: Counter[PodInfo] = Counter()
         self._in_flight_by_digest: Counter[tuple[PodInfo, str]] = Counter()
-        self._from_other_routers: dict[
-            PodInfo, tuple[str, int]
-        ] = {}  # report stamp, other routers' requests
+        # The stamp of each pod's last report, and the requests that other routers then had there.
+        self._from_other_routers: dict[PodInfo, tuple[str, int]] = {}
         self._prefixes = policy.PrefixTable()
         self._loads: dict[str, tuple[PodInfo, asyncio.Task[None]]] = {}
         self._backing_off: set[tuple[PodInfo, str]] = set()

@@ -77,7 +77,8 @@ class Directory:
                     self._pods.follow(p for p in cluster.pods.values() if p.pool is not None)
                 names = self.table.read(cluster.adapters.since(seen))
                 seen = cluster.changes.count
-                if turnover != (turnover := self._pods.turnover):
+                if turnover != self._pods.turnover:  # a pod has come or gone
+                    turnover = self._pods.turnover
                     names |= self._regroup()
                 for name in names:
                     self._report(name)

@@ -20,7 +20,7 @@ class Destination:
     fingerprint: str | None  # of the base that it needs
     pools: Mapping[str, Pool] = field(repr=False, compare=False)
     canary: "Destination | None" = None
-    trial: str | None = None  # this and `percent` are set only on a canary
+    trial: str | None = None  # the canary's id; this and `percent` are set only on a canary
     percent: int = 0
     namespace: str | None = None  # of the object that has the name; None for a base
     resource_version: int = 0
@@ -32,7 +32,7 @@ class Destination:
 
     @property
     def pods(self) -> list[PodInfo]:
-        """The pods that have the version pinned."""
+        """The pods that have the version pinned. `Balancer.holders` adds those that cache it."""
         pool = self._pool()
         return (
             pool.holders(self.digest) if pool and self.digest != BASE_DIGEST else [*self.pool_pods]

@@ -71,14 +71,16 @@ class Engine:
         )
         if overlap is None:
             overlap = model.kernels.device.type == "cuda" and self.executor.graphs is not None
+        # With overlap there is always a step in flight, so the first is an empty one.
         self._in_flight = self.runner.start({}) if overlap else None
 
     def step(self) -> list[Output | Failure]:
         """Starts a step. Returns its outputs, or with `overlap` those of the one before."""
-        done = self._start(self.scheduler.schedule())
-        if self._in_flight:
-            done, self._in_flight = self._in_flight, done
-        return self.scheduler.update(done.results())
+        started = self._start(self.scheduler.schedule())
+        if self._in_flight is None:
+            return self.scheduler.update(started.results())
+        previous, self._in_flight = self._in_flight, started
+        return self.scheduler.update(previous.results())
 
     def submit(self, request: Request) -> None:
         """Queues a request, or raises `InvalidRequest`."""
@@ -101,7 +103,7 @@ class Engine:
             self.scheduler.resume(sequence)
 
     def set_mask(self, request_id: int, mask: bytes) -> None:
-        """Sets the mask for a request's next token. Any thread may call this, even in a step."""
+        """Sets a grammar's mask for the next token. Any thread may call this, even in a step."""
         if sequence := self.scheduler.sequences.get(request_id):
             sequence.mask = mask
 

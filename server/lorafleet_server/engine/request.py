@@ -13,7 +13,7 @@ Ids = NDArray[np.int32]  # token ids, as an array so that pickling and searching
 
 
 class Words(NamedTuple):
-    """Token sequences of one length. A bias is for the last token, once the others are written."""
+    """A `sequence_bias`'s words of one length. Each biases its last token after its others."""
 
     ids: Ids  # [words, length]
     biases: NDArray[np.float32]
@@ -101,7 +101,7 @@ class Request:
     prompt: list[int]
     sampling: SamplingParams
     adapter: str | None = None  # a digest
-    is_probe: bool = False  # a probe, which must not wait behind a queue
+    is_probe: bool = False  # it tests a newly loaded adapter, so it skips the queue
 
 
 # Tuples, since a step makes and pickles one of each for every request.
@@ -165,7 +165,7 @@ class InvalidRequest(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
-    """What requests are checked against, in the API's process and again in the engine's."""
+    """The model's own limits on a request. Both the API's process and the engine's check them."""
 
     vocab_size: int
     max_model_len: int

@@ -18,9 +18,9 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     prompt_length: int
     length: int  # of the whole sequence so far
-    blocks: Sequence[Sequence[int]]  # for the engine; a model reads `ForwardBatch.attention`
+    blocks: Sequence[Sequence[int]]  # by cache group; a model reads `ForwardBatch.attention`
     adapter: str | None
-    outputs: int  # how many of its last rows need hidden states
+    outputs: int  # how many of its last tokens need logits: 0 in the midst of a prompt
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ForwardBatch:
     positions: Tensor  # [tokens, 3]: each token's position, its prompt's length and its sequence's
     attention: Sequence[AttentionBatch | None]  # for each layer whose cache is paged
     adapters: AdapterBatch
-    output_rows: Tensor  # the tokens whose hidden states are wanted
-    output_adapters: AdapterBatch  # of those alone
+    output_rows: Tensor  # the indices of the tokens that need logits
+    output_adapters: AdapterBatch  # the adapters of those tokens alone
     # What one layer works out from the step for others to use, such as rotary angles.
     memo: dict[object, Any] = field(default_factory=dict)

@@ -47,7 +47,7 @@ class Decoder:
         self._summed = build.summed
         # transformers rounds the scale to the weights' dtype, and the models were trained so.
         self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(kernels.dtype).item()
-        # The last block drops most rows midway, and a shard sums with the other ranks midway.
+        # One native call can neither drop rows, as the last block does, nor sum across ranks.
         self.fused = None if shard else fuse(self.blocks[:-1], kernels)
 
     @property
@@ -67,9 +67,11 @@ class Decoder:
             residual.mul_(self._embedding_scale)
         if self.fused and self.fused.covers(batch.adapters):
             delta, done = self.fused(residual, batch, cache), len(self.fused.attentions)
-        last = len(self.blocks) - 1  # there, a row that is not an output only leaves its cache
+        last = len(self.blocks) - 1  # once it has cached every token, it keeps only the output rows
         for number, block in enumerate(self.blocks[done:], done):
-            residual, delta = block(residual, delta, batch, cache[number], number == last)
+            residual, delta = block(
+                residual, delta, batch, cache[number], outputs_only=number == last
+            )
         return self._norm.after_adding(residual, delta, batch.output_adapters)
 
     def head(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:

@@ -62,9 +62,10 @@ class Model(Protocol):
         """What the engine is to allocate for each layer."""
 
     def regime(self, prompt_length: int, length: int) -> str:
-        """Names how a sequence of that length is computed, where the length changes it.
+        """A label for how a sequence of these lengths is computed. For most models it is constant.
 
-        Some rotary scalings do. What is cached in one regime is of no use in another.
+        LongRoPE and dynamic NTK scaling change the rotary angles with the lengths. So prefixes are
+        shared only within a regime, and a sequence whose regime changes is computed again.
         """
 
     def forward(self, batch: ForwardBatch, cache: Cache) -> Tensor:

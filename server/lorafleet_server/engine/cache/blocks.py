@@ -22,7 +22,7 @@ class BlockPool:
         return self._untouched + len(self._blank) + len(self._idle)
 
     def find(self, key: Hashable) -> int | None:
-        """The block that is remembered under this key."""
+        """The block that was offered under this key, if it is still cached."""
         return self._by_key.get(key)
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:

@@ -78,7 +78,7 @@ class CacheManager:
         return sum(self._missing(tables, freed, len(sequence.tokens)))
 
     def _missing(self, tables: list[list[int]], freed: list[int], length: int) -> list[int]:
-        """By group. A window holds a step's worth ahead, and not the whole of a long prompt."""
+        """The blocks that each group lacks. A window needs only a step's worth ahead of it."""
         whole = -(-length // BLOCK_TOKENS)
         return [
             max(0, min(whole, first + most) - len(table))

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Executor:
-    """One device's part of a step: from a CUDA graph where one fits, and eagerly otherwise."""
+    """Runs the model on one device, from a CUDA graph where one fits and eagerly otherwise.
+
+    It is what vLLM calls a model runner. Under tensor parallelism, each rank has one.
+    """
 
     def __init__(
         self, model: Model, adapters: Residency, budget: Budget, settings: EngineSettings

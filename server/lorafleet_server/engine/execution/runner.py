@@ -45,7 +45,7 @@ class StartedStep:
 
 
 class Runner:
-    """Runs steps in the order in which they are started."""
+    """Runs each step on the `Executor` and samples from its logits, in the order of starting."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor

@@ -85,21 +85,21 @@ class EngineClient:
         group: "RequestGroup | None" = None,
     ) -> AsyncGenerator[Output]:
         """Yields a request's tokens. Closing the generator early cancels the request."""
-        self.limits.check(prompt, sampling, adapter)
+        self.limits.check(prompt, sampling, adapter)  # in the engine, a failure would be fatal
         if self.has_stopped:
             raise EngineError(_STOPPED)
-        number = next(self._ids)
-        stream = self._streams[number] = asyncio.Queue()
+        request_id = next(self._ids)
+        stream = self._streams[request_id] = asyncio.Queue()
         finished = False
         request = Request(
-            id=number, prompt=prompt, sampling=sampling, adapter=adapter, is_probe=is_probe
+            id=request_id, prompt=prompt, sampling=sampling, adapter=adapter, is_probe=is_probe
         )
         try:
             self._call("submit", self._shared.pack(request))
             if group:
-                group.requests.add(number)
+                group.requests.add(request_id)
                 if group.is_paused:
-                    self.pause([number])
+                    self.pause([request_id])
             while not finished:
                 output = await stream.get()
                 if isinstance(output, Failure):
@@ -107,11 +107,11 @@ class EngineClient:
                 finished = output.finish_reason is not None
                 yield output
         finally:
-            del self._streams[number]
+            del self._streams[request_id]
             if group:
-                group.requests.discard(number)
+                group.requests.discard(request_id)
             if not finished:
-                self._call("abort", number)
+                self._call("abort", request_id)
             if key := self._shared.release(request):
                 self._call("forget_processors", key)
 

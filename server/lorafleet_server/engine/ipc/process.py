@@ -46,6 +46,7 @@ class EngineServer:
             return
         engine, busy, in_memory = self._engine, False, frozenset[str]()
         while True:
+            # Apply every call that has come. With nothing to compute, wait for one first.
             while not busy or not self._calls.empty():
                 call, busy = self._calls.get(), True
                 call.apply(self if hasattr(self, call.method) else engine)

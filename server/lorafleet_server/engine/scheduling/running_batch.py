@@ -52,7 +52,7 @@ class RunningBatch:
         self.capacity = min(capacity, step_tokens)  # each needs a token of every step
         self._step_tokens = step_tokens
         self._steps = 0
-        self._shares: Counter[str | None] = Counter()  # running requests, by adapter
+        self._shares: Counter[str | None] = Counter()  # each adapter's count of running requests
 
     def add(self, sequence: Sequence) -> None:
         """Puts a request at the end of its wait queue."""
@@ -90,6 +90,8 @@ class RunningBatch:
         return list(self._admit()) if self.waiting and self.preemptions == before else []
 
     def _admit(self) -> Iterator[tuple[Sequence, Refusal]]:
+        """Starts waiting requests while there is room. Yields those whose adapter failed."""
+
         def priority(queue: WaitQueue) -> tuple[bool, int, int, WaitQueue]:
             return not queue.is_probe, self._shares.get(queue.adapter, 0), queue.since, queue
 
@@ -99,8 +101,8 @@ class RunningBatch:
         for sequence in self.running:
             if (left := len(sequence.tokens) - sequence.computed) > 1:
                 backlog[sequence.request.adapter] += left
-        # If an adapter does not fit in the arena, requests that arrived after this may not take
-        # hold of theirs, so that space frees up and it cannot starve.
+        # If an adapter does not fit in the arena, later arrivals may not acquire their adapters,
+        # so that space frees up and it cannot starve. Once it is overdue, no request may.
         latest_arrival = math.inf
         heapq.heapify(order := [priority(queue) for queue in self.waiting])
         while order:
@@ -117,7 +119,7 @@ class RunningBatch:
                     if may_take and self._adapters.is_measured(digest):
                         sequence.holds_adapter = self._adapters.acquire(digest)
                         if not sequence.holds_adapter and self._steps >= sequence.overdue_at:
-                            latest_arrival = -1
+                            latest_arrival = -math.inf
                         elif not sequence.holds_adapter and not queue.is_probe:
                             latest_arrival = min(latest_arrival, queue.since)
                     if not (sequence.holds_adapter and self._adapters.is_ready(digest)):

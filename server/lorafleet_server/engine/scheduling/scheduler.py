@@ -1,8 +1,8 @@
 """Plans each step, and turns its results into outputs. No tensors here.
 
-A step has a token of each request that is decoding, and then chunks of prompts, at which the
-adapters take turns. It may be planned while the one before is in flight, on the assumption that
-that one samples a token wherever it can. A span that turns out not to be wanted is ignored.
+A step has one token of each request that is decoding, and then chunks of prompts, which the
+adapters take turns to fill. It may be planned while the previous step is in flight, as if no
+request ended there. If one does, the results of its extra span are ignored.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,7 +14,8 @@ from lorafleet_server.engine.scheduling.running_batch import Adapters, RunningBa
 from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Sequence, Step
 from lorafleet_server.models.batch import Span
 
-SCORED_TOKENS = 256  # of prompts in a step, since each has logits as wide as the vocabulary
+# The most tokens in a step that get `prompt_logprobs`, since each needs a row of logits.
+SCORED_TOKENS = 256
 
 
 class Scheduler:
@@ -40,7 +41,7 @@ class Scheduler:
         self.running, self.waiting = self.batch.running, self.batch.waiting
         self.sequences: dict[int, Sequence] = {}  # by request id
         self._step_tokens = step_tokens
-        self._scoring_cost = -(-step_tokens // SCORED_TOKENS)
+        self._scoring_cost = -(-step_tokens // SCORED_TOKENS)  # of such a token, in plain ones
         self._regime = regime
         self._failures: list[Failure] = []
         self._paused: set[Sequence] = set()
@@ -49,7 +50,7 @@ class Scheduler:
 
     @property
     def preemptions(self) -> int:
-        """How many there have been."""
+        """How many times a request has been pre-empted."""
         return self.batch.preemptions
 
     @property
@@ -66,8 +67,10 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """Ends a request, and releases all that it holds."""
         del self.sequences[sequence.request.id]
-        self.pause(sequence)
-        self._paused.remove(sequence)
+        if sequence in self._paused:
+            self._paused.remove(sequence)
+        else:
+            self.batch.remove(sequence)
 
     def fail(self, sequences: Iterable[Sequence], error: Refusal | EngineError) -> None:
         """Ends requests with an error, which the next `update` reports."""
@@ -131,8 +134,11 @@ class Scheduler:
     def _share_prefill(
         self, prompts: dict[str | None, list[Sequence]], budget: int
     ) -> dict[Sequence, int]:
-        """Splits a step's spare tokens. A turn is a step's worth, so short prompts stay whole."""
-        counts, whole = {}, budget
+        """Shares the `budget` of tokens that decoding leaves among the prompts, by round robin.
+
+        An adapter's turn lasts until it has had a whole budget, so short prompts are not cut.
+        """
+        counts, turn_tokens = {}, budget
         continuing = {adapter: n for adapter, n in self._turns.items() if adapter in prompts}
         probes = {adapter: 0 for adapter, (first, *_) in prompts.items() if first.request.is_probe}
         self._turns = probes | continuing
@@ -147,7 +153,7 @@ class Scheduler:
                 spent = min(budget, counts[sequence] * cost)
                 budget -= spent
                 self._turns[adapter] += spent
-            if self._turns[adapter] >= whole:
+            if self._turns[adapter] >= turn_tokens:  # it goes to the back
                 del self._turns[adapter]
                 self._turns[adapter] = 0
         return counts
@@ -160,7 +166,7 @@ class Scheduler:
         regime = self._regime(len(request.prompt), len(sequence.tokens))
         if reason := sequence.finish_reason:
             self.finish(sequence)
-        elif regime != sequence.regime:
+        elif regime != sequence.regime:  # its cache is now wrong, so it is computed again
             sequence.regime, sequence.block_hashes = regime, []
             self.batch.preempt(sequence)
         waited = sequence.queue_seconds or 0

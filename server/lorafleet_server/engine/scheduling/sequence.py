@@ -10,7 +10,7 @@ from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.request import EngineError, Request, Token
 from lorafleet_server.models.batch import Span
 
-# The tokens of a span whose one token the step before has yet to sample. The runner fills it in.
+# Stands for a span's token while the step before has yet to sample it. The runner fills it in.
 PENDING = (-1,)
 
 
@@ -19,10 +19,10 @@ class Sequence:
 
     def __init__(self, request: Request, regime: str) -> None:
         self.request = request
-        self.tokens = array("q", request.prompt)  # which numpy reads without a loop
+        self.tokens = array("q", request.prompt)  # an array, which numpy reads without a loop
         self.regime = regime  # see `Model.regime`
 
-        # The scheduler's.
+        # Set by the scheduler.
         self.is_running = False
         self.holds_adapter = False
         self.computed = 0  # tokens that are in the cache, or in a step in flight
@@ -33,23 +33,23 @@ class Sequence:
         self.queue_seconds: float | None = None  # until it first ran
         self.cached_tokens = 0  # prompt tokens that the prefix cache gave
 
-        # The cache manager's.
+        # Set by the cache manager.
         self.blocks: list[list[int]] = []  # a table for each cache group
         self.freed: list[int] = []  # how many of each table's blocks its window has passed
-        self.offered_blocks = 0  # blocks that it has offered for reuse
+        self.offered_blocks = 0  # how many of its full blocks the prefix cache has been offered
         self.block_hashes: list[bytes] = []
 
-        # The sampler's.
-        seed = request.sampling.seed
-        self.random = random.Random(str(seed) if seed and seed < 0 else seed)  # it drops a sign
+        # Used by the sampler.
+        seed = request.sampling.seed  # `Random` would give a negative one the stream of its `abs`
+        self.random = random.Random(str(seed) if seed and seed < 0 else seed)
         self.has_processors = request.sampling.has_processors
         self.mask = request.sampling.first_mask  # the grammar's, for its next token
         # The prompt's tokens with their log-probabilities, until the first output takes them.
-        scores = request.sampling.prompt_logprobs is not None
-        self.prompt_logprobs = [Token(request.prompt[0])] if scores else []
+        is_scored = request.sampling.prompt_logprobs is not None
+        self.prompt_logprobs = [Token(request.prompt[0])] if is_scored else []
 
     def block_hash(self, block: int) -> bytes:
-        """Names a full block by all that decides its contents."""
+        """A full block's key in the prefix cache: a hash of all that decides its contents."""
         while len(self.block_hashes) <= block:
             root = (self.request.adapter, self.regime, self.request.sampling.cache_salt)
             parent = self.block_hashes[-1] if self.block_hashes else repr(root).encode()
@@ -64,17 +64,20 @@ class Sequence:
 
     @property
     def blocks_held(self) -> int:
-        """In all cache groups."""
+        """How many blocks it holds, in all cache groups."""
         return sum(map(len, self.blocks)) - sum(self.freed)
 
     @property
     def first_output(self) -> int:
-        """The first position whose logits are wanted. No cache can stand in for it."""
+        """The first position whose logits are wanted, before which a cached prefix must end."""
         return len(self.prompt_logprobs or self.tokens) - 1
 
     @property
     def may_run_ahead(self) -> bool:
-        """Whether a step in flight is to sample its next token, and that will not be its last."""
+        """Whether it can join the next step while the one in flight samples its next token.
+
+        Not if that token will be its last.
+        """
         if not self.in_flight or self.computed != len(self.tokens):
             return False
         return len(self.tokens) + 1 - len(self.request.prompt) < self.request.sampling.max_tokens

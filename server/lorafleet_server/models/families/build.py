@@ -22,7 +22,7 @@ _HEADROOM = 2.0**-6  # an MLP that would overflow fp16 runs its last product on 
 
 
 class Builder:
-    """Each layer that it makes is added to `modules`, and cut to the `shard` if there is one."""
+    """Makes a decoder's layers. Each is added to `modules`, and cut to any `shard`."""
 
     def __init__(
         self, config: DecoderConfig, checkpoint: Checkpoint, modules: Modules, shard: Shard | None

@@ -10,19 +10,19 @@ _QKV = ("q_proj", "k_proj", "v_proj")
 class Family:
     """What sets a family of decoders apart. The defaults are those of Llama."""
 
-    # The names of a layer's norms: on the way into attention and the MLP, and on the way out.
-    mlp_norm: str = "post_attention_layernorm"
-    output_norms: tuple[str, ...] = ()
+    mlp_norm: str = "post_attention_layernorm"  # the name of the norm before the MLP
+    output_norms: tuple[str, ...] = ()  # of those after attention and after the MLP, if any
     head_norms: bool = False  # on q and k
     gain_offset: float = 0.0  # added to each norm's weight
     # Linears with a bias, by the config field that turns it on. "" is always on.
     biases: tuple[tuple[str, tuple[str, ...]], ...] = (("attention_bias", (*_QKV, "o_proj")),)
+    # Which layers have a sliding window: none, all, or those that the config's `layer_types` names.
     windows: Literal["none", "every layer", "layer_types"] = "none"
-    activation_field: str = "hidden_act"
-    reads: tuple[str, ...] = ()  # fields that other families may carry, and ignore
-    scaled_embedding: bool = False
-    outgrows_float16: bool = False
-    interleaved_rotary: bool = False
+    activation_field: str = "hidden_act"  # the config's field that names the activation
+    reads: tuple[str, ...] = ()  # optional config fields that it honours, and other families ignore
+    scaled_embedding: bool = False  # by the square root of the hidden size
+    outgrows_float16: bool = False  # its MLP's output may overflow fp16
+    interleaved_rotary: bool = False  # neighbouring channels turn together, and not the two halves
     fused: tuple[str, ...] = ()  # layers that its class in transformers holds as one
 
 

@@ -32,7 +32,11 @@ class FeedForward(Protocol):
 
 @dataclass(frozen=True)
 class Block:
-    """It takes and gives the residual and a `delta` yet to be added, which the next norm fuses."""
+    """One decoder layer.
+
+    It takes and returns the residual and a `delta`: the last output, not yet added to it. The next
+    norm adds the two in the same kernel. With `outputs_only`, it returns only the output rows.
+    """
 
     mixer_norm: Norm
     mixer: Mixer

@@ -12,7 +12,10 @@ from lorafleet_server.models.loading.weights import LinearWeights
 
 
 class Head:
-    """A tied head is given the embedding's packed weight. A `cap` bounds the logits, by tanh."""
+    """Turns hidden states into logits.
+
+    A tied head is given the embedding's packed weight. A `cap` bounds the logits, by tanh.
+    """
 
     def __init__(
         self, modules: Modules, weights: LinearWeights | PackedWeight, cap: float = 0.0

@@ -47,10 +47,10 @@ class ReplacedRows:
 
 
 class Linear:
-    """Modules that share an input, such as q, k and v, with their outputs side by side.
+    """A linear layer of up to three modules that share an input, such as q, k and v.
 
-    They run as one product, unless they are stored in different ways. `input_scale` is what the
-    caller has multiplied its inputs by, which adapters' biases are then multiplied by too.
+    Their outputs lie side by side. They run as one product, unless they are stored in different
+    ways. If the caller has multiplied its inputs by `input_scale`, adapters' biases are scaled too.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Linear:
             modules.numbered[name] = width, weight.in_features
 
     def __call__(self, x: Tensor, adapters: AdapterBatch, extra_outputs: int = 0) -> Tensor:
-        """[tokens, inputs] to [tokens, outputs]. `extra_outputs` are those of adapters alone."""
+        """[tokens, inputs] to [tokens, outputs]. `extra_outputs` widens a head for added tokens."""
         kernels = self.kernels
         if len(self.weights) == 1:
             y = kernels.project(x, self.weights[0], self.projection, adapters.lora)

@@ -25,16 +25,16 @@ class Rotary:
             return max(prompt_tokens, self.trained_length)
         return int(bool(self.long_frequencies) and tokens > self.trained_length)
 
-    def angles(self, places: Tensor) -> Tensor:
-        """Cosines, then sines, for rows of (position, its prompt's length, its sequence's)."""
-        position, prompt_tokens, tokens = places.float().split(1, dim=1)
-        frequencies = _on_device(self.frequencies, places.device)
+    def angles(self, positions: Tensor) -> Tensor:
+        """Each token's cosines and then its sines, given `ForwardBatch.positions`."""
+        position, prompt_tokens, tokens = positions.float().split(1, dim=1)
+        frequencies = _on_device(self.frequencies, positions.device)
         if self.long_frequencies:
-            long = _on_device(self.long_frequencies, places.device)
+            long = _on_device(self.long_frequencies, positions.device)
             frequencies = torch.where(tokens > self.trained_length, long, frequencies)
         elif self.dynamic_factor:
             excess = (torch.maximum(prompt_tokens, position + 1) / self.trained_length - 1).relu()
-            depth = torch.linspace(0, 1, len(frequencies), device=places.device)
+            depth = torch.linspace(0, 1, len(frequencies), device=positions.device)
             frequencies = frequencies / (1 + self.dynamic_factor * excess) ** depth
         turns = position * frequencies
         return torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude

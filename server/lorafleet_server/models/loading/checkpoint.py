@@ -59,9 +59,7 @@ class Checkpoint:
         self._shapes = config.shapes()
         self._biases = set(config.biases())
         self._modules: dict[str, _Module] = {}
-        self._split: dict[
-            str, LinearWeights
-        ] = {}  # the parts of a fused layer that are yet to be read
+        self._split: dict[str, LinearWeights] = {}  # the unread parts of a fused layer
         for file in (safe_open(path, "pt") for path in weight_files(folder)):
             for key in file.keys():  # noqa: SIM118
                 if not modules.is_other_modality(key) and not modules.is_rotary_constant(key):
