@@ -23,7 +23,7 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import engines, models
 from support.engines import digest
 
-pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
 EXPERTS, RANK = 3, 4
 _MOE = {"num_experts_per_tok": 2, "head_dim": 12, "max_position_embeddings": 64}

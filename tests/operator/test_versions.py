@@ -11,6 +11,8 @@ from support.simulation.network import Fate
 from support.simulation.processes import BASES, GRACE_SECONDS
 from support.simulation.script import reason, serving, simulated
 
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND = "good 1", "good 3"  # odd, so that their artifacts depend on the base's tokenizer
 
 

@@ -8,6 +8,8 @@ import pytest
 from lorafleet_server.models.decoder import Decoder
 from support import engines
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "architectures.py"
 
 

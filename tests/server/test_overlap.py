@@ -12,6 +12,8 @@ from support import models
 from support.caches import WithState, poison_freed_blocks
 from support.engines import Driver, model_on, prompt
 
+pytestmark = pytest.mark.slow
+
 EXACT = models.TOLERANCE["float32"]
 LONG_ROPE = {
     "rope_type": "longrope",

@@ -18,6 +18,8 @@ from support import models, quantisers
 from support.engines import Driver, prompt
 from support.models import FEATURES, TOLERANCE, VOCAB
 
+pytestmark = pytest.mark.slow
+
 EXACT = TOLERANCE["float32"]
 BATCHED, HYBRID, SEQUENTIAL = "transformers", "transformers-hybrid", "transformers-sequential"
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 24}
