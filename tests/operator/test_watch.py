@@ -173,14 +173,16 @@ def test_kopf_watches_the_tenants_and_one_that_refuses_it_stops_no_other(
     monkeypatch.setattr(watch, "FORBIDDEN_RETRY_SECONDS", 0.2)
 
     async def changes(cluster):
-        async def is_watched(namespace):
+        async def is_watched(namespace, **metadata):
             """Both changes must arrive sooner than the periodic list would bring them."""
             path = f"/apis/lorafleet.dev/v1alpha1/namespaces/{namespace}/loraadapters"
 
             def is_known():
                 return any(a.namespace == namespace for a in cluster.adapters.values())
 
-            kubectl.http.post(path, json=manifest("sql", "hf://org/sql")).raise_for_status()
+            body = manifest("sql", "hf://org/sql")
+            body["metadata"] |= metadata
+            kubectl.http.post(path, json=body).raise_for_status()
             await until(is_known)
             kubectl.http.delete(f"{path}/sql").raise_for_status()
             await until(lambda: not is_known())
@@ -188,6 +190,11 @@ def test_kopf_watches_the_tenants_and_one_that_refuses_it_stops_no_other(
         await until(lambda: caplog.text.count("APIForbiddenError") > 50)
         assert cluster.synced and cluster.unsynced_tenants == {"closed"}
         await is_watched("open")
+        # A tenant may run a kopf controller of its own, whose marks are not ours to read or remove.
+        await is_watched("open", annotations={"kopf.zalando.org/last-handled-configuration": "{"})
+        await is_watched("open", finalizers=["kopf.zalando.org/KopfFinalizerMarker"])
+        release = '{"metadata": {"finalizers": null}}'
+        kubectl.within("open")("patch", "lora", "sql", "--type=merge", "-p", release)
         kubectl.within("closed")("create", "rolebinding", *binding)
         await until(lambda: not cluster.unsynced_tenants)
         await is_watched("closed")

@@ -11,6 +11,7 @@ import functools
 import itertools
 import logging
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -124,6 +125,9 @@ def _registry(
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
     """`on.event` needs no diff, and kopf would copy each object to make one."""
 
+    def fetch(self, **_: Any) -> None:
+        """kopf would parse an annotation that is not ours, and drop the event if it could not."""
+
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
 
@@ -144,6 +148,9 @@ def _run_kopf(
     settings.networking.error_backoffs = itertools.repeat(backoff)
     settings.queueing.idle_timeout = 0.1  # or each object's task holds its body for seconds
     settings.persistence.diffbase_storage = _NoDiffs()
+    # kopf removes a finalizer of this name, and holds the object's events back until it has. The
+    # default is that of every other kopf controller, so we take one that no object has.
+    settings.persistence.finalizer = f"{GROUP}/{uuid.uuid4()}"
 
     async def run() -> None:
         try:
