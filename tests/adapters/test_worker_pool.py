@@ -125,6 +125,25 @@ def test_a_cancelled_jobs_worker_has_gone_when_the_call_ends(run):
     assert run(play) is False
 
 
+def test_a_job_that_is_cancelled_as_it_waits_costs_no_worker(run):
+    async def play(pool):
+        worker = psutil.Process((await pool.run_async(60, 0))["pid"])
+        worker.suspend()
+        first = asyncio.create_task(pool.run_async(60, 0))
+        while not pool._slow_at:
+            await asyncio.sleep(0.01)
+        waiting = asyncio.create_task(pool.run_async(60, 0))
+        while not pool._queue.locked():
+            await asyncio.sleep(0.01)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        worker.resume()
+        await first
+        return (await pool.run_async(60, 0))["pid"] == worker.pid
+
+    assert run(play, eager=1)
+
+
 def test_a_deadline_holds_for_a_worker_that_does_not_read_its_job(run):
     async def play(pool):
         psutil.Process((await pool.run_async(60, 0))["pid"]).suspend()

@@ -69,14 +69,14 @@ def on_behalf_of(namespace: str) -> Iterator[None]:
 class _Job:
     data: bytes
     wall_seconds: float | None = None
-    _aborted: bool = False
+    is_aborted: bool = False
     _worker: Worker | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def exchange(self, worker: Worker) -> bytes:
         """Gives the worker's reply, or nothing if it has died. Raises `TimedOut` if aborted."""
         with self._lock:
-            if self._aborted:
+            if self.is_aborted:
                 raise TimedOut
             self._worker = worker
         deadline = threading.Timer(self.wall_seconds, self.abort) if self.wall_seconds else None
@@ -90,14 +90,14 @@ class _Job:
                 deadline.cancel()
             with self._lock:
                 self._worker = None
-        if self._aborted:
+        if self.is_aborted:
             raise TimedOut
         return line
 
     def abort(self) -> bool:
         """Ends the job from another thread. Returns whether a worker had to be killed."""
         with self._lock:
-            self._aborted = True
+            self.is_aborted = True
             if self._worker:
                 memory.kill(self._worker.pid)
             return self._worker is not None
@@ -167,6 +167,9 @@ class WorkerPool:
     def _try(self, job: _Job) -> Any:
         worker, is_reusable = self._acquire(job), False
         try:
+            if job.is_aborted:  # while it waited, so the worker is as good as it was
+                is_reusable = True
+                raise TimedOut
             worker = worker or Worker(self._module)
             with memory.watching(worker.pid) as watched:
                 line = job.exchange(worker)
