@@ -1,6 +1,7 @@
 """Bases that transformers' own class runs: in mixed batches, as PEFT would, or not at all."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from transformers.models.llama import modeling_llama
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_kernels.reference import ReferenceKernels
+from lorafleet_server.engine.cache.budget import working_bytes
+from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.load import check_ranks
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
@@ -235,6 +238,20 @@ def test_the_context_ends_where_the_table_of_positions_does(tmp_path):
     driver = Driver(base, threads=1)
     assert driver.engine.limits.max_model_len == 41  # since it counts from after its padding token
     assert driver.ask(prompt(0, 38), max_tokens=3).distance(models.oracle(base)) < EXACT
+
+
+def test_a_gpu_is_profiled_on_a_step_of_more_tokens_than_there_are_positions(tmp_path):
+    base = models.make_base(tmp_path, family="gpt2", max_position_embeddings=48)
+    model = Driver(base, threads=1).engine.model
+    assert working_bytes(model, EngineSettings(), 200, 48, lambda run: run() or 7) == 7
+
+
+@pytest.mark.parametrize("kernels", ["flash_attention_2", "someone/code-on-the-hub"])
+def test_kernels_that_a_config_names_are_not_loaded(kernels, tmp_path):
+    base = models.make_base(tmp_path, family="gpt2")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"attn_implementation": kernels}))
+    assert Driver(base, threads=1).engine.model.implementation == BATCHED
 
 
 def test_a_model_that_looks_ahead_is_refused_by_name(tmp_path):

@@ -26,7 +26,10 @@ _DEFAULT_CONTEXT, _LONGEST_CONTEXT = 2048, 1 << 20
 def read_config(folder: Path) -> Any:
     """Returns transformers' config for the model in `folder`."""
     with _explain_failure():
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # config.json may name kernels that are not installed, or a Hub repository of code to run.
+    config._attn_implementation = config._experts_implementation = "eager"
+    return config
 
 
 def auto_class(config: Any) -> Any:
