@@ -39,18 +39,18 @@ class GenerationService:
         model: str,
         digest: str | None,
         choice_count: int,
-        plan: Callable[[Tokenizer], GenerationRequest],
+        make_request: Callable[[Tokenizer], GenerationRequest],
         is_check: bool,
     ) -> AsyncGenerator[ChoiceOutput]:
         """Yields the outputs of all of a request's choices, as they come.
 
-        Start it with no await after `adapters.resolve`, or the adapter could be unloaded in
-        between.
+        `make_request` gets the adapter's tokenizer, and may render a chat. Start this with no await
+        after `adapters.resolve`, or the adapter could be unloaded in between.
         """
 
-        async def planned() -> tuple[GenerationRequest, Tokenizer]:
+        async def rendered() -> tuple[GenerationRequest, Tokenizer]:
             tokenizer = await self.loader.tokenizer(digest)
-            return await asyncio.to_thread(plan, tokenizer), tokenizer  # it may run the template
+            return await asyncio.to_thread(make_request, tokenizer), tokenizer
 
         if self.engine.has_stopped:
             raise ApiError(503, "engine_stopped", "The engine has stopped.", headers=RETRY_AFTER)
@@ -58,8 +58,9 @@ class GenerationService:
             self.admission.reserve(digest, choice_count, is_check) as reservation,
             self._using_adapter(digest),
         ):
+            # Checks and schemas get threads of their own, so plain requests never wait for them.
             key = (digest, "check") if is_check else digest
-            request, tokenizer = await self.admission.run_limited(key, planned)
+            request, tokenizer = await self.admission.run_limited(key, rendered)
             choices = await self.admission.run_limited(
                 (digest, "schema") if request.constraint else key,
                 lambda: prepare(request, tokenizer, digest, self.engine.limits),

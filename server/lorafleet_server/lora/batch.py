@@ -14,7 +14,7 @@ from lorafleet_kernels.tables import LoraBatch, LoraWeights
 class Binding:
     """An adapter as it lies in the arena, bound to one model."""
 
-    places: Tensor  # its rows of the kernels' tables: see `LoraWeights`
+    places: Tensor  # this and `scales` are its rows of the tables in `LoraWeights`
     scales: Tensor
     max_rank: int
     vocab_size: int | None = None  # if it is not the base's
@@ -33,7 +33,7 @@ class AdapterRun(NamedTuple):
 
 @dataclass(frozen=True)
 class AdapterBatch:
-    """The adapters of some tokens."""
+    """Which adapter each row of a batch has, in the forms that the kernels and the layers read."""
 
     lora: LoraBatch | None = None  # the kernels' tables, unless no token has an adapter
     # The tokens of each adapter that has overrides, or a vocabulary of its own.
@@ -57,7 +57,7 @@ class AdapterBatch:
         return cls(lora, overriding, runs)
 
     def part(self, tokens: slice, kernels: Kernels) -> "AdapterBatch":
-        """The same for some of its tokens, counted from the first of those."""
+        """The batch for a slice of its tokens, whose rows are numbered from 0 again."""
         if self.lora is None:
             return AdapterBatch()
         runs, end = [], 0

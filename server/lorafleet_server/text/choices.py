@@ -52,34 +52,32 @@ class Choice:
         self, engine: EngineClient | RequestGroup, deliver: Callable[[ChoiceOutput], None]
     ) -> None:
         """Submits the choice, and calls `deliver` with each output until it finishes."""
-        matcher, self._matcher = (
-            self._matcher,
-            None,
-        )  # frees it when this choice ends
+        matcher, self._matcher = self._matcher, None  # so that it is freed when this choice ends
         began, max_seconds = time.monotonic(), self._request.max_seconds
-        steps = engine.generate(self.prompt, self._sampling, self._adapter)
-        async with contextlib.aclosing(steps):
-            async for step in steps:
-                reason = step.finish_reason
+        outputs = engine.generate(self.prompt, self._sampling, self._adapter)
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                reason = output.finish_reason
                 if matcher and reason != "stop":
-                    mask = await matcher.next_mask(step.token.id)
+                    mask = await matcher.next_mask(output.token.id)
                     if mask is None:
                         reason = "stop"
                     elif not reason:
-                        engine.set_mask(step.request_id, mask)
+                        engine.set_mask(output.request_id, mask)
                 if (
                     max_seconds is not None
-                    and time.monotonic() - began - step.queue_seconds > max_seconds
+                    and time.monotonic() - began - output.queue_seconds > max_seconds
                 ):
                     reason = reason or "length"
-                deliver(self._output_of(step, reason))
+                deliver(self._output_of(output, reason))
                 if self.finish_reason:
                     return
 
-    def _output_of(self, step: Output, reason: str | None) -> ChoiceOutput:
+    def _output_of(self, output: Output, reason: str | None) -> ChoiceOutput:
+        """Turns the engine's token into text, and decides whether it ends the choice."""
         request, first = self._request, not self.generated_tokens
-        token = step.token if self._sampling.max_tokens else None
-        ended_by = step.token.id if token and step.finish_reason == "stop" else None
+        token = output.token if self._sampling.max_tokens else None
+        ended_by = output.token.id if token and output.finish_reason == "stop" else None
         data, hidden = b"", ""
         if token and (ended_by is None or request.show_stop):
             trimmed = first and self._trims
@@ -98,8 +96,8 @@ class Choice:
         )
         if is_forced and ended_by is not None:
             reason = "length"  # the answer was cut, though by an end token
-        self.cached_tokens, self.queue_seconds = step.cached_tokens, step.queue_seconds
-        self.prompt_logprobs = step.prompt_logprobs or self.prompt_logprobs
+        self.cached_tokens, self.queue_seconds = output.cached_tokens, output.queue_seconds
+        self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
         self.finish_reason = (
             "length" if not token else "stop" if self._detokenizer.stopped else reason
         )

@@ -77,7 +77,7 @@ def _tokenize(
     limits: Limits,
     defaults: Defaults,
 ) -> list[tuple["array[int]", SamplingParams]]:
-    """Each prompt's tokens and parameters. Tokens are packed until all have passed the limits."""
+    """Each prompt's tokens and parameters. Arrays save memory until all have passed the limits."""
     shared = defaults.sampling_for(request)
     if request.min_tokens and len(shared.stop_tokens) >= limits.vocabulary(adapter):
         raise InvalidRequest("stop_token_ids", "stop_token_ids leaves min_tokens no token.")
@@ -115,27 +115,15 @@ def _check(request: GenerationRequest) -> None:
     stops_fit = len(request.stop) <= _MOST_STOPS and all(
         0 < len(s) <= _LONGEST_STOP for s in request.stop
     )
-    for name, valid, expected in (
-        ("stop", stops_fit, f"be at most {_MOST_STOPS} texts of 1 to {_LONGEST_STOP} characters"),
-        *(
-            (
-                name,
-                len(getattr(request, name)) <= _MOST_TOKEN_IDS,
-                f"have at most {_MOST_TOKEN_IDS}",
-            )
-            for name in ("stop_token_ids", "logit_bias")
-        ),
-        *(  # a constraint decides where its answer ends
-            (
-                name,
-                not (request.constraint and getattr(request, name)),
-                "not be set with a constraint",
-            )
-            for name in ("min_tokens", "ignore_eos")
-        ),
-    ):
-        if not valid:
-            raise InvalidRequest(name, f"{name} must {expected}.")
+    if not stops_fit:
+        expected = f"at most {_MOST_STOPS} texts of 1 to {_LONGEST_STOP} characters"
+        raise InvalidRequest("stop", f"stop must be {expected}.")
+    for name in ("stop_token_ids", "logit_bias"):
+        if len(getattr(request, name)) > _MOST_TOKEN_IDS:
+            raise InvalidRequest(name, f"{name} must have at most {_MOST_TOKEN_IDS}.")
+    for name in ("min_tokens", "ignore_eos"):  # a constraint decides where its answer ends
+        if request.constraint and getattr(request, name):
+            raise InvalidRequest(name, f"{name} must not be set with a constraint.")
 
 
 def _max_tokens(

@@ -14,9 +14,9 @@ from lorafleet_server.engine.request import Token
 from lorafleet_server.text.request import ChoiceOutput, GenerationRequest
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
-Spell = Callable[[int], bytes]
-Describe = Callable[[Token], Json | None]
-Each = Callable[[Describe, Iterable[Token]], list[object]]
+Spell = Callable[[int], bytes]  # from a token's id to its bytes
+Describe = Callable[[Token], Json | None]  # from a token to its entry in `logprobs`
+Each = Callable[[Describe, Iterable[Token]], list[object]]  # describes tokens, now or lazily
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
@@ -67,9 +67,9 @@ def encoded(reply: Json) -> bytes:
 class Reply(ABC):
     """Builds one reply. It is given its outputs either all at once or one by one."""
 
-    prefix: str
-    whole_kind: str
-    chunk_kind: str
+    prefix: str  # of its `id`
+    whole_kind: str  # its `object` field, when it is whole
+    chunk_kind: str  # and in a stream
 
     def __init__(self, body: GenerationBody) -> None:
         identity = f"{self.prefix}-{uuid.uuid4().hex}"
@@ -80,7 +80,10 @@ class Reply(ABC):
 
     @abstractmethod
     def generation_request(self, tokenizer: Tokenizer) -> GenerationRequest:
-        """The request to run. It is called first, once the model's tokenizer is known."""
+        """The request to run. It is called first, once the model's tokenizer is known.
+
+        The reply makes it, since how a chat is parsed depends on what its template rendered.
+        """
 
     @abstractmethod
     def choice(self, outputs: Sequence[ChoiceOutput]) -> Json:

@@ -62,6 +62,7 @@ def openai_routes(
         return await while_connected(request.receive, respond(body, request))
 
     async def respond(body: ResponsesRequest, request: Request) -> Response:
+        """Serves `/v1/responses`, whose reply has a format of its own."""
         reply = ResponseReply(body)
         digest, headers = await resolve(body.model, request)
         outputs = service.generate(
@@ -73,6 +74,7 @@ def openai_routes(
         return EventStream(await anext(events), events, headers)
 
     async def answer(body: GenerationBody, request: Request, reply: Reply) -> Response:
+        """Serves a completion or a chat."""
         digest, headers = await resolve(body.model, request)
         checking = is_check(body.model, request)
         outputs = service.generate(

@@ -24,7 +24,7 @@ class ReplySpec:
     tool_format: ToolFormat = HERMES
     tool_names: frozenset[str] = frozenset()  # those that may be called
     must_call: bool = False
-    has_grammar: bool = False  # which makes the reasoning close its tag
+    has_grammar: bool = False  # a grammar makes the reasoning close its tag
 
     @property
     def marks(self) -> tuple[str, ...]:
