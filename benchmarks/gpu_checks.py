@@ -129,7 +129,7 @@ def took_the_tuned_path(rig, compiled):
     kernels = rig.engine.model.kernels
     if kernels.device.type == "cuda":
         assert kernels.name == "triton", "the kernels failed their self-test"
-        assert rig.engine.executor.graphs, "the graphs failed their self-test"
+        assert rig.engine.model_runner.graphs, "the graphs failed their self-test"
     assert not compiled, f"requests made Triton compile {compiled}"
 
 

@@ -132,7 +132,7 @@ def test_graphs_follow_each_cache_groups_table_with_a_step_in_flight(tmp_path, m
     base = models.make_base(tmp_path, family="ministral", sliding_window=3)
     sizes = {"max_num_seqs": 2, "max_model_len": 128, "max_num_batched_tokens": 24}
     driver = Driver(base, decoder_of(base), overlap=True, **sizes)
-    assert driver.engine.executor.graphs and len(driver.engine.executor.layout.windows) == 2
+    assert driver.engine.model_runner.graphs and len(driver.engine.model_runner.layout.windows) == 2
     poison_freed_blocks(driver.engine)
     answers = [driver.submit(prompt(length, length), max_tokens=3) for length in (17, 4)]
     driver.finish()
@@ -164,12 +164,12 @@ def test_graphs_that_fail_are_given_up_loudly(base, caplog, monkeypatch, capture
 @pytest.mark.slow
 def test_the_self_test_notices_padding_that_writes_to_the_cache(served, monkeypatch):
     engine = served.driver.engine
-    captured = engine.executor.graphs
+    captured = engine.model_runner.graphs
     monkeypatch.setattr(cuda_graphs, "NO_SLOT", 0)
     monkeypatch.setattr(captured, "sizes", [4])
     with torch.inference_mode(), pytest.raises(Exception, match="writes its padding"):
-        WarmUp(engine.model, engine.executor.layout, engine.adapters.weights).check(
-            captured, engine.executor.cache
+        WarmUp(engine.model, engine.model_runner.layout, engine.adapters.weights).check(
+            captured, engine.model_runner.cache
         )
 
 
@@ -183,7 +183,7 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
 def test_enforce_eager_captures_nothing(base, monkeypatch, caplog):
     monkeypatch.setattr(WarmUp, "compile", lambda self: None)
     driver = Driver(base, decoder_of(base, refused), enforce_eager=True)
-    assert driver.engine.executor.graphs is None and "SLOW PATH" not in caplog.text
+    assert driver.engine.model_runner.graphs is None and "SLOW PATH" not in caplog.text
 
 
 @pytest.mark.parametrize("cause", ["state", "not capturable"])
@@ -192,7 +192,7 @@ def test_a_model_that_a_graph_cannot_hold_runs_eagerly(base, monkeypatch, caplog
     model = decoder_of(base, refused)
     model.capturable = cause == "state"
     driver = Driver(base, WithState(model) if cause == "state" else model)
-    assert driver.engine.executor.graphs is None and "SLOW PATH" not in caplog.text
+    assert driver.engine.model_runner.graphs is None and "SLOW PATH" not in caplog.text
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def test_a_step_is_planned_and_started_before_the_last_one_is_recorded(driver, o
     answer, progress = driver.submit(prompt(0, 9), max_tokens=3), []
     for _ in range(4):
         driver.step()
-        computed = driver.engine.executor.cache[-1].get(answer.id, [])
+        computed = driver.engine.model_runner.cache[-1].get(answer.id, [])
         progress.append((len(computed), len(answer.tokens)))
     assert progress == [(9, 0), (10, 1), (11, 2), (0, 3)]
     assert answer.distance(oracles[None]) < EXACT

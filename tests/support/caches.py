@@ -35,7 +35,7 @@ def poison_freed_blocks(engine):
     """Fills with NaN each block that is free and no prefix's, and block 0, for which a table's
     freed entries stand. That one is taken out of the pool."""
     pool, release = engine.scheduler.cache.pool, engine.scheduler.cache.pool.release
-    paged = [one for one in engine.executor.cache if isinstance(one, KVCache)]
+    paged = [one for one in engine.model_runner.cache if isinstance(one, KVCache)]
 
     def poison(blocks):
         for one in paged:

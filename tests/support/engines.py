@@ -172,6 +172,6 @@ class Driver:
 
     def holds_nothing(self):
         residents = self.engine.adapters.residents.values()
-        states = [one for one in self.engine.executor.cache if isinstance(one, dict)]
-        held = [*states, self.engine.runner._sampler._kept, *(r.users for r in residents)]
+        states = [one for one in self.engine.model_runner.cache if isinstance(one, dict)]
+        held = [*states, self.engine.executor._sampler._kept, *(r.users for r in residents)]
         return self.engine.stats().kv_blocks_used == 0 and not any(held)

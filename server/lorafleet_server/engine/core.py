@@ -9,8 +9,8 @@ import torch
 from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_server.engine.cache.budget import Budget, plan
 from lorafleet_server.engine.cache.manager import CacheManager
-from lorafleet_server.engine.execution.executor import Executor
-from lorafleet_server.engine.execution.runner import Runner, StartedStep
+from lorafleet_server.engine.execution.executor import Executor, StartedStep
+from lorafleet_server.engine.execution.model_runner import ModelRunner
 from lorafleet_server.engine.request import EngineError, Failure, Limits, Output, Request, Stats
 from lorafleet_server.engine.scheduling.scheduler import Scheduler
 from lorafleet_server.engine.scheduling.sequence import Step
@@ -53,16 +53,18 @@ class Engine:
         overlap: bool | None = None,
         budget: Budget | None = None,
         residency: Callable[[Model, int, int, Callable[[], None]], Residency] = Residency,
-        executor: Callable[[Model, Residency, Budget, EngineSettings], Executor] = Executor,
+        model_runner: Callable[
+            [Model, Residency, Budget, EngineSettings], ModelRunner
+        ] = ModelRunner,
     ) -> None:
         self.model = model
         self.budget = budget = budget or plan(model, settings)
         self.limits = Limits(model.spec.vocab_size, budget.max_model_len)
         self.adapters = residency(model, budget.adapter_bytes, settings.adapter_slots, on_loaded)
-        self.executor = executor(model, self.adapters, budget, settings)
-        self.runner = Runner(self.executor)
+        self.model_runner = model_runner(model, self.adapters, budget, settings)
+        self.executor = Executor(self.model_runner)
         self.scheduler = Scheduler(
-            CacheManager(self.executor.layout, budget.kv_blocks, self.runner.forget),
+            CacheManager(self.model_runner.layout, budget.kv_blocks, self.executor.forget),
             self.adapters,
             settings.max_num_seqs,
             budget.step_tokens,
@@ -70,9 +72,9 @@ class Engine:
             budget.state_slots,
         )
         if overlap is None:
-            overlap = model.kernels.device.type == "cuda" and self.executor.graphs is not None
+            overlap = model.kernels.device.type == "cuda" and self.model_runner.graphs is not None
         # With overlap there is always a step in flight, so the first is an empty one.
-        self._in_flight = self.runner.start({}) if overlap else None
+        self._in_flight = self.executor.start({}) if overlap else None
 
     def step(self) -> list[Output | Failure]:
         """Starts a step. Returns its outputs, or with `overlap` those of the one before."""
@@ -144,9 +146,9 @@ class Engine:
 
     def _start(self, step: Step) -> StartedStep:
         try:
-            return self.runner.start(step)
+            return self.executor.start(step)
         except torch.OutOfMemoryError as error:  # any other fault ends the pod, to be restarted
             log.exception("A step of %d requests ran out of memory", len(step))
             # At once, or the next step would offer their unwritten blocks for reuse.
             self.scheduler.fail(step, EngineError(str(error)))
-            return self.runner.start({})
+            return self.executor.start({})

@@ -1,75 +1,74 @@
-"""Runs spans through the model and its head, on the cache that it owns."""
+"""Starts steps and collects their results, so that the caller can work in between."""
 
 import logging
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from lorafleet_server.engine.cache.budget import Budget, cache_layout
-from lorafleet_server.engine.execution.batch_builder import BatchBuilder
-from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs, can_capture
-from lorafleet_server.engine.execution.warmup import WarmUp
-from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.lora.residency import Residency
-from lorafleet_server.models.batch import Span
-from lorafleet_server.models.interface import Model
+from lorafleet_server.engine.execution.model_runner import ModelRunner
+from lorafleet_server.engine.request import EngineError, Token
+from lorafleet_server.engine.sampling.step_sampler import StepSampler
+from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Step
 
 log = logging.getLogger(__name__)
 
 
-class Executor:
-    """Runs the model on one device, from a CUDA graph where one fits and eagerly otherwise.
+class StartedStep:
+    """A step whose forward pass has been launched. On a GPU it may still be running."""
 
-    It is what vLLM calls a model runner. Under tensor parallelism, each rank has one.
-    """
+    def __init__(self, step: Step, logits: Tensor | None, sampler: StepSampler) -> None:
+        self._step = step
+        self._logits = logits
+        self._sampler = sampler
+        self._results: Results | None = None
 
-    def __init__(
-        self, model: Model, adapters: Residency, budget: Budget, settings: EngineSettings
-    ) -> None:
-        self.layout = cache_layout(model, settings)
-        self.cache = self.layout.allocate(budget.kv_blocks, model.kernels.device)
-        self._states = [state for state in self.cache if isinstance(state, dict)]
-        self._model = model
-        self._adapters = adapters
-        self._builder = BatchBuilder(model.kernels, self.layout, adapters.weights, adapters.find)
-        self.graphs = self._warm_up(budget, settings)
+    def results(self) -> Results:
+        """Waits for the step and samples, the first time that it is called."""
+        if self._results is None:
+            self._results, self._logits = self._sample(), None
+        return self._results
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        """The logits of the spans' outputs. The next call may overwrite them."""
-        if self.graphs and self.graphs.covers(spans, self._adapters.find):
-            return self.graphs.run(spans, self._adapters.find)
-        batch = self._builder.build(spans)
-        return self._model.head(self._model.forward(batch, self.cache), batch)
+    def _sample(self) -> Results:
+        step, sampler = self._step, self._sampler
+        tokens, late = {}, []
+        try:
+            if self._logits is not None:
+                tokens = sampler.sample(step, self._logits)
+            if late := sampler.ready():
+                tokens |= sampler.sample_kept(late)
+        except torch.OutOfMemoryError as error:
+            log.exception("Sampling for %d requests ran out of memory", len(step) + len(late))
+            current = [sequence for sequence, span in step.items() if sequence.awaits(span)]
+            tokens = dict.fromkeys(current + late, EngineError(str(error)))
+        return Results(step, tokens)
+
+
+class Executor:
+    """Runs each step on the `ModelRunner` and samples from its logits, in the order of starting."""
+
+    def __init__(self, model_runner: ModelRunner) -> None:
+        self.model_runner = model_runner
+        self._sampler = StepSampler()
+        self._last = StartedStep({}, None, self._sampler)
+
+    def start(self, step: Step) -> StartedStep:
+        """Launches a step, once the one before has given the tokens that it needs."""
+        sampled = self._last.results().tokens
+        started, spans = {}, []
+        for sequence, span in step.items():
+            if span.tokens is not PENDING:
+                spans.append(span)
+            elif isinstance(token := sampled.get(sequence), Token):
+                spans.append(span._replace(tokens=(token.id,)))
+            else:  # it has failed, or its mask is late
+                continue
+            started[sequence] = span
+        logits = self.model_runner.run(spans) if spans else None
+        self._last = StartedStep(started, logits, self._sampler)
+        return self._last
 
     def forget(self, request_id: int) -> None:
-        """Drops a sequence's state."""
-        for state in self._states:
-            state.pop(request_id, None)
-
-    @torch.inference_mode()
-    def _warm_up(self, budget: Budget, settings: EngineSettings) -> DecodeGraphs | None:
-        """Compiles all that a request could need, then captures graphs and checks them."""
-        model, layout, weights = self._model, self.layout, self._adapters.weights
-        if model.kernels.capture is None and model.kernels.device.type == "cpu":
-            return None
-        warm_up = WarmUp(model, layout, weights)
-        warm_up.compile()
-        if not can_capture(model, layout, settings):
-            return None
-        rows = min(settings.max_num_seqs, budget.kv_blocks // len(layout.windows))
-        try:
-            graphs = DecodeGraphs(model, layout, weights, self.cache, rows, budget.max_model_len)
-            warm_up.check(graphs, self.cache)
-        except Exception as error:  # drivers raise anything
-            log.warning(
-                "SLOW PATH: decoding without CUDA graphs. Answers are right, but slower. %s: %s",
-                type(error).__name__,
-                error,
-            )
-            return None
-        log.info(
-            "Using CUDA graphs for up to %d rows, which passed their self-test.", graphs.sizes[-1]
-        )
-        return graphs
+        """Drops the state and the kept logits of a sequence that has left the batch."""
+        self.model_runner.forget(request_id)
+        self._sampler.forget(request_id)

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from lorafleet_fleet import logs
 from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.execution.executor import Executor
+from lorafleet_server.engine.execution.model_runner import ModelRunner
 from lorafleet_server.engine.ipc.rpc import Channel
 from lorafleet_server.engine.parallel.group import Channels, Rank
 from lorafleet_server.engine.parallel.residency import FollowerResidency
@@ -54,7 +54,7 @@ class Follower:
         model, rank = self._model, self._rank
         slots = rank.settings.adapter_slots
         self._adapters = FollowerResidency(model, sizes.adapter_bytes, slots, rank.number)
-        self._executor = Executor(model, self._adapters, sizes, rank.settings)
+        self._model_runner = ModelRunner(model, self._adapters, sizes, rank.settings)
         model.connect(rank.all_reduce)
         for channel in (self._channels.measures, self._channels.fills):
             threading.Thread(target=channel.serve, args=(self._adapters,), daemon=True).start()
@@ -63,9 +63,9 @@ class Follower:
         """Runs a step, once it has dropped the state of the `forgotten` sequences."""
         with self._collective():
             for request_id in forgotten:
-                self._executor.forget(request_id)
+                self._model_runner.forget(request_id)
             self._adapters.assign_slots(slots)
-            self._executor.run(spans)
+            self._model_runner.run(spans)
             self._rank.synchronize()
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.core import Engine
-from lorafleet_server.engine.execution.executor import Executor
+from lorafleet_server.engine.execution.model_runner import ModelRunner
 from lorafleet_server.engine.ipc.rpc import Broadcast
 from lorafleet_server.engine.parallel.group import Channels, Rank
 from lorafleet_server.engine.parallel.residency import LeaderResidency
@@ -50,14 +50,14 @@ def start_leader(
         overlap=overlap,
         budget=least,
         residency=functools.partial(LeaderResidency, followers=followers),
-        executor=functools.partial(_LeaderExecutor, rank=rank, followers=main, guard=guard),
+        model_runner=functools.partial(_LeaderModelRunner, rank=rank, followers=main, guard=guard),
     )
     main.results()
     model.connect(rank.all_reduce)
     return engine
 
 
-class _LeaderExecutor(Executor):
+class _LeaderModelRunner(ModelRunner):
     def __init__(
         self,
         model: Model,

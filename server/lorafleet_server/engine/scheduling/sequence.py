@@ -10,7 +10,7 @@ from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.request import EngineError, Request, Token
 from lorafleet_server.models.batch import Span
 
-# Stands for a span's token while the step before has yet to sample it. The runner fills it in.
+# Stands for a span's token while the step before has yet to sample it. The executor fills it in.
 PENDING = (-1,)
 
 
@@ -102,7 +102,7 @@ class Sequence:
         return "length" if generated >= sampling.max_tokens else None
 
 
-# What to compute. The spans go as they are to the runner, the other ranks and the model.
+# What to compute. The spans go as they are to the executor, the other ranks and the model.
 Step = dict[Sequence, Span]
 
 
