@@ -299,3 +299,22 @@ async def test_a_status_of_the_first_release_keeps_its_versions_and_stays_ready(
         assert status(fleet).condition("Ready") == old.condition("Ready")
     assert (status(fleet).digest, status(fleet).canary.digest) == (old.digest, old.canary.digest)
     assert (notices(fleet), events(fleet)) == (["NotChecked"], ["CanaryStarted"])
+
+
+@simulated
+async def test_a_pod_that_restarts_with_another_base_does_not_describe_its_earlier_one(fleet):
+    await fleet.start(["default"])
+    await asyncio.sleep(5)
+    ((name, pod),) = fleet.pods.items()
+    fleet.network.rules["operator-0 GET .*/inventory"] = Fate(there=8)  # so it is seen late
+    await asyncio.sleep(3)
+    fleet.kill(pod)
+    fleet.bases["default"] = BASES["retokenised"]
+    fleet.start_pod("default", name)
+    fleet.apply("sql", source=fleet.push("sql", FIRST))
+    await asyncio.sleep(1)
+    fleet.network.rules.clear()
+    await fleet.roll("default", "first")
+    await fleet.until(lambda: reason(fleet) == "Serving")
+    await fleet.settle()
+    assert status(fleet).digest == digest_of(FIRST)

@@ -24,6 +24,7 @@ from lorafleet_adapters.sources.network.guard import Guard
 from lorafleet_adapters.validation.stored import NeedsSource, Stored
 from lorafleet_adapters.workers.pool import on_behalf_of
 from lorafleet_fleet.admin.client import AdminClient
+from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import RECONCILE_ANNOTATION, LoraAdapter, PastVersion, SourceSpec
 from lorafleet_fleet.tenants import Tenancy
@@ -260,10 +261,18 @@ class ArtifactBuilder:
         await self.storage.write_record(record.version.digest, name, record_path)
 
     async def _base_of(self, pool: Pool) -> BaseDescription:
+        """The description of a pool's base, which is asked of a pod once for each base."""
         key = base_hash_of(pool)
         if key not in self._bases:
-            url = next(iter(pool.pods)).url
-            self._bases[key] = await self._admin.get(url, "/base", BaseDescription)
+            pod, known = next(iter(pool.pods.items()))
+            description = await self._admin.get(pod.url, "/base", BaseDescription)
+            # A process with another base may have the address by now, and its description must
+            # not be kept under this base's hash.
+            now = await self._admin.get(pod.url, "/inventory", Inventory)
+            if now.boot_id != known.boot_id:
+                message = f"{pod.name} has restarted while it was asked for its base."
+                raise Refusal(Reason.LOAD_FAILED, message, retry=True)
+            self._bases[key] = description
         return self._bases[key]
 
     @contextlib.contextmanager
