@@ -1,7 +1,8 @@
 """The one file that pods read: safetensors, with a format version, named by its SHA-256.
 
-Tensors are named `<module>/<part>`; docs/reference/artifact.md has the format. Reading a header
-needs only safetensors, so that the engine can use it anywhere.
+Tensors are named `<module>/<part>`, where a part is one tensor of a primitive, such as the A of
+`low_rank`. docs/reference/artifact.md has the format. Reading a header needs only safetensors, so
+that the engine can use it anywhere.
 """
 
 import contextlib
@@ -46,9 +47,11 @@ class OwnTokenizer:
 
     @classmethod
     def of(cls, data: bytes) -> "OwnTokenizer":
+        """The tokenizer whose JSON this is."""
         return cls(hashlib.sha256(data).hexdigest(), len(data), data)
 
     def read(self) -> bytes:
+        """Its JSON. Refuses if the artifact no longer ends with bytes of this digest."""
         if isinstance(self.source, bytes):
             return self.source
         data = b""

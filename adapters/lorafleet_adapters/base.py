@@ -12,7 +12,21 @@ from lorafleet_adapters.text.behaviour import Behaviour
 
 
 class Mismatch(Exception):
-    """How an adapter differs from a base, as a sentence that lacks the base's name at its end."""
+    """How an adapter does not fit a base, as a clause that ends in "the base"."""
+
+    @classmethod
+    def no_module(cls, module: str) -> "Mismatch":
+        """The adapter changes a module that the base lacks."""
+        return cls(f"this adapter changes {module}, which is not in the base")
+
+    @classmethod
+    def no_bias(cls, module: str) -> "Mismatch":
+        """The adapter trains a bias that the base lacks."""
+        return cls(f"this adapter trains a bias of {module}, which has none in the base")
+
+    def naming(self, base: str) -> str:
+        """The clause as a sentence, with the base's name in place of "the base"."""
+        return f"{str(self).removesuffix('the base')}{base}."
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,7 @@ class BaseDescription:
 
     @property
     def vocab_size(self) -> int:
+        """The head's outputs, which may be more than the tokenizer has tokens."""
         return self.linears[HEAD][0]
 
     def shapes(self) -> dict[str, list[int]]:
@@ -79,6 +94,7 @@ class BaseDescription:
         return self._names.get(path) or self._names.get(name, name)
 
     def has_parameter_at(self, path: str) -> bool:
+        """Whether the path is that of a bare parameter, such as stacked experts."""
         return self.module_at(path) in self.parameters
 
     def holder_path(self, name: str, path: str) -> str:

@@ -39,13 +39,13 @@ def canonical(path: str) -> str:
     return HEAD if name == TINKER_HEAD else name
 
 
-def path_of(module: str, like: str) -> str:
-    """Reverses `canonical`, for the class in which another module has the path `like`."""
-    if like.startswith("transformer."):
+def path_of(module: str, example: str) -> str:
+    """Reverses `canonical`, for the class in which another module has the path `example`."""
+    if example.startswith("transformer."):
         for theirs, ours in _CHATGLM.items():
             module = re.sub(rf"(?<!\w){re.escape(ours)}(?!\w)", theirs, module)
         return module
-    return module if module == HEAD else like.removesuffix(canonical(like)) + module
+    return module if module == HEAD else example.removesuffix(canonical(example)) + module
 
 
 def unfused(module: str) -> list[str]:

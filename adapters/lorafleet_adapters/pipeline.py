@@ -27,7 +27,7 @@ READER_VERSION = 1
 class FilesRefused(Refusal):
     """A refusal of a revision's files, as opposed to a failure to get them."""
 
-    revision: str
+    revision: str  # of the files that were refused
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,27 @@ class Pipeline:
         self._validators = validation.worker_pool()
 
     async def prepare(
-        self, source: Source, base: BaseDescription, keep: Path | None = None
+        self, source: Source, base: BaseDescription, zip_path: Path | None = None
     ) -> Prepared:
         """Leaves the adapter's artifact in the store, or raises a `Refusal`.
 
-        `keep` gets a zip of the config and tokenizer files, which `recheck` takes.
+        The config and tokenizer files are zipped to any `zip_path`, for a later `recheck`.
         """
         async with fetched(source) as files:
-            if keep:
+            if zip_path:
                 with store_disk_errors():
-                    await in_own_thread(lambda: _pack(files.folder, keep))
+                    await in_own_thread(lambda: _pack(files.folder, zip_path))
             return await self.validate(files, base)
 
     async def recheck(
-        self, stored: Stored, kept: Path, revision: str, base: BaseDescription
+        self, stored: Stored, zip_path: Path, revision: str, base: BaseDescription
     ) -> Prepared:
-        """Makes the artifact of the same files for this base, or raises `NeedsSource`."""
+        """Makes an artifact for this base from a stored one and its zip, with no fetch.
+
+        Raises `NeedsSource` if those two are not enough.
+        """
         with store_disk_errors(), temporary_folder("lorafleet-source-") as folder:
-            await asyncio.to_thread(_unpack, kept, folder)
+            await asyncio.to_thread(_unpack, zip_path, folder)
             return await self.validate(Fetched(folder, revision), base, stored)
 
     async def validate(
@@ -88,6 +91,7 @@ class Pipeline:
         return Prepared(digest, size, files.revision, Summary(**reply))
 
     async def close(self) -> None:
+        """Stops the idle workers."""
         await asyncio.to_thread(self._validators.close)
 
 

@@ -27,10 +27,10 @@ def check_artifact(header: Header, weights: Mapping[str, Sequence[int]], base: s
             raise unsupported(f"{module} has the primitive {min(unknown)}", "Upgrade the pods.")
         try:
             if module not in weights:
-                raise Mismatch(f"this adapter changes {module}, which is not in")
+                raise Mismatch.no_module(module)
             check_shapes(module, parts, header.adapted_shape(module, weights[module]))
         except Mismatch as difference:
-            raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base}.") from None
+            raise Refusal(Reason.BASE_MODEL_MISMATCH, difference.naming(base)) from None
         if LOW_RANK_A in parts and module not in header.scales:
             raise invalid(f"the artifact has no scale for {module}.")
     if (header.vocab_size or 0) > weights[EMBEDDING][0]:
@@ -49,16 +49,22 @@ def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int])
     if len(weight) == len(a) == len(b) == 3:
         experts, outputs, inputs = weight
         if a[0] != experts:
-            raise Mismatch(f"{module} has {a[0]} experts in this adapter, and {experts} in")
+            raise Mismatch(
+                f"{module} has {a[0]} experts in this adapter, and {experts} in the base"
+            )
         expected |= {LOW_RANK_A: (experts, b[2], inputs), LOW_RANK_B: (experts, outputs, a[1])}
     elif len(weight) == 2:
         # As a layer, the embedding takes a one-hot token.
         outputs, inputs = reversed(weight) if module == EMBEDDING else weight
         if len(a) == len(b) == 2:
             if a[1] != inputs:
-                raise Mismatch(f"{module} takes {a[1]} inputs in this adapter, and {inputs} in")
+                raise Mismatch(
+                    f"{module} takes {a[1]} inputs in this adapter, and {inputs} in the base"
+                )
             if b[0] != outputs:
-                raise Mismatch(f"{module} gives {b[0]} outputs in this adapter, and {outputs} in")
+                raise Mismatch(
+                    f"{module} gives {b[0]} outputs in this adapter, and {outputs} in the base"
+                )
             expected |= {LOW_RANK_A: (b[1], inputs), LOW_RANK_B: (outputs, a[0])}
             expected[MAGNITUDE] = (outputs,)
         if module != EMBEDDING:
@@ -68,7 +74,11 @@ def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int])
     for part, shape in parts.items():
         name = "saved weight" if part == REPLACE else part
         if part not in expected:
-            raise Mismatch(f"{module} has a {name} in this adapter, and no place for one in")
+            raise Mismatch(
+                f"{module} has a {name} in this adapter, and no place for one in the base"
+            )
         if shape != expected[part]:
             found, wanted = list(shape), list(expected[part])
-            raise Mismatch(f"{module}'s {name} has shape {found} in this adapter, and {wanted} in")
+            raise Mismatch(
+                f"{module}'s {name} has shape {found} in this adapter, and {wanted} in the base"
+            )

@@ -57,45 +57,45 @@ class LoraConfig:
         self._targeted_parameters = Matcher.of_names(given.target_parameters)
         self._excluded = Matcher.of_modules(given.exclude_modules)
         self._saved_modules = Matcher.of_names(given.modules_to_save, inside=True)
-        ranks, alphas, tokens = (
-            given.rank_pattern,
-            given.alpha_pattern,
-            given.trainable_token_indices,
-        )
+        ranks, alphas = given.rank_pattern, given.alpha_pattern
         self._ranks = _PatternTable(Matcher.of_endings(ranks, "rank_pattern"), ranks, given.r)
         self._alphas = _PatternTable(
             Matcher.of_endings(alphas, "alpha_pattern"), alphas, given.lora_alpha
         )
+        tokens = given.trainable_token_indices
         by_name = tokens if isinstance(tokens, dict) else {}
         self._tokens = _PatternTable[list[int]](Matcher.of_names(by_name), by_name, [])
 
     def rank(self, path: str) -> int:
+        """The module's rank: from `rank_pattern`, or else `r`."""
         return self._ranks[path]
 
     def scale(self, path: str) -> float:
+        """What the module's BA is multiplied by: alpha over the rank, or over its root."""
         rank = self.rank(path)
         return self._alphas[path] / (math.sqrt(rank) if self.fields.use_rslora else rank)
 
     def saves(self, path: str) -> bool:
         """Whether the module is trained whole, on its own or inside a module that is."""
-        tied = self._saves_tied_pair and self._end_at(path) is not None
+        tied = self._saves_tied_pair and self._embedding_or_head(path) is not None
         return tied or self._saved_modules.matches(path)
 
     def trained_tokens(self, path: str) -> list[int]:
         """The ids of the rows that `trainable_token_indices` trains in this module."""
         indices = self.fields.trainable_token_indices
         if isinstance(indices, list):
-            return indices if self._end_at(path) == EMBEDDING else []
+            return indices if self._embedding_or_head(path) == EMBEDDING else []
         return self._tokens[path]
 
     def excludes(self, path: str) -> bool:
+        """Whether PEFT gives the module no LoRA matrices, even if it is targeted."""
         return self._excluded.matches(path) or self.saves(path)
 
     def targets(self, path: str) -> bool:
         """Whether PEFT gives the module LoRA matrices."""
         if self.excludes(path):
             return False
-        end = self._end_at(path)
+        end = self._embedding_or_head(path)
         if self.keeps_tie and end == HEAD and self.targets(self.embedding_path):
             return True
         if self.fields.target_modules == "all-linear":  # Tinker's includes the head; PEFT's not
@@ -109,13 +109,13 @@ class LoraConfig:
         return self._targeted_parameters.matches(path)
 
     def hint(self) -> str:
-        """Says so if an invisible character may keep a name or a pattern from matching."""
+        """A sentence for a refusal if a name has an invisible character in it, or else nothing."""
         given = self.fields
         names = (given.target_modules, given.target_parameters, given.modules_to_save)
         text = "".join(name for field in (*names, given.rank_pattern) for name in field)
         return invisible.hint(text, "one of its names")
 
-    def _end_at(self, path: str) -> str | None:
+    def _embedding_or_head(self, path: str) -> str | None:
         """`EMBEDDING` or `HEAD`, if the path is that module's."""
         name = canonical(path)
         return name if name in (EMBEDDING, HEAD) else self._ends.get(name)

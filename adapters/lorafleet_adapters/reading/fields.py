@@ -1,6 +1,7 @@
 """The fields of PEFT's `adapter_config.json`: their types, and which of them matter for serving.
 
-A test checks that every field of the installed PEFT is in exactly one of the three groups.
+A test checks that every field of the installed PEFT is in exactly one of `USED`, `IRRELEVANT`
+and `UNSUPPORTED`.
 """
 
 import re

@@ -15,7 +15,7 @@ from lorafleet_adapters.refusal import Reason, Refusal, invalid
 from lorafleet_adapters.sources.files import CONFIG
 from lorafleet_adapters.validation import patterns
 
-MOST_COMPLEX = 1000  # patterns in one field that the trie cannot hold
+_MOST_COMPLEX = 1000  # patterns in one field that the trie cannot hold
 _PLAIN = re.compile(r"(\^?)((?:[\w-]|\\[._-]|\.\*?)++)\$?", re.ASCII)
 _STEP = re.compile(r"\\.|\.\*?|.")
 
@@ -58,12 +58,12 @@ class Matcher:
             if plain := _PLAIN.fullmatch(pattern):
                 steps = [_WILDCARDS.get(step, step[-1]) for step in _STEP.findall(plain[2])]
                 matcher._add(number, steps, _Edge.WHOLE if plain[1] else _Edge.PART)
-            elif len(matcher._complex) < MOST_COMPLEX:
+            elif len(matcher._complex) < _MOST_COMPLEX:
                 matcher._complex.append((number, rf"(.*\.)?({pattern})"))
             else:
                 raise Refusal(
                     Reason.TOO_LARGE,
-                    f"{field} in {CONFIG} has more than {MOST_COMPLEX:,} patterns with groups, "
+                    f"{field} in {CONFIG} has more than {_MOST_COMPLEX:,} patterns with groups, "
                     "classes or repeats. Give the modules' paths instead.",
                 )
         return matcher
@@ -78,6 +78,7 @@ class Matcher:
         return matcher
 
     def matches(self, path: str) -> bool:
+        """Whether any entry matches the path."""
         return self.first(path) is not None
 
     def first(self, path: str) -> int | None:

@@ -10,6 +10,7 @@ from lorafleet_adapters.sources.files import CONFIG
 
 
 def is_mlx(saved: Mapping[str, Any]) -> bool:
+    """Whether a config is mlx-lm's, and not PEFT's."""
     return "peft_type" not in saved and bool({"lora_parameters", "fine_tune_type"} & set(saved))
 
 

@@ -41,9 +41,7 @@ class ModuleTensors:
     path: str  # as the file has it
     parts: Parts = field(default_factory=dict)  # a weight or a bias here replaces the base's
     trained_copy: Parts = field(default_factory=dict)  # from `modules_to_save`
-    parameter: str | None = (
-        None  # the path that `target_parameters` names, if its LoRA is from that
-    )
+    parameter: str | None = None  # its path in `target_parameters`, if its LoRA is from there
     is_embedding: bool = False  # whether its LoRA was saved as an embedding's
 
     @property
@@ -148,6 +146,7 @@ def add_token_ids(module: str, saved: ModuleTensors, config: LoraConfig) -> None
             f"{module} has trained tokens of shape {list(values.shape)}, and "
             f"trainable_token_indices lists {len(ids)} for it. {USE_ITS_CONFIG}"
         )
+    # Sorted by id. Of an id that is listed twice, the last row counts.
     last = dict(sorted({token: place for place, token in enumerate(ids)}.items()))
     saved.parts |= {ROW_IDS: np.array(list(last), np.int64), ROWS: values[list(last.values())]}
 

@@ -66,7 +66,7 @@ def _tokenizer(
     files: TokenizerFiles, base: BaseDescription, warnings: list[str]
 ) -> tuple[LoadedTokenizer, bool]:
     """The adapter's tokenizer, and whether transformers loaded it from the adapter's files."""
-    if not (theirs := base.tokenizer):
+    if not (of_base := base.tokenizer):
         if files.has_vocabulary:
             warnings.append(
                 "its tokenizer is taken for the base's with added tokens, since this description "
@@ -74,21 +74,20 @@ def _tokenizer(
             )
         return overlay.read(files, base), False
     digests = files.digests()
-    if digests.items() <= theirs["files"].items():  # no files, or copies of the base's
-        return LoadedTokenizer(
-            base.tokenizer_size, 0, [], {}, theirs["behaviour"]["affixes"], None
-        ), False
+    if digests.items() <= of_base["files"].items():  # no files, or copies of the base's
+        affixes = of_base["behaviour"]["affixes"]
+        return LoadedTokenizer(base.tokenizer_size, 0, [], {}, affixes, None), False
     if files.settings.get("sanitize_control_tokens"):
         raise unsupported(
             f"its {SETTINGS} sets sanitize_control_tokens",
             "Remove that, if special tokens in a message may be read as such.",
         )
-    if files.has_vocabulary and theirs["classes"]:
+    if files.has_vocabulary and of_base["classes"]:
         return loader.load(files, digests, base), True
-    if digests.get(PIECES) not in (None, theirs["files"].get(PIECES)):
+    if digests.get(PIECES) not in (None, of_base["files"].get(PIECES)):
         raise unsupported(f"its {PIECES} is a retrained tokenizer for ChatGLM")
     # Its vocabulary is then in a file that is not read, such as spiece.model, or in its code.
-    if theirs["classes"] and files.declared_class not in (*_ANY_VOCABULARY, *theirs["classes"]):
+    if of_base["classes"] and files.declared_class not in (*_ANY_VOCABULARY, *of_base["classes"]):
         raise unsupported(
             f"its tokenizer is a {files.declared_class}, unlike its base's, and has no {FAST}",
             f"Put the {FAST} that it was trained with beside it.",
@@ -114,9 +113,11 @@ def _check_pieces(
     if not (own.whole and _trains_its_embedding(folder, base)):
         if vocab_size < min(base.vocab_size, base.tokenizer_size):
             difference = f"this adapter's vocabulary has {vocab_size} tokens, and {base.vocab_size}"
-            raise Mismatch(f"{difference} in")
+            raise Mismatch(f"{difference} in the base")
         if own.size < 0.99 * base.tokenizer_size:
-            raise Mismatch(f"its tokenizer has {own.size} tokens, and {base.tokenizer_size} are in")
+            raise Mismatch(
+                f"its tokenizer has {own.size} tokens, and {base.tokenizer_size} are in the base"
+            )
     if own.last_piece >= (most := vocab_size if own.whole else base.tokenizer_size):
         raise unsupported(
             f"it has another or a retrained tokenizer, with ordinary pieces beyond the {most} "
@@ -131,6 +132,7 @@ def _trains_its_embedding(folder: Path, base: BaseDescription) -> bool:
 
 
 def _check_nameless_rows(vocab_size: int, base: BaseDescription, warnings: list[str]) -> None:
+    """Rows that no token names are refused, unless they are few enough to be padding."""
     nameless = vocab_size - max(base.vocab_size, base.tokenizer_size)
     problem = (
         f"its vocabulary has {nameless} new rows with no tokens, which would show as no text. Put "
@@ -145,6 +147,7 @@ def _check_nameless_rows(vocab_size: int, base: BaseDescription, warnings: list[
 def _check_against_the_weights(
     text: Text, own: LoadedTokenizer, base: BaseDescription, vocab_size: int, warnings: list[str]
 ) -> None:
+    """Refuses a token with no embedding if every request would need it, and else warns of it."""
     added = own.added_tokens if own.whole else text.added_tokens
     ids = ({} if own.whole else base.added_tokens) | {t["content"]: t["id"] for t in added}
     prompt = templates.trial(text, base)

@@ -67,15 +67,16 @@ async def get_revision(source: Source) -> str:
 
 def _remote_of(source: Source) -> _Remote | None:
     """The module that reads the URI's scheme, or None for a local folder."""
-    scheme = source.uri.partition("://")[0] if "://" in source.uri else "such"
+    scheme = source.uri.partition("://")[0] if "://" in source.uri else None
     if source.revision and scheme != "hf":
         message = f"{redacted(source.uri)} has no revisions: only an hf:// source has. Remove it."
         raise Refusal(Reason.SOURCE_NOT_FOUND, message)
     if source.uri.startswith(("file://", "./")):
         return None
-    if scheme not in _REMOTES:
+    if scheme is None or scheme not in _REMOTES:
         known = ", ".join(f"{name}://" for name in _REMOTES)
-        message = f"lorafleet reads no {scheme} sources. Use {known}, file:// or ./ instead."
+        kind = "such" if scheme is None else scheme
+        message = f"lorafleet reads no {kind} sources. Use {known}, file:// or ./ instead."
         raise Refusal(Reason.UNSUPPORTED_FEATURE, message)
     return _REMOTES[scheme]
 

@@ -92,12 +92,12 @@ def in_revision(chosen: Mapping[str, T]) -> dict[str, T]:
 
 
 def choose(
-    sizes: Mapping[str, int], where: str, around: SourceTree | None = None
+    sizes: Mapping[str, int], where: str, tree: SourceTree | None = None
 ) -> tuple[PurePosixPath, dict[str, str]]:
     """Picks the adapter's files from a listing of sizes by path, or refuses.
 
     Returns the adapter's folder, and each file's path by the name that it gets in the scratch
-    folder.
+    folder. With a `tree`, the tokenizer's files are also looked for outside the listing.
     """
     folder = _adapter_folder(sizes, where)
     present = {p.name: sizes[str(p)] for p in map(PurePosixPath, sizes) if p.parent == folder}
@@ -108,15 +108,16 @@ def choose(
             raise unsupported(f"{_TORCHTUNE} in {where} is in torchtune's own format", remedy)
         _refuse_gguf(present, where)
         raise invalid(f"{where} has {CONFIG} but no {WEIGHTS[0]}. Upload both.")
-    beside = _few(sorted(filter(is_extra_weights, present)), "files of trained weights", where)
-    found = {name: (str(folder / name), present[name]) for name in (CONFIG, weights, *beside)}
-    own = _text_in(str(folder), present, around, where)
-    if around and own.keys().isdisjoint((TOKENIZER_CONFIG, "tokenizer.json", *VOCABULARY_FILES)):
-        # In a folder of its own, in MLflow's, above a named adapter or a checkpoint, or beside.
+    extra = _few(sorted(filter(is_extra_weights, present)), "files of trained weights", where)
+    found = {name: (str(folder / name), present[name]) for name in (CONFIG, weights, *extra)}
+    own = _text_in(str(folder), present, tree, where)
+    if tree and own.keys().isdisjoint((TOKENIZER_CONFIG, "tokenizer.json", *VOCABULARY_FILES)):
+        # The tokenizer may be in a subfolder, in MLflow's layout, in the parent of a named adapter
+        # or a checkpoint, or in a sibling folder.
         for place in ("tokenizer", "../components/tokenizer", "..", "../tokenizer"):
             away = posixpath.normpath(folder / place)
-            if around.has(str(PurePosixPath(away, TOKENIZER_CONFIG))):
-                found |= _text_in(away, around.files_in(away), around, where)
+            if tree.has(str(PurePosixPath(away, TOKENIZER_CONFIG))):
+                found |= _text_in(away, tree.files_in(away), tree, where)
                 break
     found |= own
     for name, (_, size) in found.items():
@@ -151,12 +152,12 @@ def gzipped(what: str) -> Refusal:
 
 
 def _text_in(
-    folder: str, present: Mapping[str, int], around: SourceTree | None, where: str
+    folder: str, present: Mapping[str, int], tree: SourceTree | None, where: str
 ) -> dict[str, tuple[str, int]]:
     """The path and the size of each of the tokenizer's files."""
     sizes = {name: present[name] for name in (*TEXT_FILES, *VOCABULARY_FILES) if name in present}
-    if around and (TOKENIZER_CONFIG in sizes or "chat_template.jinja" in sizes):
-        inside = around.files_in(str(PurePosixPath(folder, TEMPLATES)))
+    if tree and (TOKENIZER_CONFIG in sizes or "chat_template.jinja" in sizes):
+        inside = tree.files_in(str(PurePosixPath(folder, TEMPLATES)))
         names = _few(sorted(filter(_TEMPLATE.fullmatch, inside)), "named chat templates", where)
         sizes |= {f"{TEMPLATES}/{name}": inside[name] for name in names}
     return {name: (str(PurePosixPath(folder, name)), size) for name, size in sizes.items()}

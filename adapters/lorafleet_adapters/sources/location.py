@@ -21,8 +21,8 @@ class Source:
     guessed: bool = False  # a bare name, taken for a Hub id since no folder has it
     _: KW_ONLY
     guard: Guard | None = None  # None reaches any address, for a person on their own machine
-    secret: Mapping[str, str] | None = field(default=None, repr=False)  # of the object's secretRef
-    defaults: Mapping[str, str] = field(default_factory=dict, repr=False)  # over the environment
+    secret: Mapping[str, str] | None = field(default=None, repr=False)  # its secretRef's keys
+    defaults: Mapping[str, str] = field(default_factory=dict, repr=False)  # the default Secret's
     ambient: bool = True  # whether the process's own credentials may be used
     pinned: str | None = None  # an earlier `Fetched.revision`, for a source that can go back to it
 

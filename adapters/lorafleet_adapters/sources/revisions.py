@@ -43,9 +43,8 @@ def changed_files(first: str, second: str) -> set[str] | None:
         return None
     changed = {WEIGHTS[0]} if one[1] != other[1] else set()
     if isinstance(first, Revision) and isinstance(second, Revision):
-        return changed | {n for n, _ in first.versions.items() ^ second.versions.items()} - {
-            *WEIGHTS
-        }
+        differing = {name for name, _ in first.versions.items() ^ second.versions.items()}
+        return changed | differing.difference(WEIGHTS)
     return changed | ({CONFIG} if one[2] != other[2] else set())
 
 

@@ -24,7 +24,7 @@ def read(files: TokenizerFiles, base: BaseDescription) -> LoadedTokenizer:
     new = [token["id"] for token in added if token["id"] >= base.tokenizer_size]
     if new != list(range(base.tokenizer_size, base.tokenizer_size + len(new))):
         difference = f"the added tokens' ids, {new[0]} to {new[-1]}, do not follow on from the"
-        raise Mismatch(f"{difference} {base.tokenizer_size} tokens in")
+        raise Mismatch(f"{difference} {base.tokenizer_size} tokens in the base")
     pieces = fast.get("model", {}).get("vocab") or {}
     added_ids = {token["id"] for token in added}
     ordinary = set(pieces.values() if isinstance(pieces, dict) else range(len(pieces))) - added_ids

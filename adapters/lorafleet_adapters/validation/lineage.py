@@ -35,16 +35,21 @@ _AS_TRAINED = "The shapes fit, but its answers are as trained only if the weight
 def other_base(folder: Path, base: BaseDescription) -> str | None:
     """Returns a warning if the adapter names another Hub model or commit than `base`."""
     named, revision = _named(folder)
-    theirs = _hub_id(named)
-    ours = _hub_id(base.name) or (base.name if base.commit else None)
-    if not (theirs and ours):
+    trained_on = _hub_id(named)
+    served_on = _hub_id(base.name) or (base.name if base.commit else None)
+    if not (trained_on and served_on):
         return None
-    if not _is_named(theirs, base):
-        return printable(f"it names {theirs} as its base, not {ours}. {_AS_TRAINED}")
+    if not _is_named(trained_on, base):
+        return printable(f"it names {trained_on} as its base, not {served_on}. {_AS_TRAINED}")
     # A mirror has commits of its own, and a branch or a tag may stand for any.
     commit = revision.lower() if re.fullmatch("[0-9a-fA-F]{7,64}", revision) else ""
-    if theirs.lower() == ours.lower() and base.commit and not base.commit.startswith(commit):
-        return f"it names commit {commit} of {ours} as its base, not {base.commit}. {_AS_TRAINED}"
+    if (
+        trained_on.lower() == served_on.lower()
+        and base.commit
+        and not base.commit.startswith(commit)
+    ):
+        problem = f"it names commit {commit} of {served_on} as its base, not {base.commit}."
+        return f"{problem} {_AS_TRAINED}"
     return None
 
 

@@ -30,21 +30,22 @@ class Stored:
     def fit(self, base: BaseDescription) -> tuple[dict[str, Parts], dict[str, float], int]:
         """Checks the tensors against `base`. Returns parts, scales and the vocabulary's size."""
         header, shapes = read_header(self.path), base.shapes()
-        same_ends = (self.tied_head, self.vocab_size) == (base.tied_head, base.vocab_size)
-        if not same_ends and {EMBEDDING, HEAD} & header.shapes.keys():
+        # The embedding's and the head's tensors were copied and sized for the earlier base.
+        same_vocabulary = (self.tied_head, self.vocab_size) == (base.tied_head, base.vocab_size)
+        if not same_vocabulary and {EMBEDDING, HEAD} & header.shapes.keys():
             raise NeedsSource
         if base.vllm:
             vllm.check_parts(header.shapes)
         for module, own in header.shapes.items():
             if module not in shapes:
                 if modules.may_be_fused(module) or modules.unfused(module) != [module]:
-                    raise NeedsSource
-                raise Mismatch(f"this adapter changes {module}, which is not in")
+                    raise NeedsSource  # this base fuses or splits its layers differently
+                raise Mismatch.no_module(module)
             if BIAS in own and module not in base.biases:
-                raise Mismatch(f"this adapter trains a bias of {module}, which has none in")
+                raise Mismatch.no_bias(module)
             check_shapes(module, own, header.adapted_shape(module, shapes[module]))
         if any(dtype == "BF16" for dtype, _ in header.stored.values()):
-            bfloat16()
+            bfloat16()  # teaches numpy that dtype
         with safe_open(self.path, "numpy") as file:
             parts = {
                 module: {part: file.get_tensor(header.key(module, part)) for part in own}

@@ -37,25 +37,27 @@ def validate(
 
     With `stored`, the weights are those of an earlier artifact, and `folder` has none.
     """
-    layers = len({number[0] for name in base.linears if (number := re.search(r"\.\d+\.", name))})
-    config = parse(read_object(folder / CONFIG), layers, base.tied_head, base.paths)
+    config = parse(read_object(folder / CONFIG), _count_layers(base), base.tied_head, base.paths)
     if base.vllm:
         vllm.check_target_parameters(config.fields.target_parameters)
     warnings, trained_on = list(config.warnings), config.fields.base_model_name_or_path
     found, left_out = ({}, None) if stored else _read_weights(folder, config, base)
     warnings += [left_out] if left_out else []
     try:
-        parts, scales, size = stored.fit(base) if stored else _fit_to_base(found, config, base)
-        text = tokenizer.read(folder, base, size, warnings)
+        parts, scales, vocab_size = (
+            stored.fit(base) if stored else _fit_to_base(found, config, base)
+        )
+        text = tokenizer.read(folder, base, vocab_size, warnings)
     except Mismatch as difference:
         named = f"The adapter names {trained_on} as its base. " if trained_on else ""
         remedy = f"{named}Serve it from a pool with the base it was trained on."
-        raise Refusal(Reason.BASE_MODEL_MISMATCH, f"{difference} {base.name}. {remedy}") from None
+        raise Refusal(
+            Reason.BASE_MODEL_MISMATCH, f"{difference.naming(base.name)} {remedy}"
+        ) from None
 
     if base.vllm:
         vllm.check_limits({module: rank_of(parts[module]) for module in scales}, text, base.vllm)
-    like = next((saved.path for module, saved in found.items() if module != HEAD), "model.norm")
-    paths = base.paths or {name: modules.path_of(name, like) for name in base.shapes()}
+    paths = base.paths or _paths_as_trained(found, base)
     _refuse_missing_tensors(parts, paths, config, base)
     other_base = lineage.other_base(folder, base)
     doubts = (
@@ -64,9 +66,19 @@ def validate(
         other_base or lineage.other_name(trained_on, base),
     )
     warnings += filter(None, doubts)
-    contents = Contents(parts, scales, None if size == base.vocab_size else size, text)
+    contents = Contents(parts, scales, None if vocab_size == base.vocab_size else vocab_size, text)
     rslora = config.fields.use_rslora
     return contents, summarise(contents, base, rslora, warnings, other_base, left_out)
+
+
+def _count_layers(base: BaseDescription) -> int:
+    return len({number[0] for name in base.linears if (number := re.search(r"\.\d+\.", name))})
+
+
+def _paths_as_trained(found: dict[str, ModuleTensors], base: BaseDescription) -> dict[str, str]:
+    """Each module's path in the class that the adapter was trained in, as its own keys show it."""
+    example = next((saved.path for module, saved in found.items() if module != HEAD), "model.norm")
+    return {name: modules.path_of(name, example) for name in base.shapes()}
 
 
 def _read_weights(
@@ -120,9 +132,9 @@ def _fit_to_base(
         # A fused layer stays whole if the base has it so.
         members = [module] if module in shapes else modules.unfused(module)
         if not all(member in shapes for member in members):
-            raise Mismatch(f"this adapter changes {found[module].path}, which is not in")
+            raise Mismatch.no_module(found[module].path)
         if BIAS in own and members[0] not in base.biases:
-            raise Mismatch(f"this adapter trains a bias of {module}, which has none in")
+            raise Mismatch.no_bias(module)
         split = _split(module, own, {member: shapes[member] for member in members})
         if twice := split.keys() & parts.keys():
             raise invalid(f"{min(twice)} is given twice, on its own and fused. Save one adapter.")
@@ -152,6 +164,7 @@ def _split(module: str, parts: Parts, members: dict[str, list[int]]) -> dict[str
 def _refuse_missing_tensors(
     parts: dict[str, Parts], paths: dict[str, str], config: LoraConfig, base: BaseDescription
 ) -> None:
+    """Refuses a config that says a weight was trained, if the file has no tensor for it."""
     for module, path in paths.items():
         # If the trainer had the layer fused, PEFT found nothing of this name to train.
         if module in base.linears and modules.may_be_fused(module):
