@@ -88,9 +88,8 @@ def _pool(pods: Mapping[PodInfo, Inventory], unloading: Unloading) -> Pool:
         p: differences(base, inventory.base) for p, inventory in staying.items() if p not in inside
     }
     others: dict[str, Pool] = {}
-    for other, same_base in _by_base(
-        staying | dict(pods)
-    ):  # with those that leave, which come last
+    leaving_last = staying | dict(pods)
+    for other, same_base in _by_base(leaving_last):
         if other.fingerprint != base.fingerprint:
             others.setdefault(other.fingerprint, Pool(other, same_base, unloading))
     return Pool(base, inside, unloading, excluded, others)

@@ -386,11 +386,11 @@ class LoraAdapter:
     generation: int
     resource_version: int
     created: str  # RFC 3339, which sorts by time
-    reconcile_request: str
+    reconcile_request: str  # the value of `RECONCILE_ANNOTATION`, or ""
     spec: Spec
     status: Status
     namespace: str = ""
-    prefix: str = ""  # `Tenancy.prefix`
+    prefix: str = ""  # what its served name begins with: "" or `namespace/`
 
     @property
     def title(self) -> str:
@@ -404,7 +404,10 @@ class LoraAdapter:
 
     @property
     def trial(self) -> str | None:
-        """An id for the current canary, so that an earlier one's errors are not counted."""
+        """The id of the canary that gets requests, or None if there is none or it is withdrawn.
+
+        Routers count errors under this id, so that an earlier canary's do not count.
+        """
         canary = self.status.canary
         if canary is None or canary.withdrawn:
             return None

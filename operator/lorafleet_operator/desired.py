@@ -32,7 +32,8 @@ class DesiredState(NamedTuple):
 
     target: Target  # of `spec.source`
     canary: Target = None  # of `spec.canary`
-    # The versions that are served now, rebuilt for a changed base. They serve until the targets do.
+    # After a change of base, the versions that are served now, rebuilt for the new base. They
+    # serve while the targets cannot, as when an update is stalled.
     fallback: Version | None = None
     canary_fallback: Version | None = None
     notices: Mapping[Notice, str | None] = {}  # None keeps the one that the status has
@@ -41,6 +42,6 @@ class DesiredState(NamedTuple):
 
     @property
     def versions(self) -> list[Version]:
-        """Those of the four that pods should hold."""
+        """The versions that pods should hold: the targets and fallbacks that are known."""
         targets = (self.target, self.canary, self.fallback, self.canary_fallback)
         return [target for target in targets if isinstance(target, Version)]

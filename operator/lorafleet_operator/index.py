@@ -47,7 +47,7 @@ class AdapterIndex:
             self._states[uid] = states
             # A restore of etcd takes resource versions back.
             restored = before and states[0].resource_version < before[0].resource_version
-            if not before or restored or _route(before[0]) != _route(states[0]):
+            if not before or restored or _routing_fields(before[0]) != _routing_fields(states[0]):
                 self.routed_since[uid] = states[0].resource_version
         names = (name for state in states for name in (state.wanted_name, state.status.served_name))
         self._changed_names |= dict.fromkeys(self._names.put(uid, filter(None, names)))
@@ -115,6 +115,6 @@ def name_owners(adapters: Iterable[LoraAdapter]) -> dict[str, LoraAdapter]:
     return {adapter.wanted_name: adapter for adapter in oldest_last} | serving
 
 
-def _route(adapter: LoraAdapter) -> object:
+def _routing_fields(adapter: LoraAdapter) -> object:
     status = adapter.status
     return status.served_name, status.pool, status.digest, status.base_fingerprint, status.canary

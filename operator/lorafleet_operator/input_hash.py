@@ -1,8 +1,10 @@
-"""`status.inputHash`, which is `SOURCE.REQUEST/BASE`: hashes of what a version was made from.
+"""`status.inputHash`: hashes of what a version was made from, as `SPEC_HASH/BASE_HASH`.
 
-The part before the slash is the spec hash. It covers what a person sets: the source with any
-digest, and the reconcile annotation. Only a change to it fetches the source again. The part after
-the slash is the base hash, and a change to it checks the same files again.
+The spec hash is `SOURCE.ANNOTATION`, and covers what a person sets: the source with any digest,
+and the reconcile annotation. A change to it fetches the source again.
+
+The base hash is `DESCRIPTION.READER_VERSION`, or empty if the version has yet to be checked. A
+change to it checks the same files again.
 """
 
 import hashlib
@@ -13,13 +15,13 @@ from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import SourceSpec
 
 
-def spec_hash_of(source: SourceSpec, digest: str | None, request: str) -> str:
+def spec_hash_of(source: SourceSpec, digest: str | None, annotation: str) -> str:
     """Hashes a source, its pinned digest and the reconcile annotation.
 
     A source has the same hash in `spec.canary` as in `spec.source`, so a promotion fetches nothing.
     """
     # Defaults are left out, so that a release that adds a field does not fetch everything again.
-    return f"{_hash([source.model_dump(exclude_defaults=True), digest])}.{_hash(request)}"
+    return f"{_hash([source.model_dump(exclude_defaults=True), digest])}.{_hash(annotation)}"
 
 
 def spec_hash_in(input_hash: str) -> str:

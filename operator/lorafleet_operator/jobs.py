@@ -45,7 +45,10 @@ class Jobs(Generic[K, T]):
         return self._all.get(owner, {})
 
     def ensure(self, owner: str, key: K, work: Callable[[], Awaitable[T]]) -> T | Refusal | None:
-        """Starts the work if it is new or due for a retry, and returns its latest outcome."""
+        """Starts the work if it is new or due for a retry, and returns its latest outcome.
+
+        That is None until the first try has ended. The owner is then woken, and calls again.
+        """
         job = self.of(owner).get(key)
         if job is None or job.due:
             job = self._all.setdefault(owner, {}).setdefault(key, Job())

@@ -9,14 +9,18 @@ from lorafleet_fleet.pools import Pool
 from lorafleet_fleet.resource import CanaryStatus, LoraAdapter, PastVersion, SourceSpec, Status
 from lorafleet_operator.input_hash import spec_hash_in
 
-_HISTORY = 3  # versions
+_HISTORY_VERSIONS = 3
 _EARLIER_ARTIFACTS = 6  # of those versions, which `spec.digest` may still name
 _ARTIFACT_FIELDS = ("digest", "base_fingerprint", "revision", "rank", "size_bytes", "source")
 
 
 @dataclass(frozen=True)
 class Version:
-    """One artifact under one name in one pool, as the status's fields of these names have it."""
+    """An artifact as an object serves it or asks for it: under one name, and in one pool.
+
+    The status has fields of the same names. What users call a version, a source's files at one
+    revision, may be several of these: `same_files` tells.
+    """
 
     digest: str
     served_name: str
@@ -86,7 +90,7 @@ class Version:
             past = past.model_copy(update={"warnings": []}) if past.warnings else past
             if any(same_files(past, version) for version in versions):
                 earlier.append(past)
-            elif len(versions) < _HISTORY:
+            elif len(versions) < _HISTORY_VERSIONS:
                 versions.append(past)
         return versions + earlier[:_EARLIER_ARTIFACTS]
 
@@ -131,6 +135,11 @@ def is_ready(adapter: LoraAdapter, version: Version) -> bool:
     """Whether Ready has been written for this generation and this version."""
     current = adapter.status.observed_generation == adapter.generation
     return current and adapter.status.holds("Ready") and version in served_versions(adapter)
+
+
+def short(digest: str) -> str:
+    """A digest as messages show it: `sha256:` and 12 digits."""
+    return digest[:19]
 
 
 def with_credentials(adapter: LoraAdapter, source: SourceSpec) -> SourceSpec:

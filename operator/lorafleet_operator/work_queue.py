@@ -88,6 +88,10 @@ class WorkQueue:
         self._new.setdefault(namespace, OrderedDict())[uid] = None
         self._changes.notify()
 
+    def wake(self) -> None:
+        """Causes a pass, with nothing queued for it."""
+        self._changes.notify()
+
     @property
     def has_backlog(self) -> bool:
         """Whether any bulk work is waiting."""
@@ -108,7 +112,7 @@ class WorkQueue:
         for waiting, taken in resyncs:
             count = min(slots, len(waiting))
             taken.update(waiting.popitem(last=False) for _ in range(count))
-            slots = slots and max(1, slots - count)
+            slots = max(1, slots - count) if slots else 0
         while slots and self._new:
             waiting = self._new.pop(namespace := next(iter(self._new)))
             batch.uids[waiting.popitem(last=False)[0]] = None

@@ -27,8 +27,10 @@ CONNECT_SECONDS = 5.0
 COLD_LOAD_SECONDS = 30.0
 _GET_ALL_SECONDS = 2.0
 _REPLY_SECONDS = 10.0
+_PULL_IDLE_SECONDS = 30.0
 _LOAD_SECONDS = 600.0
-_FINAL_CODES = [(400, "invalid_request"), (500, "engine_error")]  # a bad request; NaN
+# A retry would end the same way: the request is wrong, or the adapter gives NaN.
+_FINAL_CODES = [(400, "invalid_request"), (500, "engine_error")]
 
 
 class AdminClient:
@@ -104,10 +106,11 @@ class AdminClient:
     async def pull(self, urls: Sequence[str], digest: str, store: Store) -> None:
         """Puts the artifact in the store, from the first server that gives the right bytes."""
         failure = Refusal(Reason.SOURCE_UNAVAILABLE, f"no server was named for {digest}.")
+        route = f"/artifacts/{digest}"
         for url in urls:
             try:
                 with store.incoming() as path, path.open("wb") as file:
-                    async with self._call("GET", url, f"/artifacts/{digest}", 30) as reply:
+                    async with self._call("GET", url, route, _PULL_IDLE_SECONDS) as reply:
                         store.expect(reply.content_length or 0)
                         async for data in reply.content.iter_any():
                             file.write(data)

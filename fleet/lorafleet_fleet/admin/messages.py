@@ -26,7 +26,8 @@ class Report(BaseModel):
 
     boot_id: str
     version: int
-    # Set in a partial report: the keys that have changed since the caller's. It covers no others.
+    # None in a whole report. A partial one covers only these keys, which have changed since the
+    # caller's report: one that is listed here and has no entry has been removed.
     only: list[str] | None = None
     pod: str | None = None  # its name in the cluster, if it has been told that
 
@@ -68,11 +69,11 @@ class Base(BaseModel):
     served_name: str
     fingerprint: str
     description_hash: str
-    whole_hash: str = ""  # of the description with its later fields too
+    whole_hash: str = ""  # of all the description's fields, not only `_FIRST_FIELDS`
     aliases: list[str] = []
     max_model_len: int | None = None
     identity: dict[str, str] = {}  # as in `BaseDescription`
-    commits: dict[str, str] = {}  # what the pod took from the Hub, by `records.commit_key`
+    commits: dict[str, str] = {}  # what the pod took from the Hub, by `pool_record.commit_key`
 
     @classmethod
     def of(cls, base: BaseDescription, aliases: Sequence[str], max_model_len: int | None) -> Self:
@@ -168,7 +169,7 @@ class RoutingReport(Report):
 
     routes: dict[str, Route]  # the adapters that a router can reach, by served name
     canaries: dict[str, Split] = {}
-    read: dict[str, int] = {}  # the resource version of each name's object, as it has read that
+    read: dict[str, int] = {}  # by name, the latest resource version of its object that it has read
 
     def in_use(self, name: str) -> list[Route]:
         """The routes that the name's requests may take: the stable one, and any canary's."""

@@ -35,7 +35,7 @@ class ReportWatcher(Generic[R]):
         self.turnover = 0  # counts the times that a pod or a whole report has come or gone
         self.reports: dict[PodInfo, R] = {}
         self.silent: set[PodInfo] = set()  # those whose last poll failed
-        self.frozen: set[PodInfo] = set()  # silent by a timeout; a draining pod refuses instead
+        self.frozen: set[PodInfo] = set()  # those whose poll timed out, and was not refused
         self._admin = admin
         self._path = path
         self._kind = kind

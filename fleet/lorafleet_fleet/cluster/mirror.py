@@ -69,7 +69,8 @@ class Mirror(Generic[T]):
 
     def _apply(self, body: Body, version: int, deleted: bool) -> None:
         uid = body["metadata"]["uid"]
-        if version < self._versions.get(uid, 0) + (not deleted):
+        known = self._versions.get(uid, 0)
+        if version < known or (version == known and not deleted):
             return
         self._versions[uid], self.newest = version, max(version, self.newest)
         try:

@@ -34,7 +34,7 @@ from lorafleet_operator.artifacts.storage import Storage
 from lorafleet_operator.index import Claim
 from lorafleet_operator.input_hash import base_hash_of
 from lorafleet_operator.kube.secrets import Secrets
-from lorafleet_operator.version import Version, with_credentials
+from lorafleet_operator.version import Version, short, with_credentials
 
 # For each namespace and kind of call, so that a hanging source delays no other namespace or kind.
 _CALLS_AT_ONCE = 64
@@ -42,12 +42,13 @@ _CALLS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class BuildResult:
-    """An artifact that has been built and is in the store."""
+    """What a build gives: an artifact that is now in the store, and what it was checked for."""
 
     version: PastVersion
-    base_hash: str  # as in `Version`
-    other_base: str | None = None  # as in `Summary`
-    by_older_reader: bool = False  # it re-checks an artifact that an earlier release made
+    base_hash: str  # of the base that it was checked against, or "" if it has yet to be
+    other_base: str | None = None  # the warning, if it names another Hub model or commit
+    # After a `recheck`: the old artifact is not known to be from this `READER_VERSION`.
+    by_older_reader: bool = False
 
 
 class FilesLost(Refusal):
@@ -68,7 +69,8 @@ class ArtifactBuilder:
         guard: Guard | None,
         tenancy: Tenancy,
     ) -> None:
-        self.url = url  # where pods pull from the store
+        """Local sources must lie under `root`, and `guard` limits the addresses of the others."""
+        self.url = url  # the operator's own, from which pods pull artifacts
         self.storage = storage
         self.secrets = secrets
         self._tenancy = tenancy
@@ -105,9 +107,8 @@ class ArtifactBuilder:
         `accept` may raise a `Refusal`. The artifact expires unless an object comes to use it.
         """
         base = await self._base_of(pool)
-        async with self._call_slots[
-            adapter.namespace, "update" if adapter.status.digest else "new"
-        ]:
+        kind = "update" if adapter.status.digest else "new"
+        async with self._call_slots[adapter.namespace, kind]:
             with (
                 metrics.fetching(),
                 self._scratch() as record_path,
@@ -153,11 +154,8 @@ class ArtifactBuilder:
             if source:
                 names = [record_name(namespace, source)]
             else:
-                names = [
-                    n
-                    for n in await self.storage.record_names(digest)
-                    if is_in_namespace(n, namespace)
-                ]
+                recorded = await self.storage.record_names(digest)
+                names = [name for name in recorded if is_in_namespace(name, namespace)]
             if names:
                 await self.storage.read_record(digest, min(names), record_path)
             record = Record.read_from(record_path)
@@ -171,15 +169,15 @@ class ArtifactBuilder:
     async def _restore(
         self, digest: str, peers: list[str], *last_resorts: Callable[[], Awaitable[None]]
     ) -> None:
+        """Gets an artifact into the local folder: from pods, the storage, or the last resorts."""
         store = self._pipeline.store
         methods: list[Callable[[], Awaitable[None]]] = [
             *([functools.partial(self._admin.pull, peers, digest, store)] if peers else []),
             functools.partial(self.storage.restore, digest),
             *last_resorts,
         ]
-        async with self._restore_locks.setdefault(
-            digest, asyncio.Lock()
-        ):  # once for all its replicas
+        # Each replica's load asks for it, and only the first need do the work.
+        async with self._restore_locks.setdefault(digest, asyncio.Lock()):
             if await asyncio.to_thread(store.holds, digest):
                 return None
             errors = []
@@ -188,7 +186,7 @@ class ArtifactBuilder:
                     return await method()
                 except Refusal as refusal:
                     errors.append(refusal)
-        # A peer or a bucket that has a copy may yet give it.
+        # A failure that may pass comes first, since a pod or a bucket may yet give its copy.
         raise next((error for error in errors if error.retry), errors[-1])
 
     async def _from_the_store(
@@ -223,7 +221,10 @@ class ArtifactBuilder:
         record_path: Path,
         base: BaseDescription,
     ) -> Prepared:
-        """Fetches the recorded revision, or accepts a newer one that gives the same artifact."""
+        """Fetches the recorded revision, or accepts a newer one that gives the same artifact.
+
+        Raises `FilesLost` if the source has other files by now, or cannot be read.
+        """
         cause = Refusal(
             Reason.DIGEST_MISMATCH, f"{redacted(past.source.uri)} now gives other files."
         )
@@ -249,9 +250,9 @@ class ArtifactBuilder:
             await self._write_record(adapter, Record(version=past), record_path)
         raise FilesLost(
             cause.reason,
-            f"{past.digest[:19]} cannot be checked against {base.name}, since the store lacks the "
-            f"files that this takes, and {cause.message} To serve what the source has now, unset "
-            f"any spec.digest and change the annotation {RECONCILE_ANNOTATION}.",
+            f"{short(past.digest)} cannot be checked against {base.name}, since the store lacks "
+            f"the files that this takes, and {cause.message} To serve what the source has now, "
+            f"unset any spec.digest and change the annotation {RECONCILE_ANNOTATION}.",
             cause.retry,
         )
 

@@ -18,11 +18,11 @@ class Record(BaseModel):
     """Where a version came from and what it was built for, as its zip's comment has it."""
 
     version: PastVersion
-    reading: int = 0  # the `READER_VERSION` that made the artifact; 0 if that is not known
+    reading: int = 0  # the `READER_VERSION` that made the artifact, or 0 if that is not known
     # Of the base that the artifact's tensors were made for.
     tied_head: bool = False
     vocab_size: int = 0
-    left_out: str | None = None  # as in `Summary`, since the artifact cannot show it
+    left_out: str | None = None  # the warning that tensors for images or audio were left out
 
     def write_to(self, path: Path) -> None:
         """Sets the zip's comment, and makes an empty zip if there is none."""

@@ -31,13 +31,16 @@ _STAGED_SECONDS = 300  # that a bucket's artifact stays on disk, for pods to pul
 
 
 class Storage(Protocol):
-    """Where artifacts and their records last. Pods always pull from the local folder."""
+    """Keeps the operator's artifacts and their records for as long as they are needed.
+
+    It is built on a `Store`, the local folder that validation writes to and that pods pull from.
+    """
 
     def update(self, digest: str, peers: list[str] | None) -> None:
-        """Takes the URLs of the pods that have a digest, or None if no object uses it.
+        """Notes whether a digest is in use, and copies its artifact from a pod if it is missing.
 
-        An artifact that the store lacks is copied at once, since its last holder may go at any
-        time.
+        `peers` has the URLs of the pods that hold it. None says that no object uses it, which
+        starts its grace period. The copy begins at once, since the last holder may go at any time.
         """
 
     async def save(self, digest: str) -> None:
@@ -274,6 +277,7 @@ class BucketStorage:
 
 
 def _forget_successes(jobs: Jobs[None, None], digest: str) -> None:
+    """Drops a copy that has ended well, so that the next loss of the artifact starts another."""
     if not any(job.running or job.outcome for job in jobs.of(digest).values()):
         jobs.keep_only(digest)
 

@@ -70,7 +70,7 @@ class Placer:
         self._unschedulable: dict[str, set[str]] = defaultdict(set)
         self._free: dict[str, dict[PodInfo, int]] = {}
         self._unbalanced: set[str] = set()  # changed since their last rebalancing
-        self._cooldowns: Jobs[None, None] = Jobs(lambda _: queue.add_resync(()))
+        self._cooldowns: Jobs[None, None] = Jobs(lambda _: queue.wake())
 
     def peers(self, digest: str) -> list[str]:
         """The URLs of the pods that have a digest, in any pool, and leaving or not."""
@@ -98,7 +98,8 @@ class Placer:
     ) -> None:
         """Starts the moves that these digests need, and notes what keeps any from its replicas.
 
-        Nothing in `routes_in_use` is unloaded. If that is None, a router is silent and may use any.
+        A digest that no object claims is unloaded only once it has left `routes_in_use`. If that is
+        None, a router is silent and may use any.
         """
         claims = {digest: self._claims(digest, pools) for digest in digests}
         for digest in digests:
@@ -157,10 +158,8 @@ class Placer:
             moves, lacking_room = place(items, pool, in_flight)
             unschedulable |= lacking_room
             for move in moves:
-                route = Route(pool=name, digest=move.digest)
-                if claims[move.digest] or (
-                    routes_in_use is not None and route not in routes_in_use
-                ):
+                # A digest that no object claims any more keeps its copies while a router uses it.
+                if claims[move.digest] or not _may_be_routed(name, move.digest, routes_in_use):
                     self._start(move, claims[move.digest], pool)
             if unschedulable:  # so that the room is noticed if one of those moves fails
                 self._free[name] = free_bytes(pool.pods, self._in_flight_in(name))
@@ -265,6 +264,8 @@ class Placer:
     def _forget_stale_attempts(
         self, digest: str, claims: Mapping[str, Sequence[Claim]], pools: Mapping[str, Pool]
     ) -> None:
+        """Keeps the moves that are running, and the failures whose inputs have not changed."""
+
         def still_matters(key: _Attempt) -> bool:
             job, pool = jobs[key], pools.get(name := key.move.pod.pool or "")
             if pool is None or key.move.pod not in pool.pods:
@@ -293,8 +294,7 @@ class Placer:
             replaced = bool(pools[name].holders(digest))
             if fingerprint == pools[name].base.fingerprint:
                 return claimed and not replaced
-            in_use = routes_in_use is None or Route(pool=name, digest=digest) in routes_in_use
-            return claimed or (in_use and not replaced)
+            return claimed or (_may_be_routed(name, digest, routes_in_use) and not replaced)
 
         moves = [
             Unload(pod, digest)
@@ -323,6 +323,10 @@ class Placer:
         except Refusal:
             await self._pods.refetch(move.pod)  # only the reply may have been lost
             raise
+
+
+def _may_be_routed(pool: str, digest: str, routes_in_use: Container[Route] | None) -> bool:
+    return routes_in_use is None or Route(pool=pool, digest=digest) in routes_in_use
 
 
 def _no_room(size_bytes: int, pool: str) -> Refusal:

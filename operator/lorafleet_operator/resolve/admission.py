@@ -20,19 +20,19 @@ def check_suspended(adapter: LoraAdapter) -> Refusal | None:
 
 
 def _has_what_it_asks_for(adapter: LoraAdapter, serving: Version) -> bool:
-    spec, request, canary = adapter.spec, adapter.reconcile_request, adapter.status.canary
-    asks = (spec.pool, adapter.wanted_name, spec_hash_of(spec.source, spec.digest, request))
-    wanted = spec.canary and (spec_hash_of(spec.canary.source, None, request), spec.canary.percent)
+    spec, annotation, canary = adapter.spec, adapter.reconcile_request, adapter.status.canary
+    asks = (spec.pool, adapter.wanted_name, spec_hash_of(spec.source, spec.digest, annotation))
+    asked = spec.canary
+    wanted = asked and (spec_hash_of(asked.source, None, annotation), asked.percent)
     same_canary = wanted == (canary and (spec_hash_in(canary.input_hash), canary.percent))
     return same_canary and asks == (serving.pool, serving.served_name, serving.spec_hash)
 
 
 def check_grants(adapter: LoraAdapter, tenancy: Tenancy) -> Refusal | None:
     """Refuses a name or a source that the object's namespace may not use."""
-    first, slash, _ = adapter.wanted_name.partition("/")
-    if slash and first != adapter.namespace and first in tenancy.listed and tenancy.prefix(first):
+    if other := tenancy.reserved_for_another(adapter.namespace, adapter.wanted_name):
         message = (
-            f"names that begin with {first}/ are that namespace's. Set another spec.servedName."
+            f"names that begin with {other}/ are that namespace's. Set another spec.servedName."
         )
         return Refusal(Reason.NAME_CONFLICT, message)
     sources = (adapter.spec.source, adapter.spec.canary and adapter.spec.canary.source)

@@ -22,7 +22,10 @@ class Poller:
     """Follows one source's `pollInterval`, and knows which revision should be served."""
 
     def __init__(self, interval: float, start: str | None, stall: Refusal | None = None) -> None:
-        """`start` is the served revision. `stall` is the status's, perhaps about a later one."""
+        """`start` is the served revision, and `stall` the refusal that the status has.
+
+        After a restart, that refusal may be of a later revision, which this has yet to see.
+        """
         self.stall = stall  # reported until the source is seen to have the accepted revision
         # The revision to serve. Until there is one, why the source gives none.
         self.accepted: str | Refusal | None = start
@@ -64,7 +67,8 @@ class Poller:
         first = accepted is None or (isinstance(accepted, Refusal) and accepted.retry)
         if not first and seen not in (before, accepted):
             return soon
-        self.accepted, self.waiting = seen, ""  # even if equal: it has its files' versions
+        # Even if they are equal: unlike a revision from a status, `seen` has each file's version.
+        self.accepted, self.waiting = seen, ""
         if isinstance(accepted, str) and accepted != seen:
             changed = changed_files(accepted, seen) or set()
             self._upload_files = changed | {
@@ -94,7 +98,7 @@ class Poller:
     async def run(
         self, get_revision: GetRevision, warn: Callable[[Refusal], None], wake: Callable[[], None]
     ) -> None:
-        """Polls until it is cancelled, and calls `wake` when its verdict changes."""
+        """Polls until cancelled, and calls `wake` when `accepted`, `stall` or `waiting` changes."""
         # Each poller gets a phase of its own, or a restart or one apply would ask all at once.
         if spread := bool(self.accepted):
             longest = min(self._interval, _SETTLE_SECONDS) if self.stall else self._interval
@@ -127,7 +131,7 @@ class DriftDetector:
     """Notices when a source changes while `spec.digest` holds an earlier version of it."""
 
     def __init__(self) -> None:
-        self.seen: str | None = None  # "" if the source gives no revision
+        self.seen: str | None = None  # its revision: None until it has answered, "" if it refuses
 
     async def run(
         self, get_revision: GetRevision, interval: float, at_once: bool, wake: Callable[[], None]

@@ -51,7 +51,7 @@ class SourceResolver:
         self._queue = queue
         self._peers = peers
         self._builds: Jobs[_Key, BuildResult] = Jobs(queue.add, queue.throttle)
-        self._watches: Jobs[_Key, None] = Jobs(queue.add)
+        self._polls: Jobs[_Key, None] = Jobs(queue.add)  # run the pollers and the detectors
         self._pollers: dict[tuple[str, _Key], Poller] = {}
         self._detectors: dict[tuple[str, _Key], DriftDetector] = {}
         # These are for the object that is being resolved.
@@ -72,10 +72,14 @@ class SourceResolver:
     def close(self) -> None:
         """Cancels all builds and polls."""
         self._builds.close()
-        self._watches.close()
+        self._polls.close()
 
     def resolve(self, request: SourceRequest) -> Target:
-        """The version that a source stands for now. Call it within `working_on`."""
+        """The version that a source stands for now. Call it within `working_on`.
+
+        A version in the status that was made for this very request is kept, and nothing is fetched
+        unless a poll finds a new revision. For `spec.source` that may be the canary: a promotion.
+        """
         adapter, canary = request.adapter, Version.from_canary(request.adapter.status)
         known = ([canary] if canary else []) if request.is_canary else served_versions(adapter)
         matches = (
@@ -122,6 +126,11 @@ class SourceResolver:
         return built
 
     def _after_recheck(self, adapter: LoraAdapter, old: Version, built: BuildResult) -> Version:
+        """The version to serve after `old` was built again: the new artifact, with one exception.
+
+        If `spec.digest` pins the old one, and a newer reader of the files is all that may have
+        changed the digest, the pinned artifact stays, and a warning names the better one.
+        """
         input_hash = f"{old.spec_hash}/{built.base_hash}"
         new = Version.from_past(built.version, old.served_name, old.pool, input_hash)
         if old.source.poll_interval:  # only the poller moves the revision, even for the same files
@@ -139,6 +148,7 @@ class SourceResolver:
         return new
 
     def _pinned(self, request: SourceRequest) -> Target:
+        """The version that `spec.digest` names: from the status, or else the store or source."""
         status = request.adapter.status
         for past in (*status.history, status.canary):
             if past and past.digest == request.digest:
@@ -146,7 +156,9 @@ class SourceResolver:
         return self._fetched(request)
 
     def _polled(self, request: SourceRequest, current: Version | None) -> Target:
+        """The version of the revision that the source's poller has accepted."""
         poller = self._poller(request, current)
+        # "" is no wait. None, before the first poll, keeps any notice that the status has.
         if not self._notices.get(Notice.WAITING) and poller.waiting != "":
             self._notices[Notice.WAITING] = poller.waiting
         if not isinstance(poller.accepted, str):
@@ -170,7 +182,10 @@ class SourceResolver:
     def _from_history(
         self, request: SourceRequest, known: list[Version], refusal: Refusal
     ) -> Version | None:
-        """If a source has been deleted, its latest version, so that an earlier manifest works."""
+        """The history's latest version from a deleted source, so that an earlier manifest works.
+
+        Someone who has changed the annotation wants a new fetch, and gets its refusal instead.
+        """
         requested_again = any(
             differ_in_annotation_alone(v.spec_hash, request.spec_hash) for v in known
         )
@@ -185,12 +200,12 @@ class SourceResolver:
         if version.source.place != request.source.redacted().place:
             held = f"spec.digest holds a version from another source than {where}"
         else:
-            key = ("drift", *self._watch_key(request))
+            key = ("drift", *self._poll_key(request))
             detector = self._detectors.setdefault((adapter.uid, key), DriftDetector())
             at_once = all(
                 served.spec_hash != request.spec_hash for served in served_versions(adapter)
             )
-            self._watch(
+            self._keep_polling(
                 request, key, detector.run, interval=request.source.poll_seconds, at_once=at_once
             )
             if detector.seen is None:
@@ -206,7 +221,7 @@ class SourceResolver:
             self._writer.warn(adapter, refusal.reason, message)
 
         adapter = request.adapter
-        key = self._watch_key(request)
+        key = self._poll_key(request)
         if (poller := self._pollers.get((adapter.uid, key))) is None:
             stall = stored_stall(adapter, request.is_canary)
             start = current.revision if current else None
@@ -214,10 +229,10 @@ class SourceResolver:
                 request.source.poll_seconds, start, stall
             )
             _resume(poller, adapter.status.history)
-        self._watch(request, key, poller.run, warn=warn)
+        self._keep_polling(request, key, poller.run, warn=warn)
         return poller
 
-    def _watch(
+    def _keep_polling(
         self,
         request: SourceRequest,
         key: _Key,
@@ -230,7 +245,7 @@ class SourceResolver:
         wake = functools.partial(self._queue.add, request.adapter.uid)
         self._keys.add(key)
         work = functools.partial(run, get_revision, wake=wake, **arguments)
-        self._watches.ensure(request.adapter.uid, key, work)
+        self._polls.ensure(request.adapter.uid, key, work)
 
     def _build(
         self, adapter: LoraAdapter, key: _Key, work: Callable[[], Awaitable[BuildResult]]
@@ -242,20 +257,20 @@ class SourceResolver:
         """A change to the spec or to a Secret gives failed work another try."""
         return adapter.generation, self._builder.secrets.change_count(adapter, source)
 
-    def _watch_key(self, request: SourceRequest) -> _Key:
+    def _poll_key(self, request: SourceRequest) -> _Key:
         secrets = self._builder.secrets
         return request.spec_hash, secrets.change_count(request.adapter, request.source)
 
     def _keep_only(self, uid: str, keys: set[_Key]) -> None:
-        for key in self._watches.of(uid).keys() - keys:
+        for key in self._polls.of(uid).keys() - keys:
             self._pollers.pop((uid, key), None)
             self._detectors.pop((uid, key), None)
         self._builds.keep_only(uid, keys)
-        self._watches.keep_only(uid, keys)
+        self._polls.keep_only(uid, keys)
 
 
 def _resume(poller: Poller, history: list[PastVersion]) -> None:
-    """The rest of the upload that was last accepted may land after the operator has restarted."""
+    """Tells a new poller of the last upload, whose other files may land after a restart."""
     if len(history) < 2:
         return
     last, before = history[:2]

@@ -38,14 +38,14 @@ class SpecResolver:
             or admission.check_name_and_pool(adapter, pools, owners)
         )
         with self._checker.working_on(uid) as unchecked, self._sources.working_on(uid) as notices:
-            targets: Sequence[Target] = (
+            targets: Sequence[Target] = (  # that of `spec.source`, then that of any canary
                 [refusal] if refusal else self._targets(adapter, pools[adapter.spec.pool])
             )
             fallback = self._fallback(adapter, Version.from_status(status), pools)
             running_canary = Version.from_canary(status) if adapter.trial else None
             canary_fallback = self._fallback(adapter, running_canary, pools)
         self._quotas.charge(adapter, targets)
-        canary = targets[1] if targets[1:] else None
+        canary = targets[1] if len(targets) > 1 else None
         return DesiredState(targets[0], canary, fallback, canary_fallback, notices, unchecked)
 
     def forget(self, uid: str) -> None:
@@ -71,7 +71,10 @@ class SpecResolver:
     def _fallback(
         self, adapter: LoraAdapter, served: Version | None, pools: Mapping[str, Pool]
     ) -> Version | None:
-        """The last good version follows a change of its base, whatever holds up its successor."""
+        """A served version rebuilt for its pool's changed base, or None if there is none yet.
+
+        It is made whatever the spec asks for, so that a stalled update does not stop the serving.
+        """
         if served is None or (pool := pools.get(served.pool)) is None:
             return None
         rechecked = self._sources.recheck(adapter, served, pool)

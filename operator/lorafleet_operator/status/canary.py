@@ -5,7 +5,7 @@ from lorafleet_fleet.resource import CANARY_ERRORS, RECONCILE_ANNOTATION, Canary
 from lorafleet_operator.desired import DesiredState
 from lorafleet_operator.input_hash import spec_hash_in, spec_hash_of
 from lorafleet_operator.status.observed import ObservedState
-from lorafleet_operator.version import Target, Version, same_files
+from lorafleet_operator.version import Target, Version, same_files, short
 
 
 def next_canary(
@@ -61,6 +61,6 @@ def check_withdrawn(canary: CanaryStatus | None, wanted: Target) -> Refusal | No
         return None
     return Refusal(
         Reason.CANARY_WITHDRAWN,
-        f"{canary.digest[:19]} was withdrawn after {CANARY_ERRORS} engine errors. Change or "
+        f"{short(canary.digest)} was withdrawn after {CANARY_ERRORS} engine errors. Change or "
         f"remove spec.canary, or change the annotation {RECONCILE_ANNOTATION} to try it again.",
     )

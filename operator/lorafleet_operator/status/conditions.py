@@ -18,7 +18,7 @@ from lorafleet_fleet.resource import (
 from lorafleet_operator.desired import DesiredState, Notice
 from lorafleet_operator.status.canary import check_withdrawn, is_same_trial, next_canary
 from lorafleet_operator.status.observed import ObservedState
-from lorafleet_operator.version import Target, Version, is_ready, served_versions
+from lorafleet_operator.version import Target, Version, is_ready, served_versions, short
 
 CANARY_STALLED = "CanaryStalled"  # the condition beside `Stalled` when `spec.canary` is its cause
 _CANARY_PREFIX = "spec.canary: "
@@ -49,7 +49,9 @@ def next_status(
     canary = next_canary(adapter, desired, observed, serving, now)
     available = serving is not None and _can_answer(adapter, serving, observed)
     not_ready = _why_not_ready(adapter, desired, observed, canary, available)
-    answers = _answers(serving, canary) if serving else ""
+    answers = _serving_message(serving, canary) if serving else ""
+    served_fields = vars(serving) if serving else {}  # `Version` has the status's field names
+    warnings = _warnings(adapter, desired, observed, serving, canary)
     return Status(
         observed_generation=adapter.generation,
         observed_reconcile=adapter.reconcile_request or None,
@@ -58,8 +60,7 @@ def next_status(
         desired_replicas=observed.desired_replicas,
         history=serving.push_onto(adapter.status.history, now) if serving else [],
         canary=canary,
-        **(vars(serving) if serving else {})
-        | {"warnings": _warnings(adapter, desired, observed, serving, canary)},
+        **(served_fields | {"warnings": warnings}),
     )
 
 
@@ -84,6 +85,7 @@ def stored_stall(adapter: LoraAdapter, of_canary: bool) -> Refusal | None:
 def _version_to_serve(
     adapter: LoraAdapter, desired: DesiredState, observed: ObservedState
 ) -> Version | None:
+    """The new version once it may get traffic. Until then, the last good one."""
     if isinstance(desired.target, Version) and observed.may_serve(desired.target):
         return desired.target
     if desired.fallback and observed.may_fall_back(adapter, desired.fallback):
@@ -158,10 +160,11 @@ def _why_not_routed(
     available: bool,
     observed: ObservedState,
 ) -> _NotReady | None:
+    """Ready takes two writes: one that has the route, and one after the routers have read that."""
     old, same = adapter.status.canary, Version.from_status(adapter.status) == target
     if same and available and is_ready(adapter, target) and is_same_trial(old, canary):
         return None
-    written = same and _route_of(old) == _route_of(canary)
+    written = same and _canary_route(old) == _canary_route(canary)
     lagging = observed.of(target).lagging_routers
     if written and observed.has_routers and not lagging:
         return None
@@ -217,7 +220,7 @@ def _warnings(
     return warnings + [_CANARY_PREFIX + text for text in (canary.warnings if canary else ())]
 
 
-def _route_of(canary: CanaryStatus | None) -> object:
+def _canary_route(canary: CanaryStatus | None) -> object:
     return canary and (
         canary.digest,
         canary.pool,
@@ -227,8 +230,8 @@ def _route_of(canary: CanaryStatus | None) -> object:
     )
 
 
-def _answers(version: Version, canary: CanaryStatus | None) -> str:
-    text = f'answers as "{version.served_name}" with {version.digest[:19]}'
+def _serving_message(version: Version, canary: CanaryStatus | None) -> str:
+    text = f'answers as "{version.served_name}" with {short(version.digest)}'
     if canary and not canary.withdrawn:
-        text += f", and for {canary.percent}% with {canary.digest[:19]}"
+        text += f", and for {canary.percent}% with {short(canary.digest)}"
     return text

@@ -16,7 +16,7 @@ from lorafleet_operator.version import Version
 class VersionState:
     """How far one version has got on the pods and the routers."""
 
-    replicas: int  # with pods that still answer for it on its pool's old base
+    replicas: int  # on the base that it was made for, even if that is its pool's old one
     failure: Refusal | None  # why it is short of replicas
     # If no pod has it, a copy should soon be back, and the routers hold its requests meanwhile.
     can_recover: bool
@@ -71,7 +71,9 @@ def observe(
         lagging = (
             router.name
             for router, report in routers.items()
-            if not (report and _routes(report, adapter, version.served_name, route, routed_since))
+            if not (
+                report and _is_routed(report, adapter, version.served_name, route, routed_since)
+            )
         )
         return VersionState(
             replicas=len(pods.holders(version.digest)) if pods else 0,
@@ -100,7 +102,7 @@ def _key(version: Version) -> tuple[str, ...]:
     return version.served_name, version.pool, version.digest, version.base_fingerprint
 
 
-def _routes(
+def _is_routed(
     report: RoutingReport, adapter: LoraAdapter, name: str, route: Route, since: int
 ) -> bool:
     """Whether a router leads the name to this route, and to the canary that the status has."""

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from lorafleet_fleet import pool_record
 from lorafleet_fleet.admin.messages import Inventory
 from lorafleet_fleet.cluster.changes import Changes
+from lorafleet_fleet.cluster.client import cause_of
 from lorafleet_fleet.cluster.state import Cluster, PodInfo
 from lorafleet_fleet.pools import Pool
 
 log = logging.getLogger(__name__)
 
-_CHECK_SECONDS = 60.0  # since a sync may empty a record
+_CHECK_SECONDS = 60.0  # between reads, since a GitOps sync may empty the ConfigMap
 _RETRY_SECONDS = 2.0
 
 
@@ -64,7 +65,7 @@ class PoolRecorder:
                 await self._cluster.write_pool_record(pool, changes)
         except Exception as error:  # the client raises its transport's errors as they are
             permanent = getattr(error, "status", None) in (403, 404)
-            cause = str(getattr(error, "reason", None) or type(error).__name__)
+            cause = cause_of(error)
             if self._errors.get(pool) != cause:
                 self._errors[pool] = cause
                 log.warning(

@@ -26,7 +26,7 @@ class StatusWriter:
     def __init__(self, cluster: Cluster, queue: WorkQueue) -> None:
         self._cluster = cluster
         self._queue = queue
-        self._writes: Jobs[int, None] = Jobs(queue.add, queue.throttle)
+        self._writes: Jobs[int, None] = Jobs(queue.add, queue.throttle)  # by resource version
         self._debounces: Jobs[None, bool] = Jobs(queue.add)
         self._posts: set[asyncio.Task[None]] = set()
         self._unconfirmed: dict[str, list[LoraAdapter]] = {}
@@ -34,10 +34,9 @@ class StatusWriter:
     def unconfirmed(self, uid: str) -> list[LoraAdapter]:
         """The object as the API server may already have it, from writes that we have yet to see."""
         adapter = self._cluster.adapters.get(uid)
-        version = adapter and adapter.resource_version
-        if sent := [
-            state for state in self._unconfirmed.pop(uid, ()) if state.resource_version == version
-        ]:
+        # A write is based on one resource version, and cannot land once the object has another.
+        current, all_sent = adapter and adapter.resource_version, self._unconfirmed.pop(uid, ())
+        if sent := [state for state in all_sent if state.resource_version == current]:
             self._unconfirmed[uid] = sent
         return sent
 
@@ -45,16 +44,16 @@ class StatusWriter:
         """Starts a write if the status has changed, at most one for each resource version."""
         uid, writing = adapter.uid, status != adapter.status
         if writing and _is_mere_progress(adapter.status, status):
-            writing = bool(
-                self._debounces.ensure(uid, None, lambda: asyncio.sleep(_DEBOUNCE_SECONDS, True))
-            )
+            due = self._debounces.ensure(uid, None, lambda: asyncio.sleep(_DEBOUNCE_SECONDS, True))
+            writing = bool(due)
         else:
             self._debounces.keep_only(uid)
         # A running write is kept, since its watch event may arrive before it has posted its events.
-        kept = [version for version, job in self._writes.of(uid).items() if job.running]
+        kept = [key for key, job in self._writes.of(uid).items() if job.running]
         if writing:
             kept.append(adapter.resource_version)
-            self._writes.ensure(uid, kept[-1], functools.partial(self._send, adapter, status))
+            send = functools.partial(self._send, adapter, status)
+            self._writes.ensure(uid, adapter.resource_version, send)
         self._writes.keep_only(uid, kept)
 
     def forget(self, uid: str) -> None:
@@ -142,6 +141,7 @@ def _rollout_events(old: Status, new: Status) -> Iterator[tuple[str, str]]:
 
 
 def _is_mere_progress(old: Status, new: Status) -> bool:
+    """Whether the new status only reports a step on the way, and changes nothing that is served."""
     ready = new.condition("Ready")
     return (
         ready is not None

@@ -1,4 +1,4 @@
-"""Hands out the pages of the one tensor in which all adapters lie. No tensors here.
+"""Hands out the pages of the one tensor in which all adapters lie. It only counts offsets.
 
 A matrix takes a run of whole pages, so that kernels address it by one offset. An adapter's
 matrices may lie anywhere, so it fits the gaps that others have left.

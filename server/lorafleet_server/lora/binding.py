@@ -63,10 +63,12 @@ def fill(arena: Tensor, offsets: Offsets, path: Path, layout: Layout, model: Mod
             saved, room = SavedModule(name, header, file), Room(name, places)
             if (override := model.modules.by_name[name].bind(saved, module, room)) is not None:
                 overrides[name] = override
-    rows, scales = [], []
+    rows, scales = [], []  # one for each module, as `LoraWeights.places` and `scales` have them
     for name in model.modules.numbered:
         a, b, affine = (offsets.get((name, tensor)) for tensor in (A, B, AFFINE))
-        in_floats = NO_AFFINE if affine is None else affine * arena.itemsize // 4
+        in_floats = (
+            NO_AFFINE if affine is None else affine * arena.itemsize // torch.float32.itemsize
+        )
         rows.append([a or 0, b or 0, 0 if a is None else layout.modules[name].rank, in_floats])
         scales.append(header.scales.get(name, 0.0))
     max_rank = max([1, *(row[2] for row in rows)])

@@ -40,7 +40,8 @@ class BaseWeight:
 class Change:
     """What an adapter makes of a linear module or an embedding.
 
-    A shard knows only its part of `squares()`, so it is given the sum over all ranks.
+    DoRA needs `squares()` over whole rows. If the inputs are split between GPUs, each has only a
+    part of that, and is given the sum over all of them as `squares`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Change:
         base: BaseWeight,
         squares: Tensor | None = None,
     ) -> None:
+        # `size` is the count of rows, with any new tokens'.
         self.size, self.inputs = header.adapted_shape(module, base.shape)
         self.parts = parts
         self._base = base

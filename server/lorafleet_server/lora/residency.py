@@ -147,6 +147,7 @@ class Residency:
         return binding.measure(path, self._model)
 
     def _fill(self, digest: str, offsets: binding.Offsets, path: Path, layout: Layout) -> Binding:
+        """The digest is for a subclass, which has the other GPUs fill the same adapter."""
         return binding.fill(self.weights.arena, offsets, path, layout, self._model)
 
     def _admit(self, digest: str) -> Resident | None:

@@ -47,11 +47,11 @@ class AdapterManager:
         aliases: Sequence[str] = (),
         max_model_len: int | None = None,
     ) -> None:
-        self.pod = os.environ.get("POD_NAME") or None
+        self.pod = os.environ.get("POD_NAME") or None  # its own name in the cluster
         self.loader = loader
         self.store = store
         self.base = base
-        self.summary = Base.of(base, aliases, max_model_len)
+        self.summary = Base.of(base, aliases, max_model_len)  # of the base, for the inventory
         self.changes = Changes()  # any change to the inventory
         self.pin_changes = Changes()  # those that end a long poll; a new name alone can wait
         self.activity = Changes()  # to the requests or the cache
@@ -85,7 +85,7 @@ class AdapterManager:
         return digest in self.pins or digest in self.cached or digest in self.loaded.values()
 
     async def resolve(self, name: str, request: Request, why_not: str = "") -> str | None:
-        """The digest that a request is for, or None for the base."""
+        """The digest that a request is for, or None for the base. `why_not` explains a 404."""
         logs.note(model=name[:300])
         # The router has resolved the name already; this pod's own names may lag.
         if digest := request.headers.get(DIGEST_HEADER):
@@ -215,6 +215,7 @@ class AdapterManager:
                 with self._disk.download(room) as store:
                     await self._peers.pull(sources, digest, store)
             size = self._disk.count(digest)
+            # A copy that is loaded, and not merely cached, is counted in `room()` already.
             if size > room() and (digest not in self.copies or digest in self.cached):
                 raise no_room(size, room())
             if not self.offers(digest):
