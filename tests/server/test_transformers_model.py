@@ -254,6 +254,12 @@ def test_kernels_that_a_config_names_are_not_loaded(kernels, tmp_path):
     assert Driver(base, threads=1).engine.model.implementation == BATCHED
 
 
+def test_a_class_may_rescale_its_weights_in_its_first_call(tmp_path):
+    base = models.make_base(tmp_path, family="rwkv", num_hidden_layers=4, rescale_every=1)
+    answer = Driver(base, threads=1, dtype="bfloat16").ask(prompt(0, 9), max_tokens=3)
+    assert answer.distance(models.oracle(base)) < TOLERANCE["bfloat16"]
+
+
 def test_a_model_that_looks_ahead_is_refused_by_name(tmp_path):
     base = models.make_base(tmp_path, family="bert", is_decoder=False)
     with pytest.raises(ModelError, match=r"BertLMHeadModel is not supported: .* later tokens"):

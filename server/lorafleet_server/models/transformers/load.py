@@ -39,11 +39,13 @@ def load_transformers_model(
     name, holders = type(theirs).__name__, _holders(theirs, spec)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            test = SelfTest(theirs, spec, holders, dtype, Path(scratch))
-            ids = made_up_tokens(spec, device)[0, 0]
-            longest = min([spec.longest_context, *probes.position_limits(theirs, ids)])
-            in_chunks = probes.continues_in_chunks(theirs, ids)
-            trace = trace_model(theirs, ids, longest)
+            with probes.WideProducts():
+                ids = made_up_tokens(spec, device)[0, 0]
+                longest = min([spec.longest_context, *probes.position_limits(theirs, ids)])
+                in_chunks = probes.continues_in_chunks(theirs, ids)
+                # Not first: it lends out copies of weights, and RWKV's first call rescales them.
+                test = SelfTest(theirs, spec, holders, dtype, Path(scratch))
+                trace = trace_model(theirs, ids, longest)
         except Exception as error:  # any class's code, which may raise anything
             raise ModelError(
                 f"{name} is not supported: transformers cannot run it on token ids alone, in "

@@ -1,4 +1,4 @@
-"""Experiments on the unmodified class, for what goes wrong only on a long text."""
+"""Experiments on the unmodified class, which find what would go wrong only on a long text."""
 
 import copy
 import inspect
@@ -9,6 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+_PRODUCTS = (torch.addmm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class WideProducts(TorchFunctionMode):
+    """Computes `x @ weight` in fp32 on a CPU, where torch's half precision is 40 times slower."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and not kwargs and all(x.is_cpu and x.itemsize == 2 for x in args):
+            return func(*(x.float() for x in args)).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 @torch.inference_mode()

@@ -29,12 +29,15 @@ from lorafleet_server.models.transformers.probes import tensors_in
 from lorafleet_server.models.transformers.rows import DoesNotFit
 
 # For each step, each sequence's (tokens, outputs): prompts that are cut in chunks, and decoding.
+# Classes often branch on having one token, so the first and the last step have just one.
 _STEPS = (
-    ((4, 4), (5, 2), (0, 0)),
+    ((1, 0), (0, 0), (0, 0)),
+    ((3, 3), (5, 2), (0, 0)),
     ((3, 3), (1, 1), (2, 0)),
     ((1, 1), (4, 4), (5, 5)),
     ((1, 1), (1, 1), (1, 1)),
     ((1, 1), (2, 2), (1, 1)),
+    ((0, 0), (0, 0), (1, 1)),
 )
 _LENGTHS = [sum(count for count, _ in sequence) for sequence in zip(*_STEPS, strict=True)]
 _LENGTH = max(_LENGTHS)  # which fits in one block of the cache
