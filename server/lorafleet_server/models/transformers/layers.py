@@ -60,7 +60,7 @@ class Layers:
             if not self._replace(holder):
                 self._keep(holder)
         for tensor in (*model.parameters(), *model.buffers()):
-            if 0 not in tensor.stride():  # as a stand-in has
+            if not is_placeholder(tensor):
                 widen = tensor.dtype == self._kernels.dtype and tensor.numel() <= _LARGE
                 dtype = self._kernels.activation_dtype if widen else tensor.dtype
                 # A copy, since any view of a checkpoint's file would keep all of it mapped.
@@ -139,12 +139,13 @@ class Layers:
             module.forward = functools.partial(run_experts, module, up, down)
 
     def _drop(self, holder: Holder) -> None:
-        """Leaves the weight's shape, dtype and device. Its values would spoil any answer."""
+        """Leaves a placeholder of the weight's shape. It is NaN, so that any use of it shows."""
         nan = holder.held().new_full((), torch.nan, dtype=self._kernels.activation_dtype)
-        stand_in = nn.Parameter(nan.expand(holder.held().shape), requires_grad=False)
-        holder.module._parameters[holder.attribute] = stand_in
+        placeholder = nn.Parameter(nan.expand(holder.held().shape), requires_grad=False)
+        holder.module._parameters[holder.attribute] = placeholder
 
     def _keep(self, holder: Holder) -> None:
+        """Leaves the weight to the class. Whatever reads it must then run adapter by adapter."""
         module, tensor, dtype = holder.module, self._ids[holder.name], holder.held().dtype
         if dtype == self._kernels.dtype:
             dtype = self._kernels.activation_dtype
@@ -162,6 +163,11 @@ class Layers:
         caller = divisible_caller(self._trace, module)
         split = ByAdapter(self._context, self._trace.modules[caller])
         return self.by_adapter.setdefault(caller, split)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """Whether it is what `Layers` left of a packed weight: one value, repeated without memory."""
+    return 0 in tensor.stride()
 
 
 def _with_result_as(dtype: torch.dtype, forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from lorafleet_server.models.batch import ForwardBatch
 from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, State, StateSpec
 from lorafleet_server.models.spec import ModelSpec
 from lorafleet_server.models.transformers import attention, probes, rotary
-from lorafleet_server.models.transformers.layers import Layers
+from lorafleet_server.models.transformers.layers import Layers, is_placeholder
 from lorafleet_server.models.transformers.parameters import Holder
 from lorafleet_server.models.transformers.rows import (
     CHUNK_TOKENS,
@@ -47,7 +47,7 @@ class Mode:
     cached: bool = True  # or else each step computes the whole sequence again
 
 
-_SLOWEST = Mode(False, positions=False, cached=False)
+_SLOWEST = Mode(batched=False, positions=False, cached=False)
 
 
 class TransformersModel:
@@ -89,13 +89,19 @@ class TransformersModel:
         """The ways that may suit the class, fastest first."""
         chunks, modes = (CHUNK_TOKENS, 1) if continues_in_chunks else (1,), []
         if not self.why_not_batched:
-            modes += [Mode(True, chunk) for chunk in chunks] if self.stateful else [Mode(True)]
+            sizes = chunks if self.stateful else (CHUNK_TOKENS,)  # paged layers take any number
+            modes += [Mode(batched=True, chunk=size) for size in sizes]
         if self._cache_argument:
-            told = (True, False) if "position_ids" in self._accepted else (False,)
-            modes += [Mode(False, chunk, positions) for chunk in chunks for positions in told]
+            choices = (True, False) if "position_ids" in self._accepted else (False,)
+            modes += [
+                Mode(batched=False, chunk=size, positions=positions)
+                for size in chunks
+                for positions in choices
+            ]
         return [*modes, _SLOWEST]
 
     def use(self, mode: Mode) -> None:
+        """Runs in that mode from now on. Only start-up may change it, as it sets `cache_specs`."""
         self._mode = mode
         self.implementation = "transformers-sequential"
         if mode.batched:
@@ -108,7 +114,7 @@ class TransformersModel:
     @property
     def nbytes(self) -> int:
         held = (*self._model.parameters(), *self._model.buffers())
-        return self.modules.nbytes + sum(t.nbytes for t in held if 0 not in t.stride())
+        return self.modules.nbytes + sum(t.nbytes for t in held if not is_placeholder(t))
 
     def cache_specs(self) -> list[CacheSpec]:
         """The paged layers in the order that they run, then one state for all the others."""
@@ -123,7 +129,7 @@ class TransformersModel:
         """Gives logits, since the class scales or caps them in the same call."""
         context, pieces = self._context, pieces_of(batch)
         context.cache, context.in_one_sequence = cache, not self._mode.batched
-        for piece in pieces:
+        for piece in pieces:  # a sequence that starts again must not find its old state
             if not piece.span.start and isinstance(cache[-1], dict):
                 cache[-1].pop(piece.span.sequence, None)
         step, end, results = Rows(batch, pieces, self.kernels), 0, []
@@ -155,6 +161,7 @@ class TransformersModel:
         return ""
 
     def _prepare_batching(self, trace: Trace) -> None:
+        """Pages the attention that can be paged, and runs stateful modules sequence by sequence."""
         assert self._new_cache
         # The class sees an empty cache, which hands a paged layer's keys and values straight back.
         self._empty_cache = self._new_cache()
@@ -204,6 +211,7 @@ class TransformersModel:
         return head(hidden.index_select(-2, upload(rows, hidden.device, torch.int64)))
 
     def _run_sequence(self, ids: Tensor, positions: Tensor) -> Any:
+        """One sequence's logits. Its state is transformers' cache, or else its ids so far."""
         context, states = self._context, self._states()
         [piece] = context.rows.pieces
         span = piece.span

@@ -51,6 +51,7 @@ class Rows:
         self.has_one_adapter = len({piece.adapter.slot for piece in pieces}) == 1
         self._kernels = kernels
         self._adapters: dict[int, AdapterBatch] = {}  # by the number of rows
+        self._attention: dict[int, AttentionBatch] = {}  # by the id of the whole step's
         self._is_whole = len(pieces) == len(batch.spans) and all(
             piece.span is span for piece, span in zip(pieces, batch.spans, strict=True)
         )
@@ -88,9 +89,11 @@ class Rows:
         assert whole is not None
         if self._is_whole:
             return whole
-        blocks = whole.block_tables.tolist()
-        spans = [(p.span.start, len(p.span.tokens), blocks[p.place]) for p in self.pieces]
-        return self._kernels.plan_attention(spans)
+        if id(whole) not in self._attention:  # once for all its layers, as a GPU must be waited for
+            blocks = whole.block_tables.tolist()
+            spans = [(p.span.start, len(p.span.tokens), blocks[p.place]) for p in self.pieces]
+            self._attention[id(whole)] = self._kernels.plan_attention(spans)
+        return self._attention[id(whole)]
 
     def _group(self, rows: int) -> AdapterBatch:
         if (lora := self.batch.adapters.lora) is None:
