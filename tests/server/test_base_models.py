@@ -31,7 +31,6 @@ def copy(base, tmp_path):
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "novel"),
         ({"num_attention_heads": 0}, "damaged"),
-        ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "heads"),
         ({"num_hidden_layers": 3}, "no tensor layers.2"),
@@ -43,6 +42,13 @@ def test_a_base_that_would_run_wrongly_is_refused_by_name(copy, change, message)
     models.set_config(copy, **change)
     with pytest.raises(ModelError, match=message):
         Driver(copy)
+
+
+def test_a_config_that_our_own_decoder_lacks_goes_to_the_class_in_transformers(copy):
+    models.set_config(copy, hidden_act="gelu")
+    with pytest.raises(ModelError, match="gelu"):
+        Driver(copy, model_impl="vllm")
+    assert Driver(copy).ask(range(30)).distance(models.oracle(copy)) < models.TOLERANCE["float32"]
 
 
 def test_an_adapter_given_as_the_base_is_told_what_to_do(adapters):

@@ -1,6 +1,7 @@
 """Loads a base as a `TransformersModel`, in the fastest mode that passes its self-test."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +10,14 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 
 from lorafleet_adapters.modules import EMBEDDING, is_other_modality, unfused
 from lorafleet_adapters.refusal import unsupported
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_server.lora.modules import Adaptable, ModuleLayout, Room, SavedModule
+from lorafleet_server.models.loading.checkpoint import weight_files
 from lorafleet_server.models.spec import BaseFiles, ModelError, ModelSpec
 from lorafleet_server.models.transformers import architecture, probes
 from lorafleet_server.models.transformers.model import Mode, TransformersModel
@@ -113,10 +116,32 @@ def load_pretrained(base: BaseFiles, dtype: torch.dtype) -> Any:
         )
     transformers.logging.disable_progress_bar()  # it would garble the log
     config = architecture.read_config(base.folder)
-    auto_class = architecture.auto_class(config)
+    empty = architecture.build(config)
     try:
-        model, report = auto_class.from_pretrained(
-            base.folder,
+        _check_size(empty, base.folder)
+        return _from_pretrained(config, base.folder, dtype)
+    except ModelError as error:
+        name = f"{type(empty).__name__} (model_type {config.get_text_config().model_type})"
+        why = base.why_not_native and f" Nor can lorafleet's own decoder: {base.why_not_native}"
+        raise ModelError(f"{name} cannot load the checkpoint: {error}.{why}") from error
+
+
+def _check_size(empty: Any, folder: Path) -> None:
+    """Refuses another model's config early, since transformers would make up all that it lacks."""
+    wanted = sum(t.numel() for key, t in empty.named_parameters() if not is_other_modality(key))
+    stored = 0
+    for path in weight_files(folder):
+        with safe_open(path, "pt") as file:
+            stored += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    if wanted > 2 * stored:  # a smaller gap is cheap to load, and then gets its tensor named
+        raise ModelError(f"it has {stored:,} parameters, but config.json gives {wanted:,}")
+
+
+def _from_pretrained(config: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """Leftover tensors are only logged: checkpoints carry heads for other tasks and for drafts."""
+    try:
+        model, report = architecture.auto_class(config).from_pretrained(
+            folder,
             config=config,
             dtype=dtype,
             attn_implementation="eager",
@@ -127,12 +152,13 @@ def load_pretrained(base: BaseFiles, dtype: torch.dtype) -> Any:
             ignore_mismatched_sizes=True,  # so that the report names them
         )
     except Exception as error:  # as above
-        raise ModelError(f"transformers cannot load the checkpoint: {_cause(error)}.") from error
+        raise ModelError(_cause(error)) from error
     # transformers fills in such weights at random.
-    for key, saved, wanted in sorted(report["mismatched_keys"]):
-        raise ModelError(f"{key} has shape {list(saved)}, but config.json gives {list(wanted)}.")
+    if mismatched := report["mismatched_keys"]:
+        key, saved, wanted = min(mismatched)
+        raise ModelError(f"{key} has shape {list(saved)}, but config.json gives {list(wanted)}")
     if missing := sorted(key for key in report["missing_keys"] if not is_other_modality(key)):
-        raise ModelError(f"the checkpoint has no tensor {', '.join(missing[:3])}.")
+        raise ModelError(f"it has no tensor {', '.join(missing[:3])}")
     return model.eval().requires_grad_(False)
 
 
