@@ -117,7 +117,7 @@ class Scheduler:
             del sequence.in_flight[0]
             self.cache.offer_full_blocks(sequence)
             if sequence not in results.tokens and span.start + len(span.tokens) == span.length:
-                # Its mask is late. If a span was planned for its next token, the executor dropped it.
+                # Its mask is late. The executor has dropped any span planned for its next token.
                 sequence.computed, sequence.in_flight = span.length, []
         outputs: list[Output | Failure] = []
         for sequence, token in results.tokens.items():
