@@ -27,8 +27,8 @@ class RunningMean:
     def __call__(self, x, batch, cache, outputs_only):
         means, by_span = [], x.split([len(span.tokens) for span in batch.spans])
         for span, rows in zip(batch.spans, by_span, strict=True):
-            sums = rows.cumsum(0) + (cache[span.sequence] if span.start else 0)
-            cache[span.sequence] = sums[-1].clone()
+            sums = rows.cumsum(0) + (cache[span.request_id] if span.start else 0)
+            cache[span.request_id] = sums[-1].clone()
             means.append(sums / (span.start + 1 + torch.arange(len(rows)))[:, None])
         x = torch.cat(means)
         if outputs_only:

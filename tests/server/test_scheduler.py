@@ -50,7 +50,7 @@ class Rig:
     def step(self, times=1):
         for _ in range(times):
             step = self.scheduler.schedule()
-            ending = [sequence for sequence, span in step.items() if span.outputs]
+            ending = [sequence for sequence, span in step.items() if span.output_count]
             self.generated.update(
                 s.request.adapter for s in sorted(ending, key=lambda s: s.arrival)
             )

@@ -24,11 +24,11 @@ class WithState:
 
     def histories(self, batch, state):
         for span in batch.spans:
-            history = state.setdefault(span.sequence, [])
+            history = state.setdefault(span.request_id, [])
             assert len(history) == span.start, "a token was skipped or computed twice"
             assert min(span.tokens) >= 0
             history += span.tokens
-        return [state[span.sequence] for span in batch.spans if span.outputs]
+        return [state[span.request_id] for span in batch.spans if span.output_count]
 
 
 def poison_freed_blocks(engine):

@@ -20,7 +20,7 @@ Offsets = Mapping[tuple[str, str], int]  # in the arena, by the keys of a layout
 
 
 @dataclass
-class Layout:
+class AdapterLayout:
     """What an artifact needs of the arena."""
 
     header: Header
@@ -29,7 +29,7 @@ class Layout:
 
 
 @torch.inference_mode()
-def measure(path: Path, model: Model) -> Layout:
+def measure(path: Path, model: Model) -> AdapterLayout:
     """Checks an artifact against the model, and asks each module what room it needs."""
     header, itemsize = read_header(path), model.kernels.dtype.itemsize
     check_artifact(header, model.spec.shapes(), "this pod's base")
@@ -44,11 +44,13 @@ def measure(path: Path, model: Model) -> Layout:
         for name, module in modules.items()
         for tensor, size in module.sizes.items()
     }
-    return Layout(header, modules, sizes)
+    return AdapterLayout(header, modules, sizes)
 
 
 @torch.inference_mode()
-def fill(arena: Tensor, offsets: Offsets, path: Path, layout: Layout, model: Model) -> Binding:
+def fill(
+    arena: Tensor, offsets: Offsets, path: Path, layout: AdapterLayout, model: Model
+) -> Binding:
     """Has each module copy its part into the arena. No step may read those pages yet."""
     header, overrides = layout.header, {}
     file = ArtifactFile(path, header)

@@ -16,7 +16,7 @@ from lorafleet_kernels.transfer import staged
 from lorafleet_server.lora import binding
 from lorafleet_server.lora.arena import Arena, paged
 from lorafleet_server.lora.batch import Binding
-from lorafleet_server.lora.binding import Layout
+from lorafleet_server.lora.binding import AdapterLayout
 from lorafleet_server.models.interface import Model
 
 
@@ -56,7 +56,7 @@ class Residency:
         self._paths: dict[str, Path] = {}
         self._verified: set[str] = set()
         self.residents: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
-        self._layouts: dict[str, Future[Layout]] = {}  # of those that are about to come in
+        self._layouts: dict[str, Future[AdapterLayout]] = {}  # of those that are about to come in
         self._reader = ThreadPoolExecutor(1, "layout")
         # One thread, so pages freed in mid-fill are safe to reuse: the next fill comes after.
         self._filler = ThreadPoolExecutor(1, "fill")
@@ -142,11 +142,13 @@ class Residency:
             message = f"this pod's copy of {digest} is damaged or gone."
             raise Refusal(Reason.DIGEST_MISMATCH, message, retry=True)
 
-    def _measure(self, digest: str, path: Path) -> Layout:
+    def _measure(self, digest: str, path: Path) -> AdapterLayout:
         self._verify(digest, path)
         return binding.measure(path, self._model)
 
-    def _fill(self, digest: str, offsets: binding.Offsets, path: Path, layout: Layout) -> Binding:
+    def _fill(
+        self, digest: str, offsets: binding.Offsets, path: Path, layout: AdapterLayout
+    ) -> Binding:
         """The digest is for a subclass, which has the other GPUs fill the same adapter."""
         return binding.fill(self.weights.arena, offsets, path, layout, self._model)
 

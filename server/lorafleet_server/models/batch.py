@@ -13,14 +13,14 @@ from lorafleet_server.lora.batch import AdapterBatch
 class Span(NamedTuple):
     """One sequence's part of a step."""
 
-    sequence: int  # its request's id, which is the key of its `State`
+    request_id: int  # the key of its `State`
     start: int  # the position of its first token here
     tokens: Sequence[int]
     prompt_length: int
     length: int  # of the whole sequence so far
     blocks: Sequence[Sequence[int]]  # by cache group; a model reads `ForwardBatch.attention`
     adapter: str | None
-    outputs: int  # how many of its last tokens need logits: 0 in the midst of a prompt
+    output_count: int  # how many of its last tokens need logits: 0 in the midst of a prompt
 
 
 @dataclass(frozen=True)

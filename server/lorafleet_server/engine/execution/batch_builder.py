@@ -35,7 +35,7 @@ class BatchBuilder:
             )
             for group in range(len(self.layout.windows))
         ]
-        outputs = [span.outputs for span in spans]
+        outputs = [span.output_count for span in spans]
         output_rows = [
             row
             for end, count in zip(itertools.accumulate(counts), outputs, strict=True)

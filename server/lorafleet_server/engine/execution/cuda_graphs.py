@@ -84,7 +84,9 @@ class DecodeGraphs:
 
     def covers(self, spans: Sequence[Span], find: FindAdapter) -> bool:
         """Whether every span decodes, with an adapter that the kernels' tables hold whole."""
-        if len(spans) > self.sizes[-1] or not all(len(s.tokens) == s.outputs == 1 for s in spans):
+        if len(spans) > self.sizes[-1] or not all(
+            len(s.tokens) == s.output_count == 1 for s in spans
+        ):
             return False
         bindings = (find(digest)[1] for digest in {span.adapter for span in spans} if digest)
         return not any(b.overrides or b.vocab_size or b.max_rank > MOST_RANK for b in bindings)

@@ -51,12 +51,12 @@ class WarmUp:
         late, outputs = min(_LATE_TOKENS, tokens, context), min(tokens, sampled + scored)
         start = 0 if self._layout.has_state else context - late  # a state cannot be made up
         blocks = [0] * -(-max(context, tokens) // BLOCK_TOKENS)
-        spans = [self._span(0, start, late, blocks)._replace(outputs=min(outputs, late))]
+        spans = [self._span(0, start, late, blocks)._replace(output_count=min(outputs, late))]
         longest = self._model.spec.longest_context  # where a table of learned positions ends
         for done in range(late, tokens, longest):
             count = min(longest, tokens - done)
             wanted = min(count, max(0, outputs - done))
-            spans.append(self._span(len(spans), 0, count, blocks)._replace(outputs=wanted))
+            spans.append(self._span(len(spans), 0, count, blocks)._replace(output_count=wanted))
         logits = self._eager(spans, max_rank=_PROFILED_RANK)
         score(logits, [0] * outputs, 1)
         kept_for_masks = logits[:sampled].clone()

@@ -15,19 +15,19 @@ from lorafleet_server.engine.ipc.rpc import Broadcast
 from lorafleet_server.engine.parallel.group import Channels
 from lorafleet_server.lora import binding
 from lorafleet_server.lora.batch import Binding
-from lorafleet_server.lora.binding import Layout, Offsets
+from lorafleet_server.lora.binding import AdapterLayout, Offsets
 from lorafleet_server.lora.residency import Residency, Resident
 from lorafleet_server.models.interface import Model
 
 
 @dataclass
-class _JointLayout(Layout):
+class _JointLayout(AdapterLayout):
     """Room for each rank's tensors. They differ where a saved weight changes only some shards."""
 
-    by_rank: list[Layout]
+    by_rank: list[AdapterLayout]
 
 
-def _join(layouts: list[Layout]) -> _JointLayout:
+def _join(layouts: list[AdapterLayout]) -> _JointLayout:
     for name, first in layouts[0].modules.items():
         if first.squares is not None:  # DoRA's norms are of whole rows, which ranks may share
             modules = [layout.modules[name] for layout in layouts]
@@ -42,7 +42,9 @@ def _join(layouts: list[Layout]) -> _JointLayout:
 
 
 class _RankResidency(Residency):
-    def _fill_shard(self, digest: str, offsets: Offsets, path: Path, layout: Layout) -> Binding:
+    def _fill_shard(
+        self, digest: str, offsets: Offsets, path: Path, layout: AdapterLayout
+    ) -> Binding:
         return super()._fill(digest, {key: offsets[key] for key in layout.sizes}, path, layout)
 
 
@@ -60,12 +62,12 @@ class LeaderResidency(_RankResidency):
         super().__init__(model, budget_bytes, slots, on_progress)
         self._followers = followers
 
-    def _measure(self, digest: str, path: Path) -> Layout:
+    def _measure(self, digest: str, path: Path) -> AdapterLayout:
         self._verify(digest, path)
         others = self._followers.measures
         return _join(others.call_with(lambda: binding.measure(path, self._model), "measure", path))
 
-    def _fill(self, digest: str, offsets: Offsets, path: Path, layout: Layout) -> Binding:
+    def _fill(self, digest: str, offsets: Offsets, path: Path, layout: AdapterLayout) -> Binding:
         assert isinstance(layout, _JointLayout)
         return self._followers.fills.call_with(
             lambda: self._fill_shard(digest, offsets, path, layout.by_rank[0]),
@@ -86,11 +88,11 @@ class FollowerResidency(_RankResidency):
         self._rank = rank
         self._by_slot: dict[int, Resident] = {}  # whose rows each slot of the tables has
 
-    def measure(self, path: Path) -> Layout:
+    def measure(self, path: Path) -> AdapterLayout:
         """The room that this rank's part of an adapter needs."""
         return binding.measure(path, self._model)
 
-    def fill(self, digest: str, offsets: Offsets, path: Path, by_rank: list[Layout]) -> None:
+    def fill(self, digest: str, offsets: Offsets, path: Path, by_rank: list[AdapterLayout]) -> None:
         """Copies this rank's part of an adapter into the arena."""
         filled: Future[Binding] = Future()
         filled.set_result(self._fill_shard(digest, offsets, path, by_rank[self._rank]))

@@ -32,14 +32,14 @@ class StepSampler:
         rows: dict[Sequence, int] = {}
         end = 0
         for sequence, span in step.items():
-            start, end = end, end + span.outputs
-            if not span.outputs or not sequence.awaits(span):
+            start, end = end, end + span.output_count
+            if not span.output_count or not sequence.awaits(span):
                 continue
             is_last = span.start + len(span.tokens) == span.length
-            if span.outputs > is_last and not _score(sequence, logits[start : end - is_last]):
+            if span.output_count > is_last and not _score(sequence, logits[start : end - is_last]):
                 failed[sequence] = EngineError(_NOT_FINITE)
             elif is_last and sequence.lacks_mask:
-                self._kept[span.sequence] = sequence, logits[end - 1].clone()
+                self._kept[span.request_id] = sequence, logits[end - 1].clone()
             elif is_last:
                 rows[sequence] = end - 1
         if len(rows) < len(logits):

@@ -177,14 +177,14 @@ def _advance(sequence: Sequence, count: int) -> Span:
     """Puts the sequence's next `count` tokens in flight."""
     request, start, end = sequence.request, sequence.computed, sequence.computed + count
     span = Span(
-        sequence=request.id,
+        request_id=request.id,
         start=start,
         tokens=sequence.tokens[start:end] or PENDING,
         prompt_length=len(request.prompt),
         length=max(end, len(sequence.tokens)),
         blocks=sequence.blocks,
         adapter=request.adapter,
-        outputs=max(0, min(count, end - sequence.first_output)),
+        output_count=max(0, min(count, end - sequence.first_output)),
     )
     sequence.computed = end
     sequence.in_flight.append(span)

@@ -131,7 +131,7 @@ class TransformersModel:
         context.cache, context.in_one_sequence = cache, not self._mode.batched
         for piece in pieces:  # a sequence that starts again must not find its old state
             if not piece.span.start and isinstance(cache[-1], dict):
-                cache[-1].pop(piece.span.sequence, None)
+                cache[-1].pop(piece.span.request_id, None)
         step, end, results = Rows(batch, pieces, self.kernels), 0, []
         for group in self._groups(step):
             context.rows = rows = step.part(_with_an_output(group))
@@ -139,7 +139,7 @@ class TransformersModel:
             ids, positions = batch.token_ids[None, tokens], batch.positions[None, tokens, 0]
             run = self._run_batch if self._mode.batched else self._run_sequence
             logits = run(ids.long(), positions.long().contiguous())
-            results.append(logits[: sum(piece.span.outputs for piece in group)].float())
+            results.append(logits[: sum(piece.span.output_count for piece in group)].float())
         context.recent.cache_clear()
         width = max(self.spec.vocab_size, *(logits.shape[1] for logits in results))
         results = [_widened(logits, width) for logits in results]
@@ -207,7 +207,7 @@ class TransformersModel:
             return head(hidden)
         spans = [piece.span for piece in self._context.rows.pieces]
         ends = zip(spans, itertools.accumulate(len(span.tokens) for span in spans), strict=True)
-        rows = [row for span, end in ends for row in range(end - span.outputs, end)]
+        rows = [row for span, end in ends for row in range(end - span.output_count, end)]
         return head(hidden.index_select(-2, upload(rows, hidden.device, torch.int64)))
 
     def _run_sequence(self, ids: Tensor, positions: Tensor) -> Any:
@@ -215,18 +215,25 @@ class TransformersModel:
         context, states = self._context, self._states()
         [piece] = context.rows.pieces
         span = piece.span
-        options: dict[str, Any] = {"use_cache": self._mode.cached, "logits_to_keep": span.outputs}
+        options: dict[str, Any] = {
+            "use_cache": self._mode.cached,
+            "logits_to_keep": span.output_count,
+        }
         if self._mode.positions:
             options["position_ids"] = positions
         if self._mode.cached and self._cache_argument:
-            output = self._call(ids, **options, **{self._cache_argument: states.get(span.sequence)})
-            states[span.sequence] = output[self._cache_argument]
+            output = self._call(
+                ids, **options, **{self._cache_argument: states.get(span.request_id)}
+            )
+            states[span.request_id] = output[self._cache_argument]
         else:
-            states[span.sequence] = ids = torch.cat([states.get(span.sequence, ids[:, :0]), ids], 1)
+            states[span.request_id] = ids = torch.cat(
+                [states.get(span.request_id, ids[:, :0]), ids], 1
+            )
             whole = span._replace(start=0, tokens=range(ids.shape[1]))
             context.rows = context.rows.part([piece._replace(span=whole)])
             output = self._call(ids, **options)
-        return output.logits[0, -span.outputs :]
+        return output.logits[0, -span.output_count :]
 
     def _call(self, ids: Tensor, **options: Any) -> Any:
         accepted = {name: value for name, value in options.items() if name in self._accepted}
@@ -241,7 +248,7 @@ class TransformersModel:
         return states
 
     def _cache_of(self, piece: Piece) -> Any:
-        states, sequence = self._states(), piece.span.sequence
+        states, sequence = self._states(), piece.span.request_id
         if sequence not in states:
             assert self._new_cache
             states[sequence] = self._new_cache()
@@ -251,9 +258,9 @@ class TransformersModel:
 def _with_an_output(pieces: Sequence[Piece]) -> Sequence[Piece]:
     """Adds an output row if there is none, since a class need not cope with that."""
     *others, last = pieces
-    if any(piece.span.outputs for piece in pieces):
+    if any(piece.span.output_count for piece in pieces):
         return pieces
-    return [*others, last._replace(span=last.span._replace(outputs=1))]
+    return [*others, last._replace(span=last.span._replace(output_count=1))]
 
 
 def _widened(logits: Tensor, width: int) -> Tensor:

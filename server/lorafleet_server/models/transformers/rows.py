@@ -37,8 +37,10 @@ class Piece(NamedTuple):
             start = span.start + done
             tokens = span.tokens[done : done + (size if start else CHUNK_TOKENS)]
             done += len(tokens)
-            outputs = min(len(tokens), max(0, span.outputs - (len(span.tokens) - done)))
-            yield self._replace(span=span._replace(start=start, tokens=tokens, outputs=outputs))
+            outputs = min(len(tokens), max(0, span.output_count - (len(span.tokens) - done)))
+            yield self._replace(
+                span=span._replace(start=start, tokens=tokens, output_count=outputs)
+            )
 
 
 class Rows:
@@ -64,7 +66,7 @@ class Rows:
     def counts(self, rows: int) -> list[int]:
         """How many of a module's rows each piece has. The head has only the output rows."""
         counts = [
-            len(p.span.tokens) if rows == self.tokens else p.span.outputs for p in self.pieces
+            len(p.span.tokens) if rows == self.tokens else p.span.output_count for p in self.pieces
         ]
         if sum(counts) != rows:
             raise DoesNotFit(f"a module was given {rows} rows for {self.tokens} tokens")

@@ -132,9 +132,11 @@ class SelfTest:
                 tokens = self._ids[sequence, trial, start : start + count].tolist()
                 spans += [_span(sequence, start, tokens, outputs)] if count else []
             logits = _forward(model, spans, cache, *lora).cpu()
-            for span, ours in zip(spans, logits.split([s.outputs for s in spans]), strict=True):
-                theirs = self._expected[span.sequence][trial, : done[span.sequence]]
-                errors[span.sequence].append(_error(ours, theirs[len(theirs) - len(ours) :]))
+            for span, ours in zip(
+                spans, logits.split([s.output_count for s in spans]), strict=True
+            ):
+                theirs = self._expected[span.request_id][trial, : done[span.request_id]]
+                errors[span.request_id].append(_error(ours, theirs[len(theirs) - len(ours) :]))
         return [torch.cat(parts) for parts in errors]
 
     def _tolerance(self, model: Model, cache: Cache) -> tuple[float, float]:
@@ -264,18 +266,26 @@ def _forward(
 
     def adapters(counts: list[int]) -> AdapterBatch:
         runs = [
-            AdapterRun(n, s.sequence - 1, bindings[s.sequence - 1]) if s.adapter else AdapterRun(n)
+            AdapterRun(n, s.request_id - 1, bindings[s.request_id - 1])
+            if s.adapter
+            else AdapterRun(n)
             for s, n in zip(spans, counts, strict=True)
         ]
         return AdapterBatch.of([run for run in runs if run.tokens], weights, kernels)
 
     rows = [
-        (token, s.start + offset, s.prompt_length, s.length, offset >= len(s.tokens) - s.outputs)
+        (
+            token,
+            s.start + offset,
+            s.prompt_length,
+            s.length,
+            offset >= len(s.tokens) - s.output_count,
+        )
         for s in spans
         for offset, token in enumerate(s.tokens)
     ]
     table = torch.tensor(rows, device=kernels.device)
-    tables = kernels.plan_attention([(s.start, len(s.tokens), [s.sequence]) for s in spans])
+    tables = kernels.plan_attention([(s.start, len(s.tokens), [s.request_id]) for s in spans])
     batch = ForwardBatch(
         spans=spans,
         token_ids=table[:, 0].contiguous(),
@@ -283,7 +293,7 @@ def _forward(
         attention=[tables] * len(cache),
         adapters=adapters([len(span.tokens) for span in spans]),
         output_rows=table[:, 4].nonzero()[:, 0],
-        output_adapters=adapters([span.outputs for span in spans]),
+        output_adapters=adapters([span.output_count for span in spans]),
     )
     return model.head(model.forward(batch, cache), batch)
 
