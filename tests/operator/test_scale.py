@@ -101,5 +101,5 @@ async def test_objects_that_share_an_artifact_cost_in_step_with_their_number(fle
 
     await fleet.start()
     source = fleet.push("one", "good one")
-    few, many = await looks_for(range(50)), await looks_for(range(200))
+    few, many = await looks_for(range(100)), await looks_for(range(400))
     assert many < 6 * few
