@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 
 import openai
 import pytest
@@ -13,7 +12,7 @@ from lorafleet_server import pod as pod_module
 from lorafleet_server.engine.cache.budget import spare_device_bytes
 from support import models
 from support.models import answers_as
-from support.processes import LORAFLEET, Server, eventually, traffic
+from support.processes import Server, eventually, run_command, traffic
 
 
 @pytest.fixture
@@ -203,6 +202,5 @@ def test_load_inplace_swaps_under_traffic_and_a_bad_one_changes_nothing(
 
 @pytest.mark.slow
 def test_quantization_must_be_the_checkpoints(base):
-    command = [*LORAFLEET, "serve", base, "--port=0", "--quantization", "awq_marlin"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = run_command("serve", base, "--port=0", "--quantization", "awq_marlin")
     assert done.returncode == 1 and "the checkpoint is not quantised" in done.stderr

@@ -164,7 +164,7 @@ def test_every_rank_follows_the_windows_and_drops_state_with_a_step_in_flight(
     driver.finish()
     last = driver.ask([1])
     assert max(answer.distance(models.oracle(base)) for answer in answers) < EXACT
-    assert [*driver.followers[0]._executor.cache[-1]] == [last.id]
+    assert [*driver.followers[0]._model_runner.cache[-1]] == [last.id]
 
 
 def test_an_adapter_comes_back_to_a_slot_that_another_has_used(base, adapters, oracles):
