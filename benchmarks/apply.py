@@ -14,7 +14,7 @@ from transformers import AutoConfig
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.control_plane import control_plane, manifest
-from support.processes import Server, eventually
+from support.processes import SCRIPT, Server, eventually
 
 TRIALS = 15
 
@@ -49,7 +49,7 @@ def main():
 
         def start(*arguments):
             log, env = folder / f"{arguments[0]}.log", {"KUBECONFIG": str(kubectl.config)}
-            server = Server(arguments, log, env=env)
+            server = Server(arguments, log, env=env, program=SCRIPT)
             stack.callback(server.kill)
             return server.wait_ready("/health")
 

@@ -25,7 +25,7 @@ from safetensors.numpy import save_file
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.control_plane import control_plane, manifest
-from support.processes import Process, Server, eventually
+from support.processes import SCRIPT, Process, Server, eventually
 
 CREATORS = 4
 CHANGE_SECONDS = 5  # between changes to a Ready object while the rest are on their way
@@ -185,7 +185,7 @@ async def measure(folder, count, pods, rest_seconds):
 
         def start(*arguments):
             log, env = folder / f"{arguments[0]}.log", {"KUBECONFIG": str(kubectl.config)}
-            return stack.enter_context(Server(arguments, log, env=env))
+            return stack.enter_context(Server(arguments, log, env=env, program=SCRIPT))
 
         operator = start("operator", "--local-root", volume, "--store", folder / "store")
         router = start("router", "--no-access-log")

@@ -29,7 +29,7 @@ from soak_judge import Answers, Memory, report
 
 from support import engines, models
 from support.control_plane import control_plane, manifest
-from support.processes import Server, eventually
+from support.processes import SCRIPT, Server, eventually
 
 SIZE = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 4}
 # Small enough that requests are pre-empted, adapters evicted and the queue full.
@@ -228,7 +228,7 @@ def soak(folder, seconds):
         }
 
         def start(name, *arguments):
-            servers[name] = Server(arguments, folder / f"{name}.log", env=env)
+            servers[name] = Server(arguments, folder / f"{name}.log", env=env, program=SCRIPT)
             stack.callback(servers[name].kill)
             return servers[name].wait_ready("/health")
 

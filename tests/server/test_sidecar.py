@@ -5,7 +5,6 @@ import contextlib
 import functools
 import json
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -30,14 +29,13 @@ from lorafleet_server.sidecar.client import VllmUnavailable
 from support import models
 from support.control_plane import CHART, TOOLS
 from support.engines import description
-from support.processes import Server, eventually
+from support.processes import SCRIPT, Server, eventually
 from support.vllm import METRICS, FakeVllm
 
 pytestmark = pytest.mark.slow
 
 TOKEN = "secret"
 ENV = {"POD_NAME": "pod-0", timescale.VARIABLE: "0.1"}
-SCRIPT = [Path(sys.executable).with_name("lorafleet")]  # a fork would have torch imported
 DIGEST = "X-Lorafleet-Digest"
 PROMPT = list(range(40, 60))
 BODY = {"model": "sql", "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -19,6 +20,8 @@ import openai
 from support.forks import Fork
 
 LORAFLEET = [sys.executable, "-m", "lorafleet"]
+# Not forked, so it has only its own imports and memory.
+SCRIPT = [Path(sys.executable).with_name("lorafleet")]
 
 # Each of pytest's workers walks a range of its own, so no two servers are promised one port.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
@@ -79,8 +82,8 @@ def run_command(*arguments, env=None):
 class Process:
     """Runs a command in a group of its own, so that its children end with it.
 
-    `python -m lorafleet` is forked, which saves its imports. To test a start itself, run the
-    `lorafleet` script.
+    `python -m lorafleet` is forked, which saves its imports. To test a start itself, run
+    `SCRIPT`.
     """
 
     def __init__(self, command, log, env=None, cwd=None, inherit=True):
