@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from lorafleet_kernels import slow_paths
 from lorafleet_kernels.cpu import backend as cpu
 from lorafleet_kernels.fallback import replace_failing
 from lorafleet_kernels.interface import Kernels
@@ -76,16 +77,10 @@ def choose_kernels(
         partly_usable.append((replaced, name, kernels))
     if partly_usable:
         replaced, name, kernels = min(partly_usable, key=lambda candidate: len(candidate[0]))
-        log.warning(
-            "SLOW PATH: using the %s kernels, with the reference for %s. Answers are right, "
-            "but slower.",
-            name,
-            ", ".join(replaced),
-        )
+        for operation in replaced:
+            slow_paths.report(f"the {name} {operation} kernel", "The reference stands in for it.")
         return kernels
-    log.warning(
-        "SLOW PATH: using the reference kernels. Answers are right, but several times slower."
-    )
+    slow_paths.report("tuned kernels", "The reference kernels take several times as long.")
     return ReferenceKernels(device, dtype)
 
 

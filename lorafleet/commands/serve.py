@@ -9,6 +9,7 @@ from lorafleet.commands import options, vllm_flags
 from lorafleet.commands.options import count, size
 from lorafleet.commands.running import run
 from lorafleet.local import parent_pipe
+from lorafleet_server.engine.settings import EngineSettings, NgramSettings
 from lorafleet_server.text.parsing.settings import Parsers, ReasoningParser, ToolParser
 
 _BY_TEMPLATE = "none turns it off. [default: what the chat template shows]"
@@ -36,7 +37,23 @@ def serve(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. [default: MODEL]")] = None,
     quantization: Annotated[
-        str | None, Option(help="Refuse a checkpoint that is not stored this way, such as awq.")
+        str | None,
+        Option(
+            help="int8 quantises the base as it loads: faster on a CPU, and lossy. Any other, "
+            "such as awq, refuses a checkpoint that is not stored that way."
+        ),
+    ] = None,
+    activation_dtype: Annotated[
+        Literal["auto", "int8"],
+        Option(help="int8 multiplies a 4-bit base in integers: faster on a CPU, and lossy."),
+    ] = "auto",
+    speculative_config: Annotated[
+        NgramSettings | None,
+        Option(
+            parser=vllm_flags.speculation,
+            metavar="JSON",
+            help='{"method": "ngram"} speeds up answers that quote their prompt.',
+        ),
     ] = None,
     served_model_name: Annotated[
         list[str] | None, Option(metavar="NAME...", help="[default: MODEL]")
@@ -89,7 +106,6 @@ def serve(
         gc.disable()  # collections would take a quarter of these imports' time, and free little
         from lorafleet_fleet.serving.authentication import AuthSettings
         from lorafleet_server import pod
-        from lorafleet_server.engine.settings import EngineSettings
 
         gc.enable()
         await pod.run(
@@ -117,6 +133,9 @@ def serve(
                     dtype=dtype,
                     device=device,
                     model_impl=model_impl,
+                    quantization="int8" if quantization == "int8" else None,
+                    activation_dtype=activation_dtype,
+                    speculation=speculative_config,
                     threads=threads,
                     max_model_len=max_model_len,
                     max_num_seqs=max_num_seqs,

@@ -10,6 +10,7 @@ from typer import BadParameter
 from typer.core import TyperCommand
 
 from lorafleet_adapters.sizes import FLAG_UNITS, parse_size
+from lorafleet_server.engine.settings import NgramSettings
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ _SPELLINGS = {
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-q": "--quantization",
+    "-sc": "--speculative-config",
     "--disable-uvicorn-access-log": "--no-access-log",
 }
 _LISTS = ("--lora-modules", "--served-model-name", "--api-key")
@@ -148,6 +150,18 @@ def size(text: str) -> int:
     if is_whole and (number := round(parse_size(word, FLAG_UNITS) or 0)):
         return number
     raise BadParameter(f"{text!r} is not a number above 0, such as 4096, 32k or 8G")
+
+
+def speculation(text: str) -> NgramSettings:
+    """Parses `--speculative-config`."""
+    try:
+        if not isinstance(config := json.loads(text), dict):
+            raise BadParameter(f"{text!r} is not a JSON object")
+        return NgramSettings.from_config(config)
+    except json.JSONDecodeError as error:
+        raise BadParameter(f"{text!r} is not JSON: {error}") from None
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
 
 
 def context_length(text: str) -> int | None:

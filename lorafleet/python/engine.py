@@ -7,14 +7,14 @@ import queue
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import Future
-from typing import Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from lorafleet.python.answer import Answer, answer_of, whole_answers
 from lorafleet.python.arguments import Adapters, Options, Prompt, checked, request_of
 from lorafleet.python.background import Background
 from lorafleet.python.quiet import quiet_start
 from lorafleet_server.embedded import embedded
-from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.engine.settings import EngineSettings, NgramSettings
 from lorafleet_server.text.request import ChoiceOutput
 
 Start = Callable[[Callable[[ChoiceOutput], None]], Future[None]]  # given where each piece is to go
@@ -40,6 +40,9 @@ class Engine:
         adapter_memory_bytes: int | None = None,
         tensor_parallel_size: int = 1,
         model_impl: Literal["auto", "vllm", "transformers"] = "auto",
+        quantization: Literal["int8"] | None = None,
+        activation_dtype: Literal["auto", "int8"] = "auto",
+        speculative_config: dict[str, Any] | None = None,
     ) -> None:
         sizes = {
             "max_model_len": max_model_len,
@@ -49,7 +52,8 @@ class Engine:
         }
         types = Engine.__init__.__annotations__
         checked(types, revision=revision, dtype=dtype, device=device, chat_template=chat_template)
-        checked(types, model_impl=model_impl, **sizes)
+        checked(types, model_impl=model_impl, speculative_config=speculative_config, **sizes)
+        checked(types, quantization=quantization, activation_dtype=activation_dtype)
         for name, size in sizes.items():
             if size is not None and size < 1:
                 raise ValueError(f"{name} must be 1 or more, not {size}.")
@@ -57,6 +61,13 @@ class Engine:
             dtype=dtype,
             device=device,
             model_impl=model_impl,
+            quantization=quantization,
+            activation_dtype=activation_dtype,
+            speculation=(
+                None
+                if speculative_config is None
+                else NgramSettings.from_config(speculative_config)
+            ),
             max_model_len=max_model_len,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             adapter_memory_bytes=adapter_memory_bytes,

@@ -153,7 +153,8 @@ async def _load_base(
     log.info("Loading %s%s.", settings.model, pin)
     try:
         model = await in_own_thread(lambda: locate(settings.model, revision))
-        _check_quantization(settings.quantization, model)
+        if not settings.engine.quantization:
+            _check_quantization(settings.quantization, model)
         (tokenizer, commits), weights, _ = await asyncio.gather(
             in_own_thread(lambda: _load_tokenizer(settings, model, template)),
             in_own_thread(lambda: hash_weights(model.folder)),  # while the engine reads them too
@@ -173,7 +174,7 @@ def _check_quantization(asked: str | None, model: BaseFiles) -> None:
     if asked and asked.lower() != "none" and asked.split("_")[0] != (found or "").split("_")[0]:
         raise ModelError(
             f"--quantization is {asked}, and the checkpoint is {found or 'not quantised'}. "
-            "Nothing is quantised at load time, so name a checkpoint that is, or drop the flag."
+            "Only int8 is made at load time, so name a checkpoint that is, or drop the flag."
         )
 
 

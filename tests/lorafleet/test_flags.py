@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from lorafleet import cli
 from lorafleet_server import pod as pod_module
 from lorafleet_server.engine.cache.budget import spare_device_bytes
+from lorafleet_server.engine.settings import NgramSettings
 from support import models
 from support.models import answers_as
 from support.processes import Server, eventually, run_command, traffic
@@ -62,6 +63,42 @@ def test_flags_take_dashes_or_underscores_and_vllms_values(settings, dash):
     assert found.auth.api_keys == ["k_1", "k_2"]
 
 
+def test_lossy_arithmetic_and_speculation_are_off_unless_they_are_asked_for(settings):
+    plain = settings("m -q awq").engine
+    assert (plain.quantization, plain.activation_dtype, plain.speculation) == (None, "auto", None)
+    assert settings("m -q int8").engine.quantization == "int8"
+    assert settings("m --activation_dtype int8").engine.activation_dtype == "int8"
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"method": "ngram"}, {}),
+        ({"model": "ngram", "num_speculative_tokens": 3}, {"num_speculative_tokens": 3}),
+        (
+            {"method": "ngram", "model": None, "prompt_lookup_max": 1},
+            {"prompt_lookup_min": 1, "prompt_lookup_max": 1},
+        ),
+        (
+            {"method": "ngram", "prompt_lookup_min": 40},
+            {"prompt_lookup_min": 40, "prompt_lookup_max": 40},
+        ),
+        ({"method": "eagle"}, "only"),
+        ({"method": "ngram", "model": "org/draft"}, "no draft model"),
+        ({"method": "ngram", "lookup": 1}, "'lookup' is not one of"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 64"),
+        ({"method": "ngram", "num_speculative_tokens": "5"}, "not '5'"),
+        ({"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "not be over"),
+    ],
+)
+def test_a_speculative_config_is_read_or_its_fault_is_named(settings, config, expected):
+    found = settings("m -sc", json.dumps(config))
+    if isinstance(expected, str):
+        assert expected in found
+    else:
+        assert found.engine.speculation == NgramSettings(**expected)
+
+
 def test_steps_are_eager_only_when_that_is_asked(settings):
     assert settings("m --enforce_eager").engine.enforce_eager
     assert not settings("m").engine.enforce_eager
@@ -95,7 +132,10 @@ def test_the_model_may_follow_its_adapters_and_auto_is_the_default_length(settin
         ("m --max-model-len 1.5", "above 0"),
         ("m --max-model-len 0k", "above 0"),
         ("m --api-key=", "empty"),
-        ("m --speculative-config {}", "No such option"),
+        ("m --kv-transfer-config {}", "No such option"),
+        ("m --speculative-config {}", 'only "method": "ngram"'),
+        ("m --speculative-config ngram", "is not JSON"),
+        ("m --speculative-config []", "not a JSON object"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_named(settings, line, words):

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_kernels import slow_paths
 from lorafleet_server.engine.cache.budget import Budget, plan
 from lorafleet_server.engine.cache.manager import CacheManager
 from lorafleet_server.engine.execution.executor import Executor, StartedStep
@@ -132,6 +133,7 @@ class Engine:
         return Stats(
             kernels=self.model.kernels.name,
             implementation=self.model.implementation,
+            slow_paths=slow_paths.reported(),
             running=running,
             waiting=len(self.scheduler.waiting),
             preemptions=self.scheduler.preemptions,

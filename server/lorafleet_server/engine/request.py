@@ -139,6 +139,7 @@ class Stats:
 
     kernels: str
     implementation: str  # see `Model.implementation`
+    slow_paths: tuple[str, ...]  # the speed-ups that it has had to give up
     running: int
     waiting: int
     preemptions: int

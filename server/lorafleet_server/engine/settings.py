@@ -2,10 +2,41 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
 
 CGROUP = Path("/sys/fs/cgroup")
+MOST_DRAFT_TOKENS = 64  # which also bounds the length of an n-gram
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramSettings:
+    """Speculation that drafts what followed the last few tokens where they came before."""
+
+    num_speculative_tokens: int = 5
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 4
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Reads vLLM's `--speculative-config`, or raises `ValueError`."""
+        given = {key: value for key, value in config.items() if value is not None}
+        methods = [given.pop(key) for key in ("method", "model") if key in given]
+        if not methods or any(method not in ("ngram", "[ngram]") for method in methods):
+            raise ValueError('only "method": "ngram" is supported, with no draft model')
+        known = [field.name for field in fields(cls)]
+        for key, value in given.items():
+            if key not in known:
+                raise ValueError(f"{key!r} is not one of method, {', '.join(known)}")
+            if type(value) is not int or not 1 <= value <= MOST_DRAFT_TOKENS:
+                raise ValueError(f"{key} must be from 1 to {MOST_DRAFT_TOKENS}, not {value!r}")
+        least = given.get("prompt_lookup_min", cls.prompt_lookup_min)
+        most = given.setdefault("prompt_lookup_max", max(least, cls.prompt_lookup_max))
+        if given.setdefault("prompt_lookup_min", min(least, most)) > most:
+            raise ValueError("prompt_lookup_min must not be over prompt_lookup_max")
+        return cls(**given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +46,9 @@ class EngineSettings:
     dtype: str = "auto"
     device: str = "auto"
     model_impl: str = "auto"  # see `models.load`
+    quantization: str | None = None  # "int8" quantises the base as it loads
+    activation_dtype: str = "auto"  # "int8" multiplies a 4-bit base in integers
+    speculation: NgramSettings | None = None
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 128

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lorafleet_kernels import slow_paths
 from lorafleet_server.engine.cache.budget import Budget, cache_layout
 from lorafleet_server.engine.execution.batch_builder import BatchBuilder
 from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs, can_capture
@@ -63,11 +64,7 @@ class ModelRunner:
             graphs = DecodeGraphs(model, layout, weights, self.cache, rows, budget.max_model_len)
             warm_up.check(graphs, self.cache)
         except Exception as error:  # drivers raise anything
-            log.warning(
-                "SLOW PATH: decoding without CUDA graphs. Answers are right, but slower. %s: %s",
-                type(error).__name__,
-                error,
-            )
+            slow_paths.report("CUDA graphs", error)
             return None
         log.info(
             "Using CUDA graphs for up to %d rows, which passed their self-test.", graphs.sizes[-1]

@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from lorafleet_adapters.modules import EMBEDDING, is_other_modality, unfused
 from lorafleet_adapters.refusal import unsupported
+from lorafleet_kernels import slow_paths
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_server.lora.modules import Adaptable, ModuleLayout, Room, SavedModule
@@ -77,11 +78,10 @@ def _choose_mode(model: TransformersModel, modes: list[Mode], test: SelfTest, na
             failure = error
             log.info("%s cannot run %s: %s.", name, _describe(mode, model), _cause(error))
         else:
-            message = "Running transformers' %s %s, which passed its self-test."
-            if mode.batched:
-                log.info(message, name, _describe(mode, model))
-            else:
-                log.warning(f"SLOW PATH: {message}", name, _describe(mode, model))
+            way = _describe(mode, model)
+            log.info("Running transformers' %s %s, which passed its self-test.", name, way)
+            if not mode.batched:
+                slow_paths.report("batching", f"{name} runs {way}.")
             return
     hint = "A model that also attends to later tokens, as an encoder does, cannot generate."
     if model.kernels.activation_dtype == torch.float16:
