@@ -56,7 +56,7 @@ class Rig:
             )
             for span in step.values():
                 self.computed[span.adapter] += len(span.tokens)
-            self.outputs += self.scheduler.update(Results(step, dict.fromkeys(ending, Token(7))))
+            self.outputs += self.scheduler.update(Results(step, {s: [Token(7)] for s in ending}))
 
     def running(self):
         return Counter(sequence.request.adapter for sequence in self.scheduler.running)

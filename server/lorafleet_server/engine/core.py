@@ -105,10 +105,10 @@ class Engine:
         for sequence in filter(None, map(self.scheduler.sequences.get, request_ids)):
             self.scheduler.resume(sequence)
 
-    def set_mask(self, request_id: int, mask: bytes) -> None:
-        """Sets a grammar's mask for the next token. Any thread may call this, even in a step."""
+    def set_mask(self, request_id: int, *masks: bytes) -> None:
+        """Sets a grammar's `Sequence.masks`. Any thread may call this, even in a step."""
         if sequence := self.scheduler.sequences.get(request_id):
-            sequence.mask = mask
+            sequence.masks = masks
 
     def add_adapter(
         self, digest: str, artifact: Path, vocab_size: int | None, verified: bool = False

@@ -21,6 +21,7 @@ class Span(NamedTuple):
     blocks: Sequence[Sequence[int]]  # by cache group; a model reads `ForwardBatch.attention`
     adapter: str | None
     output_count: int  # how many of its last tokens need logits: 0 in the midst of a prompt
+    drafts: int = 0  # how many of its last tokens are guesses, which the sampler verifies
 
 
 @dataclass(frozen=True)

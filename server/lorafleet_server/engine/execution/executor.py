@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_server.engine.execution.model_runner import ModelRunner
-from lorafleet_server.engine.request import EngineError, Token
+from lorafleet_server.engine.request import EngineError
 from lorafleet_server.engine.sampling.step_sampler import StepSampler
 from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Step
 
@@ -59,8 +59,8 @@ class Executor:
         for sequence, span in step.items():
             if span.tokens is not PENDING:
                 spans.append(span)
-            elif isinstance(token := sampled.get(sequence), Token):
-                spans.append(span._replace(tokens=(token.id,)))
+            elif isinstance(tokens := sampled.get(sequence), list):
+                spans.append(span._replace(tokens=(tokens[0].id,)))
             else:  # it has failed, or its mask is late
                 continue
             started[sequence] = span

@@ -10,7 +10,7 @@ from lorafleet_server.engine.sampling.logits_processors import ProcessorRow
 from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.engine.scheduling.sequence import Sequence, Step
 
-Tokens = dict[Sequence, Token | EngineError]
+Tokens = dict[Sequence, list[Token] | EngineError]
 _NOT_FINITE = "the model's logits are NaN or infinite"
 
 
@@ -72,13 +72,14 @@ def _score(sequence: Sequence, logits: Tensor) -> bool:
 
 def _sample(sequences: list[Sequence], logits: Tensor) -> Tokens:
     params = [s.request.sampling for s in sequences]
-    draws = [s.random.random() for s in sequences]
+    draws = [s.draw() for s in sequences]
     processed = [
-        ProcessorRow(row, s.request.sampling, s.tokens, len(s.request.prompt), s.mask)
+        ProcessorRow(row, s.request.sampling, s.tokens, len(s.request.prompt), *s.masks[:1])
         for row, s in enumerate(sequences)
         if s.has_processors
     ]
     tokens = sample(logits, params, draws, processed)
     return {
-        s: token or EngineError(_NOT_FINITE) for s, token in zip(sequences, tokens, strict=True)
+        s: [token] if token else EngineError(_NOT_FINITE)
+        for s, token in zip(sequences, tokens, strict=True)
     }

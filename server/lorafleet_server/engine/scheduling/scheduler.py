@@ -120,13 +120,13 @@ class Scheduler:
                 # Its mask is late. The executor has dropped any span planned for its next token.
                 sequence.computed, sequence.in_flight = span.length, []
         outputs: list[Output | Failure] = []
-        for sequence, token in results.tokens.items():
+        for sequence, tokens in results.tokens.items():
             if not sequence.is_running:  # it has failed since, with the next step
                 continue
-            if isinstance(token, EngineError):
-                self.fail([sequence], token)
+            if isinstance(tokens, EngineError):
+                self.fail([sequence], tokens)
             else:
-                outputs.append(self._append(sequence, token))
+                outputs += [self._append(sequence, token) for token in tokens]
         outputs += self._failures
         self._failures = []
         return outputs
@@ -162,7 +162,7 @@ class Scheduler:
         request, scored = sequence.request, tuple(sequence.prompt_logprobs)
         sequence.tokens.append(token.id)
         sequence.prompt_logprobs.clear()
-        sequence.mask = None
+        sequence.masks = ()
         regime = self._regime(len(request.prompt), len(sequence.tokens))
         if reason := sequence.finish_reason:
             self.finish(sequence)

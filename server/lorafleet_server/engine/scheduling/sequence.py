@@ -41,9 +41,13 @@ class Sequence:
 
         # Used by the sampler.
         seed = request.sampling.seed  # `Random` would give a negative one the stream of its `abs`
-        self.random = random.Random(str(seed) if seed and seed < 0 else seed)
+        self._random = random.Random(str(seed) if seed and seed < 0 else seed)
+        self._draws = array("d")
         self.has_processors = request.sampling.has_processors
-        self.mask = request.sampling.first_mask  # the grammar's, for its next token
+        # The grammar's masks: for its next token, and then for the one after each draft token that
+        # the grammar allows. Empty until they come.
+        first_mask = request.sampling.first_mask
+        self.masks: tuple[bytes, ...] = () if first_mask is None else (first_mask,)
         # The prompt's tokens with their log-probabilities, until the first output takes them.
         is_scored = request.sampling.prompt_logprobs is not None
         self.prompt_logprobs = [Token(request.prompt[0])] if is_scored else []
@@ -57,6 +61,16 @@ class Sequence:
             tokens = self.tokens[start : start + BLOCK_TOKENS]
             self.block_hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return self.block_hashes[block]
+
+    def draw(self, ahead: int = 0) -> float:
+        """The random number for its next token, or for one so far `ahead` of that.
+
+        Each position has its own, so a seed gives the same answer however the steps fall.
+        """
+        index = len(self.tokens) - len(self.request.prompt) + ahead
+        while len(self._draws) <= index:
+            self._draws.append(self._random.random())
+        return self._draws[index]
 
     def awaits(self, span: Span) -> bool:
         """Whether the span's results are wanted. Not if the sequence has left the batch since."""
@@ -85,7 +99,7 @@ class Sequence:
     @property
     def lacks_mask(self) -> bool:
         """Whether it has a grammar whose mask for the next token has not come."""
-        return self.mask is None and self.request.sampling.first_mask is not None
+        return not self.masks and self.request.sampling.first_mask is not None
 
     @property
     def is_blocked(self) -> bool:
@@ -110,6 +124,7 @@ class Results(NamedTuple):
     """What came of a step."""
 
     step: Step
-    # Each next token, or why there will be none. A sequence that waits for its mask is left out,
-    # and appears in the results of the step during which the mask comes.
-    tokens: dict[Sequence, Token | EngineError]
+    # Each sequence's new tokens, or why there will be none: the draft tokens that were right, if
+    # any, and then one more. A sequence that waits for its mask is left out, and appears in the
+    # results of the step during which the mask comes.
+    tokens: dict[Sequence, list[Token] | EngineError]
