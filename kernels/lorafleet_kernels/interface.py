@@ -17,6 +17,7 @@ from lorafleet_kernels.tables import (
     Projection,
     Runs,
     Scoring,
+    TableWriter,
 )
 from lorafleet_kernels.weights import FourBit, PackedWeight
 
@@ -33,6 +34,7 @@ class Kernels(ABC):
 
     name: str  # of the backend, and of any operations that fell back to the reference
     capture: Capture | None = None  # only kernels that never read a tensor on the host have it
+    most_graph_tokens: int | None = None  # in a step with prompts; a larger one is faster eagerly
     has_thread_pool = False  # for its matrix products; torch's threads would compete with it
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -67,9 +69,14 @@ class Kernels(ABC):
 
     @abstractmethod
     def plan_lora(
-        self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
+        self,
+        weights: LoraWeights,
+        runs: Runs,
+        max_rank: int,
+        entries: Entries,
+        writer: TableWriter | None = None,
     ) -> LoraBatch | None:
-        """Builds a step's tables for `add_lora`. None if no token has an adapter."""
+        """Builds a step's tables for `add_lora`. None for an eager step with no adapter."""
 
     @abstractmethod
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
@@ -101,7 +108,9 @@ class Kernels(ABC):
         """`activation(gate) * up * factor`, with SiLU or with GELU's tanh form."""
 
     @abstractmethod
-    def plan_attention(self, sequences: PagedSequences) -> AttentionBatch:
+    def plan_attention(
+        self, sequences: PagedSequences, writer: TableWriter | None = None
+    ) -> AttentionBatch:
         """Builds a step's tables for `rotate_and_store` and `attention`."""
 
     @abstractmethod

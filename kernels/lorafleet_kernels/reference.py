@@ -20,6 +20,7 @@ from lorafleet_kernels.tables import (
     Projection,
     Runs,
     Scoring,
+    TableWriter,
     plan_attention,
     plan_lora,
 )
@@ -32,12 +33,19 @@ class ReferenceKernels(Kernels):
     name = "reference"
 
     def plan_lora(
-        self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
+        self,
+        weights: LoraWeights,
+        runs: Runs,
+        max_rank: int,
+        entries: Entries,
+        writer: TableWriter | None = None,
     ) -> LoraBatch | None:
-        return plan_lora(weights, runs, max_rank)
+        return plan_lora(weights, runs, max_rank, writer)
 
-    def plan_attention(self, sequences: PagedSequences) -> AttentionBatch:
-        return plan_attention(sequences, self.device)
+    def plan_attention(
+        self, sequences: PagedSequences, writer: TableWriter | None = None
+    ) -> AttentionBatch:
+        return plan_attention(sequences, writer)
 
     def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
         out_features, in_features = weight.shape
@@ -132,10 +140,10 @@ class ReferenceKernels(Kernels):
     def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
         out = torch.empty_like(q)
         group = q.shape[1] // cache.keys.shape[1]
-        for first, count, position, sequence in batch.chunks.tolist():
+        for first, count, position, table in batch.chunks.tolist():
             oldest = max(0, position + 1 - rule.window)
             seen = torch.arange(oldest, position + count, device=q.device)
-            blocks, places = batch.block_tables[sequence, seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
+            blocks, places = batch.block_tables[table + seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
             keys = cache.keys[blocks, :, :, places].float().repeat_interleave(group, dim=1)
             values = cache.values[blocks, :, places].float().repeat_interleave(group, dim=1)
             scores = torch.einsum("qhd,khd->hqk", q[first : first + count].float(), keys)

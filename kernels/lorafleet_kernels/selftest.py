@@ -20,6 +20,7 @@ from lorafleet_kernels.tables import (
     KVCache,
     LoraBatch,
     LoraWeights,
+    PagedSequences,
     Projection,
     Scoring,
     plan_attention,
@@ -174,7 +175,7 @@ class SelfTest:
         tables = self._block_tables(lengths)
         ours, plain = (self._cache(1 + sum(map(len, tables)), kv_heads, head_dim) for _ in range(2))
         whole = [(0, length, table) for length, table in zip(lengths, tables, strict=True)]
-        batch = plan_attention(whole, self.kernels.device)
+        batch = plan_attention(PagedSequences.of(whole, self.kernels.device))
         qkv = self._random(sum(lengths), (heads + 2 * kv_heads) * head_dim)
         for pairs, interleaved in ((-(-head_dim // 4), True), (head_dim // 2, False)):
             given = (qkv, self._angles(len(qkv), pairs), interleaved)
@@ -198,9 +199,10 @@ class SelfTest:
         for (cached, count), table in zip(spans, tables, strict=True):
             freed = max(0, cached + 1 - rule.window) // BLOCK_TOKENS
             new.append((cached, count, [0] * freed + table[freed:]))
-        batch = plan_attention(new, self.kernels.device)
+        paged = PagedSequences.of(new, self.kernels.device)
+        batch = plan_attention(paged)
         q = self._random(len(batch.cache_slots), heads, head_dim)
-        mixed = self.kernels.attention(q, cache, self.kernels.plan_attention(new), rule)
+        mixed = self.kernels.attention(q, cache, self.kernels.plan_attention(paged), rule)
         self._compare("attention", mixed, self.reference.attention(q, cache, batch, rule))
 
     def stack(self, heads: int, kv_heads: int, head_dim: int, extras: bool) -> None:
@@ -218,8 +220,12 @@ class SelfTest:
         size = max(2 * hidden, heads * head_dim)
         weights, entries = self._adapters(size, (size,) * 7, [(3, 0, 1, 2, 1, 5, 4)])
         lora = kernels.plan_lora(weights, [(18, 0), (2, None)], 5, entries) if extras else None
-        sliding = kernels.plan_attention([(0, 19, [1, 2]), (0, 1, [3])])
-        full = kernels.plan_attention([(0, 19, [3, 1]), (0, 1, [2])])
+        sliding = kernels.plan_attention(
+            PagedSequences.of([(0, 19, [1, 2]), (0, 1, [3])], kernels.device)
+        )
+        full = kernels.plan_attention(
+            PagedSequences.of([(0, 19, [3, 1]), (0, 1, [2])], kernels.device)
+        )
         angles = [self._angles(tokens, head_dim // 2) for _ in layers]
         start, results = self._random(tokens, hidden), []
         for forward in (run, partial(_run_layers, kernels, stack)):

@@ -1,10 +1,13 @@
-"""The tables that tell the kernels about a step. Every backend reads the same ones."""
+"""The tables that tell the kernels about a step, which each backend plans with these parts."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from lorafleet_kernels.memory import lasting
@@ -20,10 +23,60 @@ MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
 
 # For each run of consecutive tokens: their count, and their adapter's slot in `LoraWeights`.
 Runs = Sequence[tuple[int, int | None]]
-# For each sequence of a step: its first new position, its count of new tokens, and its block table.
-PagedSequences = Sequence[tuple[int, int, Sequence[int]]]
 # By slot, the host's copy of its rows of `LoraWeights.places` and `scales`.
 Entries = Mapping[int, tuple[Tensor, Tensor]]
+
+
+class Bucket(NamedTuple):
+    """The bounds of the steps that one CUDA graph serves."""
+
+    tokens: int  # exactly: the last rows are padding, which is in no chunk and has no cache slot
+    sequences: int
+    context: int  # tokens; no sequence is longer
+    has_prompts: bool  # if not, every sequence has one new token
+
+    def most_chunks(self, size: int) -> int:
+        """How many chunks of at most `size` tokens its sequences can be cut into."""
+        return self.sequences + (self.tokens - self.sequences) // size
+
+
+class TableWriter:
+    """Puts a step's tables on the device. This one is for an eager step.
+
+    A CUDA graph's has a `bucket`. The order and the bounds of the tables, and every number on the
+    host that reaches a launch, must then depend on that alone. A capture's step is empty.
+    """
+
+    bucket: Bucket | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def put(self, rows: ArrayLike, width: int, most: int = 0, padding: int = 0) -> Tensor:
+        """The rows as int32 [rows, width]. With a bucket, `padding` fills them up to `most`."""
+        return upload(np.asarray(rows, np.int32).reshape(-1, width), self.device)
+
+
+class PagedSequences(NamedTuple):
+    """A step's sequences, and the flat tensor in which their block tables lie.
+
+    Entries before a sequence's window or after its last token may name any block.
+    """
+
+    # For each: its first new position, its count of new tokens, and its table's offset.
+    spans: Sequence[tuple[int, int, int]]
+    tables: Tensor  # int32
+    host: NDArray[np.int32]  # a copy of `tables`
+
+    @classmethod
+    def of(
+        cls, spans: Sequence[tuple[int, int, Sequence[int]]], device: torch.device
+    ) -> "PagedSequences":
+        """Uploads tables for one step. Each span has its blocks in place of their offset."""
+        host = np.array([block for *_, blocks in spans for block in blocks], np.int32)
+        offsets = itertools.accumulate((len(blocks) for *_, blocks in spans), initial=0)
+        placed = [(start, count, next(offsets)) for start, count, _ in spans]
+        return cls(placed, upload(host, device), host)
 
 
 @dataclass(frozen=True)
@@ -116,20 +169,28 @@ class Scoring:
 class AttentionBatch:
     """Where a step's sequences lie in the KV cache, with their new tokens cut into chunks."""
 
-    chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, sequence
-    block_tables: Tensor  # int32 [sequences, blocks]
+    chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, block table's offset
+    sequences: PagedSequences
     cache_slots: Tensor  # int32 [tokens]: block * BLOCK_TOKENS + place in the block
     context: int  # tokens; no sequence is longer
     chunk_tokens: int = CHUNK_TOKENS  # no chunk is longer
     # On the host, a row like a chunk's for each whole sequence with several new tokens.
     prompts: Sequence[tuple[int, int, int, int]] = ()
 
+    @property
+    def block_tables(self) -> Tensor:
+        return self.sequences.tables
 
-def plan_lora(weights: LoraWeights, runs: Runs, max_rank: int) -> LoraBatch | None:
-    """Builds the default `LoraBatch`. None if no token has an adapter."""
-    if not (chunks := adapter_chunks(runs, CHUNK_TOKENS)):
+
+def plan_lora(
+    weights: LoraWeights, runs: Runs, max_rank: int, writer: TableWriter | None = None
+) -> LoraBatch | None:
+    """Builds the default `LoraBatch`. None if no token of an eager step has an adapter."""
+    writer = writer or TableWriter(weights.arena.device)
+    if not (chunks := adapter_chunks(runs, CHUNK_TOKENS)) and not writer.bucket:
         return None
-    return LoraBatch(weights, upload(chunks, weights.arena.device, torch.int32), max_rank)
+    most = writer.bucket.most_chunks(CHUNK_TOKENS) if writer.bucket else 0
+    return LoraBatch(weights, writer.put(chunks, 3, most), max_rank)
 
 
 def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
@@ -149,23 +210,31 @@ def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
 
 
 def plan_attention(
-    sequences: PagedSequences, device: torch.device, most: int = CHUNK_TOKENS
+    sequences: PagedSequences, writer: TableWriter | None = None, most: int = CHUNK_TOKENS
 ) -> AttentionBatch:
     """Builds an `AttentionBatch` whose chunks have at most `most` tokens."""
-    chunks: list[list[int]] = []
-    slots: list[int] = []
-    for index, (start, count, blocks) in enumerate(sequences):
+    writer = writer or TableWriter(sequences.tables.device)
+    chunks, token = [], 0
+    for start, count, table in sequences.spans:
         for done in range(0, count, most):
-            tokens = min(most, count - done)
-            chunks.append([len(slots) + done, tokens, start + done, index])
-        new = range(start, start + count)
-        slots += (blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in new)
-    longest = max(len(blocks) for _, _, blocks in sequences)
-    tables = [[*blocks, *[0] * (longest - len(blocks))] for _, _, blocks in sequences]
-    return AttentionBatch(
-        upload(chunks, device, torch.int32),
-        upload(tables, device, torch.int32),
-        upload(slots, device, torch.int32),
-        longest * BLOCK_TOKENS,
-        most,
-    )
+            chunks.append((token + done, min(most, count - done), start + done, table))
+        token += count
+    if bucket := writer.bucket:
+        context, most_chunks = bucket.context, bucket.most_chunks(most)
+    else:
+        context, most_chunks = max(start + count for start, count, _ in sequences.spans), 0
+    table_of_chunks = writer.put(chunks, 4, most_chunks)
+    return AttentionBatch(table_of_chunks, sequences, cache_slots(sequences, writer), context, most)
+
+
+def cache_slots(sequences: PagedSequences, writer: TableWriter) -> Tensor:
+    """Builds `AttentionBatch.cache_slots`."""
+    slots: list[int] = []
+    for start, count, table in sequences.spans:
+        while count:
+            index, place = divmod(start, BLOCK_TOKENS)
+            first = sequences.host.item(table + index) * BLOCK_TOKENS + place
+            taken = min(count, BLOCK_TOKENS - place)
+            slots += range(first, first + taken)
+            start, count = start + taken, count - taken
+    return writer.put(slots, 1, writer.bucket.tokens if writer.bucket else 0, NO_SLOT).view(-1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lorafleet_kernels.choose import DTYPES
 from lorafleet_kernels.cpu.backend import CpuKernels, variants
 from lorafleet_kernels.selftest import SelfTest
-from lorafleet_kernels.tables import NO_WINDOW, KVCache, Scoring, plan_attention
+from lorafleet_kernels.tables import NO_WINDOW, KVCache, PagedSequences, Scoring, plan_attention
 
 GPU = torch.cuda.is_available()
 NATIVE = [f"{variant}-{dtype}" for variant in variants() for dtype in DTYPES]
@@ -152,7 +152,8 @@ def test_native_cache_rounds_as_torch_does_at_the_edges(name):
     values = torch.tensor([*edges, torch.inf, torch.nan])
     values = torch.cat([values, -values])
     size, cpu = len(values), kernels.device
-    cache, batch = KVCache.empty(1, 1, size, kernels.dtype, cpu), plan_attention([(0, 1, [0])], cpu)
+    cache = KVCache.empty(1, 1, size, kernels.dtype, cpu)
+    batch = plan_attention(PagedSequences.of([(0, 1, [0])], cpu))
     qkv = torch.cat([torch.zeros(2 * size), values])[None]
     q = kernels.rotate_and_store(qkv, torch.zeros(1, size), False, cache, batch)
     read_back = kernels.attention(q, cache, batch, Scoring(1.0))[0]

@@ -203,7 +203,7 @@ def test_memory_is_profiled_on_the_largest_step_and_the_largest_graph(base, monk
     def spy(step, caches):
         logits = forward(step, caches)
         tables = step.attention[0]
-        shapes.append((len(step.token_ids), len(logits), tables.block_tables.shape[1]))
+        shapes.append((len(step.token_ids), len(logits), -(-tables.context // 16)))
         return logits
 
     monkeypatch.setattr(decoder, "forward", spy)

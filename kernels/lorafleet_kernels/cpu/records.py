@@ -46,7 +46,7 @@ def adapters(of: LoraBatch | None) -> bytes:
 
 def sequences(of: AttentionBatch) -> bytes:
     tables = map(address, (of.chunks, of.block_tables, of.cache_slots))
-    return struct.pack("5q", *tables, of.chunks.shape[0], of.block_tables.shape[1])
+    return struct.pack("5q", *tables, of.chunks.shape[0], 1)
 
 
 def layer(of: LayerWeights) -> bytes:

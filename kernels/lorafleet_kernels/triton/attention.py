@@ -174,7 +174,7 @@ def attend(
     rows = tokens * heads // kv_heads
     paged_attention[chunks, kv_heads, triton.cdiv(rows, sizes["ROWS"]) * splits](
         out, sums, weights, q, cache.keys, cache.values, batch.chunks, batch.block_tables,
-        batch.block_tables.shape[1], heads, kv_heads, head_dim,
+        1, heads, kv_heads, head_dim,
         float(rule.scale), float(rule.cap), rule.window, splits, **sizes,
     )  # fmt: skip
     if single:

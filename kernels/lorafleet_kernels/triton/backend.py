@@ -19,6 +19,7 @@ from lorafleet_kernels.tables import (
     Projection,
     Runs,
     Scoring,
+    TableWriter,
     adapter_chunks,
     plan_attention,
 )
@@ -44,8 +45,15 @@ class TritonKernels(ReferenceKernels):
             self.capture = CudaGraphs()
 
     def plan_lora(
-        self, weights: LoraWeights, runs: Runs, max_rank: int, entries: Entries
+        self,
+        weights: LoraWeights,
+        runs: Runs,
+        max_rank: int,
+        entries: Entries,
+        writer: TableWriter | None = None,
     ) -> LoraBatch | None:
+        if writer and writer.bucket:
+            return super().plan_lora(weights, runs, max_rank, entries, writer)
         chunked, long_runs, end, most = list(runs), [], 0, CHUNK_TOKENS
         for index, (count, slot) in enumerate(runs):
             end += count
@@ -61,14 +69,16 @@ class TritonKernels(ReferenceKernels):
         table = upload(chunks, self.device, torch.int32)
         return LoraBatch(weights, table, max_rank, most, long_runs)
 
-    def plan_attention(self, sequences: PagedSequences) -> AttentionBatch:
-        ends = itertools.accumulate(count for _, count, _ in sequences)
+    def plan_attention(
+        self, sequences: PagedSequences, writer: TableWriter | None = None
+    ) -> AttentionBatch:
+        ends = itertools.accumulate(count for _, count, _ in sequences.spans)
         prompts = [
-            (end - count, count, position, index)
-            for index, (end, (position, count, _)) in enumerate(zip(ends, sequences, strict=True))
+            (end - count, count, position, table)
+            for end, (position, count, table) in zip(ends, sequences.spans, strict=True)
             if count > 1
         ]
-        return replace(plan_attention(sequences, self.device, PROMPT_CHUNK), prompts=prompts)
+        return replace(plan_attention(sequences, writer, PROMPT_CHUNK), prompts=prompts)
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
         if not isinstance(layer.weight, FourBit):

@@ -40,9 +40,9 @@ def add_lora(
 def attend(out: Tensor, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> None:
     """Fills the prompts' rows of `out`. torch's kernel cannot cap scores."""
     kv_heads = cache.keys.shape[1]
-    for first, count, position, sequence in batch.prompts:
+    for first, count, position, table in batch.prompts:
         skipped, end = max(0, position + 1 - rule.window) // BLOCK_TOKENS, position + count
-        blocks = batch.block_tables[sequence, skipped : -(-end // BLOCK_TOKENS)]
+        blocks = batch.block_tables[table + skipped : table + -(-end // BLOCK_TOKENS)]
         seen = torch.arange(skipped * BLOCK_TOKENS, end, dtype=torch.int32, device=q.device)
         keys = cache.keys.index_select(0, blocks).permute(1, 0, 3, 2).contiguous()
         values = cache.values.index_select(0, blocks).transpose(0, 1).contiguous()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lorafleet_kernels.interface import Kernels
-from lorafleet_kernels.tables import LoraWeights
+from lorafleet_kernels.tables import LoraWeights, PagedSequences
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.lora.batch import AdapterBatch, AdapterRun, Binding
@@ -31,7 +31,9 @@ class BatchBuilder:
         rows = upload(token_rows(spans), kernels.device)
         by_group = [
             kernels.plan_attention(
-                [(span.start, len(span.tokens), span.blocks[group]) for span in spans]
+                PagedSequences.of(
+                    [(s.start, len(s.tokens), s.blocks[group]) for s in spans], kernels.device
+                )
             )
             for group in range(len(self.layout.windows))
         ]

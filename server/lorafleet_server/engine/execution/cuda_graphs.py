@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from lorafleet_kernels.tables import (
     AttentionBatch,
     LoraBatch,
     LoraWeights,
+    PagedSequences,
     adapter_chunks,
 )
 from lorafleet_kernels.transfer import staged
@@ -127,8 +129,9 @@ class DecodeGraphs:
     def _forward(self, size: int, adapted: bool) -> None:
         rows, chunks, *by_group, block_tables = self._tables(self._buffer, size)
         adapters = AdapterBatch(LoraBatch(self._weights, chunks, MOST_RANK) if adapted else None)
+        paged = PagedSequences((), block_tables[:, 0], np.empty(0, np.int32))
         attention = [
-            AttentionBatch(described, block_tables, slots[:, 0], self._context)
+            AttentionBatch(described, paged, slots[:, 0], self._context)
             for described, slots in zip(by_group[::2], by_group[1::2], strict=True)
         ]
         batch = ForwardBatch(

@@ -91,10 +91,12 @@ class Rows:
         assert whole is not None
         if self._is_whole:
             return whole
-        if id(whole) not in self._attention:  # once for all its layers, as a GPU must be waited for
-            blocks = whole.block_tables.tolist()
-            spans = [(p.span.start, len(p.span.tokens), blocks[p.place]) for p in self.pieces]
-            self._attention[id(whole)] = self._kernels.plan_attention(spans)
+        if id(whole) not in self._attention:  # once for all its layers
+            paged = whole.sequences
+            spans = [
+                (p.span.start, len(p.span.tokens), paged.spans[p.place][2]) for p in self.pieces
+            ]
+            self._attention[id(whole)] = self._kernels.plan_attention(paged._replace(spans=spans))
         return self._attention[id(whole)]
 
     def _group(self, rows: int) -> AdapterBatch:

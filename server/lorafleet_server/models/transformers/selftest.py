@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lorafleet_adapters import artifact
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, REPLACE, ROW_IDS, ROWS
 from lorafleet_adapters.modules import EMBEDDING, HEAD
-from lorafleet_kernels.tables import KVCache, LoraWeights
+from lorafleet_kernels.tables import KVCache, LoraWeights, PagedSequences
 from lorafleet_server.lora import binding
 from lorafleet_server.lora.arena import paged
 from lorafleet_server.lora.batch import AdapterBatch, AdapterRun, Binding
@@ -285,7 +285,8 @@ def _forward(
         for offset, token in enumerate(s.tokens)
     ]
     table = torch.tensor(rows, device=kernels.device)
-    tables = kernels.plan_attention([(s.start, len(s.tokens), [s.request_id]) for s in spans])
+    blocks = [(s.start, len(s.tokens), [s.request_id]) for s in spans]
+    tables = kernels.plan_attention(PagedSequences.of(blocks, kernels.device))
     batch = ForwardBatch(
         spans=spans,
         token_ids=table[:, 0].contiguous(),
