@@ -159,8 +159,7 @@ def test_a_forced_first_token_follows_a_prompt_of_one(pod, theirs):
 
 def on_device(logits, rules, draws, rows):
     logits = logits.cuda() if torch.cuda.is_available() else logits
-    logits_processors.apply_processors(logits, rows)
-    return device_sampler.sample_on_device(logits, logits, warpers.warp(logits, rules, rows), draws)
+    return sampler.sample(logits, rules, draws, rows, device_sampler.pick_by_sort)
 
 
 EVERY_FILTER = {
@@ -202,20 +201,20 @@ def test_tokens_are_drawn_from_generates_distribution(pod, oracles, sample, conf
     assert expected[ids].min() > 0
 
 
-def test_no_field_makes_the_gpus_sampler_read_the_device_again(pod, monkeypatch):
-    """A tensor on the meta device has no values, so any other read would raise."""
+def test_no_field_makes_the_gpus_sampler_read_the_device(pod, monkeypatch):
+    """A tensor on the meta device has no values, so a read would raise."""
     config = EVERY_FILTER | {k: v for case in cases(PROMPT) for k, v in case.items()}
     config |= {"watermarking_config": None, "remove_invalid_values": True}
     rule = defaults_of(pod.configured(config), models.VOCAB).sampling_for(
         GenerationRequest(prompts=[])
     )
-    reads = []
     for module in (device_sampler, logits_processors, config_processors, warpers):
         monkeypatch.setattr(module, "upload", lambda v, d, t=None: torch.tensor(v, dtype=t).to(d))
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or [[0, 0]] * len(t))
+    monkeypatch.setattr(sampler, "download", lambda tensor: tensor)
     logits = torch.empty(1, models.VOCAB, device="meta")
-    sampler.sample(logits, [rule], [0.5], [ProcessorRow(0, rule, PROMPT, 4, b"\xff")])
-    assert len(reads) == 1
+    rows = [ProcessorRow(0, rule, PROMPT, 4, b"\xff")]
+    sampled = sampler.start_sampling(device_sampler.pick_by_sort, logits, [rule], [0.5], rows)
+    assert sampled.ids.is_meta
 
 
 def test_a_config_that_asks_for_nothing_costs_a_step_nothing(pod):

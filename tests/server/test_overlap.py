@@ -166,7 +166,7 @@ def test_a_step_that_runs_out_of_memory_leaves_no_block_to_reuse_unwritten(
         if stage == "forward":
             patch.setattr(driver.engine.model, "forward", exhausted)
         else:
-            patch.setattr("lorafleet_server.engine.sampling.step_sampler.sample", exhausted)
+            patch.setattr("lorafleet_server.engine.sampling.step_sampler.start_sampling", exhausted)
         failed = driver.ask(prompt(0, 40))
     assert isinstance(earlier.error, EngineError) and isinstance(failed.error, EngineError)
     assert driver.ask(prompt(0, 40)).distance(oracles[None]) < EXACT and driver.holds_nothing()

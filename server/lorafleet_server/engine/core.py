@@ -63,7 +63,7 @@ class Engine:
         self.limits = Limits(model.spec.vocab_size, budget.max_model_len)
         self.adapters = residency(model, budget.adapter_bytes, settings.adapter_slots, on_loaded)
         self.model_runner = model_runner(model, self.adapters, budget, settings)
-        self.executor = Executor(self.model_runner)
+        self.executor = Executor(self.model_runner, model.kernels.device)
         self.scheduler = Scheduler(
             CacheManager(self.model_runner.layout, budget.kv_blocks, self.executor.forget),
             self.adapters,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lorafleet_server.engine.execution.model_runner import ModelRunner
 from lorafleet_server.engine.request import EngineError
-from lorafleet_server.engine.sampling.step_sampler import StepSampler
+from lorafleet_server.engine.sampling.step_sampler import Sampling, StepSampler
 from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Step
 
 log = logging.getLogger(__name__)
@@ -20,36 +20,38 @@ class StartedStep:
         self._step = step
         self._logits = logits
         self._sampler = sampler
+        self._sampling: Sampling | None = None
         self._results: Results | None = None
 
+    def sample(self) -> Sampling:
+        """Launches its sampling, the first time that it is called."""
+        if self._sampling is None:
+            self._sampling, self._logits = self._launch(), None
+        return self._sampling
+
     def results(self) -> Results:
-        """Waits for the step and samples, the first time that it is called."""
+        """Waits for its tokens, the first time that it is called."""
         if self._results is None:
-            self._results, self._logits = self._sample(), None
+            self._results = Results(self._step, self.sample().wait())
         return self._results
 
     @torch.inference_mode()
-    def _sample(self) -> Results:
-        step, sampler = self._step, self._sampler
-        tokens, late = {}, []
+    def _launch(self) -> Sampling:
         try:
-            if self._logits is not None:
-                tokens = sampler.sample(step, self._logits)
-            if late := sampler.ready():
-                tokens |= sampler.sample_kept(late)
+            return self._sampler.start(self._step, self._logits)
         except torch.OutOfMemoryError as error:
-            log.exception("Sampling for %d requests ran out of memory", len(step) + len(late))
-            current = [sequence for sequence, span in step.items() if sequence.awaits(span)]
-            tokens = dict.fromkeys(current + late, EngineError(str(error)))
-        return Results(step, tokens)
+            failed = [sequence for sequence, span in self._step.items() if sequence.awaits(span)]
+            failed += self._sampler.ready()
+            log.exception("Sampling for %d requests ran out of memory", len(failed))
+            return Sampling(failed=dict.fromkeys(failed, EngineError(str(error))))
 
 
 class Executor:
     """Runs each step on the `ModelRunner` and samples from its logits, in the order of starting."""
 
-    def __init__(self, model_runner: ModelRunner) -> None:
+    def __init__(self, model_runner: ModelRunner, device: torch.device) -> None:
         self.model_runner = model_runner
-        self._sampler = StepSampler()
+        self._sampler = StepSampler(device)
         self._last = StartedStep({}, None, self._sampler)
 
     def start(self, step: Step) -> StartedStep:

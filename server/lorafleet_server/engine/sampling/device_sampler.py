@@ -1,77 +1,104 @@
-"""The sampler for a GPU. No branch depends on the logits, and one copy brings the results.
+"""The pickers for a GPU. Neither reads a value on the host, so neither waits for the step.
 
-Weights are summed as integers. A parallel sum of floats may differ from run to run, and may rise
-at a token whose weight is 0.
+The Triton kernel is one launch. Its plain twin in torch checks it, and stands in if it fails.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.selftest import KernelMismatch
 from lorafleet_kernels.transfer import upload
-from lorafleet_server.engine.request import SamplingParams, Token
+from lorafleet_server.engine.request import SamplingParams
+
+# From fp32 logits, each row's parameters and its draw from [0, 1), to int64 [2, rows]: each row's
+# token, and whether its logits were finite. The token is within the vocabulary either way.
+# With top-k or top-p a draw goes through the tokens from the likeliest down, and otherwise by id.
+# Among equals, top-k keeps all and top-p the last ids, as transformers does if its sort is stable.
+Picker = Callable[[Tensor, Sequence[SamplingParams], Sequence[float]], Tensor]
 
 GREEDY_BELOW = 1e-5
 _LIKELIEST = 2.0**40  # its weight, which leaves room to sum a vocabulary of 8 million
+_CHECKED_VOCABULARY = 9001  # more than one of the kernel's tiles, and aligned to nothing
 
 
 def is_filtered(sampling: SamplingParams) -> bool:
-    """Whether top-k or top-p applies, either of which needs the tokens in order."""
+    """Whether top-k or top-p applies."""
     return sampling.top_k > 0 or sampling.top_p < 1
 
 
-def sample_on_device(
-    logits: Tensor, raw: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]
-) -> list[Token | None]:
-    """As `sampler.sample`, after the processors. Log-probabilities are from the `raw` logits."""
+def pick_by_pivot(
+    logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]
+) -> Tensor:
+    """The `Picker` that runs the Triton kernel."""
+    from lorafleet_kernels.triton.sampling import pick  # Triton exists only on Linux
+
+    settings = _settings(params, draws, logits.shape[1])
+    return pick(logits, upload(settings, logits.device, torch.float32))
+
+
+def pick_by_sort(
+    logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]
+) -> Tensor:
+    """The `Picker` in plain torch, which sorts the rows that have top-k or top-p."""
     peaks, chosen = logits.max(dim=1)  # which takes NaN for the largest
     random_rows = [i for i, sampling in enumerate(params) if sampling.temperature >= GREEDY_BELOW]
+    settings = _settings(params, draws, logits.shape[1])
     for filtered in (False, True):
         if some := [i for i in random_rows if is_filtered(params[i]) == filtered]:
-            rows = upload(some, logits.device)
-            below_peak = logits[rows].sub_(peaks[rows, None])
-            drawn = _draw(below_peak, [params[i] for i in some], [draws[i] for i in some], filtered)
-            chosen.index_copy_(0, rows, drawn)
-
-    columns = [chosen[:, None], peaks.isfinite()[:, None]]
-    if counts := [sampling.logprobs for sampling in params if sampling.logprobs is not None]:
-        logprobs = raw.log_softmax(dim=1)
-        best = logprobs.topk(max(counts))
-        columns += [logprobs.gather(1, chosen[:, None]), best.indices, best.values]
-    results = torch.cat([column.double() for column in columns], dim=1).tolist()
-
-    tokens: list[Token | None] = []
-    for sampling, (token, finite, *rest) in zip(params, results, strict=True):
-        if not finite or sampling.logprobs is None:
-            tokens.append(Token(int(token)) if finite else None)
-            continue
-        ids, values = rest[1 : 1 + sampling.logprobs], rest[1 + max(counts) :]
-        tokens.append(Token(int(token), rest[0], list(zip(map(int, ids), values, strict=False))))
-    return tokens
+            rows = upload(some, logits.device, torch.int64)
+            own = upload([settings[i] for i in some], logits.device, torch.float64)
+            chosen.index_copy_(0, rows, _draw(logits[rows], peaks[rows, None], own, filtered))
+    return torch.stack([chosen, peaks.isfinite().long()])
 
 
-def _draw(
-    below_peak: Tensor, params: Sequence[SamplingParams], draws: Sequence[float], filtered: bool
-) -> Tensor:
-    vocabulary, device = below_peak.shape[1], below_peak.device
-    settings = [
+def check_picker(pick: Picker, device: torch.device) -> None:
+    """Raises unless it picks as `pick_by_sort` does, with ties, banned tokens and NaN."""
+    filters = ((0, 1, 0), (0, 1, 0.02), (40, 1, 0), (0, 0.8, 0), (90, 0.9, 0.05))
+    params = [
+        SamplingParams(max_tokens=1, temperature=heat, top_k=top_k, top_p=top_p, min_p=min_p)
+        for heat, (top_k, top_p, min_p) in [*itertools.product([0.8], filters), (0, filters[0])]
+    ]
+    params.append(params[3])
+    noise = torch.randn(
+        len(params), _CHECKED_VOCABULARY, generator=torch.Generator().manual_seed(0)
+    )
+    logits = (noise * 8).round() / 4
+    logits[:, ::7], logits[-1, 9] = -torch.inf, torch.nan
+    logits, draws = upload(logits, device), [0.95, 0.3, 0.999, 0.99, 0.6, 0.5, 0.5]
+    ours, plain = (picker(logits, params, draws) for picker in (pick, pick_by_sort))
+    if not (ours[1].equal(plain[1]) and ours[0, :-1].equal(plain[0, :-1])):
+        message = f"it picks {ours.tolist()} where a sort picks {plain.tolist()}"
+        raise KernelMismatch(message)
+
+
+def _settings(
+    params: Sequence[SamplingParams], draws: Sequence[float], vocabulary: int
+) -> list[tuple[float, int, float, float, float]]:
+    return [
         (
-            sampling.temperature,
-            min(sampling.top_k or vocabulary, vocabulary),
+            sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+            min(sampling.top_k or vocabulary, vocabulary) if is_filtered(sampling) else 0,
             sampling.top_p,
             sampling.min_p,
             draw,
         )
         for sampling, draw in zip(params, draws, strict=True)
     ]
-    temperature, top_k, top_p, min_p, point = upload(settings, device, torch.float64).split(1, 1)
-    shares, ids = below_peak.div_(temperature.float()).exp_().nan_to_num_(0), None
+
+
+def _draw(logits: Tensor, peaks: Tensor, settings: Tensor, filtered: bool) -> Tensor:
+    """Sums weights as integers: a parallel sum of floats may differ from run to run."""
+    vocabulary, ids = logits.shape[1], None
+    temperature, top_k, top_p, min_p, point = settings.split(1, 1)
     if filtered:
-        shares, ids = shares.sort(dim=1, descending=True, stable=True)
+        logits, ids = logits.flip(1).sort(dim=1, descending=True, stable=True)
+        logits.masked_fill_(logits < logits.gather(1, top_k.long() - 1), -torch.inf)
+    shares = logits.sub_(peaks).div_(temperature.float()).exp_().nan_to_num_(0)
     weights = (shares * _LIKELIEST).long()
-    if filtered:  # top-k and then top-p, as transformers does
-        weights.masked_fill_(torch.arange(vocabulary, device=device) >= top_k.long(), 0)
+    if filtered:
         running = weights.cumsum(dim=1)
         enough = (running[:, -1:] * top_p).ceil().long()
         weights[:, 1:].masked_fill_(running[:, :-1] >= enough, 0)
@@ -80,4 +107,4 @@ def _draw(
     # The clamp is for a row that is not finite, which has no weight at all.
     target = torch.minimum((total * point).long(), total - 1).clamp(min=0)
     picked = torch.searchsorted(running, target, right=True).clamp(max=vocabulary - 1)
-    return (picked if ids is None else ids.gather(1, picked))[:, 0]
+    return (picked if ids is None else vocabulary - 1 - ids.gather(1, picked))[:, 0]

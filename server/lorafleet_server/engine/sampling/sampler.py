@@ -1,22 +1,85 @@
-"""From logits to tokens. Each request brings its own random number, so a batch changes nothing."""
+"""From logits to tokens. Each request brings its own random number, so a batch changes nothing.
 
-from collections.abc import Sequence
+Sampling and scoring only launch their work. What they return to be `read` comes from the device
+meanwhile, and is there once a later `Fence` has been waited for.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorafleet_kernels import slow_paths
+from lorafleet_kernels.download import Fence, download
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.request import SamplingParams, Token
+from lorafleet_server.engine.sampling.cpu_sampler import pick_on_cpu
 from lorafleet_server.engine.sampling.device_sampler import (
-    GREEDY_BELOW,
-    is_filtered,
-    sample_on_device,
+    Picker,
+    check_picker,
+    pick_by_pivot,
+    pick_by_sort,
 )
 from lorafleet_server.engine.sampling.logits_processors import ProcessorRow, apply_processors
 from lorafleet_server.engine.sampling.warpers import warp
 
-_SHORTLIST = 256  # holds nearly every nucleus, and is far cheaper than sorting the vocabulary
 _SCORED_AT_ONCE = 32  # rows, each of which takes a vocabulary's worth of memory
+
+
+class Sampled(NamedTuple):
+    """A token for each row of logits."""
+
+    ids: Tensor  # on the device, where the next step can take them at once
+    read: Callable[[], list[Token | None]]  # None for a row that is not finite
+
+
+def choose_picker(device: torch.device) -> Picker:
+    """The fastest picker for the device that passes its self-test, which also compiles it."""
+    if device.type == "cpu":
+        return pick_on_cpu
+    try:
+        check_picker(pick_by_pivot, device)
+    except Exception as error:  # compilers and drivers raise anything
+        slow_paths.report("the sampling kernel", error)
+        return pick_by_sort
+    return pick_by_pivot
+
+
+def start_sampling(
+    pick: Picker,
+    logits: Tensor,
+    params: Sequence[SamplingParams],
+    draws: Sequence[float],
+    processed: Sequence[ProcessorRow] = (),
+) -> Sampled:
+    """Picks a token for each row, given a draw from [0, 1). It may overwrite the logits."""
+    logits, logprobs = logits.float(), None
+    # Log-probabilities are the model's own, from before penalties, temperature and filters.
+    if counts := {i: one.logprobs for i, one in enumerate(params) if one.logprobs is not None}:
+        rows = slice(None) if len(counts) == len(params) else upload([*counts], logits.device)
+        logprobs = logits[rows].log_softmax(dim=1)
+    if processed:
+        apply_processors(logits, processed)
+        params = warp(logits, params, processed)
+    picked = pick(logits, params, draws)
+    outcome, details = download(picked), []
+    if logprobs is not None:
+        chosen, best = (
+            logprobs.gather(1, picked[0, rows, None]),
+            logprobs.topk(max(counts.values())),
+        )
+        details = [download(column) for column in (chosen[:, 0], best.indices, best.values)]
+
+    def read() -> list[Token | None]:
+        ids, finite = outcome.tolist()
+        tokens = [Token(token) if ok else None for token, ok in zip(ids, finite, strict=True)]
+        for i, logprob, others, values in zip(counts, *map(Tensor.tolist, details), strict=True):
+            if finite[i]:
+                tokens[i] = Token(ids[i], logprob, [*zip(others, values, strict=True)][: counts[i]])
+        return tokens
+
+    return Sampled(picked[0], read)
 
 
 def sample(
@@ -24,90 +87,35 @@ def sample(
     params: Sequence[SamplingParams],
     draws: Sequence[float],
     processed: Sequence[ProcessorRow] = (),
+    pick: Picker | None = None,
 ) -> list[Token | None]:
-    """Picks a token for each row, given a draw from [0, 1). A row that is not finite gets None."""
-    logits = raw = logits.float()
-    if processed:
-        if any(row.sampling.logprobs is not None for row in processed):
-            logits = raw.clone()
-        apply_processors(logits, processed)
-        params = warp(logits, params, processed)
-    if not logits.is_cpu:
-        return sample_on_device(logits, raw, params, draws)
-    # numpy's is vectorised, and torch's is not. Both take NaN for the largest.
-    chosen = torch.from_numpy(logits.numpy().argmax(axis=1))
-    peaks = logits.gather(1, chosen[:, None])[:, 0]
-    finite = peaks.isfinite().tolist()
-    random_rows = [i for i, r in enumerate(params) if r.temperature >= GREEDY_BELOW and finite[i]]
-    for filtered in (False, True):
-        if rows := [i for i in random_rows if is_filtered(params[i]) == filtered]:
-            temperatures = logits.new_tensor([[params[i].temperature] for i in rows])
-            weights = logits[rows].sub_(peaks[rows, None]).div_(temperatures).exp_()
-            points = logits.new_tensor([[draws[i]] for i in rows])
-            ids = None
-            if filtered:
-                weights, ids = _keep_likeliest(weights, [params[i] for i in rows])
-            if any(params[i].min_p for i in rows):  # the likeliest has a weight of 1
-                weights.masked_fill_(
-                    weights < logits.new_tensor([[params[i].min_p] for i in rows]), 0
-                )
-            picked = _pick(weights, points)
-            chosen[rows] = (picked if ids is None else ids.gather(1, picked))[:, 0]
-    tokens = _with_logprobs(raw, chosen, params)
-    return [token if ok else None for token, ok in zip(tokens, finite, strict=True)]
+    """Samples and waits, outside a step. A GPU's default picker is the one that takes most room."""
+    pick = pick or (pick_on_cpu if logits.is_cpu else pick_by_sort)
+    sampled = start_sampling(pick, logits, params, draws, processed)
+    Fence(logits.device).wait()
+    return sampled.read()
 
 
-def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Token] | None:
-    """The log-probability of each of `tokens` in its row of logits. None if a row has NaN."""
-    scored = []
+def score(
+    logits: Tensor, tokens: Sequence[int], alternatives: int
+) -> Callable[[], list[Token] | None]:
+    """Finds the log-probability of each of `tokens` in its row. It reads None if a row has NaN."""
+    parts = []
     ids = upload(tokens, logits.device)[:, None]
     for rows, given in zip(logits.split(_SCORED_AT_ONCE), ids.split(_SCORED_AT_ONCE), strict=True):
         logprobs = rows.float().log_softmax(dim=1)
         actual, best = logprobs.gather(1, given), logprobs.topk(alternatives)
-        if actual.isnan().any():
+        parts.append((actual[:, 0], best.indices, best.values, (logprobs > actual).sum(dim=1) + 1))
+    columns = [download(torch.cat(column)) for column in zip(*parts, strict=True)]
+
+    def read() -> list[Token] | None:
+        if columns[0].isnan().any():
             return None
-        ranks = (logprobs > actual).sum(dim=1) + 1
-        columns = (given[:, 0], actual[:, 0], best.indices, best.values, ranks)
-        for token, logprob, others, values, rank in zip(*map(Tensor.tolist, columns), strict=True):
-            scored.append(Token(token, logprob, list(zip(others, values, strict=True)), rank))
-    return scored
+        return [
+            Token(token, logprob, list(zip(others, values, strict=True)), rank)
+            for token, logprob, others, values, rank in zip(
+                tokens, *map(Tensor.tolist, columns), strict=True
+            )
+        ]
 
-
-def _pick(weights: Tensor, points: Tensor) -> Tensor:
-    running = weights.cumsum(dim=1)
-    total = running[:, -1:]
-    # A draw may round up to 1; staying below the total keeps it off the weights of 0 at the end.
-    return torch.searchsorted(running, total * points.clamp(max=1 - 2**-23), right=True)
-
-
-def _keep_likeliest(weights: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
-    """Top-k and then top-p, as transformers does. Returns sorted weights, and their token ids."""
-    vocabulary = weights.shape[1]
-    counts = [min(sampling.top_k or vocabulary, vocabulary) for sampling in params]
-    top_k = torch.tensor(counts)[:, None]
-    top_p = weights.new_tensor([[sampling.top_p] for sampling in params])
-    shortlist = min(vocabulary, max([_SHORTLIST, *(k for k in counts if k < vocabulary)]))
-    whole = weights.sum(dim=1, keepdim=True)
-    best, ids = weights.topk(shortlist)
-    if ((top_k > shortlist) & (best.sum(dim=1, keepdim=True) < top_p * whole)).any():
-        best, ids = weights.sort(dim=1, descending=True, stable=True)
-    best.masked_fill_(torch.arange(best.shape[1]) >= top_k, 0)
-    running = best.cumsum(dim=1)
-    mass = torch.where(top_k < vocabulary, running[:, -1:], whole)
-    best[:, 1:].masked_fill_(running[:, :-1] >= top_p * mass, 0)
-    return best, ids
-
-
-def _with_logprobs(logits: Tensor, chosen: Tensor, params: Sequence[SamplingParams]) -> list[Token]:
-    """Log-probabilities are the model's own, from before penalties, temperature and filters."""
-    tokens = [Token(token) for token in chosen.tolist()]
-    if rows := [i for i, sampling in enumerate(params) if sampling.logprobs is not None]:
-        logprobs = logits[rows].log_softmax(dim=1)
-        picked = logprobs.gather(1, chosen[rows, None])[:, 0].tolist()
-        best = logprobs.topk(max(params[i].logprobs or 0 for i in rows))
-        for i, value, ids, values in zip(
-            rows, picked, best.indices.tolist(), best.values.tolist(), strict=True
-        ):
-            alternatives = list(zip(ids, values, strict=True))[: params[i].logprobs]
-            tokens[i] = Token(tokens[i].id, value, alternatives)
-    return tokens
+    return read

@@ -46,7 +46,8 @@ def _filtered(
 ) -> Tensor:
     """A row that is not finite stays so, and any other keeps a token."""
     logits = logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperature)
-    scores, ids = logits.sort(dim=1, descending=True, stable=True)
+    # Among equals the last id comes first, as it does for a `Picker`.
+    scores, ids = (part.flip(1) for part in logits.sort(dim=1, stable=True))
 
     def drop(unwanted: Tensor) -> None:
         scores[:, 1:].masked_fill_(unwanted[:, 1:], -torch.inf)
