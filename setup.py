@@ -8,17 +8,26 @@ from setuptools import Extension, setup
 SOURCES = Path("kernels/lorafleet_kernels/cpu/src")
 # Hidden symbols keep one variant's inline functions from standing in for another's.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
-VARIANTS = {"portable": []}
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+VARIANTS = {"portable": [], "integers/portable": []}
 if sysconfig.get_platform().endswith("x86_64"):
-    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f"]
+    VARIANTS |= {
+        "avx2": AVX2,
+        "avx512": [*AVX2, "-mavx512f"],
+        "integers/avx2": AVX2,
+        "integers/avx_vnni": [*AVX2, "-mavxvnni"],
+        "integers/avx512": [*AVX2, "-mavx512bw"],
+        "integers/avx512_vnni": [*AVX2, "-mavx512bw", "-mavx512vnni"],
+    }
+elif sysconfig.get_platform().endswith(("aarch64", "arm64")):
+    VARIANTS["integers/dotprod"] = ["-march=armv8.2-a+dotprod"]
 
 setup(
     ext_modules=[
         Extension(
-            f"lorafleet_kernels.cpu._{variant}",
+            f"lorafleet_kernels.cpu._{variant.replace('/', '_')}",
             sources=[str(SOURCES / f"{variant}.cpp")],
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            depends=sorted(map(str, SOURCES.rglob("*.h"))),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=[*FLAGS, *flags],
             extra_link_args=["-pthread"],
@@ -27,5 +36,5 @@ setup(
         )
         for variant, flags in VARIANTS.items()
     ],
-    options={"build_ext": {"parallel": len(VARIANTS)}, "bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": 4}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

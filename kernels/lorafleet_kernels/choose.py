@@ -11,7 +11,7 @@ from lorafleet_kernels.cpu import backend as cpu
 from lorafleet_kernels.fallback import replace_failing
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.reference import ReferenceKernels
-from lorafleet_kernels.selftest import AttentionShape
+from lorafleet_kernels.selftest import AttentionShape, KernelMismatch, SelfTest
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,30 @@ def choose_kernels(
         return kernels
     slow_paths.report("tuned kernels", "The reference kernels take several times as long.")
     return ReferenceKernels(device, dtype)
+
+
+def use_integer_products(kernels: Kernels) -> None:
+    """Has the kernels multiply the base in integers, the fastest way that passes its self-test.
+
+    If none does, their products stay exact.
+    """
+    if not isinstance(kernels, cpu.CpuKernels) or not kernels.has_thread_pool:
+        raise UnusableDevice(
+            f"integer products need the native CPU kernels, and these are: {kernels.name}. The log "
+            "says why. Mend that, or leave out --quantization and --activation-dtype."
+        )
+    for variant in cpu.integer_variants():
+        try:
+            kernels.use_integers(variant)
+            SelfTest(kernels).integer_products()
+        except (ImportError, KernelMismatch) as error:
+            slow_paths.report(f"integer products ({variant})", error)
+            continue
+        log.info("Using the %s integer products, which passed their self-test.", variant)
+        kernels.name += f" (integers: {variant})"
+        return
+    kernels.use_integers(None)
+    slow_paths.report("integer products", "The base is multiplied as it is stored.")
 
 
 def _candidates(

@@ -19,7 +19,7 @@ from lorafleet_kernels.tables import (
     Scoring,
     TableWriter,
 )
-from lorafleet_kernels.weights import FourBit, PackedWeight
+from lorafleet_kernels.weights import Matrix, PackedWeight
 
 # Records what a function launches, and returns a function that launches the same again.
 Capture = Callable[[Callable[[], object]], Callable[[], None]]
@@ -36,6 +36,7 @@ class Kernels(ABC):
     capture: Capture | None = None  # only kernels that never read a tensor on the host have it
     most_graph_tokens: int | None = None  # in a step with prompts; a larger one is faster eagerly
     has_thread_pool = False  # for its matrix products; torch's threads would compete with it
+    integer_products = False  # whether the base's weights are to be `Int8`, or take int8 inputs
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -44,7 +45,7 @@ class Kernels(ABC):
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
 
     @abstractmethod
-    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
         """Converts a weight of [out, in] to this backend's layout."""
 
     @abstractmethod
@@ -61,7 +62,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def rows(self, layer: PackedWeight, ids: Tensor) -> Tensor:
-        """Any rows of an unquantised weight, in fp32, so that a tied embedding shares the head."""
+        """Any rows of a weight that is not 4-bit, in fp32, so that an embedding can be the head."""
 
     @abstractmethod
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:

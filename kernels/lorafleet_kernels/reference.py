@@ -24,7 +24,7 @@ from lorafleet_kernels.tables import (
     plan_attention,
     plan_lora,
 )
-from lorafleet_kernels.weights import FourBit, PackedWeight
+from lorafleet_kernels.weights import FourBit, Int8, Matrix, PackedWeight
 
 
 class ReferenceKernels(Kernels):
@@ -47,14 +47,14 @@ class ReferenceKernels(Kernels):
     ) -> AttentionBatch:
         return plan_attention(sequences, writer)
 
-    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
         out_features, in_features = weight.shape
         if isinstance(weight, FourBit):
             order = None if weight.order is None else weight.order.to(self.device)
             weight = replace(
                 weight.map(lambda part: part.to(self.device).contiguous()), order=order
             )
-        else:
+        elif isinstance(weight, Tensor):
             weight = weight.to(self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.activation_dtype)
         return PackedWeight(weight, bias, out_features, in_features)
@@ -69,16 +69,21 @@ class ReferenceKernels(Kernels):
         return out_features * in_features * self.dtype.itemsize
 
     def unpack(self, layer: PackedWeight, rows: slice) -> Tensor:
-        if isinstance(layer.weight, FourBit):
-            return layer.weight.outputs(rows).dense()
-        return layer.weight[rows].float()
+        if isinstance(layer.weight, Tensor):
+            return layer.weight[rows].float()
+        return layer.weight.outputs(rows).dense()
 
     def rows(self, layer: PackedWeight, ids: Tensor) -> Tensor:
+        if isinstance(layer.weight, Int8):
+            return layer.weight.outputs(ids).dense()
         assert isinstance(layer.weight, Tensor)
         return layer.weight[ids].float()
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
-        weight = layer.weight.dense() if isinstance(layer.weight, FourBit) else layer.weight
+        weight = layer.weight
+        if not isinstance(weight, Tensor):
+            x = weight.rounded(x) if isinstance(weight, Int8) or weight.int8_inputs else x
+            weight = weight.dense()
         return functional.linear(x, weight.to(x.dtype), layer.bias)
 
     def project(

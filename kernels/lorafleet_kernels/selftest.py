@@ -26,7 +26,7 @@ from lorafleet_kernels.tables import (
     plan_attention,
     plan_lora,
 )
-from lorafleet_kernels.weights import FourBit, PackedWeight, pack_nibbles
+from lorafleet_kernels.weights import FourBit, Int8, Matrix, PackedWeight, pack_nibbles
 
 # The largest error allowed, as a share of the largest value: a few roundings of each type.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -95,13 +95,30 @@ class SelfTest:
             for extras in (False, True):
                 yield "stack", partial(self.stack, *shape, extras)
 
-    def linear(self, tokens: int, out_features: int, in_features: int, bias: bool) -> None:
-        x, weight = self._random(tokens, in_features), self._random(out_features, in_features)
+    def integer_products(self) -> None:
+        """The start-up checks of a backend that multiplies in integers, on each of its tilings."""
+        for tokens in (1, 2, 3, 5, 17):
+            self.linear(tokens, 67, 50, bias=True, int8=True)
+        for tokens, inputs in itertools.product((1, 17), (72, 96)):
+            self.four_bit(tokens, 67, inputs, group_size=64, int8_inputs=True)
+
+    def linear(
+        self, tokens: int, out_features: int, in_features: int, bias: bool, int8: bool = False
+    ) -> None:
+        x, values = self._random(tokens, in_features), self._random(out_features, in_features)
+        weight = Int8.of(values) if int8 else values
         ours, plain = self._product(x, weight, self._random(out_features) if bias else None)
         ids = torch.arange(out_features, device=x.device).flip(0)
         self._compare("rows", self.kernels.rows(ours, ids), self.reference.rows(plain, ids))
 
-    def four_bit(self, tokens: int, out_features: int, in_features: int, group_size: int) -> None:
+    def four_bit(
+        self,
+        tokens: int,
+        out_features: int,
+        in_features: int,
+        group_size: int,
+        int8_inputs: bool = False,
+    ) -> None:
         def nibbles(rows: int) -> Tensor:
             return torch.randint(16, (rows, out_features), generator=self._generator).byte()
 
@@ -109,7 +126,9 @@ class SelfTest:
         scales = self._random(groups, out_features).float().cpu() / 8
         order = torch.randperm(in_features, generator=self._generator)
         words = pack_nibbles(nibbles(in_features))
-        weight = FourBit(words, scales, nibbles(groups), group_size, in_features, order)
+        weight = FourBit(
+            words, scales, nibbles(groups), group_size, in_features, order, int8_inputs
+        )
         self._product(self._random(tokens, in_features), weight, self._random(out_features))
 
     def lora(
@@ -292,7 +311,7 @@ class SelfTest:
         return torch.cat([turns.cos(), turns.sin()], dim=1)
 
     def _product(
-        self, x: Tensor, weight: Tensor | FourBit, bias: Tensor | None
+        self, x: Tensor, weight: Matrix, bias: Tensor | None
     ) -> tuple[PackedWeight, PackedWeight]:
         ours, plain = self.kernels.pack(weight, bias), self.reference.pack(weight, bias)
         self._compare("linear", self.kernels.linear(x, ours), self.reference.linear(x, plain))

@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 GROUP_STEP = 16  # a group's size is a multiple of this
+_BLOCK_ELEMENTS = 1 << 18  # that are held in fp32 at once, and stay in the CPU's cache
+_TINY = 2.0**-100  # the least step, so that nothing is divided by zero
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:
@@ -36,6 +39,7 @@ class FourBit:
     group_size: int
     in_features: int
     order: Tensor | None = None  # the input that each row belongs to, if they were sorted by group
+    int8_inputs: bool = False  # whether a product takes its inputs `rounded`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -66,6 +70,14 @@ class FourBit:
         """The inputs `x`, in the order of this weight's rows."""
         return x if self.order is None else x.index_select(1, self.order)
 
+    def rounded(self, x: Tensor) -> Tensor:
+        """The inputs `x` as int8 holds them, with a step for each block of 32, or else of 16."""
+        size = 16 if self.group_size % 32 or self.in_features % 32 else 32
+        blocks = functional.pad(self.ordered(x), (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+        steps = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY)
+        x = ((blocks / steps).round() * steps).flatten(1)[:, : x.shape[1]]
+        return x if self.order is None else x[:, self.order.argsort()]
+
     def dense(self) -> Tensor:
         """Dequantises to float32 [outputs, inputs]."""
         groups = torch.arange(self.in_features, device=self.words.device) // self.group_size
@@ -75,10 +87,78 @@ class FourBit:
 
 
 @dataclass(frozen=True)
+class Int8:
+    """An 8-bit weight: value * scale * input scale.
+
+    The input scales even out the columns, so that a large one does not coarsen every row's steps.
+    """
+
+    values: Tensor  # int8 [outputs, inputs]
+    scales: Tensor  # float32 [outputs]
+    input_scales: Tensor  # float32 [inputs]
+
+    @staticmethod
+    def of(weight: Tensor, input_scales: Tensor | None = None) -> "Int8":
+        """Quantises a matrix of [outputs, inputs], or with its `input_scales` some of its rows."""
+        rows = max(1, _BLOCK_ELEMENTS // weight.shape[1])
+        if input_scales is None:
+            squares = torch.zeros(weight.shape[1])
+            for block in weight.split(rows):
+                block = block.float().square()
+                squares += (block / block.mean(1, keepdim=True).clamp(min=_TINY)).sum(0)
+            input_scales = (squares / len(weight)).sqrt().clamp(min=2**-6)
+        values, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
+        for start in range(0, len(weight), rows):
+            block = weight[start : start + rows] / input_scales
+            steps = scales[start : start + rows] = (block.abs().amax(1) / 127).clamp(min=_TINY)
+            values[start : start + rows] = block.div_(steps[:, None]).round_()
+        return Int8(values, scales, input_scales)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.scales), len(self.input_scales)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes + self.input_scales.nbytes
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Int8":
+        return Int8(*map(change, (self.values, self.scales, self.input_scales)))
+
+    def outputs(self, rows: slice | Tensor) -> "Int8":
+        return Int8(self.values[rows], self.scales[rows], self.input_scales)
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """The inputs `x` as a product takes them: in 16 bits, with a step for each token.
+
+        The step is a power of two. It keeps each input within two signed bytes, and their total
+        so low that no sum of products with int8 can overflow 32 bits.
+        """
+        x = x * self.input_scales
+        peak, total = x.abs().amax(1, keepdim=True), x.abs().sum(1, keepdim=True)
+        least = torch.maximum(peak / (127 * 256), total / 2**23).clamp(min=_TINY)
+        steps = torch.frexp(least).exponent.float().exp2()
+        return (x / steps).round() * steps / self.input_scales
+
+    def dense(self) -> Tensor:
+        """Dequantises to float32 [outputs, inputs]."""
+        return self.values * self.scales[:, None] * self.input_scales
+
+
+Matrix = Tensor | FourBit | Int8  # of [outputs, inputs]
+
+
+@dataclass(frozen=True)
 class PackedWeight:
     """A linear layer's weight and bias, in the layout of the backend that packed them."""
 
-    weight: Tensor | FourBit
+    weight: Matrix
     bias: Tensor | None
     out_features: int
     in_features: int
+
+    def quantised_alike(self, rows: Tensor) -> Tensor:
+        """What `rows` would be if they were this weight's, where it was quantised as it loaded."""
+        if not isinstance(self.weight, Int8):
+            return rows
+        return Int8.of(rows, self.weight.input_scales[: self.in_features]).dense()

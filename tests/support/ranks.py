@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lorafleet_kernels.cpu.backend import CpuKernels, variants
+from lorafleet_kernels.cpu.backend import CpuKernels, integer_variants, variants
 from lorafleet_server.engine.ipc.rpc import Broadcast, Channel
 from lorafleet_server.engine.parallel.follower import Follower
 from lorafleet_server.engine.parallel.group import Channels, Rank
@@ -47,6 +47,7 @@ class _Thread(Rank):
 
     def load(self):
         kernels = CpuKernels(variants()[0], getattr(torch, self.settings.dtype), threads=1)
+        kernels.use_integers(integer_variants()[0] if self.settings.quantization else None)
         return load_decoder(self.base, kernels, self.number, self.settings.tensor_parallel_size)
 
     def all_reduce(self, tensor):

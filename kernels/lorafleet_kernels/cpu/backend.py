@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet_kernels.cpu import records
+from lorafleet_kernels.cpu.integers import IntegerProducts, four_bit_panels, int8_rows
 from lorafleet_kernels.memory import Slabs
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
-from lorafleet_kernels.weights import FourBit, PackedWeight
+from lorafleet_kernels.weights import FourBit, Int8, Matrix, PackedWeight
 
 _NO_MODULES = Projection(0, ())
 
@@ -27,6 +28,11 @@ def _native(variant: str) -> ModuleType:
 def variants() -> list[str]:
     """The instruction sets that this CPU runs, fastest first. ImportError if nothing was built."""
     return [*_native("portable").instruction_sets(), "portable"]
+
+
+def integer_variants() -> list[str]:
+    """Likewise for the integer products, of which a compiler may have left some out."""
+    return [*_native("portable").integer_instruction_sets(), "portable"]
 
 
 def _gain_stride(gain: Tensor) -> int:
@@ -47,23 +53,24 @@ class CpuKernels(ReferenceKernels):
         self._slabs = Slabs()
         self._panel: int = self._native.PANEL_COLUMNS
         self._step: int = self._native.DEPTH_STEP
+        self._integers: IntegerProducts | None = None
 
-    def pack(self, weight: Tensor | FourBit, bias: Tensor | None = None) -> PackedWeight:
+    def use_integers(self, variant: str | None) -> None:
+        """Has the base multiplied in integers, by one of `integer_variants`, or with None not."""
+        self._integers = IntegerProducts(variant) if variant else None
+        self.integer_products = bool(variant)
+
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
         """Panels of [in, PANEL_COLUMNS], in the order that `panels.h` reads them."""
+        if isinstance(weight, Int8) or (isinstance(weight, FourBit) and weight.int8_inputs):
+            assert self._integers
+            return self._integers.pack(weight, bias)
         out_features, in_features = weight.shape
         spare_rows, spare_inputs = -out_features % self._panel, -in_features % self._step
         if bias is not None:
             bias = functional.pad(bias.float(), (0, spare_rows))
         if isinstance(weight, FourBit):
-            words = functional.pad(weight.words, (0, 0, 0, spare_inputs // 8))
-            weight = replace(weight, words=words).map(
-                lambda part: (
-                    functional.pad(part, (0, spare_rows))
-                    .unflatten(1, (-1, self._panel))
-                    .transpose(0, 1)
-                    .contiguous()
-                )
-            )
+            weight = four_bit_panels(weight, self._panel)
             return PackedWeight(weight, bias, out_features, in_features)
         weight = weight.to(self.dtype)
         if self.dtype == torch.float32 and _is_bfloat16(weight):
@@ -81,20 +88,25 @@ class CpuKernels(ReferenceKernels):
 
     def unpack(self, layer: PackedWeight, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(layer.out_features)
-        panels = slice(start // self._panel, -(-stop // self._panel))
+        if isinstance(layer.weight, Int8):
+            return int8_rows(layer.weight, torch.arange(start, stop), layer.in_features)
+        panel = layer.weight.words.shape[2] if isinstance(layer.weight, FourBit) else self._panel
+        panels = slice(start // panel, -(-stop // panel))
         if isinstance(layer.weight, FourBit):
             weight = layer.weight.map(lambda part: part[panels].transpose(0, 1).flatten(1)).dense()
         else:
             weight = _by_row(layer)[panels].flatten(0, 2).float()
-        return weight[start % self._panel :][: stop - start]
+        return weight[start % panel :][: stop - start]
 
     def rows(self, layer: PackedWeight, ids: Tensor) -> Tensor:
+        if isinstance(layer.weight, Int8):
+            return int8_rows(layer.weight, ids, layer.in_features)
         half = self._panel // 2
         return _by_row(layer)[ids // self._panel, ids // half % 2, ids % half].float().contiguous()
 
     def keep(self, layer: PackedWeight) -> PackedWeight:
         weight, copy = layer.weight, self._slabs.copy
-        kept = weight.map(copy) if isinstance(weight, FourBit) else copy(weight)
+        kept = copy(weight) if isinstance(weight, Tensor) else weight.map(copy)
         return replace(layer, weight=kept)
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:

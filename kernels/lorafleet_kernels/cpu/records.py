@@ -8,9 +8,10 @@ import struct
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.cpu.integers import IntegerWeight
 from lorafleet_kernels.stack import LayerWeights
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
-from lorafleet_kernels.weights import FourBit, PackedWeight
+from lorafleet_kernels.weights import FourBit, Int8, PackedWeight
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FOUR_BIT = 3
@@ -25,10 +26,12 @@ def projection(of: Projection) -> bytes:
 
 
 def product(of: PackedWeight, modules: Projection) -> bytes:
-    weight = of.weight
+    weight, kind = of.weight, of.multiply if isinstance(of, IntegerWeight) else _FOUR_BIT
     if isinstance(weight, FourBit):
         parts = map(address, (weight.words, weight.scales, weight.zeros))
-        stored = (_FOUR_BIT, *parts, weight.group_size)
+        stored = (kind, *parts, weight.group_size)
+    elif isinstance(weight, Int8):
+        stored = (kind, *map(address, (weight.values, weight.scales, weight.input_scales)), 0)
     else:
         stored = (DTYPE_CODES[weight.dtype], weight.data_ptr(), 0, 0, 0)
     sizes = (of.out_features, of.in_features)

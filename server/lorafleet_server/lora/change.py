@@ -35,6 +35,7 @@ class BaseWeight:
     shape: list[int]
     device: torch.device
     is_embedding: bool = False  # whose rows are its inputs
+    quantised: Callable[[Tensor], Tensor] = lambda rows: rows  # as its own were, while it loaded
 
 
 class Change:
@@ -117,7 +118,8 @@ class Change:
             replaced[self.parts[ROW_IDS]] = True
         if (saved := self.parts.get(REPLACE)) is not None:
             for rows in self.blocks():
-                replaced[rows] |= _differs(saved[rows], self._base_rows(rows), dtype).any(1).cpu()
+                as_held = self._base.quantised(saved[rows])
+                replaced[rows] |= _differs(as_held, self._base_rows(rows), dtype).any(1).cpu()
         return replaced.nonzero()[:, 0]
 
     def _with_low_rank(self, rows: slice) -> Tensor:

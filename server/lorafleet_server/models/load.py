@@ -1,11 +1,17 @@
 """Loads a base as a `Model`, on the fastest kernels that pass their self-test."""
 
-import functools
+from collections.abc import Sequence
 
 import torch
 
-from lorafleet_kernels.choose import choose_device, choose_dtype, choose_kernels
+from lorafleet_kernels.choose import (
+    choose_device,
+    choose_dtype,
+    choose_kernels,
+    use_integer_products,
+)
 from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families.config import DecoderConfig
 from lorafleet_server.models.interface import Model
@@ -23,6 +29,8 @@ def load_model(
     dtype: str,
     threads: int,
     model_impl: str = "auto",
+    quantization: str | None = None,
+    activation_dtype: str = "auto",
     rank: int = 0,
     ranks: int = 1,
 ) -> Model:
@@ -30,7 +38,14 @@ def load_model(
     torch.set_num_threads(threads)
     chosen_device = choose_device(device)
     chosen_dtype = choose_dtype(dtype, base.spec.checkpoint_dtype, chosen_device)
-    kernels_for = functools.partial(choose_kernels, chosen_device, chosen_dtype, threads)
+    in_integers = _in_integers(base, chosen_device, quantization, activation_dtype)
+
+    def kernels_for(shapes: Sequence[AttentionShape]) -> Kernels:
+        kernels = choose_kernels(chosen_device, chosen_dtype, threads, shapes)
+        if in_integers:
+            use_integer_products(kernels)
+        return kernels
+
     model: Model
     if config := _native_config(base, model_impl, ranks):
         config = Shard(config, rank, ranks).config if ranks > 1 else config
@@ -56,6 +71,33 @@ def check_ranks(base: BaseFiles, ranks: int, model_impl: str = "auto") -> None:
     """Raises a `ModelError` unless that many ranks can share the model."""
     if config := _native_config(base, model_impl, ranks):
         Shard(config, 0, ranks)
+
+
+def _in_integers(
+    base: BaseFiles, device: torch.device, quantization: str | None, activation_dtype: str
+) -> bool:
+    """Whether the flags ask for integer products. Raises a `ModelError` if they do not fit."""
+    if quantization not in (None, "int8"):
+        raise ModelError(f"--quantization is {quantization!r}, and only int8 is made as it loads.")
+    if activation_dtype not in ("auto", "int8"):
+        raise ModelError(f"--activation-dtype is {activation_dtype!r}, not one of auto, int8.")
+    if not quantization and activation_dtype == "auto":
+        return False
+    if device.type != "cpu":
+        flag = "--quantization" if quantization else "--activation-dtype"
+        raise ModelError(f"{flag} int8 runs only on a CPU. Leave it out, or use --device cpu.")
+    stored = base.native and base.native.quantisation
+    if stored and quantization:
+        raise ModelError(
+            f"--quantization int8 is for a base that is not quantised, and this one is {stored}. "
+            "To multiply it in integers, use --activation-dtype int8 instead."
+        )
+    if not stored and activation_dtype == "int8":
+        raise ModelError(
+            "--activation-dtype int8 is for a base that is stored in 4 bits, and this one is not. "
+            "To multiply it in integers, use --quantization int8 alone."
+        )
+    return True
 
 
 def _native_config(base: BaseFiles, model_impl: str, ranks: int) -> DecoderConfig | None:

@@ -14,6 +14,10 @@ constexpr int FEW_TOKENS = 3;
 // The most rows whose sums fit in registers beside the unpacking of 4-bit weights.
 constexpr int UNPACKING_ROWS = REGISTERS == 32 ? TILE_ROWS : 3;
 
+// A product that was compiled apart, in integers/. It runs on its caller's threads.
+using Multiply = void (*)(Pool&, float* y, const float* x, i64 tokens, const Weight&,
+                          const Warming&);
+
 // Where a panel's outputs go.
 struct Outputs {
   float* y;
@@ -78,7 +82,6 @@ template <class PanelAt>
 void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bias, i64 tokens,
               i64 out_features, i64 in_features, const Warming& warming) {
   using Panel = decltype(panel_at(0, 0));
-  if (tokens == 0) return;
   const i64 depth = ceil_div(in_features, DEPTH_STEP) * DEPTH_STEP;
   const i64 tiles = ceil_div(tokens, TILE_ROWS);
   const auto first_row = [=](i64 tile) { return tile * tokens / tiles; };

@@ -1,11 +1,12 @@
-// The Python module, under the name VARIANT. Each instruction set includes it from a file of its
-// own, so that they compile side by side.
+// The Python module, under the name VARIANT.
 #pragma once
-#include <Python.h>
+#include "python.h"
 
 #include <tuple>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "stack.h"
@@ -61,6 +62,29 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return Py_BuildValue("[]");
 }
 
+// For the products in integers/, fastest first.
+PyObject* integer_instruction_sets(PyObject*, PyObject*) {
+  const char* names[] = {"", "", "", ""};
+  int count = 0;
+#if defined(__x86_64__)
+  unsigned features = 0, b, c, d;
+  __get_cpuid_count(7, 1, &features, &b, &c, &d);  // older compilers have no name for AVX-VNNI
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool avx512 = __builtin_cpu_supports("avx512bw");
+    if (avx512 && __builtin_cpu_supports("avx512vnni")) names[count++] = "avx512_vnni";
+    if (features >> 4 & 1) names[count++] = "avx_vnni";
+    if (avx512) names[count++] = "avx512";
+    names[count++] = "avx2";
+  }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  names[count++] = "dotprod";
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names[count++] = "dotprod";
+#endif
+  const char* const formats[] = {"[]", "[s]", "[ss]", "[sss]", "[ssss]"};
+  return Py_BuildValue(formats[count], names[0], names[1], names[2], names[3]);
+}
+
 #define KERNEL(name) {#name, (PyCFunction)(void (*)())bound<name>, METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
@@ -74,13 +98,9 @@ PyMethodDef methods[] = {
     KERNEL(rotate_and_store),
     KERNEL(set_threads),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"integer_instruction_sets", integer_instruction_sets, METH_NOARGS, nullptr},
     {},
 };
-
-#define QUOTE_(name) #name
-#define QUOTE(name) QUOTE_(name)
-#define INIT_(name) PyInit_##name
-#define INIT(name) INIT_(name)
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, QUOTE(VARIANT), nullptr, -1, methods};
 

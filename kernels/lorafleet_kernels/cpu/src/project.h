@@ -7,6 +7,7 @@ constexpr i64 FOUR_BIT = 3;  // after the codes of `with_dtype`
 
 inline void project(float* y, const float* x, i64 tokens, const Product* product,
                     const Adapters* adapters) {
+  if (tokens == 0) return;
   const Weight& w = product->weight;
   const i64 first_module = product->projection.first_module, *widths = product->projection.widths;
   Warming warming;
@@ -21,7 +22,9 @@ inline void project(float* y, const float* x, i64 tokens, const Product* product
       }
     }
   });
-  if (w.kind == FOUR_BIT) {
+  if (w.kind > FOUR_BIT) {
+    reinterpret_cast<Multiply>(w.kind)(Pool::instance(), y, x, tokens, w, warming);
+  } else if (w.kind == FOUR_BIT) {
     const i64 groups = ceil_div(w.in_features, w.group_size);
     const auto panel_at = [&](i64 column, i64 depth) {
       return FourBitPanel{static_cast<std::uint32_t*>(w.data) + column * depth / 8,

@@ -20,10 +20,13 @@ struct AttentionChunk {
 };
 
 struct Weight {
-  i64 kind;
+  i64 kind;  // a dtype's code, FOUR_BIT, or the address of a `Multiply`
   void* data;
-  const float* scales;  // this and the next two are of 4-bit weights
-  const std::uint8_t* zeros;
+  const float* scales;  // of quantised weights
+  union {
+    const std::uint8_t* zeros;  // of 4-bit ones
+    const float* input_scales;  // of int8 ones
+  };
   i64 group_size;
   const float* bias;
   i64 out_features, in_features;

@@ -24,6 +24,12 @@ class Pool {
       std::thread([this, self = threads_++] { work(self); }).detach();
   }
 
+  template <class Task>
+  void for_each(i64 count, const Task& task) {
+    run(count, &task, [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); });
+  }
+
+ private:
   using Call = void (*)(const void* task, i64 index);
 
   __attribute__((noinline)) void run(i64 count, const void* task, Call call) {
@@ -47,7 +53,6 @@ class Pool {
     for (int spins = 0; unfinished_ > 0; spins++) relax(spins);
   }
 
- private:
   static constexpr int MAX_THREADS = 256;
   // Longer than the gaps within a step, and between two steps.
   static constexpr std::chrono::microseconds SPIN{2000};
@@ -104,8 +109,7 @@ class Pool {
 
 template <class Task>
 void parallel(i64 count, const Task& task) {
-  Pool::instance().run(count, &task,
-                       [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); });
+  Pool::instance().for_each(count, task);
 }
 
 // For light work on each token: a task takes enough of them to be worth handing over.

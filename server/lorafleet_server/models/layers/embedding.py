@@ -48,6 +48,7 @@ class Embedding:
             list(weight.shape),
             kernels.device,
             is_embedding=True,
+            quantised=packed.quantised_alike,
         )
         modules.by_name[name] = self
 

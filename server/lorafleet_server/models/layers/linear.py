@@ -124,6 +124,7 @@ class LinearModule:
             None if weight.bias is None else weight.bias[rows].float(),
             [rows.stop - rows.start, weight.in_features],
             layer.kernels.device,
+            quantised=weight.quantised_alike,
         )
 
     def measure(self, saved: SavedModule) -> ModuleLayout:

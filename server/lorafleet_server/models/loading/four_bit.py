@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class FourBitWeight:
         return self.values.dense()
 
     def pack(self, kernels: Kernels, bias: Tensor | None) -> PackedWeight:
-        return kernels.pack(self.values, bias)
+        return kernels.pack(replace(self.values, int8_inputs=kernels.integer_products), bias)
 
 
 def _bits(settings: Settings) -> dict[str, tuple[Any, Any]]:

@@ -86,6 +86,8 @@ def _choose_mode(model: TransformersModel, modes: list[Mode], test: SelfTest, na
     hint = "A model that also attends to later tokens, as an encoder does, cannot generate."
     if model.kernels.activation_dtype == torch.float16:
         hint += " If it overflows float16, use another --dtype."
+    if model.kernels.integer_products:
+        hint += " If 8 bits are too few for it, leave out --quantization."
     raise ModelError(
         f"{name} is not supported: token by token it does not give the answers that transformers "
         f"gives for a whole text ({_cause(failure)}). {hint}"

@@ -143,6 +143,8 @@ class SelfTest:
         quantile, limit = _ROUNDED
         if model.kernels.activation_dtype != torch.float32:
             return quantile, max(limit, 3 * self._own_error)
+        if model.kernels.integer_products:
+            return _ROUNDED
         # A CPU computes in fp32 whatever the dtype, and rounds only what it puts in paged caches.
         is_paged = any(isinstance(layer, KVCache) for layer in cache)
         return _ROUNDED if is_paged and self._dtype != torch.float32 else _EXACT

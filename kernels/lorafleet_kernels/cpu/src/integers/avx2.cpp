@@ -1,0 +1,2 @@
+#define VARIANT _integers_avx2
+#include "module.h"

@@ -1,0 +1,2 @@
+#define VARIANT _integers_avx512_vnni
+#include "module.h"

@@ -1,0 +1,2 @@
+#define VARIANT _integers_portable
+#include "module.h"
