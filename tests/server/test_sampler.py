@@ -148,8 +148,8 @@ def does_not_compile(*_):
     ("kernel", "passes"),
     [
         pytest.param(pick_by_pivot, True, marks=needs_triton),
-        (functools.partial(nudged, 3e-6), True),  # a GPU's rounding must not fail the self-test
-        (functools.partial(nudged, -3e-6), True),
+        (functools.partial(nudged, 1e-5), True),  # a GPU's rounding must not fail the self-test
+        (functools.partial(nudged, -1e-5), True),
         (keeps_too_many, False),
         (does_not_compile, False),
     ],

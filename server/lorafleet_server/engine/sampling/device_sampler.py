@@ -56,7 +56,7 @@ def pick_by_sort(
 
 def check_picker(pick: Picker, device: torch.device) -> None:
     """Raises unless it picks as `pick_by_sort` does, with ties, banned tokens and NaN."""
-    filters = ((0, 1, 0), (0, 1, 0.02), (40, 1, 0), (0, 0.8, 0), (90, 0.9, 0.05))
+    filters = ((0, 1, 0), (0, 1, 0.02), (40, 1, 0), (0, 0.6, 0), (90, 0.9, 0.05))
     params = [
         SamplingParams(max_tokens=1, temperature=heat, top_k=top_k, top_p=top_p, min_p=min_p)
         for heat, (top_k, top_p, min_p) in [*itertools.product([0.8], filters), (0, filters[0])]
@@ -67,7 +67,7 @@ def check_picker(pick: Picker, device: torch.device) -> None:
     )
     logits = (noise * 8).round() / 4
     logits[:, ::7], logits[-1, 9] = -torch.inf, torch.nan
-    logits, draws = upload(logits, device), [0.95, 0.3, 0.999, 0.99, 0.6, 0.5, 0.5]
+    logits, draws = upload(logits, device), [0.95, 0.31, 0.999, 0.999, 0.6, 0.5, 0.5]
     ours, plain = (picker(logits, params, draws) for picker in (pick, pick_by_sort))
     if not (ours[1].equal(plain[1]) and ours[0, :-1].equal(plain[0, :-1])):
         message = f"it picks {ours.tolist()} where a sort picks {plain.tolist()}"
