@@ -26,6 +26,13 @@ def render(overview: Overview) -> Iterator[RenderableType]:
     yield ""
     heads = "POD POOL STATE REQUESTS PINNED CACHED IN-MEMORY MEMORY DISK-FREE BASE"
     yield _table(heads, map(_pod, overview.pods))
+    for pool, flag in sorted({(pod.pool, pod.lossy) for pod in overview.pods if pod.lossy}):
+        line = f'Pool "{pool}" has pods with {flag}, which is lossy.'
+        yield Text(printable(line), "yellow")
+    for pod in overview.pods:
+        if pod.slow_paths:
+            line = f"{pod.name}: slow path: it runs without {', '.join(pod.slow_paths)}."
+            yield Text(printable(f"{line} Its log says why."), "yellow")
 
 
 def _details(adapter: AdapterView) -> Iterator[RenderableType]:

@@ -130,6 +130,7 @@ def _pod(
         view.state, view.differs = "OtherBase" if differs else "Serving", differs
     if inventory and activity:
         view.base, view.disk_bytes_free = inventory.base.served_name, inventory.free_bytes
+        view.lossy, view.slow_paths = inventory.base.lossy, inventory.slow_paths or None
         view.pinned, view.cached = len(inventory.pins), len(activity.cached)
         view.requests, view.in_memory = activity.requests, len(activity.usage.in_memory)
         view.adapter_bytes_used = activity.usage.adapter_bytes_used

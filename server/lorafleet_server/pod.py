@@ -20,6 +20,7 @@ from lorafleet_adapters.storage.temporary import temporary_folder
 from lorafleet_adapters.workers.threads import in_own_thread
 from lorafleet_fleet import pool_record
 from lorafleet_fleet.admin.client import admin_client
+from lorafleet_fleet.admin.messages import ARITHMETIC, EXACT
 from lorafleet_fleet.admin.token import AdminToken
 from lorafleet_fleet.serving import lifecycle, web
 from lorafleet_fleet.serving.authentication import AuthMiddleware, AuthSettings
@@ -98,6 +99,7 @@ async def run(settings: PodSettings) -> None:
             engine.limits.max_model_len,
         )
         adapters.summary.commits = commits
+        adapters.slow_paths = list(engine.stats.slow_paths)
         refused = await _load_modules(adapters, pipeline, settings.lora_modules)
 
         metrics = PodMetrics(engine, adapters, settings.engine.max_num_seqs)
@@ -165,7 +167,15 @@ async def _load_base(
     served_name = next(iter(settings.served_model_names), None)
     base = describe(settings.model, model, tokenizer, served_name)
     commits |= pool_record.pin(settings.model, settings.revision, model.commit)
-    return tokenizer, replace(base, identity=base.identity | {"weights": weights}), commits
+    identity = base.identity | {"weights": weights, ARITHMETIC: _arithmetic(settings.engine)}
+    return tokenizer, replace(base, identity=identity), commits
+
+
+def _arithmetic(settings: EngineSettings) -> str:
+    """Part of the base's identity, so that a pool never mixes exact and lossy answers."""
+    if settings.quantization:
+        return f"--quantization {settings.quantization}"
+    return "--activation-dtype int8" if settings.activation_dtype == "int8" else EXACT
 
 
 def _check_quantization(asked: str | None, model: BaseFiles) -> None:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from aiohttp import web as aioweb
 
+from lorafleet.status import tables
+from lorafleet_fleet.admin.overview import Overview
 from support.fleets import adapter, serving
 from support.scripted import ASK, ScriptedPod, fine, router, run
 
@@ -48,6 +50,24 @@ async def test_another_refusal_is_not_tried_on_a_larger_pod(tmp_path):
     async with router(tmp_path, *pods) as client:
         assert (await client.post("/v1/completions", json=ASK)).status_code == 400
     assert not pods[1].asked
+
+
+@run
+async def test_status_names_a_lossy_flag_and_a_slow_path_and_a_pool_keeps_one_arithmetic(tmp_path):
+    exact = with_base(ScriptedPod(fine, "one"), identity={"arithmetic": "exact"})
+    lossy = with_base(ScriptedPod(fine, "one"), identity={"arithmetic": "--quantization int8"})
+    exact.inventory.slow_paths = ["CUDA graphs", "tuned kernels"]
+    async with router(tmp_path, exact, lossy) as client:
+        reply = await client.get("/admin/overview")
+    assert [
+        (v.get("differs"), v.get("lossy"), v.get("slowPaths")) for v in reply.json()["pods"]
+    ] == [
+        (None, None, ["CUDA graphs", "tuned kernels"]),
+        (["arithmetic"], "--quantization int8", None),
+    ]
+    *_, pool, pod = map(str, tables.render(Overview.model_validate_json(reply.text)))
+    assert pool == 'Pool "default" has pods with --quantization int8, which is lossy.'
+    assert "slow path: it runs without CUDA graphs, tuned kernels." in pod
 
 
 @run

@@ -119,3 +119,10 @@ def test_a_name_that_looks_like_a_digest_is_billed_and_a_check_is_not(pod, adapt
 def test_a_metric_says_which_way_the_model_runs(pod):
     (info,) = samples(pod, "lorafleet_model_info")
     assert (info.labels, info.value) == ({"implementation": "native"}, 1)
+
+
+def test_a_pod_with_every_speed_up_and_no_lossy_flag_says_so(pod):
+    (slow,) = samples(pod, "lorafleet_slow_paths")
+    assert (slow.labels, slow.value) == ({"mechanisms": ""}, 0)
+    inventory = pod.http.get("/admin/inventory").json()
+    assert (inventory["slow_paths"], inventory["base"]["identity"]["arithmetic"]) == ([], "exact")

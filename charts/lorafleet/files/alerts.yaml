@@ -45,6 +45,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: More requests wait than run on the pods of {{ $labels.model_name }}. Add pods.
+      - alert: LorafleetSlowPath
+        expr: count by (namespace, mechanisms) (lorafleet_slow_paths > 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} pods run without {{ $labels.mechanisms }}, and so are slow. Their logs give the cause after SLOW PATH."
       - alert: LorafleetOperatorIsDown
         expr: count by (namespace) (lorafleet_requests_unserved_total) unless count by (namespace) (lorafleet_replicas_missing)
         for: 10m

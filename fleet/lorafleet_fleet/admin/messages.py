@@ -19,6 +19,8 @@ _FIRST_FIELDS = (
 )
 # These are hashed only when set, so that adding them has not made every adapter be checked again.
 _OPTIONAL_FIELDS = ("parameters", "transposed", "aliases")
+# The part of `Base.identity` that is EXACT, or else the flag by which answers differ from PEFT's.
+ARITHMETIC, EXACT = "arithmetic", "exact"
 
 
 class Report(BaseModel):
@@ -100,6 +102,12 @@ class Base(BaseModel):
         """Every name that clients may use for it."""
         return [self.served_name, *self.aliases]
 
+    @property
+    def lossy(self) -> str | None:
+        """The flag that trades exactness for speed, if one is on."""
+        flag = self.identity.get(ARITHMETIC, EXACT)
+        return None if flag == EXACT else flag
+
 
 def _hash(fields: object) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
@@ -117,6 +125,7 @@ class Inventory(Report):
     base: Base
     pins: dict[str, Pin]  # by digest; each has generated a token here
     free_bytes: int
+    slow_paths: list[str] = []  # the speed-ups that its engine gave up at start-up
 
     def _keys(self) -> Iterable[str]:
         return self.pins

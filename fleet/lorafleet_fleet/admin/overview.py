@@ -65,6 +65,8 @@ class PodView(_View):
     state: Literal["Serving", "Leaving", "OtherBase", "Unreachable"]
     differs: list[str] | None = None  # for OtherBase: what is not the pool's, such as "weights"
     base: str | None = None
+    lossy: str | None = None  # the flag by which its answers differ from PEFT's
+    slow_paths: list[str] | None = None  # the speed-ups that it has given up
     requests: int | None = None
     pinned: int | None = None
     cached: int | None = None

@@ -137,8 +137,11 @@ class PodMetrics:
             loads.add_metric([outcome], count)
         model = gauge("lorafleet_model_info", "How the base is run.", labels=["implementation"])
         model.add_metric([stats.implementation], 1)
+        slow = gauge("lorafleet_slow_paths", "Speed-ups given up.", labels=["mechanisms"])
+        slow.add_metric([", ".join(stats.slow_paths)], len(stats.slow_paths))
         return [
             model,
+            slow,
             loads,
             counter(
                 "lorafleet_load_seconds",

@@ -52,6 +52,7 @@ class AdapterManager:
         self.store = store
         self.base = base
         self.summary = Base.of(base, aliases, max_model_len)  # of the base, for the inventory
+        self.slow_paths: list[str] = []  # of the engine, likewise
         self.changes = Changes()  # any change to the inventory
         self.pin_changes = Changes()  # those that end a long poll; a new name alone can wait
         self.activity = Changes()  # to the requests or the cache

@@ -40,6 +40,7 @@ class Reports:
             base=adapters.summary,
             pins={d: Pin(names=pins[d]) for d in (pins if only is None else only) if d in pins},
             free_bytes=adapters.free_bytes,
+            slow_paths=adapters.slow_paths,
         )
 
     def activity(self, after: str) -> Activity:
