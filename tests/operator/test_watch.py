@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 from dataclasses import replace
 
 import pytest
@@ -30,13 +31,14 @@ class Restorable(ApiFront):
     def __init__(self, kubectl):
         super().__init__(kubectl)
         self.offset, self.status = 1_000_000, None
+        self.watched = []  # the path of each watch that has begun
 
     def restore(self):
         self.offset = 0
 
     def serve(self, request):
         if self.status:
-            return self.status, {"Content-Type": "application/json"}, b"{}"
+            return self.status, {"Content-Type": "application/json"}, _late(request.path)
         offset = self.offset
         if since := request.query.get("resourceVersion"):
             request.query["resourceVersion"] = str(int(since) - offset)
@@ -51,11 +53,18 @@ class Restorable(ApiFront):
 
     def _events(self, path, reply):
         offset = self.offset
+        self.watched.append(path)
         for line in super()._events(path, reply):
             if self.status:
                 return
             if offset == self.offset:
                 yield _shifted(line, offset)
+
+
+def _late(path):
+    """A body that comes after its headers, so that the pods' watch is refused in between."""
+    time.sleep(0.2 * path.endswith("loraadapters"))
+    yield b"{}"
 
 
 def _shifted(text, offset):
@@ -64,6 +73,8 @@ def _shifted(text, offset):
 
 @pytest.fixture
 def front(kubectl, monkeypatch):
+    monkeypatch.setattr(watch, "_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(informer, "_RETRY_SECONDS", 0.1)
     with Restorable(kubectl) as server:
         log_in(monkeypatch, server.config_for(kubectl))
         yield server
@@ -92,17 +103,17 @@ def test_kopf_watches_on_after_401s_a_fatal_error_and_a_restore(front, kubectl, 
             await until(lambda: any(a.name == name for a in cluster.adapters.values()))
 
         def watches():
-            return sum("watch" in r.query and r.path == path for r in front.requests)
+            return front.watched.count(path)
 
         await until(watches)
-        for status, attempts in ((401, 3), (404, 1)):
+        for restarts, status in enumerate((401, 404), 1):
             before, front.status = watches(), status
             create(f"during-{status}")  # which ends the watch
-            await until(lambda least=before + attempts: watches() >= least)
-            front.status, before = None, watches()
+            await until(lambda restarts=restarts: caplog.text.count("starting again") == restarts)
+            await asyncio.sleep(0.5)  # in which the next list is refused too
+            front.status = None
             await until(lambda before=before: watches() > before)
             await is_heard(f"after-{status}")
-            assert ("starting again" in caplog.text) == (status == 404)
 
         before = watches()
         front.restore()

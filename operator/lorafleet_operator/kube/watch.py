@@ -13,7 +13,6 @@ import logging
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import kopf
@@ -29,7 +28,7 @@ from lorafleet_fleet.timescale import scaled
 
 log = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = scaled(1)  # before kopf starts or logs in again
+_PAUSE_SECONDS = scaled(1)  # before kopf starts again
 _BACKOFF_SECONDS = scaled(2)  # between kopf's tries. Its own grow to 21 s, and delay a recovery.
 _TENANT_BACKOFF_SECONDS = scaled(5)  # longer, since each try is logged and a 403 may last
 _RESYNC_SECONDS_PER_OBJECT = 0.06  # lists get rarer as the fleet grows, so their cost does not
@@ -80,7 +79,7 @@ async def _keep_kopf_running(
         await cluster.changes.wait(cluster.changes.count)
     while True:
         stop = threading.Event()
-        registry = _registry(on_event, loop, stop, with_pods=is_home)
+        registry = _registry(on_event, loop, with_pods=is_home)
         run = functools.partial(_run_kopf, registry, namespaces, backoff, stop)
         try:
             # In a thread, since kopf takes the signals and cancels every task of its own loop.
@@ -96,7 +95,7 @@ async def _keep_kopf_running(
 
 
 def _registry(
-    on_event: _OnEvent, loop: asyncio.AbstractEventLoop, stop: threading.Event, with_pods: bool
+    on_event: _OnEvent, loop: asyncio.AbstractEventLoop, with_pods: bool
 ) -> kopf.OperatorRegistry:
     """kopf's handlers, which call `on_event` on the operator's own loop."""
     registry, logins = kopf.OperatorRegistry(), itertools.count()
@@ -112,12 +111,9 @@ def _registry(
 
     @kopf.on.login(registry=registry)
     def log_in(**arguments: Any) -> kopf.ConnectionInfo | None:
-        if attempt := next(logins):
-            stop.wait(_PAUSE_SECONDS)
-        # kopf never reuses credentials that got a 401, though the fault may have been the API
-        # server's. Another priority makes it take the same credentials as new.
-        login = kopf.login_via_client(**arguments)
-        return login and replace(login, priority=attempt)
+        # Only once, so that a 401 ends kopf and it is started afresh. To log in again it closes its
+        # session, and a watch whose reply was then half read would hang until its timeout.
+        return None if next(logins) else kopf.login_via_client(**arguments)
 
     return registry
 
