@@ -1,0 +1,280 @@
+"""The dry run: the real engine with an 8B shape, on a GPU that only counts (gpu_null.py)."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import logging
+import random
+import tempfile
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from gpu_null import H100, T4, Card, NullGpu
+
+from lorafleet_adapters import artifact
+from lorafleet_kernels import selftest
+from lorafleet_kernels.choose import choose_device, choose_kernels
+from lorafleet_kernels.weights import FourBit
+from lorafleet_server.engine.core import Engine
+from lorafleet_server.engine.request import Failure, Request, SamplingParams
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.lora import residency
+from lorafleet_server.models.decoder import Decoder
+from lorafleet_server.models.families.pretrained import model_config
+from lorafleet_server.models.loading.four_bit import FourBitWeight
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
+
+DECODES, GROUP_SIZE = 32, 128
+SMALL = {"max_num_seqs": 33, "max_num_batched_tokens": 128}  # for fewer graphs
+TOP_P = {"temperature": 0.8, "top_p": 0.9}
+# Each takes a way of its own through the sampler.
+RULES = (
+    {},
+    TOP_P,
+    {"temperature": 1, "top_k": 40, "min_p": 0.05, "logprobs": 5},
+    {"temperature": 1, "presence_penalty": 1, "repetition_penalty": 1.1, "logit_bias": {1: 1}},
+    {"prompt_logprobs": 1, "min_tokens": 2},
+)
+
+
+class Case(NamedTuple):
+    """A GPU and a base."""
+
+    card: Card
+    dtype: torch.dtype
+    four_bit: bool = False
+    layers: int = 32
+
+
+CASES = {
+    "h100": Case(H100, torch.bfloat16),
+    "h100-4bit": Case(H100, torch.bfloat16, four_bit=True),
+    "t4-4bit": Case(T4, torch.float16, four_bit=True),
+}
+
+
+def llama_8b(layers):
+    return transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    )
+
+
+class _EmptyWeights:
+    """Stands in for a checkpoint."""
+
+    def __init__(self, shapes, case):
+        self._shapes, self._case = shapes, case
+
+    def plain(self, module):
+        return torch.empty(self._shapes[module], dtype=self._case.dtype, device="cuda")
+
+    def linear(self, module):
+        if not self._case.four_bit or module == "lm_head":
+            return LinearWeights(DenseWeight(self.plain(module)))
+        outputs, inputs = self._shapes[module]
+        words, scales, zeros = (
+            torch.empty(inputs // size, outputs, dtype=dtype, device="cuda")
+            for size, dtype in ((8, torch.int32), (GROUP_SIZE, None), (GROUP_SIZE, torch.uint8))
+        )
+        return LinearWeights(FourBitWeight(FourBit(words, scales, zeros, GROUP_SIZE, inputs)))
+
+    def finish(self):
+        pass
+
+
+class _Inline:
+    """An executor with no thread, since the null GPU is one thread's, and so that counts repeat."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def submit(self, function, *arguments):
+        (future := Future()).set_result(function(*arguments))
+        return future
+
+
+class _SlowPaths(logging.Handler):
+    def __init__(self, faults):
+        super().__init__()
+        self._faults = faults
+
+    def emit(self, record):
+        if record.levelno >= logging.WARNING and "CONTEXT CUT" not in record.msg:
+            self._faults[self.format(record)] += 1
+
+
+def _write_adapters(config, folder):
+    """One of plain LoRA, and some with weights of their own. Few modules, so that they are small."""
+    shapes, (vocabulary, hidden) = config.shapes(), config.shapes()["lm_head"]
+    zeros = functools.partial(np.zeros, dtype=np.float16)
+    q, k = (f"layers.0.self_attn.{name}_proj" for name in "qk")
+
+    def lora(rank):
+        return {
+            artifact.LOW_RANK_A: zeros((rank, hidden)),
+            artifact.LOW_RANK_B: zeros((hidden, rank)),
+        }
+
+    rows = {artifact.ROW_IDS: np.array([3, vocabulary]), artifact.ROWS: zeros((2, hidden))}
+    embedding = {
+        artifact.LOW_RANK_A: zeros((4, vocabulary)),
+        artifact.LOW_RANK_B: zeros((hidden, 4)),
+    }
+    kinds = {
+        "lora": {q: lora(16)},
+        "dora": {q: lora(70) | {artifact.MAGNITUDE: zeros(hidden)}},
+        "norms": {name: {artifact.REPLACE: zeros(shape)} for name, shape in config.norms().items()},
+        "new tokens": {"embed_tokens": rows, "lm_head": rows},
+        "embedding": {"embed_tokens": embedding},
+        "saved linear": {k: {artifact.REPLACE: zeros(shapes[k])}},
+    }
+    for name, parts in kinds.items():
+        scales = {module: 2 for module in parts if artifact.LOW_RANK_A in parts[module]}
+        size = vocabulary + 1 if name == "new tokens" else None
+        artifact.write(artifact.Contents(parts, scales, size), folder / name)
+        yield name, (folder / name, size)
+
+
+class DryEngine:
+    """An engine that has started as a pod's does, and ways to load it."""
+
+    def __init__(self, gpu, case, config, folder, settings):
+        self.gpu = gpu
+        self._ids, self._random = itertools.count(), random.Random(0)
+        heads = (config.heads, config.kv_heads, config.head_dim)
+        kernels = choose_kernels(choose_device("cuda"), case.dtype, 1, [heads])
+        gpu.launched.clear()  # the self-test's shapes are many, and no step has them
+        model = Decoder(config, _EmptyWeights(config.shapes(), case), kernels)
+        self.engine = Engine(model, EngineSettings(**settings))
+        gpu.all_equal = False  # so that an adapter's weights differ from the base's
+        kinds = dict(_write_adapters(config, folder))
+        self.plain = [f"lora {number}" for number in range(DECODES)]
+        self.others = list(kinds)[1:]
+        for name in self.plain + self.others:
+            self.engine.add_adapter(name, *kinds.get(name, kinds["lora"]), verified=True)
+
+    def submit(self, length, adapter=None, tokens=1000, **rule):
+        prompt = self._random.choices(range(1000), k=length)
+        sampling = SamplingParams(max_tokens=tokens, **rule)
+        request = Request(id=next(self._ids), prompt=prompt, sampling=sampling, adapter=adapter)
+        self.engine.submit(request)
+        return request.id
+
+    def step(self):
+        """The step's counts, and the requests that got a token."""
+        with self.gpu.counting() as counts:
+            outputs = self.engine.step()
+        for failure in (output for output in outputs if isinstance(output, Failure)):
+            raise failure.error
+        self.gpu.faults.update(f"a request's compile of {what}" for what in counts.compiles)
+        return counts, {output.request_id for output in outputs}
+
+    def until_answered(self, requests):
+        """Steps until each has a token, and returns the steps' counts."""
+        waiting, steps = set(requests), []
+        while waiting:
+            counts, answered = self.step()
+            steps.append(counts)
+            waiting -= answered
+        return steps
+
+    def clear(self):
+        for request in list(self.engine.scheduler.sequences):
+            self.engine.abort(request)
+        self.step()
+
+    def mixed_step(self, adapters, rule):
+        """The counts of the dearest step in which 32 requests decode beside a prompt's chunk."""
+        self.until_answered([self.submit(3, adapter, **rule) for adapter in adapters])
+        length = self.engine.budget.step_tokens + 17  # a chunk that fills the step, and a short one
+        steps = self.until_answered([self.submit(length, adapters[0], **rule)])
+        self.clear()
+        return {
+            "launches": dict(max((step.launches for step in steps), key=lambda n: n.total())),
+            **{
+                what: max((getattr(step, what) for step in steps), key=len)
+                for what in ("syncs", "drains", "compiles")
+            },
+        }
+
+    def mixed_steps(self):
+        """`mixed_step`, for each kind of load."""
+        own = [*(name for name in self.others if name != "saved linear"), *self.plain][:DECODES]
+        return {
+            "greedy": self.mixed_step(self.plain, {}),
+            "top-p": self.mixed_step(self.plain, TOP_P),
+            "own weights": self.mixed_step(own, TOP_P),
+        }
+
+    def assorted_load(self):
+        """Requests of many lengths, adapters and rules, any of which might need a new kernel."""
+        lengths = (1, 2, 15, 16, 17, 33, 64, 65, 130, 300)
+        adapters = itertools.cycle([None, self.plain[0], *self.others])
+        for length, adapter, rule in zip(lengths, adapters, itertools.cycle(RULES)):
+            self.until_answered([self.submit(length, adapter, tokens=5, **rule)])
+        self.clear()
+
+
+@contextlib.contextmanager
+def dry_engine(case, **settings):
+    """A `DryEngine` on a null GPU. Any warning of the engine's is among the GPU's faults."""
+    gpu, config = NullGpu(case.card), model_config(llama_8b(case.layers), None)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(logging.root, "handlers", [_SlowPaths(gpu.faults)]),
+        mock.patch.object(residency, "ThreadPoolExecutor", _Inline),
+        # Start-up checks run, and pass: each error and each largest value reads as 1.
+        mock.patch.dict(selftest._TOLERANCE, dict.fromkeys(selftest._TOLERANCE, 1)),
+        gpu.installed(),
+    ):
+        yield DryEngine(gpu, case, config, Path(folder), settings)
+
+
+def dry_run(case, build=True, **settings):
+    """The counts of each kind of mixed step, and the faults of the whole run."""
+    with dry_engine(case, **settings) as dry:
+        steps = dry.mixed_steps()
+        dry.assorted_load()
+    if build:
+        dry.gpu.build()
+    return {"steps": steps, "kernels": len(dry.gpu.launched), "faults": list(dry.gpu.faults)}
+
+
+def describe(name, result):
+    """Prints a `dry_run`."""
+    for load, step in result["steps"].items():
+        launches = sorted(step["launches"].items(), key=lambda item: -item[1])
+        print(
+            f"{name}, {load}: {sum(step['launches'].values())} launches, "
+            f"{len(step['syncs'])} syncs ({len(step['drains'])} with the GPU left idle), "
+            f"{len(step['compiles'])} compiles"
+        )
+        print("   ", ", ".join(f"{count} {what}" for what, count in launches), *step["syncs"])
+    for fault in result["faults"]:
+        print(f"{name}: FAULT: {fault}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=["h100"], help=", ".join(CASES))
+    parser.add_argument("--layers", type=int, default=2, help="an 8B has 32")
+    parser.add_argument("--build", action="store_true", help="compile each kernel to a cubin")
+    options = parser.parse_args()
+    for name in options.cases:
+        describe(name, dry_run(CASES[name]._replace(layers=options.layers), options.build, **SMALL))
+
+
+if __name__ == "__main__":
+    main()
