@@ -126,7 +126,7 @@ def test_costly_masks_leave_the_threads_of_cheap_ones(base, monkeypatch):
     cheap, costly = (matcher_for(Tokenizer(base, None), "regex", "a+") for _ in range(2))
     costly.copy()._budget.spend(1)
     for matcher in (cheap, costly.copy()):
-        asyncio.run(matcher.next_mask(ord("a")))
+        asyncio.run(matcher.next_masks([ord("a")], ()))
     assert ["costly" in thread.name for thread in threads] == [False, True]
 
 

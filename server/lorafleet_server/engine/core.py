@@ -16,6 +16,7 @@ from lorafleet_server.engine.request import EngineError, Failure, Limits, Output
 from lorafleet_server.engine.scheduling.scheduler import Scheduler
 from lorafleet_server.engine.scheduling.sequence import Step
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
+from lorafleet_server.engine.speculation.speculator import speculator_for
 from lorafleet_server.lora.residency import Residency
 from lorafleet_server.models.interface import Model
 from lorafleet_server.models.load import load_model
@@ -31,6 +32,8 @@ def load(base: BaseFiles, settings: EngineSettings, rank: int = 0) -> Model:
         device=settings.device,
         dtype=settings.dtype,
         model_impl=settings.model_impl,
+        quantization=settings.quantization,
+        activation_dtype=settings.activation_dtype,
         threads=settings.threads or usable_cores(),
         rank=rank,
         ranks=settings.tensor_parallel_size,
@@ -60,6 +63,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.budget = budget = budget or plan(model, settings)
+        speculator = speculator_for(model, settings, budget.step_tokens)
         self.limits = Limits(model.spec.vocab_size, budget.max_model_len)
         self.adapters = residency(model, budget.adapter_bytes, settings.adapter_slots, on_loaded)
         self.model_runner = model_runner(model, self.adapters, budget, settings)
@@ -71,6 +75,7 @@ class Engine:
             budget.step_tokens,
             model.regime,
             budget.state_slots,
+            speculator,
         )
         if overlap is None:
             overlap = model.kernels.device.type == "cuda" and self.model_runner.graphs is not None
@@ -130,6 +135,7 @@ class Engine:
     def stats(self) -> Stats:
         """The engine's counts and sizes, for the metrics and the routers."""
         pool, running = self.scheduler.cache.pool, len(self.scheduler.running)
+        speculator = self.scheduler.speculator
         return Stats(
             kernels=self.model.kernels.name,
             implementation=self.model.implementation,
@@ -144,6 +150,7 @@ class Engine:
             adapters_in_memory=len(self.adapters.residents),
             adapter_bytes_used=self.adapters.used_bytes,
             adapter_bytes=self.budget.adapter_bytes,
+            speculation=speculator.stats() if speculator else None,
         )
 
     def _start(self, step: Step) -> StartedStep:

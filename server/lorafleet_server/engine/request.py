@@ -123,6 +123,10 @@ class Output(NamedTuple):
     cached_tokens: int = 0
     prompt_logprobs: Sequence[Token] = ()  # with the first token
     queue_seconds: float = 0.0
+    # For a grammar, whose matcher sends masks once in a step: whether more of the step's tokens
+    # follow this one, and after the last, what the next step may verify.
+    is_accepted_draft: bool = False
+    draft: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,14 @@ class Failure:
 
     request_id: int
     error: "Refusal | EngineError"
+
+
+class SpeculationStats(NamedTuple):
+    """What steps have verified since the engine started."""
+
+    drafts: int
+    draft_tokens: int
+    accepted: tuple[int, ...]  # tokens, by their position in the draft
 
 
 @dataclass(frozen=True)
@@ -150,6 +162,7 @@ class Stats:
     adapters_in_memory: int
     adapter_bytes_used: int
     adapter_bytes: int
+    speculation: SpeculationStats | None = None  # if it is on
 
 
 class EngineError(Exception):

@@ -55,15 +55,19 @@ class Choice:
         matcher, self._matcher = self._matcher, None  # so that it is freed when this choice ends
         began, max_seconds = time.monotonic(), self._request.max_seconds
         outputs = engine.generate(self.prompt, self._sampling, self._adapter)
+        unread: list[int] = []  # by the matcher, which takes a step's tokens together
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 reason = output.finish_reason
-                if matcher and reason != "stop":
-                    mask = await matcher.next_mask(output.token.id)
-                    if mask is None:
+                if matcher and output.is_accepted_draft:
+                    unread.append(output.token.id)
+                elif matcher and reason != "stop":
+                    masks = await matcher.next_masks([*unread, output.token.id], output.draft)
+                    unread.clear()
+                    if not masks:
                         reason = "stop"
                     elif not reason:
-                        engine.set_mask(output.request_id, mask)
+                        engine.set_mask(output.request_id, *masks)
                 if (
                     max_seconds is not None
                     and time.monotonic() - began - output.queue_seconds > max_seconds

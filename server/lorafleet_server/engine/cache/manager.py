@@ -45,11 +45,15 @@ class CacheManager:
                 self.pool.release(tables[group][freed[group] : passed])
                 tables[group][freed[group] : passed] = [_FREED] * (passed - freed[group])
                 freed[group] = passed
-        missing = self._missing(tables, freed, len(sequence.tokens) + sequence.may_run_ahead)
+        return self.reserve(sequence, len(sequence.tokens) + sequence.may_run_ahead)
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Makes room for a running sequence to reach `length`, and keeps it. False if none."""
+        missing = self._missing(sequence.blocks, sequence.freed, length)
         if any(missing):
             if not self.pool.can_allocate(sum(missing)):
                 return False
-            self._extend(tables, missing)
+            self._extend(sequence.blocks, missing)
         return True
 
     def offer_full_blocks(self, sequence: Sequence) -> None:

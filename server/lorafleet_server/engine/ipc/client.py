@@ -115,9 +115,9 @@ class EngineClient:
             if key := self._shared.release(request):
                 self._call("forget_processors", key)
 
-    def set_mask(self, request_id: int, mask: bytes) -> None:
-        """Sends the next token's mask. A request with a `first_mask` waits for one each time."""
-        self._call("set_mask", request_id, mask)
+    def set_mask(self, request_id: int, *masks: bytes) -> None:
+        """Sends `Sequence.masks`. A request with a `first_mask` waits for them after each step."""
+        self._call("set_mask", request_id, *masks)
 
     def pause(self, requests: list[int]) -> None:
         """See `Engine.pause`."""

@@ -2,7 +2,8 @@
 
 A step has one token of each request that is decoding, and then chunks of prompts, which the
 adapters take turns to fill. It may be planned while the previous step is in flight, as if no
-request ended there. If one does, the results of its extra span are ignored.
+request ended there. If one does, the results of its extra span are ignored. With speculation, a
+decoding request's token may be followed by a draft, which counts as computed only once accepted.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from lorafleet_server.engine.cache.manager import CacheManager
 from lorafleet_server.engine.request import EngineError, Failure, Output, Request, Token
 from lorafleet_server.engine.scheduling.running_batch import Adapters, RunningBatch
 from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Sequence, Step
+from lorafleet_server.engine.speculation.speculator import Speculator
 from lorafleet_server.models.batch import Span
 
 # The most tokens in a step that get `prompt_logprobs`, since each needs a row of logits.
@@ -33,10 +35,12 @@ class Scheduler:
         step_tokens: int,
         regime: Callable[[int, int], str],
         state_slots: int = 0,
+        speculator: Speculator | None = None,
     ) -> None:
         capacity = state_slots or max_requests + 1
         max_requests = max(1, min(max_requests, capacity - 1))  # a place is kept for a probe
         self.cache = cache
+        self.speculator = speculator
         self.batch = RunningBatch(cache, adapters, max_requests, capacity, step_tokens)
         self.running, self.waiting = self.batch.running, self.batch.waiting
         self.sequences: dict[int, Sequence] = {}  # by request id
@@ -92,6 +96,8 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """Plans the next step, which the caller must start at once. It may be empty."""
+        if self.speculator and any(s.draft and s.in_flight for s in self.running):
+            return {}  # a draft follows the tokens of the step in flight, so that must end first
         for sequence, refusal in self.batch.prepare_step():
             del self.sequences[sequence.request.id]
             self._failures.append(Failure(sequence.request.id, refusal))
@@ -105,6 +111,8 @@ class Scheduler:
                 counts[sequence] = 1  # first, so that no prefill starves a decode
         if prompts:
             counts |= self._share_prefill(prompts, self._step_tokens - len(counts))
+        if self.speculator:
+            self.speculator.fit(counts, self.cache)
         # An adapter's tokens lie side by side, so that they share its matrices' loads.
         by_adapter = sorted(counts, key=lambda sequence: sequence.request.adapter or "")
         return {sequence: _advance(sequence, counts[sequence]) for sequence in by_adapter}
@@ -118,18 +126,21 @@ class Scheduler:
             self.cache.offer_full_blocks(sequence)
             if sequence not in results.tokens and span.start + len(span.tokens) == span.length:
                 # Its mask is late. The executor has dropped any span planned for its next token.
-                sequence.computed, sequence.in_flight = span.length, []
-        outputs: list[Output | Failure] = []
+                sequence.computed, sequence.in_flight = span.length - span.drafts, []
+        answered: dict[Sequence, list[Token]] = {}
         for sequence, tokens in results.tokens.items():
             if not sequence.is_running:  # it has failed since, with the next step
                 continue
             if isinstance(tokens, EngineError):
                 self.fail([sequence], tokens)
             else:
-                outputs += [self._append(sequence, token) for token in tokens]
-        outputs += self._failures
-        self._failures = []
-        return outputs
+                self._append(sequence, tokens)
+                answered[sequence] = tokens
+        if self.speculator:
+            self.speculator.propose((s for s in answered if s.is_running), self.running)
+        outputs = [output for answer in answered.items() for output in _outputs(*answer)]
+        failures, self._failures = self._failures, []
+        return [*outputs, *failures]
 
     def _share_prefill(
         self, prompts: dict[str | None, list[Sequence]], budget: int
@@ -158,33 +169,47 @@ class Scheduler:
                 self._turns[adapter] = 0
         return counts
 
-    def _append(self, sequence: Sequence, token: Token) -> Output:
-        request, scored = sequence.request, tuple(sequence.prompt_logprobs)
-        sequence.tokens.append(token.id)
-        sequence.prompt_logprobs.clear()
-        sequence.masks = ()
-        regime = self._regime(len(request.prompt), len(sequence.tokens))
-        if reason := sequence.finish_reason:
+    def _append(self, sequence: Sequence, tokens: list[Token]) -> None:
+        sequence.tokens.extend(token.id for token in tokens)
+        sequence.masks = sequence.draft = ()
+        if self.speculator and (accepted := len(tokens) - 1):
+            self.speculator.count_accepted(accepted)
+            sequence.computed += accepted
+            self.cache.offer_full_blocks(sequence)
+        regime = self._regime(len(sequence.request.prompt), len(sequence.tokens))
+        if sequence.finish_reason:
             self.finish(sequence)
         elif regime != sequence.regime:  # its cache is now wrong, so it is computed again
             sequence.regime, sequence.block_hashes = regime, []
             self.batch.preempt(sequence)
-        waited = sequence.queue_seconds or 0
-        return Output(request.id, token, reason, sequence.cached_tokens, scored, waited)
+
+
+def _outputs(sequence: Sequence, tokens: list[Token]) -> list[Output]:
+    """An output for each of the tokens that a step has added to the sequence."""
+    scored, waited = tuple(sequence.prompt_logprobs), sequence.queue_seconds or 0
+    sequence.prompt_logprobs.clear()
+    request_id, cached, reason = sequence.request.id, sequence.cached_tokens, sequence.finish_reason
+    return [
+        *(Output(request_id, token, None, cached, (), waited, True) for token in tokens[:-1]),
+        Output(request_id, tokens[-1], reason, cached, scored, waited, False, sequence.draft),
+    ]
 
 
 def _advance(sequence: Sequence, count: int) -> Span:
-    """Puts the sequence's next `count` tokens in flight."""
+    """Puts the sequence's next `count` tokens in flight, and its draft after them."""
     request, start, end = sequence.request, sequence.computed, sequence.computed + count
+    tokens, drafts = sequence.tokens[start:end], len(sequence.draft)
+    tokens.extend(sequence.draft)
     span = Span(
         request_id=request.id,
         start=start,
-        tokens=sequence.tokens[start:end] or PENDING,
+        tokens=tokens or PENDING,
         prompt_length=len(request.prompt),
-        length=max(end, len(sequence.tokens)),
+        length=max(end, len(sequence.tokens)) + drafts,
         blocks=sequence.blocks,
         adapter=request.adapter,
-        output_count=max(0, min(count, end - sequence.first_output)),
+        output_count=max(0, min(count, end - sequence.first_output)) + drafts,
+        drafts=drafts,
     )
     sequence.computed = end
     sequence.in_flight.append(span)

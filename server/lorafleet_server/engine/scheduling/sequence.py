@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.request import EngineError, Request, Token
+from lorafleet_server.engine.speculation.drafter import Drafter
 from lorafleet_server.models.batch import Span
 
 # Stands for a span's token while the step before has yet to sample it. The executor fills it in.
@@ -25,13 +26,17 @@ class Sequence:
         # Set by the scheduler.
         self.is_running = False
         self.holds_adapter = False
-        self.computed = 0  # tokens that are in the cache, or in a step in flight
+        self.computed = 0  # tokens that are in the cache or in a step in flight, but no draft's
         self.in_flight: list[Span] = []  # its spans whose results have not come, oldest first
         self.arrival = 0  # its place in the order of arrival
         self.overdue_at = 0  # the step from which it may take room from others
         self.arrived_at = time.monotonic()
         self.queue_seconds: float | None = None  # until it first ran
         self.cached_tokens = 0  # prompt tokens that the prefix cache gave
+
+        # Set by the speculator.
+        self.drafter: Drafter | None = None
+        self.draft: tuple[int, ...] = ()  # a guess at what follows `tokens`
 
         # Set by the cache manager.
         self.blocks: list[list[int]] = []  # a table for each cache group
@@ -90,9 +95,9 @@ class Sequence:
     def may_run_ahead(self) -> bool:
         """Whether it can join the next step while the one in flight samples its next token.
 
-        Not if that token will be its last.
+        Not if that token will be its last, or if it is not known how many tokens will come.
         """
-        if not self.in_flight or self.computed != len(self.tokens):
+        if not self.in_flight or self.in_flight[-1].drafts or self.computed != len(self.tokens):
             return False
         return len(self.tokens) + 1 - len(self.request.prompt) < self.request.sampling.max_tokens
 

@@ -1,7 +1,8 @@
 """Enforces a constraint on an answer: llguidance says which tokens may come next.
 
 It runs beside the tokenizer, and sends the engine a bit mask for each token. A mask is made while
-the engine runs that token's forward pass, and a slow one delays only its own answer.
+the engine runs that token's forward pass, and a slow one delays only its own answer. With
+speculation, the masks for a draft's positions are made in the same pass.
 """
 
 import asyncio
@@ -82,29 +83,50 @@ class GrammarMatcher:
             raise _refusal(self._parameter, self._matcher.get_error())
         return mask
 
-    def mask_after(self, token: int) -> bytes | None:
-        """Reads a token, and returns the next mask, or None once the answer is complete."""
+    def mask_after(self, *tokens: int) -> bytes | None:
+        """Reads tokens, and returns the next mask, or None once the answer is complete."""
         if self._shared:
             self._matcher, self._shared = self._matcher.deep_copy(), False
-        self._matcher.consume_token(token)
+        for token in tokens:
+            self._matcher.consume_token(token)
         mask = self.mask()
         return None if self._matcher.is_stopped() else mask
 
-    async def next_mask(self, token: int) -> bytes | None:
-        """Runs `mask_after` on a thread, in a separate pool if this request's masks are costly."""
+    def masks_after(self, tokens: Sequence[int], draft: Sequence[int]) -> list[bytes]:
+        """As `mask_after`, and then a mask after each token of `draft`, which is not read.
 
-        def timed() -> bytes | None:
+        They end where the grammar forbids the draft or is complete, so the engine stops there.
+        """
+        if (mask := self.mask_after(*tokens)) is None:
+            return []
+        masks, ahead = [mask], None
+        for token in draft:
+            if token // 8 >= len(masks[-1]) or not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            # A copy, since not every grammar can be rolled back, and no error can.
+            ahead = ahead or self._matcher.deep_copy()
+            ahead.consume_token(token)
+            mask = ahead.compute_bitmask()
+            if ahead.is_stopped():
+                break
+            masks.append(mask)
+        return masks
+
+    async def next_masks(self, tokens: Sequence[int], draft: Sequence[int]) -> list[bytes]:
+        """Runs `masks_after` on a thread, in a separate pool if this request's masks are costly."""
+
+        def timed() -> list[bytes]:
             begun = time.thread_time()
-            mask = self.mask_after(token)
+            masks = self.masks_after(tokens, draft)
             self._budget.spend(time.thread_time() - begun)
-            return mask
+            return masks
 
-        def if_cheap() -> bytes | None:  # asked late, since a request's choices all queue at once
-            return timed() if self._budget.seconds > 0 else b""
+        def if_cheap() -> list[bytes] | None:  # asked late: a request's choices all queue at once
+            return timed() if self._budget.seconds > 0 else None
 
         loop = asyncio.get_running_loop()
-        mask = await loop.run_in_executor(_mask_threads, if_cheap)
-        return await loop.run_in_executor(_costly_mask_threads, timed) if mask == b"" else mask
+        masks = await loop.run_in_executor(_mask_threads, if_cheap)
+        return await loop.run_in_executor(_costly_mask_threads, timed) if masks is None else masks
 
 
 def _grammar(constraint: Constraint) -> str:
