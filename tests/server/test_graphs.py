@@ -1,7 +1,8 @@
 """The GPU's way through the engine. Without a GPU, capture has a strict stand-in."""
 
 import gc
-import logging
+import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,17 +13,22 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpretedFunction
 
+from lorafleet_kernels import slow_paths
+from lorafleet_kernels.selftest import KernelMismatch
 from lorafleet_kernels.triton import pointwise
 from lorafleet_kernels.triton.backend import TritonKernels
 from lorafleet_kernels.triton.graphs import CudaGraphs
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.execution import cuda_graphs
+from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
+from lorafleet_server.engine.execution.graph_tables import _Writer
 from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.models.batch import Span
 from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
-from support import graphs, models
+from support import graphs, models, ranks
 from support.caches import WithState, poison_freed_blocks
 from support.engines import Driver, prompt
 
@@ -32,7 +38,16 @@ KINDS = {
     "small": {"r": 2},
     "large": {"r": 70, "target_modules": ["v_proj", "lm_head"], "use_dora": True},
     "own": {"target_modules": ["q_proj"], "modules_to_save": ["norm"]},
+    "tokens": {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["k_proj"]},
 }
+SIZES = {"max_num_seqs": 4, "max_model_len": 64, "max_num_batched_tokens": 24}
+DECODE, PROMPTS = Key(4, False, Adapted.BY_LORA), Key(24, True, Adapted.BY_LORA)
+OWN_DECODE, OWN_PROMPTS = (
+    key._replace(adapted=Adapted.BY_OWN_WEIGHTS) for key in (DECODE, PROMPTS)
+)
+PLAIN_DECODE = Key(4, False, Adapted.NOT)
+EXACT = models.TOLERANCE["float32"]
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +56,27 @@ def base(tmp_path_factory):
     return models.make_base(folder, num_hidden_layers=1)
 
 
-def decoder_of(base, capture=graphs.capture):
+def decoder_of(base, capture=graphs.capture, *shard):
     kernels = TritonKernels(torch.device("cuda" if GPU else "cpu"), torch.float32)
     kernels.capture = kernels.capture or capture
-    return load_decoder(locate(str(base)), kernels)
+    return load_decoder(locate(str(base)), kernels, *shard)
+
+
+def only(patch, *keys):
+    """Has start-up capture few graphs, since the interpreter is slow. Lists each step's graph."""
+    taken, key_for = [], StepGraphs.key_for
+    patch.setattr(cuda_graphs, "graph_keys", lambda *_: sorted(keys, reverse=True))
+    patch.setattr(StepGraphs, "key_for", lambda *a: taken.append(key_for(*a)) or taken[-1])
+    patch.setattr("lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1)  # idle ones cost seconds here
+    return taken
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """A start with no compiling, and no slow path from an earlier test."""
+    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
+    monkeypatch.setattr(slow_paths, "_given_up", set())
+    return monkeypatch
 
 
 def variant(kernel, args, kwargs):
@@ -65,53 +97,68 @@ def variant(kernel, args, kwargs):
 @pytest.fixture(scope="module")
 def served(base, tmp_path_factory):
     """One engine's start and its answers, with what it launched and replayed on the way."""
-    folder, launch, run = (
-        tmp_path_factory.mktemp("kinds"),
-        InterpretedFunction.run,
-        cuda_graphs.DecodeGraphs.run,
-    )
-    seen = SimpleNamespace(variants=set(), replayed=[], folders={None: None})
+    folder, launch = tmp_path_factory.mktemp("kinds"), InterpretedFunction.run
+    seen = SimpleNamespace(variants=set(), folders={None: None})
 
     def spy(kernel, *args, **kwargs):
         seen.variants.add(variant(kernel, args, kwargs))
         return launch(kernel, *args, **kwargs)
 
-    def count(captured, spans, find):
-        seen.replayed.append(len(spans))
-        return run(captured, spans, find)
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpretedFunction, "run", spy)
-        patch.setattr(
-            "lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1
-        )  # idle ones cost seconds here
-        driver = seen.driver = Driver(base, decoder_of(base), max_num_seqs=4, max_model_len=64)
+        patch.setattr("lorafleet_server.engine.execution.warmup._PROMPTS", (1, 17))
+        seen.taken = only(patch, DECODE, PROMPTS, OWN_DECODE, OWN_PROMPTS, PLAIN_DECODE)
+        driver = seen.driver = Driver(base, decoder_of(base), overlap=True, **SIZES)
         seen.at_start, seen.variants = seen.variants, set()
-        patch.setattr(cuda_graphs.DecodeGraphs, "run", count)
         for name, lora in KINDS.items():
             seen.folders[name] = models.make_adapter(base, folder / name, **lora)
             driver.bring_in(driver.add(seen.folders[name]))
-        asked = [(None, 15, 5), ("small", 18, 4), ("large", 3, 4), ("own", 2, 2)]
-        seen.answers = {
-            name: driver.submit(prompt(length, length), name, max_tokens=tokens)
-            for name, length, tokens in asked
-        }
-        driver.finish()
+        seen.answers = {}
+        for wave in (
+            [("own", 14, 3), ("tokens", 3, 2), ("small", 4, 2)],
+            [(None, 15, 4), ("large", 19, 2)],
+            [("saved", 2, 1)],
+        ):
+            for name, length, tokens in wave:
+                seen.answers[name] = driver.submit(prompt(length, length), name, max_tokens=tokens)
+            driver.finish()
+        seen.taken = list(seen.taken)
     return seen
 
 
 @pytest.mark.slow
-def test_replayed_steps_answer_as_peft_and_an_adapters_own_weights_run_eagerly(served, base):
-    assert served.replayed == [3, 3, 1]
+def test_every_step_is_replayed_unless_an_adapter_replaces_a_blocks_linear_layer(served):
+    own, plain = [OWN_PROMPTS, OWN_DECODE, OWN_DECODE], [PROMPTS, PROMPTS, DECODE, PLAIN_DECODE]
+    assert served.taken[:7] == own + plain
+    assert served.taken[-1] is None and all(served.taken[:-1])
+
+
+@pytest.mark.slow
+def test_replayed_steps_answer_as_peft(served, base):
     for name, answer in served.answers.items():
-        oracle = models.oracle(base, served.folders[name])
-        assert answer.distance(oracle) < models.TOLERANCE["float32"], name
+        assert answer.distance(models.oracle(base, served.folders[name])) < EXACT, name
+
+
+@pytest.mark.slow
+def test_a_replay_gives_logits_for_each_token_of_a_draft(served, base):
+    runner, tokens = served.driver.engine.model_runner, prompt(1, 5)
+    digest = served.driver.digests["own"]
+    span = Span(-1, 0, tokens, 2, 5, [[3]], digest, output_count=4, drafts=3)
+    assert served.driver.engine.adapters.acquire(digest)
+    assert served.driver.engine.adapters.is_ready(digest)
+    assert runner.plan([span]).graph == OWN_PROMPTS
+    logits = runner.run([span]).cpu()
+    runner.forget(-1)
+    served.driver.engine.adapters.release(digest)
+    chosen = logits.log_softmax(1)[range(4), [*tokens[2:], 9]].tolist()
+    oracle = models.oracle(base, served.folders["own"])
+    assert models.distance(oracle, tokens[:2], [*tokens[2:], 9], chosen) < EXACT
 
 
 @pytest.mark.slow
 def test_a_replayed_batch_repeats_bit_for_bit(served):
     def ask():
-        answers = [served.driver.submit([5], name, max_tokens=2) for name in ("small", "large")]
+        answers = [served.driver.submit([5], name, max_tokens=1) for name in ("small", "large")]
         served.driver.finish()
         return [answer.logprobs for answer in answers]
 
@@ -125,17 +172,17 @@ def test_no_request_needs_a_kernel_that_start_up_did_not_compile(served):
 
 
 @pytest.mark.slow
-def test_graphs_follow_each_cache_groups_table_with_a_step_in_flight(tmp_path, monkeypatch):
-    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
-    monkeypatch.setattr(cuda_graphs, "batch_sizes", lambda most: [most])
-    monkeypatch.setattr("lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1)
+def test_graphs_follow_each_cache_groups_table_with_a_step_in_flight(tmp_path, quick):
+    key = Key(12, True, Adapted.NOT)
+    taken = only(quick, key)
     base = models.make_base(tmp_path, family="ministral", sliding_window=3)
-    sizes = {"max_num_seqs": 2, "max_model_len": 128, "max_num_batched_tokens": 24}
+    sizes = {"max_num_seqs": 2, "max_model_len": 128, "max_num_batched_tokens": 12}
     driver = Driver(base, decoder_of(base), overlap=True, **sizes)
-    assert driver.engine.model_runner.graphs and len(driver.engine.model_runner.layout.windows) == 2
+    assert len(driver.engine.model_runner.layout.windows) == 2
     poison_freed_blocks(driver.engine)
     answers = [driver.submit(prompt(length, length), max_tokens=3) for length in (17, 4)]
     driver.finish()
+    assert set(taken) == {key}
     assert max(answer.distance(models.oracle(base)) for answer in answers) < 1e-4
 
 
@@ -148,29 +195,87 @@ def refused(function):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
+def failing_once(capture, number=0):
+    """The stand-in, but for one capture."""
+    count = itertools.count()
+    return lambda function: (capture if next(count) == number else graphs.capture)(function)
+
+
 @pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     ("capture", "cause"), [(stale_inputs, "differs from an eager"), (refused, "not permitted")]
 )
-def test_graphs_that_fail_are_given_up_loudly(base, caplog, monkeypatch, capture, cause):
-    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
-    with caplog.at_level(logging.WARNING):
-        driver = Driver(base, decoder_of(base, capture), max_num_seqs=1)
-    assert "SLOW PATH" in caplog.text and cause in caplog.text
-    assert driver.ask([7], max_tokens=1).distance(models.oracle(base, None)) < 1e-4
+def test_a_kind_of_graph_that_fails_is_given_up_alone_and_loudly(
+    base, caplog, quick, capture, cause
+):
+    prompts, decode = Key(2, True, Adapted.NOT), Key(1, False, Adapted.NOT)
+    taken = only(quick, prompts, decode)
+    driver = Driver(base, decoder_of(base, failing_once(capture)), max_num_seqs=1)
+    assert slow_paths.reported() == ("CUDA graphs for prompts",) and cause in caplog.text
+    assert driver.ask([7, 8], max_tokens=2).distance(models.oracle(base, None)) < EXACT
+    assert taken == [None, decode]
 
 
 @pytest.mark.slow
-def test_the_self_test_notices_padding_that_writes_to_the_cache(served, monkeypatch):
-    engine = served.driver.engine
-    captured = engine.model_runner.graphs
-    monkeypatch.setattr(cuda_graphs, "NO_SLOT", 0)
-    monkeypatch.setattr(captured, "sizes", [4])
-    with torch.inference_mode(), pytest.raises(Exception, match="writes its padding"):
-        WarmUp(engine.model, engine.model_runner.layout, engine.adapters.weights).check(
-            captured, engine.model_runner.cache
-        )
+@interpreted
+def test_ranks_replay_their_all_reduces_and_give_up_what_fails_on_one(base, quick, tmp_path):
+    taken = only(quick, Key(4, True, Adapted.NOT), DECODE)
+    graphs.share_between_ranks(quick, ranks.Sums)
+
+    def broken_after_its_sums(function):
+        function()
+        refused(function)
+
+    def load(_, kernels, rank, size):
+        capture = failing_once(broken_after_its_sums) if rank else graphs.capture
+        return decoder_of(base, capture, rank, size)
+
+    quick.setattr(ranks, "load_decoder", load)
+    driver = ranks.Ranks(base, 2, overlap=True, **SIZES)
+    folder = models.make_adapter(base, tmp_path / "small", **KINDS["small"])
+    answer = driver.ask([7, 8], driver.add(folder), max_tokens=3)
+    assert slow_paths.reported() == ("CUDA graphs for prompts",)
+    assert taken == [None, DECODE, DECODE]
+    assert answer.distance(models.oracle(base, folder)) < EXACT
+
+
+def pad_with_zeros(patch):
+    put = _Writer.put
+    patch.setattr(
+        _Writer, "put", lambda self, rows, width, most=0, _=0: put(self, rows, width, most)
+    )
+
+
+def lose_gains(patch):
+    plan = cuda_graphs._plan_own_weights
+
+    def no_gains(runs, *rest):
+        bound = [r.binding and replace(r.binding, gain_pages=None) for r in runs]
+        return plan([r._replace(binding=b) for r, b in zip(runs, bound, strict=True)], *rest)
+
+    patch.setattr(cuda_graphs, "_plan_own_weights", no_gains)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "key", "cause"),
+    [(pad_with_zeros, PLAIN_DECODE, "writes its padding"), (lose_gains, OWN_DECODE, "differs")],
+)
+def test_the_self_test_notices_wrong_tables(served, monkeypatch, fault, key, cause):
+    engine, runner = served.driver.engine, served.driver.engine.model_runner
+    fault(monkeypatch)
+    with torch.inference_mode(), pytest.raises(KernelMismatch, match=cause):
+        WarmUp(engine.model, runner.layout, engine.adapters.weights).check(runner.graphs, key)
+
+
+@pytest.mark.parametrize("step_tokens", [1, 24, 2048, 5000])
+def test_every_size_of_step_has_a_graph_that_pads_it_little(step_tokens):
+    keys = cuda_graphs.graph_keys(EngineSettings(), step_tokens, None)
+    for has_prompts, adapted in itertools.product((True, False), Adapted):
+        sizes = sorted(key.tokens for key in keys if key[1:] == (has_prompts, adapted))
+        assert sizes[-1] == (step_tokens if has_prompts else min(128, step_tokens))
+        assert all(0 < b - a <= max(64, a // 4) for a, b in itertools.pairwise([0, *sizes]))
 
 
 def test_no_garbage_is_collected_during_a_capture(monkeypatch):
@@ -202,15 +307,15 @@ def test_memory_is_profiled_on_the_largest_step_and_the_largest_graph(base, monk
 
     def spy(step, caches):
         logits = forward(step, caches)
-        tables = step.attention[0]
-        shapes.append((len(step.token_ids), len(logits), -(-tables.context // 16)))
+        ends = [start + count for start, count, _ in step.attention[0].sequences.spans]
+        shapes.append((len(step.token_ids), len(logits), max(ends, default=0)))
         return logits
 
     monkeypatch.setattr(decoder, "forward", spy)
     monkeypatch.setattr(budget, "SCORED_TOKENS", 5)
     settings = EngineSettings(max_num_seqs=2)
-    assert budget.working_bytes(decoder, settings, 20, 48, lambda run: run() or 100) == 300
-    assert shapes == [(20, 8, 3), (2, 2, 1)]
+    assert budget.working_bytes(decoder, settings, 20, 48, lambda run: run() or 100) == 200
+    assert shapes == [(20, 8, 48), (20, 20, 0), (2, 2, 0)]
 
 
 @pytest.mark.parametrize(

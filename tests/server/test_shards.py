@@ -115,6 +115,7 @@ def test_ranks_that_cannot_share_the_heads_are_told_which_can(base, ranks):
 
 def test_a_rank_holds_its_part_and_an_adapter_adds_no_all_reduce(base, adapters):
     one, two = Driver(base), Ranks(base, 2)
+    two.sums.count = 0
     for driver in (one, two):
         driver.ask([1], driver.add(adapters["rank65"]), max_tokens=1)
     assert two.sums.count == 2 * len(one.engine.model.blocks)

@@ -4,6 +4,7 @@ It records torch's operations and Triton's launches with their arguments. A repl
 the function: it repeats those on the same memory. What a capture forbids, or gets wrong, raises.
 """
 
+import threading
 from unittest import mock
 
 import torch
@@ -15,6 +16,9 @@ from triton.runtime.interpreter import InterpretedFunction
 
 READS = {"tolist", "numpy", "item", "cpu", "equal", "nonzero", "__bool__", "__int__", "__index__"}
 CROSSES = {"_local_scalar_dense", "item", "lift_fresh", "nonzero", "masked_select", "is_nonzero"}
+
+_interpreter = threading.RLock()  # it patches its own modules as it runs
+_this_thread = threading.local()
 
 
 class CaptureError(Exception):
@@ -84,16 +88,43 @@ class Graph(TorchDispatchMode):
                 place.copy_(value)
 
 
+def _alone(function):
+    def run(*args, **kwargs):
+        with _interpreter:
+            return function(*args, **kwargs)
+
+    return run
+
+
 def capture(function):
     function()
-    graph, launch = Graph(), InterpretedFunction.run
+    with _interpreter:
+        graph, launch = Graph(), _alone(InterpretedFunction.run)
 
-    def record_launch(kernel, *args, **kwargs):
-        graph.record(launch, (kernel, *args), kwargs)
+        def record_launch(kernel, *args, **kwargs):
+            graph.record(launch, (kernel, *args), kwargs)
 
-    with mock.patch.object(InterpretedFunction, "run", record_launch), NoReads(), graph:
-        function()
+        with (
+            mock.patch.object(InterpretedFunction, "run", record_launch),
+            mock.patch.object(_this_thread, "graph", graph, create=True),
+            NoReads(),
+            graph,
+        ):
+            function()
     while graph.overwritten:  # a capture runs nothing
         place, before = graph.overwritten.pop()
         place.copy_(before)
     return graph.replay
+
+
+def share_between_ranks(monkeypatch, sums):
+    """Lets ranks that are threads launch kernels, and capture `sums.all_reduce`."""
+    launcher, all_reduce = InterpretedFunction.__getitem__, sums.all_reduce
+
+    def capturable(*args):
+        if graph := getattr(_this_thread, "graph", None):
+            return graph.record(all_reduce, args, {})
+        return all_reduce(*args)
+
+    monkeypatch.setattr(InterpretedFunction, "__getitem__", lambda *args: _alone(launcher(*args)))
+    monkeypatch.setattr(sums, "all_reduce", capturable)

@@ -16,19 +16,18 @@ class CudaGraphs:
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._pool: torch.cuda._POOL_HANDLE | None = None
-        # A pool ends with its last graph, and its handle cannot be used again.
-        self._first: torch.cuda.CUDAGraph | None = None
+        # Even those whose capture failed: freeing one frees the cuBLAS workspace that all use.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, function: Callable[[], object]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         self._stream.wait_stream(torch.cuda.current_stream())
         # The outer context gives the stream back even if a failed capture does not.
         with torch.cuda.stream(self._stream):
             function()  # compiles, and makes cuBLAS's workspace, neither of which can be captured
             with _uncollected(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 function()
-        if self._first is None:
-            self._first, self._pool = graph, graph.pool()
+        self._pool = graph.pool()
         return graph.replay
 
 

@@ -4,10 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_kernels.interface import Kernels
-from lorafleet_kernels.tables import LoraBatch, LoraWeights
+from lorafleet_kernels.tables import LoraBatch, LoraWeights, TableWriter
+from lorafleet_server.lora.own_weights import OwnWeights
+
+MOST_GRAPH_RANK = 1024  # which sizes a CUDA graph's scratch memory; a higher one runs eagerly
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,9 @@ class Binding:
     # By module, what the tables cannot hold, in the form that the module chose. Plain LoRA, DoRA
     # and biases need none.
     overrides: dict[str, Any] = field(default_factory=dict)
+    gain_pages: NDArray[np.int32] | None = None  # of `Modules.norms`, if it replaces any one's gain
+    changes_head: bool = True
+    replaces_rows: bool = False  # of a linear layer before the head, which no graph can follow
 
 
 class AdapterRun(NamedTuple):
@@ -39,33 +47,32 @@ class AdapterBatch:
     # The tokens of each adapter that has overrides, or a vocabulary of its own.
     overriding: Sequence[tuple[slice, Binding]] = ()
     runs: Sequence[AdapterRun] = ()
+    own: OwnWeights | None = None  # within a CUDA graph, in place of `overriding`
 
     @classmethod
     def of(
-        cls, runs: Sequence[AdapterRun], weights: LoraWeights, kernels: Kernels
+        cls,
+        runs: Sequence[AdapterRun],
+        weights: LoraWeights,
+        kernels: Kernels,
+        writer: TableWriter | None = None,
     ) -> "AdapterBatch":
         """Builds the tables for tokens that lie in the order of `runs`."""
-        entries, overriding, max_rank, end = {}, [], 0, 0
+        overriding: list[tuple[slice, Binding]] = []
+        entries, max_rank, end, previous = {}, 0, 0, None
         for count, slot, binding in runs:
             end += count
             if slot is not None and binding:
                 entries[slot] = binding.places, binding.scales
                 max_rank = max(max_rank, binding.max_rank)
                 if binding.overrides or binding.vocab_size:
-                    overriding.append((slice(end - count, end), binding))
-        lora = kernels.plan_lora(weights, [run[:2] for run in runs], max_rank, entries)
+                    start = overriding.pop()[0].start if binding is previous else end - count
+                    overriding.append((slice(start, end), binding))
+            previous = binding
+        if writer and writer.bucket:
+            max_rank = MOST_GRAPH_RANK
+        lora = kernels.plan_lora(weights, [run[:2] for run in runs], max_rank, entries, writer)
         return cls(lora, overriding, runs)
-
-    def part(self, tokens: slice, kernels: Kernels) -> "AdapterBatch":
-        """The batch for a slice of its tokens, whose rows are numbered from 0 again."""
-        if self.lora is None:
-            return AdapterBatch()
-        runs, end = [], 0
-        for run in self.runs:
-            start, end = end, end + run.tokens
-            if (count := min(end, tokens.stop) - max(start, tokens.start)) > 0:
-                runs.append(run._replace(tokens=count))
-        return self.of(runs, self.lora.weights, kernels)
 
     def overrides(self, module: str) -> Iterator[tuple[slice, Any]]:
         """The tokens of each adapter that overrides a module, and its override."""

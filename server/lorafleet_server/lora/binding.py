@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lorafleet_adapters.artifact import Header, read_header
+from lorafleet_adapters.modules import HEAD
 from lorafleet_adapters.shapes import check_artifact
 from lorafleet_kernels.tables import NO_AFFINE
 from lorafleet_kernels.transfer import beside_steps
+from lorafleet_server.lora.arena import PAGE
 from lorafleet_server.lora.artifact_file import ArtifactFile
 from lorafleet_server.lora.batch import Binding
 from lorafleet_server.lora.modules import AFFINE, A, B, ModuleLayout, Room, SavedModule
+from lorafleet_server.lora.own_weights import BASE_GAIN, GAIN
 from lorafleet_server.models.interface import Model
 
 Offsets = Mapping[tuple[str, str], int]  # in the arena, by the keys of a layout's `sizes`
@@ -73,5 +77,14 @@ def fill(
         )
         rows.append([a or 0, b or 0, 0 if a is None else layout.modules[name].rank, in_floats])
         scales.append(header.scales.get(name, 0.0))
-    max_rank = max([1, *(row[2] for row in rows)])
-    return Binding(torch.tensor(rows), torch.tensor(scales), max_rank, header.vocab_size, overrides)
+    pages = [offsets[n, GAIN] // PAGE if n in overrides else BASE_GAIN for n in model.modules.norms]
+    return Binding(
+        torch.tensor(rows),
+        torch.tensor(scales),
+        max_rank=max([1, *(row[2] for row in rows)]),
+        vocab_size=header.vocab_size,
+        overrides=overrides,
+        gain_pages=np.array(pages, np.int32) if set(pages) - {BASE_GAIN} else None,
+        changes_head=bool(header.vocab_size) or any(name == HEAD for name, _ in offsets),
+        replaces_rows=any(name != HEAD and name in model.modules.numbered for name in overrides),
+    )

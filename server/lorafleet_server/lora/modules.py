@@ -80,4 +80,5 @@ class Modules:
         self.by_name: dict[str, Adaptable] = {}
         # [outputs, inputs] of those in the kernels' tables, in the order of their numbers there.
         self.numbered: dict[str, Sequence[int]] = {}
+        self.norms: dict[str, Tensor] = {}  # the native ones' gains, in the order of their numbers
         self.nbytes = 0  # of the matrices that the layers have packed

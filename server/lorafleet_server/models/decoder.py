@@ -23,6 +23,7 @@ class Decoder:
     """The model of a native family, or with a `shard` one rank's part of it."""
 
     implementation = "native"
+    capturable = True
 
     def __init__(
         self,
@@ -35,7 +36,6 @@ class Decoder:
         self.kernels = kernels
         self.modules = modules = Modules(kernels)
         self.ranks = shard.size if shard else 1
-        self.capturable = shard is None
         build = Builder(config, checkpoint, modules, shard)
         self.blocks = [build.block(number) for number in range(config.layers)]
         self._norm = build.norm(FINAL_NORM)
@@ -61,8 +61,13 @@ class Decoder:
         kinds = self._config.attention.values()
         return str([kind.rotary.regime(prompt_length, length) for kind in kinds])
 
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        return self._embedding(batch.token_ids, batch.adapters)
+
     def forward(self, batch: ForwardBatch, cache: Cache) -> Tensor:
-        residual, delta, done = self._embedding(batch.token_ids, batch.adapters), None, 0
+        residual, delta, done = self.embed(batch), None, 0
+        if batch.adapters.own:
+            residual = batch.adapters.own.embedding(residual)
         if self._config.family.scaled_embedding:
             residual.mul_(self._embedding_scale)
         if self.fused and self.fused.covers(batch.adapters):

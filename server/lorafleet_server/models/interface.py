@@ -52,7 +52,7 @@ class Model(Protocol):
     modules: Modules  # those that an adapter may change, each of which binds its own part of one
     implementation: str  # for the log and the metrics
     ranks: int  # how many processes share it
-    capturable: bool  # whether a CUDA graph can hold its forward pass
+    capturable: bool  # whether it is a `CapturableModel`
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +73,16 @@ class Model(Protocol):
 
     def head(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         """Logits in fp32, as [output rows, vocabulary]. Tokens that a row lacks have -inf."""
+
+
+class CapturableModel(Model, Protocol):
+    """A model whose forward pass a CUDA graph can hold.
+
+    That pass reads no tensor on the host and no span, and it follows `AdapterBatch.own`.
+    """
+
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        """Each token's row of the embedding, in fp32, as its adapter has it."""
 
 
 @runtime_checkable

@@ -10,7 +10,7 @@ import torch
 from lorafleet_adapters.workers import memory as worker_memory
 from lorafleet_kernels.tables import LoraWeights
 from lorafleet_server.engine.cache.layout import CacheLayout
-from lorafleet_server.engine.execution.cuda_graphs import MOST_RANK, batch_sizes, can_capture
+from lorafleet_server.engine.execution.cuda_graphs import can_capture
 from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.scheduling.scheduler import SCORED_TOKENS
 from lorafleet_server.engine.settings import EngineSettings, usable_host_bytes
@@ -125,9 +125,8 @@ def working_bytes(
     largest = (step_tokens, sampled, SCORED_TOKENS, context)
     working = peak(functools.partial(warm_up.largest_step, *largest))
     if can_capture(model, layout, settings):
-        rows = batch_sizes(settings.max_num_seqs)[-1]
-        # Graphs keep a pool of their own, and logits that are no larger than it.
-        working += 2 * peak(functools.partial(warm_up.decode, rows, MOST_RANK))
+        # Graphs keep a pool of their own.
+        working += peak(functools.partial(warm_up.largest_graphs, settings, step_tokens, context))
     return working
 
 

@@ -1,37 +1,58 @@
-"""Decode steps as CUDA graphs: one for each size of batch, with and without adapters.
+"""Steps as CUDA graphs: one for each bucket of sizes, and each kind of adapter that a step has.
 
-A graph has fixed shapes and addresses, so the tensors of its `ForwardBatch` are views of one
-buffer, which one copy fills. Padding rows have no chunk and no cache slot, so they touch nothing.
+A step is padded to the next bucket. Padding rows have no chunk and no cache slot, so they touch
+nothing. A graph ends before the head, whose rows and width differ from step to step.
 """
 
+import bisect
+import enum
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.tables import (
-    BLOCK_TOKENS,
-    CHUNK_TOKENS,
-    NO_SLOT,
-    AttentionBatch,
-    LoraBatch,
-    LoraWeights,
-    PagedSequences,
-    adapter_chunks,
-)
-from lorafleet_kernels.transfer import staged
+from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.interface import Capture
+from lorafleet_kernels.tables import Bucket, TableWriter
 from lorafleet_server.engine.cache.layout import CacheLayout
-from lorafleet_server.engine.execution.batch_builder import FindAdapter, adapter_runs, token_rows
+from lorafleet_server.engine.execution.batch_builder import BatchBuilder, FindAdapter, completed
+from lorafleet_server.engine.execution.block_tables import BlockTables, NewBlocks
+from lorafleet_server.engine.execution.graph_tables import GraphTables, Writers
+from lorafleet_server.engine.scheduling.scheduler import SCORED_TOKENS
 from lorafleet_server.engine.settings import EngineSettings
-from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.lora.batch import MOST_GRAPH_RANK, AdapterBatch, AdapterRun
+from lorafleet_server.lora.own_weights import BASE_GAIN, OwnWeights, OwnWeightTables
 from lorafleet_server.models.batch import ForwardBatch, Span
-from lorafleet_server.models.interface import Cache, Model
+from lorafleet_server.models.interface import Cache, CapturableModel, Model
 
-MOST_ROWS = 512  # beyond it, launches are a small part of a step
-MOST_RANK = 1024  # which sizes a graph's scratch memory; a higher one runs eagerly
+MOST_ROWS = 512  # of a graph for decodes alone; more of them take a graph for prompts
+
+
+class Adapted(enum.IntEnum):
+    """What a graph does for adapters. Each does all that the one before does, and more slowly."""
+
+    NOT = 0
+    BY_LORA = 1  # with DoRA and biases
+    BY_OWN_WEIGHTS = 2  # norms' gains, and rows of the embedding
+
+
+class Key(NamedTuple):
+    """Which steps a graph is for."""
+
+    tokens: int
+    has_prompts: bool  # or drafts: any span but a single token with its logits
+    adapted: Adapted
+
+    @property
+    def mechanism(self) -> str:
+        """The set of graphs that is given up with it."""
+        if self.adapted is Adapted.BY_OWN_WEIGHTS:
+            return "CUDA graphs for adapters' own weights"
+        return "CUDA graphs for prompts" if self.has_prompts else "CUDA graphs for decoding"
 
 
 def can_capture(model: Model, layout: CacheLayout, settings: EngineSettings) -> bool:
@@ -41,107 +62,179 @@ def can_capture(model: Model, layout: CacheLayout, settings: EngineSettings) -> 
 
 
 def batch_sizes(most: int) -> list[int]:
-    """The numbers of rows that get a graph. A step is padded to the next."""
+    """The numbers of decodes that get a graph."""
     most = min(most, MOST_ROWS)
     sizes = (1, 4, 8, 16, 24, 32, 48, *range(64, most, 32))
     return [*(size for size in sizes if size < most), most]
 
 
-class DecodeGraphs:
-    """Captures the model's forward pass and its head, and replays them."""
+def token_sizes(most: int) -> list[int]:
+    """The numbers of tokens that get a graph with prompts.
+
+    Up to a few hundred, a step's time is that of reading the weights. From there on padding costs,
+    so each size is at most a quarter more than the last.
+    """
+    sizes = [16, 32, 64]
+    while (last := sizes[-1]) < most:
+        sizes.append(last + max(64, 1 << (last.bit_length() - 3)))
+    return [*(size for size in sizes if size < most), most]
+
+
+def graph_keys(settings: EngineSettings, step_tokens: int, most_tokens: int | None) -> list[Key]:
+    """Every graph. The largest are first, so that the others fit in their memory."""
+    by_kind = {
+        True: token_sizes(min(step_tokens, most_tokens or step_tokens)),
+        False: batch_sizes(min(settings.max_num_seqs, step_tokens)),
+    }
+    keys = [
+        Key(tokens, has_prompts, adapted)
+        for has_prompts, sizes in by_kind.items()
+        for adapted in Adapted
+        for tokens in sizes
+    ]
+    return sorted(keys, reverse=True)
+
+
+class _Plan(NamedTuple):
+    batch: ForwardBatch
+    new_blocks: Tensor
+    own: OwnWeightTables | None
+
+
+class _Graph(NamedTuple):
+    tables: GraphTables
+    replay: Callable[[], None]
+
+
+class StepGraphs:
+    """Captures the model's forward pass, and replays it.
+
+    It keeps every graph, in use or not, since freeing one frees the cuBLAS workspace of all.
+    """
 
     def __init__(
         self,
         model: Model,
-        layout: CacheLayout,
-        weights: LoraWeights,
+        builder: BatchBuilder,
+        block_tables: BlockTables,
         cache: Cache,
-        most_rows: int,
-        context: int,
+        settings: EngineSettings,
+        step_tokens: int,
     ) -> None:
-        self.sizes = batch_sizes(most_rows)
-        self._model = model
-        self._group_of = layout.group_of
-        self._weights = weights
-        self._cache = cache
-        self._context = context
-        top, groups, kernels = self.sizes[-1], len(layout.windows), model.kernels
-        # Of tokens, adapters' chunks, and each cache group's attention chunks and cache slots.
-        self._widths = (4, 3, *(4, 1) * groups)
-        # Each table starts at a multiple of 16 bytes, or Triton would compile for it again.
-        room = top + -top % 4
-        self._starts = [0, *itertools.accumulate(room * width for width in self._widths)]
-        length = self._starts[-1] + groups * top * -(-context // BLOCK_TOKENS)
-        self._buffer = torch.zeros(length, dtype=torch.int32, device=kernels.device)
-        for slots in self._tables(self._buffer, top)[3::2]:
-            slots.fill_(NO_SLOT)  # a capture's trial run is all padding
-        self._logits = torch.empty(top, model.spec.vocab_size, device=kernels.device)
-        assert kernels.capture
-        # The largest first, so that the others fit in its memory.
-        self._graphs = {
-            (size, adapted): kernels.capture(functools.partial(self._forward, size, adapted))
-            for size in reversed(self.sizes)
-            for adapted in (True, False)
-        }
+        kernels, (_, width) = model.kernels, model.modules.numbered[HEAD]
+        self.keys = graph_keys(settings, step_tokens, kernels.most_graph_tokens)
+        self.block_tables = block_tables
+        self.cache = cache
+        self._model = cast(CapturableModel, model)
+        self._builder = builder
+        self._outputs = min(step_tokens, block_tables.sequences + SCORED_TOKENS)
+        # What a replay is given and what it leaves, outside the graphs' pool of memory.
+        self._sampled = torch.zeros(self._outputs, dtype=torch.int64, device=kernels.device)
+        self._embedded = self._sampled.new_empty(self.keys[0].tokens, width, dtype=torch.float32)
+        self._hidden = self._sampled.new_empty(self._outputs, width, dtype=kernels.activation_dtype)
+        self._graphs: dict[Key, _Graph] = {}
+        self._sizes: dict[tuple[bool, Adapted], list[int]] = {}  # of the graphs in use, ascending
 
-    def covers(self, spans: Sequence[Span], find: FindAdapter) -> bool:
-        """Whether every span decodes, with an adapter that the kernels' tables hold whole."""
-        if len(spans) > self.sizes[-1] or not all(
-            len(s.tokens) == s.output_count == 1 for s in spans
-        ):
-            return False
-        bindings = (find(digest)[1] for digest in {span.adapter for span in spans} if digest)
-        return not any(b.overrides or b.vocab_size or b.max_rank > MOST_RANK for b in bindings)
+    def capture(self, key: Key, capture: Capture) -> None:
+        """Records a graph on a step that is all padding. No step gets it until `use`."""
+        empty = functools.partial(self._plan, key, (), [], _no_adapter)
+        tables = GraphTables(self._model.kernels.device, empty)
+        forward = functools.partial(self._forward, tables.fill(empty))
+        self._graphs[key] = _Graph(tables, capture(forward))
 
-    def run(self, spans: Sequence[Span], find: FindAdapter) -> Tensor:
-        """Replays a step that it `covers`. The next run overwrites the logits."""
-        count = len(spans)
-        size = next(size for size in self.sizes if size >= count)
-        used = sum(len(table) for span in spans for table in span.blocks)
-        host = torch.zeros(self._starts[-1] + used, dtype=torch.int32)
-        rows, adapters, *by_group, block_tables = map(Tensor.numpy, self._tables(host, size))
-        rows[:count] = token_rows(spans)
-        runs = adapter_runs(spans, [1] * count, find)
-        if chunks := adapter_chunks([run[:2] for run in runs], CHUNK_TOKENS):
-            adapters[: len(chunks)] = chunks
-        blocks: list[int] = []
-        for group, (attention, slots) in enumerate(zip(by_group[::2], by_group[1::2], strict=True)):
-            described, written = [], []
-            for row, span in enumerate(spans):
-                table, (index, offset) = span.blocks[group], divmod(span.start, BLOCK_TOKENS)
-                described.append((row, 1, span.start, len(blocks)))
-                written.append(table[index] * BLOCK_TOKENS + offset)
-                blocks += table
-            attention[:count], slots[:count, 0], slots[count:] = described, written, NO_SLOT
-        block_tables[:, 0] = blocks
-        filled = staged(host, self._buffer.device)
-        self._buffer[: len(host)].copy_(filled, non_blocking=True)
-        self._graphs[size, bool(chunks)]()
-        return self._logits[:count]
+    def use(self, key: Key) -> None:
+        """Lets steps take a captured graph."""
+        bisect.insort(self._sizes.setdefault((key.has_prompts, key.adapted), []), key.tokens)
 
-    def _tables(self, buffer: Tensor, size: int) -> list[Tensor]:
-        """Block tables come last and end to end, as one column: a chunk names its first row."""
-        starts, widths = self._starts, self._widths
-        ends = [start + size * width for start, width in zip(starts[:-1], widths, strict=True)]
-        parts = zip(starts, [*ends, len(buffer)], [*widths, 1], strict=True)
-        return [buffer[start:end].view(-1, width) for start, end, width in parts]
+    def key_for(self, spans: Sequence[Span], find: FindAdapter) -> Key | None:
+        """The cheapest graph that can run a step, if any can."""
+        needed = Adapted.NOT
+        for digest in {span.adapter for span in spans if span.adapter}:
+            binding = find(digest)[1]
+            if binding.replaces_rows or binding.max_rank > MOST_GRAPH_RANK:
+                return None
+            is_own = binding.gain_pages is not None or EMBEDDING in binding.overrides
+            needed = max(needed, Adapted.BY_OWN_WEIGHTS if is_own else Adapted.BY_LORA)
+        outputs = sum(span.output_count for span in spans)
+        if outputs > self._outputs:
+            return None
+        tokens = sum(len(span.tokens) for span in spans)
+        for has_prompts in (False, True) if tokens == outputs == len(spans) else (True,):
+            sizes = self._sizes.get((has_prompts, needed), ())
+            if sizes and tokens <= sizes[-1]:
+                return Key(sizes[bisect.bisect_left(sizes, tokens)], has_prompts, needed)
+        return None
 
-    def _forward(self, size: int, adapted: bool) -> None:
-        rows, chunks, *by_group, block_tables = self._tables(self._buffer, size)
-        adapters = AdapterBatch(LoraBatch(self._weights, chunks, MOST_RANK) if adapted else None)
-        paged = PagedSequences((), block_tables[:, 0], np.empty(0, np.int32))
-        attention = [
-            AttentionBatch(described, paged, slots[:, 0], self._context)
-            for described, slots in zip(by_group[::2], by_group[1::2], strict=True)
-        ]
-        batch = ForwardBatch(
-            spans=(),  # a replay runs no Python, so a capturable model does not read them
-            token_ids=rows[:, 0].long(),
-            positions=rows[:, 1:],
-            attention=[None if group is None else attention[group] for group in self._group_of],
-            adapters=adapters,
-            output_rows=torch.arange(size, device=rows.device),
-            output_adapters=adapters,
+    def run(
+        self,
+        key: Key,
+        spans: Sequence[Span],
+        new_blocks: NewBlocks,
+        find: FindAdapter,
+        sampled: Tensor | None,
+    ) -> Tensor:
+        """Replays a step, and gives its logits. For `sampled`, see `completed`."""
+        graph, model, entries = self._graphs[key], self._model, self.block_tables.extend(new_blocks)
+        batch = graph.tables.fill(functools.partial(self._plan, key, spans, entries, find)).batch
+        if sampled is not None:
+            self._sampled[: len(sampled)].copy_(sampled)
+        if any(batch.adapters.overrides(EMBEDDING)):
+            self._embedded[: key.tokens].copy_(model.embed(completed(batch, sampled)))
+        graph.replay()
+        if not any(run.binding and run.binding.changes_head for run in batch.output_adapters.runs):
+            batch = replace(batch, output_adapters=AdapterBatch())
+        return model.head(self._hidden[: sum(span.output_count for span in spans)], batch)
+
+    def _plan(
+        self,
+        key: Key,
+        spans: Sequence[Span],
+        entries: list[int],
+        find: FindAdapter,
+        writers: Writers,
+    ) -> _Plan:
+        tables = self.block_tables
+        writer, output_writer = (
+            writers(Bucket(rows, min(rows, tables.sequences), tables.context, key.has_prompts))
+            for rows in (key.tokens, min(key.tokens, self._outputs))
         )
-        hidden = self._model.forward(batch, self._cache)
-        self._logits[:size].copy_(self._model.head(hidden, batch))
+        finder = None if key.adapted is Adapted.NOT else find
+        batch = self._builder.plan(spans, tables.paged(spans), finder, writer, output_writer)
+        own = None
+        if key.adapted is Adapted.BY_OWN_WEIGHTS:
+            own = _plan_own_weights(batch.adapters.runs, len(self._model.modules.norms), writer)
+        return _Plan(batch, tables.plan(entries, writer), own)
+
+    def _forward(self, plan: _Plan) -> None:
+        self.block_tables.write(plan.new_blocks)
+        batch = completed(plan.batch, self._sampled)
+        if plan.own:
+            embedded = self._embedded[: len(batch.token_ids)]
+            own = OwnWeights.of(plan.own, self._builder.weights, embedded)
+            batch = replace(
+                batch,
+                adapters=replace(batch.adapters, own=own),
+                output_adapters=replace(batch.output_adapters, own=own.at(batch.output_rows)),
+            )
+        hidden = self._model.forward(batch, self.cache)
+        self._hidden[: len(hidden)].copy_(hidden)
+
+
+def _plan_own_weights(
+    runs: Sequence[AdapterRun], norms: int, writer: TableWriter
+) -> OwnWeightTables:
+    assert writer.bucket
+    pages = np.full((len(runs), norms), BASE_GAIN, np.int32)
+    tokens: list[tuple[int, bool]] = []
+    for row, (count, _, binding) in enumerate(runs):
+        if binding and binding.gain_pages is not None:
+            pages[row] = binding.gain_pages
+        tokens += [(row, binding is not None and EMBEDDING in binding.overrides)] * count
+    return OwnWeightTables(
+        writer.put(tokens, 2, writer.bucket.tokens),
+        writer.put(pages, norms, writer.bucket.sequences, BASE_GAIN),
+    )
+
+
+def _no_adapter(digest: str) -> NoReturn:
+    raise KeyError(digest)

@@ -1,7 +1,9 @@
 """Runs spans through the model and its head, on the cache that it owns."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,8 @@ from torch import Tensor
 from lorafleet_kernels import slow_paths
 from lorafleet_server.engine.cache.budget import Budget, cache_layout
 from lorafleet_server.engine.execution.batch_builder import BatchBuilder
-from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs, can_capture
+from lorafleet_server.engine.execution.block_tables import BlockTables, NewBlocks
+from lorafleet_server.engine.execution.cuda_graphs import Key, StepGraphs, can_capture
 from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.lora.residency import Residency
@@ -19,54 +22,111 @@ from lorafleet_server.models.interface import Model
 log = logging.getLogger(__name__)
 
 
+class StepPlan(NamedTuple):
+    """All that a rank needs to run a step. Its spans' `blocks` are not read."""
+
+    spans: Sequence[Span]
+    new_blocks: NewBlocks
+    graph: Key | None
+
+
 class ModelRunner:
     """Runs the model on one device, from a CUDA graph where one fits and eagerly otherwise.
 
-    Under tensor parallelism, each rank has one.
+    Under tensor parallelism each rank has one, and calls `capture` once all are connected.
     """
 
     def __init__(
         self, model: Model, adapters: Residency, budget: Budget, settings: EngineSettings
     ) -> None:
+        device = model.kernels.device
         self.layout = cache_layout(model, settings)
-        self.cache = self.layout.allocate(budget.kv_blocks, model.kernels.device)
+        self.cache = self.layout.allocate(budget.kv_blocks, device)
+        self.graphs: StepGraphs | None = None
         self._states = [state for state in self.cache if isinstance(state, dict)]
         self._model = model
         self._adapters = adapters
-        self._builder = BatchBuilder(model.kernels, self.layout, adapters.weights, adapters.find)
-        self.graphs = self._warm_up(budget, settings)
+        self._settings = settings
+        self._step_tokens = budget.step_tokens
+        self._builder = BatchBuilder(model.kernels, self.layout, adapters.weights)
+        self._block_tables = BlockTables(
+            settings.adapter_slots, len(self.layout.windows), budget.max_model_len, device
+        )
+        if model.kernels.capture or device.type != "cpu":
+            self._compile()
+        if model.ranks == 1:
+            self.capture(on_all_ranks=bool)
+
+    def run(self, spans: Sequence[Span], sampled: Tensor | None = None) -> Tensor:
+        """The logits of the spans' outputs. A token id of `~row` stands for `sampled[row]`."""
+        return self.execute(self.plan(spans), sampled)
+
+    def plan(self, spans: Sequence[Span]) -> StepPlan:
+        """Decides how a step is to run."""
+        graph = self.graphs.key_for(spans, self._adapters.find) if self.graphs else None
+        return StepPlan(spans, self._block_tables.missing(spans), graph)
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        """The logits of the spans' outputs. The next call may overwrite them."""
-        if self.graphs and self.graphs.covers(spans, self._adapters.find):
-            return self.graphs.run(spans, self._adapters.find)
-        batch = self._builder.build(spans)
+    def execute(self, plan: StepPlan, sampled: Tensor | None) -> Tensor:
+        """Launches a planned step, and gives its logits."""
+        spans, tables, find = plan.spans, self._block_tables, self._adapters.find
+        if plan.graph:
+            assert self.graphs
+            return self.graphs.run(plan.graph, spans, plan.new_blocks, find, sampled)
+        tables.upload(tables.extend(plan.new_blocks))
+        batch = self._builder.build(spans, tables.paged(spans), find, sampled)
         return self._model.head(self._model.forward(batch, self.cache), batch)
 
     def forget(self, request_id: int) -> None:
-        """Drops a sequence's state."""
+        """Drops a sequence's block tables and its state."""
+        self._block_tables.forget(request_id)
         for state in self._states:
             state.pop(request_id, None)
 
     @torch.inference_mode()
-    def _warm_up(self, budget: Budget, settings: EngineSettings) -> DecodeGraphs | None:
-        """Compiles all that a request could need, then captures graphs and checks them."""
-        model, layout, weights = self._model, self.layout, self._adapters.weights
-        if model.kernels.capture is None and model.kernels.device.type == "cpu":
-            return None
-        warm_up = WarmUp(model, layout, weights)
-        warm_up.compile()
-        if not can_capture(model, layout, settings):
-            return None
-        rows = min(settings.max_num_seqs, budget.kv_blocks // len(layout.windows))
+    def capture(self, on_all_ranks: Callable[[bool], bool]) -> None:
+        """Captures the graphs and checks each. One that fails takes only its own kind with it.
+
+        `on_all_ranks` says whether something that is true here is true on every rank.
+        """
+        model, started, capture = self._model, time.monotonic(), self._model.kernels.capture
+        if not on_all_ranks(can_capture(model, self.layout, self._settings)):
+            return
+        assert capture
+        parts = self._builder, self._block_tables, self.cache
+        graphs = StepGraphs(model, *parts, self._settings, self._step_tokens)
+        warm_up, failed = WarmUp(model, self.layout, self._adapters.weights), set()
+
+        def passes(key: Key, stage: Callable[..., None], *arguments: object) -> bool:
+            cause: Exception | str = ""
+            try:
+                stage(*arguments)
+            except Exception as error:  # drivers raise anything
+                cause = error
+            if on_all_ranks(not cause):
+                return True
+            slow_paths.report(key.mechanism, cause or "They have failed on another rank.")
+            return False
+
+        for key in graphs.keys:
+            if key.mechanism not in failed and not (
+                passes(key, graphs.capture, key, capture)
+                and passes(key, warm_up.check, graphs, key)
+            ):
+                failed.add(key.mechanism)
+        if kept := [key for key in graphs.keys if key.mechanism not in failed]:
+            for key in kept:
+                graphs.use(key)
+            self.graphs = graphs
+            message = "Using %d CUDA graphs for up to %d tokens, captured and checked in %.0f s."
+            log.info(message, len(kept), kept[0].tokens, time.monotonic() - started)
+
+    @torch.inference_mode()
+    def _compile(self) -> None:
+        """Compiles all that a request could need, and checks the block tables."""
+        WarmUp(self._model, self.layout, self._adapters.weights).compile()
         try:
-            graphs = DecodeGraphs(model, layout, weights, self.cache, rows, budget.max_model_len)
-            warm_up.check(graphs, self.cache)
+            self._block_tables.check()
         except Exception as error:  # drivers raise anything
-            slow_paths.report("CUDA graphs", error)
-            return None
-        log.info(
-            "Using CUDA graphs for up to %d rows, which passed their self-test.", graphs.sizes[-1]
-        )
-        return graphs
+            slow_paths.report("resident block tables", error)
+            self._block_tables.copies_whole = True

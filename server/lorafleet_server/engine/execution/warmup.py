@@ -1,29 +1,48 @@
 """Made-up steps that a GPU runs at start-up: to compile, to measure memory and to check graphs."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_kernels.selftest import KernelMismatch, compare
-from lorafleet_kernels.tables import BLOCK_TOKENS, MATRIX_ALIGNMENT, NO_AFFINE, KVCache, LoraWeights
+from lorafleet_kernels.tables import (
+    BLOCK_TOKENS,
+    MATRIX_ALIGNMENT,
+    NO_AFFINE,
+    KVCache,
+    LoraWeights,
+    PagedSequences,
+)
+from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.engine.execution.batch_builder import BatchBuilder
-from lorafleet_server.engine.execution.cuda_graphs import DecodeGraphs
+from lorafleet_server.engine.execution.block_tables import BlockTables
+from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
 from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling.sampler import sample, score
-from lorafleet_server.lora.batch import Binding
+from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.lora.arena import PAGE, paged
+from lorafleet_server.lora.batch import MOST_GRAPH_RANK, Binding
+from lorafleet_server.lora.own_weights import BASE_GAIN
 from lorafleet_server.models.batch import Span
 from lorafleet_server.models.interface import Cache, Model
+from lorafleet_server.models.layers.embedding import EmbeddingOverride
 
 _RANKS = (8, 3, 20)  # of the made-up adapters, each of which is named by its slot
 _SIZE = 2.0**-6  # of their values, so that A x fits in float16 as a trained adapter's does
-_PROMPTS = (1, 17, 65)  # tokens: one for each tiling that a kernel has
+_PROMPTS = (1, 17, 65, 129)  # tokens: one for each tiling that a kernel has
 _LATE_TOKENS = 256  # of a prompt, at the end of the longest context
-_SCRATCH_BLOCKS = 8
+_SCRATCH_BLOCKS = 9
 _PROFILED_RANK = 256
+_DRAFT_SPAN = 4  # tokens, all of which need logits
+_CHECKED_SPANS = (_DRAFT_SPAN, 1, 19, 1)  # in a step with prompts; one more takes the rest
+_OWN = "own"  # the first adapter again, with gains and an embedding of its own
 
 
 class WarmUp:
@@ -33,16 +52,21 @@ class WarmUp:
         self._model = model
         self._layout = layout
         self._weights = weights
+        self._builder = BatchBuilder(model.kernels, layout, weights)
         self._generator = torch.Generator().manual_seed(0)
-        self._bindings = [self._adapter(slot) for slot in range(len(weights.scales))[: len(_RANKS)]]
-        for slot, binding in enumerate(self._bindings):
+        slots = range(len(weights.scales))[: len(_RANKS)]
+        self._adapters = {str(slot): (slot, self._adapter(slot)) for slot in slots}
+        for slot, binding in self._adapters.values():
             weights.places[slot], weights.scales[slot] = binding.places, binding.scales
         widest = max(map(max, model.modules.numbered.values()))
-        self._randomise(weights.arena[: (widest + MATRIX_ALIGNMENT) * max(_RANKS)]).mul_(_SIZE)
+        self._matrices_end = (widest + MATRIX_ALIGNMENT) * max(_RANKS)
+        self._randomise(weights.arena[: self._matrices_end]).mul_(_SIZE)
+        self._noise = weights.arena[:0]  # for the cache, as much as the largest check has needed
 
     def compile(self) -> None:
         """Launches every variant of every kernel that a request can reach."""
         for tokens in _PROMPTS:
+            tokens = min(tokens, self._model.spec.longest_context)
             logits = self._eager([self._span(0, 0, tokens, range(_SCRATCH_BLOCKS))])
         _sample(logits[:2])
 
@@ -62,44 +86,95 @@ class WarmUp:
         kept_for_masks = logits[:sampled].clone()
         _sample(kept_for_masks.clone())
 
-    def decode(self, rows: int, max_rank: int) -> None:
-        """Takes as much memory as a graph of so many rows."""
-        self._eager([self._span(row, 0, 1, [0]) for row in range(rows)], max_rank=max_rank)
+    def largest_graphs(self, settings: EngineSettings, step_tokens: int, context: int) -> None:
+        """Takes as much memory as the graphs do, with their buffers and the block tables."""
+        model, groups = self._model, len(self._layout.windows)
+        tables = BlockTables(settings.adapter_slots, groups, context, model.kernels.device)
+        graphs = StepGraphs(
+            model, self._builder, tables, self._small_cache(), settings, step_tokens
+        )
 
-    def check(self, graphs: DecodeGraphs, cache: Cache) -> None:
-        """Raises unless each graph gives an eager step's logits and cache, and pads harmlessly."""
-        mixed = [*map(str, range(len(self._bindings))), None]
-        for smaller, size in itertools.pairwise([0, *graphs.sizes]):
-            rows = max(smaller + 1, size - 1)
-            for adapters in ([None], ["0"], mixed)[: 2 + (rows > 1)]:
-                # The last blocks, so that block 0, where zeros would point, is left to padding.
-                spans = [
-                    self._span(row, (5 + 3 * row) % BLOCK_TOKENS, 1, [size - 1 - row], adapter)
-                    for row, adapter in zip(range(rows), itertools.cycle(adapters))
-                ]
-                self._compare(graphs, cache, spans, size)
+        def run_only(function: Callable[[], object]) -> Callable[[], None]:
+            function()
+            return lambda: None
 
-    def _compare(self, graphs: DecodeGraphs, cache: Cache, spans: list[Span], size: int) -> None:
-        groups, padding = len(self._layout.windows), size - len(spans)
-        pages = [part[: size * groups].flatten(1) for part in _tensors(cache)]
-        noise = self._randomise(torch.empty_like(max(pages, key=Tensor.numel)))
-        unused, results = padding * groups, []
-        # The eager step is as large as the graph, so that cuBLAS rounds both alike.
-        filler = [self._span(len(spans) + n, 0, 1, [n], None) for n in range(padding)]
-        for replayed in (True, False):
+        for has_prompts in (True, False):
+            graphs.capture(max(k for k in graphs.keys if k.has_prompts == has_prompts), run_only)
+
+    def check(self, graphs: StepGraphs, key: Key) -> None:
+        """Raises unless a graph gives an eager step's logits and cache, and pads harmlessly.
+
+        It compares only once both have run, so that no rank leaves the others in an all-reduce.
+        """
+        groups, spans = len(self._layout.windows), self._checked_step(graphs, key)
+        used = 1 + max(span.blocks[-1][-1] for span in spans)
+        pages = [part[:used].flatten(1) for part in _tensors(graphs.cache)]
+        if len(self._noise) < (size := max(map(Tensor.numel, pages))):
+            self._noise = self._randomise(self._noise.new_empty(size))
+
+        def after(step: Callable[[], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             for part in pages:
-                part.copy_(noise[:, : part.shape[1]])
-            if replayed:
-                logits = graphs.run(spans, self._find)
-                if not all(part[:unused].equal(noise[:unused, : part.shape[1]]) for part in pages):
-                    message = f"the graph of {size} rows writes its padding to the cache"
-                    raise KernelMismatch(message)
-            else:
-                logits = self._eager(spans + filler, cache)[: len(spans)]
-            results.append((logits, torch.cat([part[unused:].flatten() for part in pages[-2:]])))
-        for what, ours, eager in zip(("logits", "cache"), *results, strict=True):
-            message = f"the graph of {size} rows differs from an eager step in its {what}"
-            compare(message, ours, eager, self._model.kernels.dtype)
+                part.copy_(self._noise[: part.numel()].view_as(part))
+            logits = step()[: sum(span.output_count for span in spans)]
+            written = torch.cat([part[groups:].flatten() for part in pages[-2:]])
+            return logits, written, torch.cat([part[:groups].flatten() for part in pages])
+
+        # The eager step is as large as the graph, so that cuBLAS rounds both alike.
+        filled = [*spans, *self._filler(len(spans), key.tokens - sum(len(s.tokens) for s in spans))]
+        *eager, _ = after(lambda: self._eager(filled, graphs.cache, MOST_GRAPH_RANK))
+        *replayed, first_blocks = after(lambda: self._replay(graphs, key, spans))
+        name = f"the graph of {key.tokens} tokens"
+        noise = torch.cat([self._noise[: part[:groups].numel()] for part in pages])
+        if not first_blocks.equal(noise):
+            raise KernelMismatch(f"{name} writes its padding to the cache")
+        for what, ours, plain in zip(("logits", "cache"), replayed, eager, strict=True):
+            message = f"{name} differs from an eager step in its {what}"
+            compare(message, ours, plain, self._model.kernels.dtype)
+
+    def _checked_step(self, graphs: StepGraphs, key: Key) -> list[Span]:
+        """All but fills a graph, if the cache has room. Block 0, where zeros point, is left out."""
+        tables = graphs.block_tables
+        blocks = len(_tensors(graphs.cache)[0]) // len(self._layout.windows)
+        counts = [1] * key.tokens
+        if key.has_prompts:
+            counts = [*_CHECKED_SPANS[: tables.sequences - 1], key.tokens]
+        names = {
+            Adapted.NOT: [None],
+            Adapted.BY_LORA: [*self._adapters, None],
+            Adapted.BY_OWN_WEIGHTS: [_OWN, "0", _OWN, None],
+        }[key.adapted]
+        spans, left, block = [], max(1, key.tokens - 1), 1
+        for row, (wanted, name) in enumerate(zip(counts, itertools.cycle(names))):
+            start = (5 + 3 * row) % min(BLOCK_TOKENS, tables.context)
+            room = min(tables.context, (blocks - block) * BLOCK_TOKENS) - start
+            if (count := min(wanted, left, room)) <= 0:
+                break
+            table = range(block, block - (start + count) // -BLOCK_TOKENS)
+            span = self._span(row, start, count, table, name)
+            spans.append(span if count <= _DRAFT_SPAN else span._replace(output_count=1 - row % 2))
+            left, block = left - count, table.stop
+        if not spans:
+            raise KernelMismatch("the KV cache is too small to check a graph")
+        return spans
+
+    def _filler(self, number: int, tokens: int) -> Iterator[Span]:
+        """Spans that need no logits, and write only to block 0."""
+        longest = self._model.spec.longest_context
+        for done in range(0, tokens, longest):
+            count = min(longest, tokens - done)
+            blocks = [0] * -(-count // BLOCK_TOKENS)
+            yield self._span(number + done, 0, count, blocks, None)._replace(output_count=0)
+
+    def _replay(self, graphs: StepGraphs, key: Key, spans: Sequence[Span]) -> Tensor:
+        """Its first token comes from the device, as one that has just been sampled does."""
+        (token, *rest), tables = spans[0].tokens, graphs.block_tables
+        sampled = upload([0, token], self._model.kernels.device)
+        spans = [spans[0]._replace(tokens=(~1, *rest)), *spans[1:]]
+        try:
+            return graphs.run(key, spans, tables.missing(spans), self._find, sampled)
+        finally:
+            for span in spans:
+                tables.forget(span.request_id)
 
     def _adapter(self, slot: int) -> Binding:
         """Its matrices overlap, so that any arena holds it."""
@@ -111,8 +186,28 @@ class WarmUp:
             scales.append(0.2 / _SIZE**2 / (shape[1] * _RANKS[slot]) ** 0.5)
         return Binding(torch.tensor(places), torch.tensor(scales), max(_RANKS))
 
+    @functools.cached_property
+    def _with_own_weights(self) -> Binding:
+        """It changes a few gains by up to a half, so that activations stay in range."""
+        norms, arena = self._model.modules.norms, self._weights.arena
+        names, offset = list(norms), paged(self._matrices_end)
+        pages = np.full(len(norms), BASE_GAIN, np.int32)
+
+        def ramp(width: int) -> Tensor:
+            return torch.linspace(0.5, 1.25, width, device=arena.device)
+
+        width = self._model.modules.numbered[HEAD][1]
+        overrides: dict[str, object] = {EMBEDDING: EmbeddingOverride(gain=ramp(width))}
+        for number in (0, 1, len(norms) - 1):
+            gain = norms[names[number]]
+            room = arena[offset : offset + paged(gain.nbytes // arena.itemsize)]
+            place = room.view(torch.float32)[: len(gain)]
+            overrides[names[number]] = place.copy_(gain * ramp(len(gain)))
+            pages[number], offset = offset // PAGE, offset + len(room)
+        return replace(self._adapters["0"][1], overrides=overrides, gain_pages=pages)
+
     def _find(self, name: str) -> tuple[int, Binding]:
-        return int(name), self._bindings[int(name)]
+        return (0, self._with_own_weights) if name == _OWN else self._adapters[name]
 
     def _span(
         self, number: int, start: int, count: int, blocks: Sequence[int], adapter: str | None = "0"
@@ -129,17 +224,26 @@ class WarmUp:
     ) -> Tensor:
         """Without a cache, it makes a small one."""
         model, layout = self._model, self._layout
-        if cache is None:
-            cache = layout.allocate(_SCRATCH_BLOCKS * len(layout.windows), model.kernels.device)
-            for part in _tensors(cache):
-                part.zero_()
 
         def find(name: str) -> tuple[int, Binding]:
             slot, binding = self._find(name)
             return slot, replace(binding, max_rank=max_rank)
 
-        batch = BatchBuilder(model.kernels, layout, self._weights, find).build(spans)
-        return model.head(model.forward(batch, cache), batch)
+        by_group = [
+            PagedSequences.of(
+                [(s.start, len(s.tokens), s.blocks[group]) for s in spans], model.kernels.device
+            )
+            for group in range(len(layout.windows))
+        ]
+        batch = self._builder.build(spans, by_group, find)
+        return model.head(model.forward(batch, cache or self._small_cache()), batch)
+
+    def _small_cache(self) -> Cache:
+        blocks = _SCRATCH_BLOCKS * len(self._layout.windows)
+        cache = self._layout.allocate(blocks, self._model.kernels.device)
+        for part in _tensors(cache):
+            part.zero_()
+        return cache
 
     def _randomise(self, tensor: Tensor) -> Tensor:
         return tensor.copy_(torch.randn(tensor.shape, generator=self._generator))

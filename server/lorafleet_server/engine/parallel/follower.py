@@ -8,17 +8,16 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import NoReturn
 
 from lorafleet_fleet import logs
 from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.execution.model_runner import ModelRunner
+from lorafleet_server.engine.execution.model_runner import ModelRunner, StepPlan
 from lorafleet_server.engine.ipc.rpc import Channel
 from lorafleet_server.engine.parallel.group import Channels, Rank
 from lorafleet_server.engine.parallel.residency import FollowerResidency
 from lorafleet_server.engine.parallel.watchdog import Fault, Watchdog
-from lorafleet_server.models.batch import Span
 
 log = logging.getLogger("lorafleet_server.engine.parallel")
 
@@ -59,14 +58,23 @@ class Follower:
         for channel in (self._channels.measures, self._channels.fills):
             threading.Thread(target=channel.serve, args=(self._adapters,), daemon=True).start()
 
-    def step(self, spans: Sequence[Span], slots: Mapping[str, int], forgotten: list[int]) -> None:
-        """Runs a step, once it has dropped the state of the `forgotten` sequences."""
+    def capture(self) -> None:
+        """Captures the graphs, in step with the other ranks."""
+        with self._collective():
+            self._model_runner.capture(self._rank.on_all_ranks)
+
+    def step(
+        self, plan: StepPlan, sampled: int, slots: Mapping[str, int], forgotten: list[int]
+    ) -> None:
+        """Launches a step, once it has dropped what it holds of the `forgotten` sequences.
+
+        `sampled` is how many token ids the leader has for it on the device.
+        """
         with self._collective():
             for request_id in forgotten:
                 self._model_runner.forget(request_id)
             self._adapters.assign_slots(slots)
-            self._model_runner.run(spans)
-            self._rank.synchronize()
+            self._model_runner.execute(plan, self._rank.share(sampled) if sampled else None)
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -47,10 +48,33 @@ class Rank:
         """Sums a tensor over all ranks, in place."""
         distributed.all_reduce(tensor)
 
-    def synchronize(self) -> None:
-        """Waits until this rank's device has done the steps that it was given."""
-        if self.settings.device == "cuda":
-            torch.cuda.current_stream().synchronize()
+    def on_all_ranks(self, is_true: bool) -> bool:
+        """Whether what is true or false on this rank is true on every one. All must ask."""
+        self.all_reduce(against := torch.tensor([int(not is_true)], device=self._device))
+        return not against.item()
+
+    @torch.inference_mode()
+    def share(self, ids: Tensor | int) -> Tensor:
+        """Gives every rank the leader's token ids, on the device. A follower passes their count."""
+        if isinstance(ids, int):
+            ids = torch.zeros(ids, dtype=torch.int64, device=self._device)
+        self.all_reduce(ids)
+        return ids
+
+    def fence(self) -> Callable[[], None] | None:
+        """A function that sleeps until the device has done what it has been given so far.
+
+        None on a CPU, which has done so already.
+        """
+        if self._device != "cuda":
+            return None
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event.synchronize
+
+    @property
+    def _device(self) -> str:
+        return "cuda" if self.settings.device == "cuda" else "cpu"
 
     def join(self) -> None:
         """Joins the process group, on loopback only: NCCL and Gloo authenticate no peer."""

@@ -53,7 +53,6 @@ def _for_each_rank(settings: EngineSettings, base: BaseFiles) -> EngineSettings:
         device=device.type,
         dtype=str(dtype).removeprefix("torch."),
         threads=max(1, (settings.threads or usable_cores()) // size),
-        enforce_eager=True,
     )
 
 

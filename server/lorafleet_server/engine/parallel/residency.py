@@ -6,7 +6,7 @@ sees it as it would on one device.
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -69,10 +69,12 @@ class LeaderResidency(_RankResidency):
 
     def _fill(self, digest: str, offsets: Offsets, path: Path, layout: AdapterLayout) -> Binding:
         assert isinstance(layout, _JointLayout)
-        return self._followers.fills.call_with(
+        ours, *replace_rows = self._followers.fills.call_with(
             lambda: self._fill_shard(digest, offsets, path, layout.by_rank[0]),
             *("fill", digest, offsets, path, layout.by_rank),
-        )[0]
+        )
+        # The leader chooses between a graph and an eager step for all.
+        return replace(ours, replaces_rows=ours.replaces_rows or any(replace_rows))
 
     def _evict(self, digest: str) -> None:
         super()._evict(digest)
@@ -92,11 +94,12 @@ class FollowerResidency(_RankResidency):
         """The room that this rank's part of an adapter needs."""
         return binding.measure(path, self._model)
 
-    def fill(self, digest: str, offsets: Offsets, path: Path, by_rank: list[AdapterLayout]) -> None:
-        """Copies this rank's part of an adapter into the arena."""
+    def fill(self, digest: str, offsets: Offsets, path: Path, by_rank: list[AdapterLayout]) -> bool:
+        """Copies this rank's part of an adapter into the arena. Returns its `replaces_rows`."""
         filled: Future[Binding] = Future()
         filled.set_result(self._fill_shard(digest, offsets, path, by_rank[self._rank]))
         self.residents[digest] = Resident([], [], filled)
+        return filled.result().replaces_rows
 
     def forget(self, digest: str) -> None:
         """Drops an adapter that the leader has evicted."""

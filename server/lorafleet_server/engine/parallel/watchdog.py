@@ -30,6 +30,7 @@ class Task(NamedTuple):
 
 
 STEP, JOINING = Task("a step"), Task("the first all-reduce", STARTING_SECONDS)
+CAPTURING = Task("the capture of CUDA graphs", 4 * STARTING_SECONDS)
 
 
 class Watchdog:
@@ -40,7 +41,7 @@ class Watchdog:
         self._seconds = seconds
         self._now = 0.0
         self._heard = dict.fromkeys(links, float(STARTING_SECONDS))
-        self._timed: tuple[Task, float] | None = None  # and when its time starts to count
+        self._timed: list[tuple[Task, float]] = []  # each with when its time starts to count
         for link in links.values():
             link.setblocking(False)
 
@@ -57,11 +58,11 @@ class Watchdog:
     @contextlib.contextmanager
     def timing(self, task: Task) -> Iterator[None]:
         """Limits a task's time. A rank whose device hangs still beats, and shows only here."""
-        self._timed = task, self._now + task.more_seconds
+        self._timed.append(timed := (task, self._now + task.more_seconds))
         try:
             yield
         finally:
-            self._timed = None
+            self._timed.remove(timed)
 
     def beat(self) -> Fault | None:
         """Sends a heartbeat and reads the peers'. Returns what is overdue, if anything is."""
@@ -79,6 +80,7 @@ class Watchdog:
                 return Fault(f"rank {rank} has exited", has_exited=True)
             if self._now - self._heard[rank] > self._seconds:
                 return Fault(f"rank {rank} has been silent for {limit}")
-        if (timed := self._timed) and self._now - timed[1] > self._seconds:
-            return Fault(f"{timed[0].name} has not ended in {limit}")
+        for task, since in self._timed.copy():
+            if self._now - since > self._seconds:
+                return Fault(f"{task.name} has not ended in {limit}")
         return None

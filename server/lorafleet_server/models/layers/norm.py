@@ -5,6 +5,7 @@ from torch import Tensor
 from lorafleet_adapters.artifact import REPLACE
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule
+from lorafleet_server.lora.own_weights import GAIN
 
 
 class Norm:
@@ -18,7 +19,8 @@ class Norm:
         self._kernels = modules.kernels
         self._offset = offset
         self.gain = self._as_gain(weight)
-        modules.by_name[name] = self
+        self._number = len(modules.norms)
+        modules.by_name[name], modules.norms[name] = self, self.gain
 
     def __call__(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
         """The norm of `x`, in fp32."""
@@ -36,16 +38,18 @@ class Norm:
 
     def measure(self, saved: SavedModule) -> ModuleLayout:
         gain = self._as_gain(saved.parts[REPLACE])
-        return ModuleLayout({} if gain.equal(self.gain) else {"gain": gain.nbytes})
+        return ModuleLayout({} if gain.equal(self.gain) else {GAIN: gain.nbytes})
 
     def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> Tensor:
-        return room.put("gain", self._as_gain(saved.parts[REPLACE]))
+        return room.put(GAIN, self._as_gain(saved.parts[REPLACE]))
 
     def _as_gain(self, weight: Tensor) -> Tensor:
         return weight.to(self._kernels.device).float() + self._offset
 
     def _gains(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
         """One gain for all tokens, or one for each if an adapter has replaced it."""
+        if adapters.own:
+            return adapters.own.gains(self._number, self.gain)
         gain = self.gain
         for tokens, replaced in adapters.overrides(self.name):
             gain = gain if gain.dim() == 2 else gain.repeat(x.shape[0], 1)
