@@ -1,17 +1,22 @@
 """Starts each engine on loopback with the workload's adapters, and speaks its dialect."""
 
 import contextlib
+import functools
 import itertools
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
+import aiohttp
 import httpx
+import load
 import psutil
 import workload
 
@@ -20,16 +25,27 @@ from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 START_SECONDS = 900
+LLAMA_SERVER = "build/bin/llama-server"  # in a checkout
 
 
 @dataclass
 class Engine:
-    """With OpenAI's completions."""
+    """A running server with OpenAI's completions. It has no process if we did not start it."""
 
     url: str
-    process: psutil.Process
-    start_seconds: float
+    process: psutil.Process | None
+    start_seconds: float | None
     path = "/v1/completions"
+
+    def processes(self):
+        return [self.process, *self.process.children(recursive=True)] if self.process else []
+
+    async def ask(self, calls, at_once):
+        await load.ask(self, calls, at_once)
+
+    def stats(self):
+        """lorafleet's alone."""
+        return httpx.get(f"{self.url}/admin/engine").raise_for_status().json()
 
     def body(self, call, logprobs=False):
         body = {"model": call.model, "prompt": call.prompt, "max_tokens": call.output_tokens}
@@ -52,11 +68,13 @@ class Engine:
         return [([*map(token, one["tokens"])], one["token_logprobs"]) for one in found]
 
 
+@dataclass
 class LlamaCpp(Engine):
+    names: list[str]  # of the adapters, in the order of their ids
     path = "/completion"
 
     def body(self, call, logprobs=False):
-        scales = [{"id": i, "scale": float(n == call.model)} for i, n in enumerate(workload.NAMES)]
+        scales = [{"id": i, "scale": float(n == call.model)} for i, n in enumerate(self.names)]
         body = {"prompt": call.prompt, "n_predict": call.output_tokens, "lora": scales}
         body |= {"n_probs": 1, "return_tokens": True} if logprobs else {}
         return body | {"temperature": 0, "ignore_eos": True}
@@ -74,21 +92,48 @@ class LlamaCpp(Engine):
         return answers
 
 
+class Peft(Engine):
+    """`peft_peer.py`, which is given whole batches."""
+
+    async def ask(self, calls, at_once):
+        async with aiohttp.ClientSession(timeout=load.TIMEOUT, raise_for_status=True) as session:
+            for first in range(0, len(calls), at_once):
+                batch = [*map(asdict, calls[first : first + at_once])]
+                await (await session.post(f"{self.url}/generate", json=batch)).read()
+
+    def distance(self, call, tokens, logprobs):
+        """How far another server's greedy answer to `call` is from PEFT's."""
+        body = {
+            "adapter": call.model,
+            "prompt": call.prompt,
+            "tokens": tokens,
+            "logprobs": logprobs,
+        }
+        reply = httpx.post(f"{self.url}/distance", json=body, timeout=load.TIMEOUT.total)
+        return reply.raise_for_status().json()
+
+
+def stop_on_sigterm():
+    """Has SIGTERM unwind as Ctrl-C does, so that no server is left behind, suspended."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 @contextlib.contextmanager
-def started(command, log, kind=Engine, env=None):
+def started(command, kind=Engine, env=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     url, begun = f"http://127.0.0.1:{port}", time.perf_counter()
     with (
-        log.open("w") as out,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
         httpx.Client() as http,
-        subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | (env or {})) as process,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {})) as process,
     ):
         try:
             while not _is_up(http, url):
                 if process.poll() is not None or time.perf_counter() > begun + START_SECONDS:
-                    sys.exit(f"{command[0]} did not start:\n{log.read_text()[-4000:]}")
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not start:\n{log.read()[-4000:]}")
                 time.sleep(0.1)
             yield kind(url, psutil.Process(process.pid), time.perf_counter() - begun)
         finally:
@@ -110,37 +155,64 @@ def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL, prog
     program = shlex.split(program) if program else [sys.executable, "-m", "lorafleet"]
     command = [*program, "serve", model, "--device", "cpu", *options]
     command += ["--served-model-name", "base", *_modules(folder, names)]
-    return started(command, folder / f"lorafleet-{uuid.uuid4().hex}.log")
+    return started(command)
+
+
+def peft(folder):
+    return started([sys.executable, Path(__file__).with_name("peft_peer.py"), folder], Peft)
 
 
 def vllm(folder, program, names=workload.NAMES):
-    """float32 is its faster dtype on a CPU with no bfloat16 instructions. It needs tcmalloc."""
+    """float32 is its faster dtype on a CPU with no bfloat16 instructions. It needs tcmalloc.
+
+    `program` may be the URL of one that has been started with the same names.
+    """
+    if program.startswith(("http://", "https://")):
+        return contextlib.nullcontext(Engine(program.rstrip("/"), None, None))
     command = [*shlex.split(program), "serve", workload.MODEL, "--dtype", "float32"]
     command += ["--served-model-name", "base", "--return-tokens-as-token-ids"]
-    command += ["--max-model-len", 1024, "--kv-cache-memory-bytes", 2 << 30]
+    command += ["--max-model-len", 1024, "--kv-cache-memory-bytes", 1 << 30]
     if names:
         command += ["--enable-lora", "--max-loras", len(names), "--max-lora-rank", workload.RANK]
     env = {"VLLM_CPU_OMP_THREADS_BIND": f"0-{usable_cores() - 1}", "VLLM_NO_USAGE_STATS": "1"}
-    return started([*command, *_modules(folder, names)], folder / f"vllm-{len(names)}.log", env=env)
+    return started([*command, *_modules(folder, names)], env=env)
 
 
-def llama_cpp(folder, checkout):
-    """`checkout` has its converters, and its server in build/bin."""
-    checkout = checkout.absolute()
-    base, files = locate(workload.MODEL).folder, [folder / f"{n}.gguf" for n in workload.NAMES]
-    jobs = [["convert_hf_to_gguf.py", base, "--outfile", folder / "base.gguf"]]
-    for file in files:
-        jobs.append(
-            ["convert_lora_to_gguf.py", file.with_suffix(""), "--base", base, "--outfile", file]
-        )
-    jobs = [[*map(str, job), "--outtype", "f16"] for job in jobs]
-    # In one process, since each import of torch takes seconds.
-    code = (
-        f"import runpy, sys\nfor sys.argv in {jobs}: runpy.run_path(sys.argv[0], {{}}, '__main__')"
+def llama_cpp(folder, checkout, weights, names=workload.NAMES, model=workload.MODEL, options=()):
+    """`checkout` has its converters, and its programs in build/bin. `weights` is such as Q8_0.
+
+    What is converted stays in `folder`.
+    """
+    checkout, base, cores = checkout.absolute(), locate(str(model)).folder, usable_cores()
+
+    def convert(*jobs):  # in one process, since each import of torch takes seconds
+        jobs = [[*map(str, job), "--outtype", "f16"] for job in jobs]
+        code = "import runpy, sys\nfor sys.argv in %r: runpy.run_path(sys.argv[0], {}, '__main__')"
+        _run([sys.executable, "-c", code % jobs], cwd=checkout)
+
+    def convert_base(file):
+        convert(["convert_hf_to_gguf.py", base, "--outfile", file])
+
+    def convert_adapters(into):
+        into.mkdir()
+        script = ["convert_lora_to_gguf.py", "--base", base, "--outfile"]
+        convert(*([*script, into / f"{name}.gguf", folder / name] for name in names))
+
+    def quantise(file):
+        _run([checkout / "build/bin/llama-quantize", half, file, weights])
+
+    half = workload.cached(folder / "F16.gguf", convert_base)
+    file = workload.cached(folder / f"{weights}.gguf", quantise)
+    adapters = workload.cached(folder / "gguf", convert_adapters)
+    command = [checkout / LLAMA_SERVER, "-m", file, "--cache-ram", 0, *options]
+    command += ["-t", cores, "-tb", cores, "-np", len(names), "-c", 256 * len(names)]
+    command += ["--lora", ",".join(str(adapters / f"{name}.gguf") for name in names)]
+    return started(
+        [*command, "--lora-init-without-apply"], functools.partial(LlamaCpp, names=names)
     )
-    subprocess.run([sys.executable, "-c", code], cwd=checkout, check=True, capture_output=True)
-    cores = usable_cores()
-    command = [checkout / "build/bin/llama-server", "-m", folder / "base.gguf", "--cache-ram", 0]
-    command += ["-t", cores, "-tb", cores, "-np", workload.CONCURRENCY, "-c", 8192]
-    command += ["--lora", ",".join(map(str, files)), "--lora-init-without-apply"]
-    return started(command, folder / "llama.log", LlamaCpp)
+
+
+def _run(command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stderr[-4000:]}")

@@ -106,9 +106,8 @@ async def measure(engine, folder, loads):
         for quarter in range(5):
             for _ in range(loads // 4 if quarter else 0):
                 await operator.seconds_to_load(small)
-            processes = [engine.process, *engine.process.children(recursive=True)]
             # Resident sets, which count a shared library once for each process.
-            rest = sum(process.memory_info().rss for process in processes) - weights
+            rest = sum(process.memory_info().rss for process in engine.processes()) - weights
             print(f"Beyond the weights, after {quarter * loads // 4:,} loads: {rest / 1e6:.0f} MB")
 
 

@@ -7,25 +7,15 @@ import tempfile
 from pathlib import Path
 
 import engines
-import httpx
 import limit
 import load
-import torch
+import random_base
+import turns
 import workload
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from workload import CONCURRENCY, MODEL, NAMES, RANK, REQUESTS, write_adapters
-
-ONE_BILLION = {  # Llama 3.2 1B's layers, with this model's vocabulary
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-}
+from workload import CONCURRENCY, MODEL, NAMES, RANK, write_adapters
 
 
-def ranks(folder, config):
+def ranks(folder, config, options):
     """Prompts of one token, so that the time is that of decode steps."""
     even = write_adapters(folder, config, dict.fromkeys(NAMES, RANK))
     uneven = write_adapters(folder, config, {f"small{n}": 8 for n in range(31)} | {"large": 256})
@@ -41,44 +31,41 @@ def ranks(folder, config):
     print(f"A step with 31 adapters of rank 8 and one of 256 takes {ratio:.2f} of 32 of rank 16's.")
 
 
-def zipf(folder, config, count=1000, rounds=4):
+def zipf(folder, config, options, count=1000):
     """On q and v alone, so that all of them fit in this machine's memory."""
     draw = random.Random(0)
     sizes = {f"zipf{number}": draw.choice((8, 16, 32, 64)) for number in range(count)}
-    names, ratios = write_adapters(folder, config, sizes, ("q", "v")), []
+    names = write_adapters(folder, config, sizes, ("q", "v"))
     weights = [1 / place for place in range(1, count + 1)]
     size = sum(path.stat().st_size for path in folder.glob("zipf*/*.safetensors"))
     with (
         engines.lorafleet(folder, "--adapter-memory-bytes", 2 * size, names=names) as whole,
         engines.lorafleet(folder, "--adapter-memory-bytes", size // 10, names=names) as tenth,
     ):
-        before = _stats(tenth)["cold_starts"]
-        for seed in range(rounds):
-            calls = workload.calls(draw.choices(names, weights, k=REQUESTS), REQUESTS, seed)
-            order = [whole, tenth][:: -1 if seed % 2 else 1]
-            rates = {engine.url: load.send(engine, calls, CONCURRENCY)[0] for engine in order}
-            ratios.append(rates[tenth.url] / rates[whole.url])
-        held, stats = _stats(whole)["adapters_in_memory"], _stats(tenth)
+        batches = [
+            workload.calls(draw.choices(names, weights, k=CONCURRENCY), CONCURRENCY, seed)
+            for seed in range(1 + options.rounds)
+        ]
+        # The pilot asks for the first batch's adapters, so that round has no cold start.
+        measured = turns.rounds({"whole": whole, "tenth": tenth}, batches, CONCURRENCY)
+        next(measured)
+        before = tenth.stats()["cold_starts"]
+        rounds = list(measured)
+        held, stats = whole.stats()["adapters_in_memory"], tenth.stats()
     print(
-        f"{stats['adapters_in_memory']} adapters in memory give {statistics.median(ratios):.0%} "
-        f"({min(ratios):.0%} to {max(ratios):.0%}) of the throughput of {held}, with "
-        f"{stats['cold_starts'] - before} cold starts in {rounds * REQUESTS} requests."
+        f"{stats['adapters_in_memory']} adapters in memory give "
+        f"{turns.ratio(rounds, 'tenth', 'whole')} of the throughput of {held}, with "
+        f"{stats['cold_starts'] - before} cold starts in {len(rounds) * CONCURRENCY} requests."
     )
 
 
-def _stats(engine):
-    return httpx.get(f"{engine.url}/admin/engine").json()
-
-
-def long_prompts(folder, config):
+def long_prompts(folder, config, options):
     _against_the_base(folder, config, MODEL, requests=8, prompt_tokens=2048)
 
 
-def one_billion(folder, config):
-    config.update(ONE_BILLION)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
-    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / "model")
-    _against_the_base(folder, config, folder / "model", CONCURRENCY, workload.PROMPT_TOKENS)
+def one_billion(folder, config, options):
+    model = random_base.one_billion(options.cache)
+    _against_the_base(folder, random_base.shape(), model, CONCURRENCY, workload.PROMPT_TOKENS)
 
 
 def _against_the_base(folder, config, model, requests, prompt_tokens):
@@ -100,9 +87,13 @@ def main():
     parts = {part.__name__: part for part in (ranks, zipf, long_prompts, one_billion)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
+    parser.add_argument("--rounds", type=int, default=3, help="of zipf")
+    workload.add_cache_option(parser)
+    options = parser.parse_args()
+    engines.stop_on_sigterm()
+    for name in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder), AutoConfig.from_pretrained(MODEL))
+            parts[name](Path(folder), workload.config(), options)
 
 
 if __name__ == "__main__":

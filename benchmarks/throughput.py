@@ -4,159 +4,201 @@ import argparse
 import contextlib
 import functools
 import itertools
-import statistics
 import sys
-import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import engines
-import httpx
 import limit
 import load
-import peft_peer
+import random_base
+import results
+import turns
 import workload
-from matplotlib.figure import Figure
-from workload import CONCURRENCY, NAMES, REQUESTS
+from results import BASELINE, EXACT, INT8, LIMITS, SPECULATION, Results
+from workload import CONCURRENCY, NAMES
 
-OURS, BASE, MIXED = "lorafleet", "Base only", "32 distinct adapters"
-SCENARIOS = {  # models, requests, how many at a time
-    BASE: (["base"], REQUESTS, CONCURRENCY),
-    "One adapter": (NAMES[:1], REQUESTS, CONCURRENCY),
-    MIXED: (NAMES, REQUESTS, CONCURRENCY),
-    "One stream, with an adapter": (NAMES[:1], 4, 1),
+
+class Scenario(NamedTuple):
+    title: str
+    models: list[str]
+    at_once: int
+
+
+SCENARIOS = {
+    "base": Scenario("Base only", ["base"], CONCURRENCY),
+    "distinct": Scenario("32 distinct adapters", NAMES, CONCURRENCY),
+    "stream": Scenario("One stream, with an adapter", NAMES[:1], 1),
+    "one": Scenario("One adapter", NAMES[:1], CONCURRENCY),
 }
+FOUR_BIT = "four_bit"  # the workload that has a model of its own
+STREAM_REQUESTS = 4  # in a round
+VLLM, PEFT = "vLLM", "PEFT"
 TOLERANCE = {"float32": 0.005, "bfloat16": 0.18, "float16": 0.05}  # on a log-probability
+KV_BYTES = 320 << 20  # ample for a batch. By default each server would fill gigabytes with prefixes
 
 
-@dataclass
-class Result:
-    rates: dict[str, list[float]] = field(default_factory=dict)
-    error: float | None = None
-    start_seconds: float | None = None
+class Run:
+    """Measures the workloads, and reports and saves each round as it ends."""
 
-    def median(self, scenario):
-        return statistics.median(self.rates[scenario]) if scenario in self.rates else None
+    def __init__(self, options):
+        self.options, self.seeds, self.parts = options, itertools.count(1), []
+
+    def small_model(self, scenarios):
+        options, config = self.options, workload.config()
+        folder, found = workload.cached_adapters(options.cache), Results(workload.MODEL)
+        machine = limit.Machine()
+        with contextlib.ExitStack() as stack:
+            peft, running = stack.enter_context(engines.peft(folder)), {}
+            for label, server in self._small_servers(folder).items():
+                running[label] = self._start(found, label, stack.enter_context(server), peft)
+            self.parts.append(found)
+            for with_lora, group in itertools.groupby(scenarios, lambda s: s.models != ["base"]):
+                with contextlib.ExitStack() as inner:
+                    # vLLM is fastest on the base with LoRA off, so it is started once for each.
+                    if options.vllm:
+                        server = engines.vllm(folder, options.vllm, NAMES if with_lora else ())
+                        vllm = inner.enter_context(server)
+                        running[VLLM] = self._start(found, VLLM, vllm, peft) if with_lora else vllm
+                    for title, models, at_once in group:
+                        servers = running | (
+                            {PEFT: peft} if models == NAMES and options.peft else {}
+                        )
+                        requests = options.requests if at_once > 1 else STREAM_REQUESTS
+                        for rates in self._rounds(found, title, servers, models, requests, at_once):
+                            found.speeds.append(speed := machine.measure())
+                            rates |= _limits(speed, config, models, at_once, running)
+        found.plot(options.plot)
+
+    def four_bit(self):
+        """One stream on the 1B shape, where a step is bound by reading the weights."""
+        options, names = self.options, NAMES[:1]
+        found, folder = Results("The 1B shape in 4 bits"), random_base.adapters(options.cache)
+        gptq = random_base.one_billion(options.cache, four_bit=True)
+        ours = functools.partial(engines.lorafleet, folder, names=names, model=gptq)
+        servers = {EXACT: ours(), INT8: ours("--activation-dtype", "int8")}
+        if options.llama_cpp:
+            dense = random_base.one_billion(options.cache)
+            peer = engines.llama_cpp(folder, options.llama_cpp, "Q4_0", names, dense)
+            servers["llama.cpp Q4_0"] = peer
+        with contextlib.ExitStack() as stack:
+            running = {
+                label: self._start(found, label, stack.enter_context(server))
+                for label, server in servers.items()
+            }
+            self.parts.append(found)
+            for title, models in (("One stream", ["base"]), ("One stream, with an adapter", names)):
+                list(self._rounds(found, title, running, models, requests=1, at_once=1))
+
+    def _small_servers(self, folder):
+        options, sizes = self.options, ("--kv-cache-memory-bytes", KV_BYTES)
+        serve = functools.partial(engines.lorafleet, folder, "--dtype", options.dtype, *sizes)
+        ours = functools.partial(serve, "--model-impl", options.model_impl)
+        servers = {EXACT: ours()}
+        if options.quantization:
+            servers[INT8] = ours("--quantization", options.quantization)
+        if options.speculative_config:
+            servers[SPECULATION] = ours("--speculative-config", options.speculative_config)
+        if options.baseline:
+            servers[BASELINE] = serve(program=options.baseline)
+        for weights in options.llama_cpp_formats if options.llama_cpp else ():
+            servers[f"llama.cpp {weights}"] = engines.llama_cpp(folder, options.llama_cpp, weights)
+        return servers
+
+    def _start(self, found, label, engine, peft=None):
+        """Notes how a server started and, given `peft`, how far its answers are from those."""
+        line = f"{label} is up"
+        if engine.start_seconds:
+            found.start_seconds[label] = engine.start_seconds
+            line += f" after {engine.start_seconds:.1f} s"
+        if label in (EXACT, INT8, SPECULATION, BASELINE):
+            found.kernels[label] = engine.stats()["kernels"]
+            line += f", on {found.kernels[label]}"
+        if peft:
+            found.distances[label] = distance = _distance(engine, peft)
+            line += f", and {distance:.2g} from PEFT"
+            if label in (EXACT, SPECULATION) and not distance <= TOLERANCE[self.options.dtype]:
+                sys.exit(f"{line}. Its answers are wrong, so its speed would mean nothing.")
+        _report(line)
+        return engine
+
+    def _rounds(self, found, title, servers, models, requests, at_once):
+        """Yields each round's rates, to which the caller may add before they are saved."""
+        options = self.options
+        batches = [
+            workload.calls(models, requests, next(self.seeds)) for _ in range(options.rounds)
+        ]
+        # A peer takes most of a batch's time, and little of a stream's.
+        peers = [label for label in servers if label not in found.kernels and at_once > 1]
+        most_rounds = dict.fromkeys(peers, options.peer_rounds) | {PEFT: 1}
+        for rates in turns.rounds(servers, batches, at_once, options.turn_seconds, most_rounds):
+            yield rates
+            found.rounds.setdefault(title, []).append(rates)
+            results.save(self.parts, options.plot)
+            _report(f"{title}: " + ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()))
 
 
-def check(engine, model):
-    """The warm-up is a mixed batch too, so its answers are the ones that are checked."""
+def _distance(engine, peft):
+    """Compares every fourth answer of a mixed batch."""
     calls = workload.calls(NAMES, CONCURRENCY, seed=0, output_tokens=16)
     _, replies = load.send(engine, calls, CONCURRENCY, logprobs=True)
     sampled = zip(calls[::4], engine.answers(replies[::4]), strict=True)
-    error = max(peft_peer.distance(model, c.model, c.prompt, *a) for c, a in sampled if a[0])
-    return Result(error=error, start_seconds=engine.start_seconds)
+    return max(peft.distance(call, *answer) for call, answer in sampled if answer[0])
 
 
-def start_all(stack, folder, options, model):
-    """Each one's engine for each scenario, and its result so far."""
-    ours = functools.partial(engines.lorafleet, folder, "--dtype", options.dtype)
-    starts = {OURS: functools.partial(ours, "--model-impl", options.model_impl)}
-    if options.baseline:
-        starts["Baseline"] = functools.partial(ours, program=options.baseline)
-    if options.vllm:
-        starts["vLLM"] = functools.partial(engines.vllm, folder, options.vllm)
-    if options.llama_cpp:
-        starts["llama.cpp"] = functools.partial(engines.llama_cpp, folder, options.llama_cpp)
-    running, results = {}, {}
-    for label, start in starts.items():
-        engine = stack.enter_context(start())
-        running[label], results[label] = dict.fromkeys(SCENARIOS, engine), check(engine, model)
-    if options.vllm:  # with LoRA off for the base, which is its best setting there
-        engine = running["vLLM"][BASE] = stack.enter_context(starts["vLLM"](names=()))
-        load.send(engine, workload.calls(["base"], CONCURRENCY, 0, 2, 16), CONCURRENCY)  # warm-up
-    return running, results
+def _limits(speed, config, models, at_once, running):
+    shape = (config, len(set(models) - {"base"}), at_once, workload.PROMPT_TOKENS)
+    return {
+        name: limit.tokens_per_second(speed, *shape, integers=label == INT8)
+        for label, name in LIMITS.items()
+        if label in running
+    }
 
 
-def take_turns(running, results, turns, machine, config):
-    """Adds to the results, and returns the limits that were measured before our turns."""
-    seeds, limits = itertools.count(1), {name: [] for name in SCENARIOS}
-    for (name, (models, count, at_once)), label in itertools.product(SCENARIOS.items(), turns):
-        if label == OURS:
-            speed, adapters = machine.measure(), len(set(models) - {"base"})
-            most = limit.tokens_per_second(speed, config, adapters, at_once, workload.PROMPT_TOKENS)
-            limits[name].append(most)
-        calls = workload.calls(models, count, next(seeds))
-        rate, _ = load.send(running[label][name], calls, at_once)
-        results[label].rates.setdefault(name, []).append(rate)
-        print(f"  {label}, {name}: {rate:.1f}", file=sys.stderr)
-    return {name: statistics.median(values) for name, values in limits.items()}
+def _report(line):
+    print(f"  {line}", file=sys.stderr)
 
 
-def print_table(results, limits):
-    def row(*cells):
-        print(f"| {' | '.join(cells)} |")
-
-    def cell(value, form):
-        return "" if value is None else format(value, form)
-
-    heads = ["Workload", *results, "Over the fastest peer", "Machine's limit", "Share of it"]
-    row(*heads)
-    row(*["---"] * len(heads))
-    for name, most in limits.items():
-        ours, *peers = (result.median(name) for result in results.values())
-        spread = f"{min(results[OURS].rates[name]):.0f} to {max(results[OURS].rates[name]):.0f}"
-        best = max(filter(None, peers), default=None)
-        row(
-            *(name, f"{ours:.0f} ({spread})", *(cell(peer, ".1f") for peer in peers)),
-            *(cell(best and ours / best, ".2f"), f"{most:.0f}", f"{ours / most:.0%}"),
-        )
-    row("Largest distance from PEFT", *(cell(r.error, ".2g") for r in results.values()), *[""] * 3)
-    row("Seconds to start", *(cell(r.start_seconds, ".1f") for r in results.values()), *[""] * 3)
-
-
-def plot(results, limits, path):
-    figure = Figure((9, 3.6), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(results)
-    for number, (label, result) in enumerate(results.items()):
-        bars = {i: rate for i, name in enumerate(limits) if (rate := result.median(name))}
-        places = [i - 0.4 + (number + 0.5) * width for i in bars]
-        axes.bar_label(axes.bar(places, list(bars.values()), width, label=label), fmt="%.0f")
-    ends = [[i + side for i in range(len(limits))] for side in (-0.4, 0.4)]
-    axes.hlines(list(limits.values()), *ends, "grey", "dashed", label="Machine's limit")
-    axes.set(xticks=range(len(limits)), xticklabels=list(limits), ylabel="Output tokens a second")
-    axes.legend(frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, names = parser.add_argument, [*SCENARIOS, FOUR_BIT]
+    add("--dtype", default="bfloat16", choices=TOLERANCE)
+    add("--model-impl", default="auto", help="as for `lorafleet serve`")
+    add("--workloads", nargs="+", choices=names, default=list(SCENARIOS))
+    add("--requests", type=int, default=2 * CONCURRENCY, help="in a round, 32 at a time")
+    add("--rounds", type=int, default=3, help="of each workload; the table has their median")
+    add("--peer-rounds", type=int, default=2, help="how many of a batch's rounds the peers are in")
+    add("--turn-seconds", type=float, default=turns.SECONDS, help="of the quickest server")
+    add("--plot", type=Path, default=Path("build/throughput.png"), help="beside a .md and a .json")
+    workload.add_cache_option(parser)
+    add = parser.add_argument_group("more servers").add_argument
+    add("--quantization", choices=["int8"], help="lorafleet with this flag")
+    add("--speculative-config", nargs="?", const='{"method": "ngram"}', help="the same; JSON")
+    add("--baseline", metavar="PROGRAM", help="another version's `lorafleet`")
+    add("--vllm", metavar="PROGRAM_OR_URL", help="a CPU build's `vllm` command, or its server")
+    add("--llama-cpp", type=Path, metavar="CHECKOUT", help="with llama-server and llama-quantize")
+    add("--llama-cpp-formats", nargs="+", choices=["Q8_0", "Q4_0", "F16"], default=["Q8_0"])
+    add("--peft", action=argparse.BooleanOptionalAction, default=True, help="on distinct adapters")
+    options = parser.parse_args()
+    if not all(n > 0 for n in (options.rounds, options.peer_rounds, options.turn_seconds)):
+        parser.error("--rounds, --peer-rounds and --turn-seconds must be above 0")
+    if options.requests < CONCURRENCY:
+        parser.error(f"--requests must be at least {CONCURRENCY}, to fill a batch")
+    if options.llama_cpp and not (server := options.llama_cpp / engines.LLAMA_SERVER).exists():
+        parser.error(f"--llama-cpp: {server} has not been built")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", default="bfloat16", choices=TOLERANCE)
-    parser.add_argument("--rounds", type=int, default=3, help="ours; the table has their median")
-    parser.add_argument("--peer-rounds", type=int, default=1)
-    parser.add_argument("--model-impl", default="auto", help="as for `lorafleet serve`")
-    parser.add_argument("--baseline", metavar="PROGRAM", help="another version's `lorafleet`")
-    parser.add_argument("--vllm", metavar="PROGRAM", help="the `vllm` command of a build for CPUs")
-    parser.add_argument("--llama-cpp", type=Path, metavar="CHECKOUT", help="with build/bin built")
-    parser.add_argument("--plot", type=Path, default=Path("build/throughput.png"))
-    options = parser.parse_args()
-
-    machine = limit.Machine()
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = workload.make_adapters(folder)
-        running, results = start_all(stack, folder, options, model)
-        kernels = httpx.get(f"{running[OURS][BASE].url}/admin/engine").json()["kernels"]
-        # The peers' turns lie between ours, so that a drift in the machine's speed favours none.
-        peers = [label for label in running if label != OURS] * options.peer_rounds
-        pairs = itertools.zip_longest([OURS] * options.rounds, peers)
-        turns = [label for pair in pairs for label in pair if label]
-        limits = take_turns(running, results, turns, machine, model.config)
-    peft_peer.tokens_per_second(model, workload.calls(NAMES, CONCURRENCY, 0, 2, 16))  # warm-up
-    # Its batches run one after another, so one gives the rate of any number.
-    peft = peft_peer.tokens_per_second(model, workload.calls(NAMES, CONCURRENCY, seed=1))
-    results["PEFT"] = Result({MIXED: [peft]})
-
-    print(f"\n{kernels}, {options.dtype}. Output tokens a second:\n")
-    print_table(results, limits)
-    flops, bandwidths = zip(*machine.speeds, strict=True)
-    for unit, rates in (("GFLOP/s", flops), ("GB/s read", bandwidths)):
-        print(f"{unit}: {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}")
-    plot(results, limits, options.plot)
-    print(f"The plot is {options.plot}")
-    if not results[OURS].error <= TOLERANCE[options.dtype]:
-        sys.exit("The answers are not PEFT's, so these figures mean nothing.")
+    run = Run(options := parse_options())
+    options.plot.parent.mkdir(parents=True, exist_ok=True)
+    engines.stop_on_sigterm()
+    if scenarios := [SCENARIOS[name] for name in options.workloads if name != FOUR_BIT]:
+        run.small_model(scenarios)
+        print(f"\n{run.parts[-1].markdown()}\nThe plot is {options.plot}\n", flush=True)
+    if FOUR_BIT in options.workloads:
+        run.four_bit()
+        print(f"\n{run.parts[-1].markdown()}")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """The workload that every engine is given."""
 
 import itertools
+import json
 import random
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS, RANK, ALPHA = 32, 16, 32
-REQUESTS, CONCURRENCY = 64, 32
+CONCURRENCY = 32
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
 ALL_SEVEN = ("q", "k", "v", "o", "gate", "up", "down")
 NAMES = [f"adapter{number}" for number in range(ADAPTERS)]
@@ -24,6 +26,10 @@ class Call:
     output_tokens: int = OUTPUT_TOKENS
 
 
+def config():
+    return AutoConfig.from_pretrained(MODEL)
+
+
 def calls(models, count, seed, output_tokens=OUTPUT_TOKENS, prompt_tokens=PROMPT_TOKENS):
     """Each has a prompt of its own, so that no prefix cache helps."""
     draw = random.Random(seed)
@@ -31,19 +37,24 @@ def calls(models, count, seed, output_tokens=OUTPUT_TOKENS, prompt_tokens=PROMPT
     return [Call(models[i % len(models)], p, output_tokens) for i, p in enumerate(prompts)]
 
 
-def make_adapters(folder):
-    """Saves each adapter in folder/NAME, and returns a PEFT model that holds them all."""
-    torch.manual_seed(0)
-    config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
-    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    model = get_peft_model(base, config, adapter_name=NAMES[0])
-    for name in NAMES[1:]:
-        model.add_adapter(name, model.peft_config[NAMES[0]])
-    for key, parameter in model.named_parameters():
-        if "lora_" in key:  # values that bf16 holds, so that every engine has the same adapter
-            parameter.data.copy_((torch.randn_like(parameter) * 0.02).bfloat16())
-    model.save_pretrained(folder)
-    return model.eval()
+def cached(path, make):
+    """Returns `path`, once `make` has written it. What is cut short is not taken for whole."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            make(Path(scratch, path.name))
+            Path(scratch, path.name).rename(path)
+    return path
+
+
+def add_cache_option(parser):
+    parser.add_argument(
+        "--cache",
+        type=lambda text: Path(text).absolute(),
+        default="build/benchmarks",
+        metavar="FOLDER",
+        help="keeps the models and adapters that are made, for the next run",
+    )
 
 
 def shapes(config):
@@ -75,7 +86,9 @@ def write_adapter(folder, config, rank, modules, seed):
                     torch.randn(shape, generator=draws) * 0.02
                 ).bfloat16()
     targets = [f"{name}_proj" for name in modules]
-    LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=targets).save_pretrained(folder)
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": ALPHA, "target_modules": targets}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
@@ -83,3 +96,9 @@ def write_adapters(folder, config, ranks, modules=ALL_SEVEN):
     for seed, (name, rank) in enumerate(ranks.items()):
         write_adapter(folder / name, config, rank, modules, seed)
     return list(ranks)
+
+
+def cached_adapters(cache):
+    """The folder of the workload's 32 adapters."""
+    ranks = dict.fromkeys(NAMES, RANK)
+    return cached(cache / "small", lambda folder: write_adapters(folder, config(), ranks))
