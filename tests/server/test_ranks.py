@@ -125,6 +125,13 @@ def test_ranks_may_be_idle_for_any_time_but_not_within_a_step(watches):
     assert fault.what.startswith("a step has not ended in 1 s")
 
 
+def test_steps_that_are_launched_meanwhile_give_one_that_hangs_no_more_time(watches):
+    with watches[0].timing(STEP):
+        with watches[0].timing(STEP):
+            assert not faults(watches[:2], 4)
+        assert faults(watches[:2], 1)
+
+
 def test_ranks_that_beat_but_never_connect_are_given_up(watches):
     with watches[0].timing(JOINING):
         assert not faults(watches[:2], 484)

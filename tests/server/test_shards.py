@@ -1,5 +1,6 @@
 """A model and its adapters on several ranks, against PEFT. The ranks are threads here."""
 
+import contextlib
 import random
 import threading
 
@@ -8,7 +9,8 @@ import torch
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.parallel.group import visible_devices
+from lorafleet_server.engine.parallel.group import Rank, visible_devices
+from lorafleet_server.engine.parallel.watchdog import STEP
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.spec import ModelError
@@ -83,7 +85,10 @@ def test_a_saved_weight_that_differs_from_the_base_on_one_rank_only_is_served(ba
     saved = {"modules_to_save": ["k_proj", *SUMMED], "target_modules": ["q_proj"]}
     whole = models.make_adapter(base, tmp_path / "whole", **saved)
     adapter = models.edited(whole, tmp_path / "part", tensors=change_the_last_rank)
-    assert worst_distance(Ranks(base, 2), oracles_of(base, adapter)) < EXACT
+    driver = Ranks(base, 2)
+    assert worst_distance(driver, oracles_of(base, adapter)) < EXACT
+    leaders = driver.engine.adapters.find(driver.digests["part"])[1]
+    assert leaders.replaces_rows and not leaders.overrides  # so that no rank takes a graph
 
 
 @pytest.mark.parametrize("settings", [AWQ, {"quant_method": "gptq", "group_size": -1}])
@@ -166,6 +171,25 @@ def test_every_rank_follows_the_windows_and_drops_state_with_a_step_in_flight(
     last = driver.ask([1])
     assert max(answer.distance(models.oracle(base)) for answer in answers) < EXACT
     assert [*driver.followers[0]._model_runner.cache[-1]] == [last.id]
+
+
+def test_the_leader_goes_on_while_the_gpu_runs_and_a_step_stays_guarded_until_it_ends(
+    base, monkeypatch
+):
+    driver, ended, guarded = Ranks(base, 2), threading.Event(), []
+
+    @contextlib.contextmanager
+    def guard(task):
+        guarded.append(task)
+        yield
+        guarded.pop()
+
+    monkeypatch.setattr(Rank, "fence", lambda self: lambda: ended.wait(20))
+    monkeypatch.setattr(driver.engine.model_runner, "_guard", guard)
+    assert driver.ask([1], max_tokens=1).tokens
+    eventually(lambda: guarded == [STEP])
+    ended.set()
+    eventually(lambda: not guarded)
 
 
 def test_an_adapter_comes_back_to_a_slot_that_another_has_used(base, adapters, oracles):

@@ -1,5 +1,7 @@
 """The language model's head: from hidden states to logits, at each adapter's vocabulary size."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -38,10 +40,11 @@ class Head:
 
     def mask(self, logits: Tensor, adapters: AdapterBatch) -> Tensor:
         """Rules out, in place, the tokens beyond each row's own vocabulary."""
-        sizes = [self._vocab_size] * len(logits)
+        sizes, end = [self._vocab_size] * len(logits), 0
         for tokens, binding in adapters.overriding:
             sizes[tokens] = [binding.vocab_size or self._vocab_size] * len(sizes[tokens])
-        for row, size in enumerate(sizes):
+        for size, rows in itertools.groupby(sizes):
+            start, end = end, end + len(list(rows))
             if size < logits.shape[1]:
-                logits[row, size:] = -torch.inf
+                logits[start:end, size:] = -torch.inf
         return logits
