@@ -127,7 +127,7 @@ class StepGraphs:
         self.cache = cache
         self._model = cast(CapturableModel, model)
         self._builder = builder
-        self._outputs = min(step_tokens, block_tables.sequences + SCORED_TOKENS)
+        self._outputs = block_tables.sequences + SCORED_TOKENS  # drafts take only spare rows
         # What a replay is given and what it leaves, outside the graphs' pool of memory.
         self._sampled = torch.zeros(self._outputs, dtype=torch.int64, device=kernels.device)
         self._embedded = self._sampled.new_empty(self.keys[0].tokens, width, dtype=torch.float32)
