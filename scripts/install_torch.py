@@ -8,7 +8,7 @@ import platform
 import subprocess
 import sys
 
-TORCH = "torch==2.13.0"
+TORCH = "torch==2.13.0"  # pyproject.toml pins the Triton that it brings, for the tests
 PIP = [sys.executable, "-m", "pip", "install", "--quiet"]
 
 

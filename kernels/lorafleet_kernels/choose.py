@@ -64,7 +64,7 @@ def choose_kernels(
     If none passes whole, it is the one with the fewest operations replaced by the reference's.
     """
     partly_usable = []
-    for name, build in _candidates(device, dtype, threads).items():
+    for name, build in _candidates(device, dtype, threads, shapes).items():
         try:
             kernels = build()
             replaced = replace_failing(kernels, shapes)
@@ -109,10 +109,10 @@ def use_integer_products(kernels: Kernels) -> None:
 
 
 def _candidates(
-    device: torch.device, dtype: torch.dtype, threads: int
+    device: torch.device, dtype: torch.dtype, threads: int, shapes: Sequence[AttentionShape]
 ) -> dict[str, Callable[[], Kernels]]:
     if device.type == "cuda":
-        return {"triton": functools.partial(_triton, device, dtype)}
+        return {"triton": functools.partial(_triton, device, dtype, shapes)}
     try:
         variants = cpu.variants()
     except ImportError as error:
@@ -125,7 +125,11 @@ def _candidates(
     return {f"native-{v}": functools.partial(cpu.CpuKernels, v, dtype, threads) for v in variants}
 
 
-def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
-    from lorafleet_kernels.triton.backend import TritonKernels  # Triton exists only on Linux
+def _triton(device: torch.device, dtype: torch.dtype, shapes: Sequence[AttentionShape]) -> Kernels:
+    # Triton exists only on Linux.
+    from lorafleet_kernels.triton.backend import TritonKernels
+    from lorafleet_kernels.triton.mechanisms import drop_failing
 
-    return TritonKernels(device, dtype)
+    kernels = TritonKernels(device, dtype)
+    drop_failing(kernels, shapes)
+    return kernels

@@ -25,6 +25,7 @@ MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
 Runs = Sequence[tuple[int, int | None]]
 # By slot, the host's copy of its rows of `LoraWeights.places` and `scales`.
 Entries = Mapping[int, tuple[Tensor, Tensor]]
+Chunk = tuple[int, int, int, int]  # a row of `AttentionBatch.chunks`
 
 
 class Bucket(NamedTuple):
@@ -117,26 +118,13 @@ class LoraWeights:
         return self.arena.view(torch.float32)
 
 
-class LongRun(NamedTuple):
-    """A prompt's tokens whose LoRA is left to torch's products, on a GPU with no tensor cores.
-
-    `places` and `scales` are the adapter's rows of `LoraWeights`, on the host.
-    """
-
-    tokens: slice
-    places: Tensor
-    scales: Tensor
-
-
 @dataclass(frozen=True)
 class LoraBatch:
-    """A step's tokens grouped by adapter. A token in no chunk and no long run has no adapter."""
+    """A step's tokens grouped by adapter. A token in no chunk has no adapter."""
 
     weights: LoraWeights
     chunks: Tensor  # int32 [chunks, 3]: first token, tokens, slot
     max_rank: int  # no adapter's is higher
-    chunk_tokens: int = CHUNK_TOKENS  # no chunk is longer
-    long_runs: Sequence[LongRun] = ()
 
 
 @dataclass(frozen=True)
@@ -172,10 +160,6 @@ class AttentionBatch:
     chunks: Tensor  # int32 [chunks, 4]: first token, tokens, first position, block table's offset
     sequences: PagedSequences
     cache_slots: Tensor  # int32 [tokens]: block * BLOCK_TOKENS + place in the block
-    context: int  # tokens; no sequence is longer
-    chunk_tokens: int = CHUNK_TOKENS  # no chunk is longer
-    # On the host, a row like a chunk's for each whole sequence with several new tokens.
-    prompts: Sequence[tuple[int, int, int, int]] = ()
 
     @property
     def block_tables(self) -> Tensor:
@@ -209,22 +193,24 @@ def adapter_chunks(runs: Runs, most: int) -> list[list[int]]:
     return chunks
 
 
-def plan_attention(
-    sequences: PagedSequences, writer: TableWriter | None = None, most: int = CHUNK_TOKENS
-) -> AttentionBatch:
-    """Builds an `AttentionBatch` whose chunks have at most `most` tokens."""
+def plan_attention(sequences: PagedSequences, writer: TableWriter | None = None) -> AttentionBatch:
+    """Builds the default `AttentionBatch`."""
     writer = writer or TableWriter(sequences.tables.device)
     chunks, token = [], 0
     for start, count, table in sequences.spans:
-        for done in range(0, count, most):
-            chunks.append((token + done, min(most, count - done), start + done, table))
+        chunks += cut((token, count, start, table), CHUNK_TOKENS)
         token += count
-    if bucket := writer.bucket:
-        context, most_chunks = bucket.context, bucket.most_chunks(most)
-    else:
-        context, most_chunks = max(start + count for start, count, _ in sequences.spans), 0
-    table_of_chunks = writer.put(chunks, 4, most_chunks)
-    return AttentionBatch(table_of_chunks, sequences, cache_slots(sequences, writer), context, most)
+    most = writer.bucket.most_chunks(CHUNK_TOKENS) if writer.bucket else 0
+    return AttentionBatch(writer.put(chunks, 4, most), sequences, cache_slots(sequences, writer))
+
+
+def cut(span: Chunk, most: int) -> list[Chunk]:
+    """Cuts a sequence's new tokens into chunks of at most `most`."""
+    token, count, position, table = span
+    return [
+        (token + done, min(most, count - done), position + done, table)
+        for done in range(0, count, most)
+    ]
 
 
 def cache_slots(sequences: PagedSequences, writer: TableWriter) -> Tensor:

@@ -13,13 +13,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lorafleet_kernels.triton import attention, four_bit, lora, pointwise
-from lorafleet_kernels.triton.backend import PROMPT_CHUNK
+from lorafleet_kernels.triton.tables import PROMPT_CHUNK
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 FIXED = {
     **dict.fromkeys(("low", "scales", "floats", "sums", "weights_of", "gain", "angles"), "*fp32"),
     **dict.fromkeys(("scale", "cap", "eps", "factor"), "fp32"),
-    **dict.fromkeys(("words", "chunks", "tables", "slots"), "*i32"),
+    **dict.fromkeys(("words", "chunks", "splits", "tables", "slots"), "*i32"),
     "zeros": "*u8",
     "places": "*i64",
 }
@@ -45,30 +45,39 @@ def build(kernel, dtype, tile, capability, aligned):
     return compiled
 
 
+def single_attention(head_dim, dtype, tensor_cores):
+    return attention.single_attention, attention.tile(True, head_dim, dtype, tensor_cores)
+
+
+def prompt_attention(head_dim, dtype, tensor_cores):
+    tile = attention.tile(False, head_dim, dtype, tensor_cores)
+    return attention.prompt_attention, tile | {"UNMASKED": tensor_cores}
+
+
 def decode_builds(dtype, tensor_cores):
     yield from zip((lora.shrink, lora.expand), lora.tiles(16, 4096, dtype), strict=True)
-    yield attention.paged_attention, attention.tile(True, 128, dtype, tensor_cores)
-    yield four_bit.four_bit_product, four_bit.tile(1, 16)
+    yield single_attention(128, dtype, tensor_cores)
+    yield four_bit.four_bit_product, four_bit.tile(1, 16, dtype, tensor_cores)
 
 
 def prefill_builds(dtype, tensor_cores):
-    if tensor_cores:
-        tiles = lora.tiles(PROMPT_CHUNK, 4096, dtype)
-        yield from zip((lora.shrink, lora.expand), tiles, strict=True)
-    yield attention.paged_attention, attention.tile(False, 256, dtype, tensor_cores)
-    yield four_bit.four_bit_product, four_bit.tile(99, 128)
+    yield from zip((lora.shrink, lora.expand), lora.tiles(PROMPT_CHUNK, 4096, dtype), strict=True)
+    yield prompt_attention(256, dtype, tensor_cores)
+    yield four_bit.four_bit_product, four_bit.tile(99, 128, dtype, tensor_cores)
 
 
 def other_sizes(dtype, tensor_cores):
-    # At a launch, Triton makes a constant of a size that is 1.
-    for single, size, ones in ((True, 64, {}), (True, 256, {"kv_heads": 1}), (False, 128, {})):
-        yield attention.paged_attention, attention.tile(single, size, dtype, tensor_cores) | ones
-    yield four_bit.four_bit_product, four_bit.tile(1, 128)
+    yield single_attention(64, dtype, tensor_cores)
+    kernel, tile = single_attention(256, dtype, tensor_cores)
+    yield kernel, tile | {"kv_heads": 1}  # at a launch, Triton makes a constant of a size that is 1
+    yield prompt_attention(128, dtype, tensor_cores)
+    yield four_bit.four_bit_product, four_bit.tile(1, 128, dtype, tensor_cores)
 
 
 def builds_without_products():
     yield attention.merge, attention.merge_tile(128)
-    yield four_bit.widen, four_bit.WIDEN_TILE
+    yield four_bit.widen, four_bit.widen_tile(128)
+    yield four_bit.add_splits, four_bit.SUM_TILE
     for flag in (False, True):
         norm = pointwise.tile(4096) | {"heads": 1} if flag else pointwise.tile(128)
         yield pointwise.rms_norm, norm | {"ADD": flag}

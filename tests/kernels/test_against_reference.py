@@ -14,11 +14,11 @@ from lorafleet_kernels.tables import NO_WINDOW, KVCache, PagedSequences, Scoring
 
 GPU = torch.cuda.is_available()
 NATIVE = [f"{variant}-{dtype}" for variant in variants() for dtype in DTYPES]
-# The interpreter's bf16 products are wrong, so bf16 is run only on a GPU.
 TRITON = [
     pytest.param(f"triton-{dtype}", marks=pytest.mark.slow)
     for dtype in DTYPES
-    if sys.platform == "linux" and (dtype != "bfloat16" or (GPU and torch.cuda.is_bf16_supported()))
+    if sys.platform == "linux"
+    and (dtype != "bfloat16" or not GPU or torch.cuda.is_bf16_supported())
 ]
 SPANS = [(0, 1), (0, 33), (15, 1), (16, 1), (140, 18)]
 
@@ -84,8 +84,7 @@ def test_attention_with_a_sliding_window_or_capped_scores(check, cap, window):
 
 
 @pytest.mark.parametrize("window", [NO_WINDOW, 200])
-def test_a_long_context_is_split_between_programs_beside_short_ones(triton, monkeypatch, window):
-    monkeypatch.setattr("lorafleet_kernels.triton.attention._MOST_SPLITS", 2)
+def test_a_long_context_is_split_between_programs_beside_short_ones(triton, window):
     spans = [(127, 1), (128, 1), (270, 1), (3, 65)]
     triton.attention(2, 1, 16, spans, Scoring(0.4, window=window))
 
@@ -104,8 +103,7 @@ def test_gpus_whose_tensor_cores_triton_cannot_use_give_prompts_to_torch(triton,
     for runs in ([(1, 0), (2, None), (19, 1), (70, 0), (1, 1)], [(17, 0)]):
         triton.lora(72, (40, 19, 19), [(1, 0, 3), (40, 8, 0)], runs)
     triton.attention(4, 2, 16, SPANS[-2:], Scoring(0.3, cap=2.0))
-    real = attention.attend
-    monkeypatch.setattr(attention, "attend", lambda *a, **k: k["single"] and real(*a, **k))
+    monkeypatch.setattr(attention, "attend_prompts", None)
     for window in (NO_WINDOW, 20):
         triton.attention(4, 2, 16, SPANS[1:], Scoring(0.3, window=window))
 

@@ -1,6 +1,6 @@
 """The GPU path: cuBLAS for plain products, Triton for the rest. See docs/how-to/run-on-gpus.md."""
 
-import itertools
+import enum
 from dataclasses import replace
 
 import torch
@@ -8,11 +8,9 @@ from torch import Tensor
 
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.tables import (
-    CHUNK_TOKENS,
     AttentionBatch,
     Entries,
     KVCache,
-    LongRun,
     LoraBatch,
     LoraWeights,
     PagedSequences,
@@ -20,15 +18,23 @@ from lorafleet_kernels.tables import (
     Runs,
     Scoring,
     TableWriter,
-    adapter_chunks,
-    plan_attention,
 )
-from lorafleet_kernels.transfer import upload
-from lorafleet_kernels.triton import attention, four_bit, lora, pointwise, prefill
+from lorafleet_kernels.triton import attention, four_bit, lora, pointwise, prefill, tables
 from lorafleet_kernels.triton.graphs import CudaGraphs
-from lorafleet_kernels.weights import FourBit, PackedWeight
+from lorafleet_kernels.weights import FourBit, Matrix, PackedWeight
 
-PROMPT_CHUNK = 64  # tokens that share a load of an adapter's matrices, or of keys and values
+_GRAPH_TOKENS_WITHOUT_TENSOR_CORES = 64  # a larger step is eager, so that torch takes its prompts
+
+
+class Mechanism(enum.Enum):
+    """A speed-up that can be dropped alone (`mechanisms.py`). Its value names the slow path."""
+
+    SPLIT_KEYS = "decode attention's splits"
+    UNMASKED_TILES = "prompt attention's unmasked loop"
+    SECOND_STREAM = "LoRA's second stream"
+    SPLIT_INPUTS = "the 4-bit product's splits"
+    CUBLAS_FOUR_BIT = "cuBLAS for large 4-bit steps"
+    TORCH_FOUR_BIT = "torch's int4 kernel"
 
 
 class TritonKernels(ReferenceKernels):
@@ -40,9 +46,19 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype)
         self.activation_dtype = dtype  # in Triton's interpreter too
         self.tensor_cores = True  # that Triton uses
+        # About one for each multiprocessor. The interpreter runs one program at a time.
+        self.spare_splits = 4 if device.type == "cpu" else 128
+        self.mechanisms = set(Mechanism) - {Mechanism.SECOND_STREAM, Mechanism.TORCH_FOUR_BIT}
         if device.type == "cuda":
             self.tensor_cores = torch.cuda.get_device_capability(device)[0] >= 8
             self.capture = CudaGraphs()
+            # Urgent, or the shrink's few programs would queue behind the product's many.
+            self.second_stream = torch.cuda.Stream(device, priority=-1)
+            self.mechanisms.add(Mechanism.SECOND_STREAM)
+            if not self.tensor_cores:
+                self.most_graph_tokens = _GRAPH_TOKENS_WITHOUT_TENSOR_CORES
+            elif dtype == torch.bfloat16:
+                self.mechanisms.add(Mechanism.TORCH_FOUR_BIT)
 
     def plan_lora(
         self,
@@ -52,44 +68,64 @@ class TritonKernels(ReferenceKernels):
         entries: Entries,
         writer: TableWriter | None = None,
     ) -> LoraBatch | None:
-        if writer and writer.bucket:
-            return super().plan_lora(weights, runs, max_rank, entries, writer)
-        chunked, long_runs, end, most = list(runs), [], 0, CHUNK_TOKENS
-        for index, (count, slot) in enumerate(runs):
-            end += count
-            if slot is None or count <= CHUNK_TOKENS:
-                continue
-            if self.tensor_cores:
-                most = PROMPT_CHUNK
-            else:
-                long_runs.append(LongRun(slice(end - count, end), *entries[slot]))
-                chunked[index] = count, None
-        if not (chunks := adapter_chunks(chunked, most)) and not long_runs:
-            return None
-        table = upload(chunks, self.device, torch.int32)
-        return LoraBatch(weights, table, max_rank, most, long_runs)
+        writer = writer or TableWriter(self.device)
+        return tables.plan_lora(weights, runs, max_rank, entries, writer, not self.tensor_cores)
 
     def plan_attention(
         self, sequences: PagedSequences, writer: TableWriter | None = None
     ) -> AttentionBatch:
-        ends = itertools.accumulate(count for _, count, _ in sequences.spans)
-        prompts = [
-            (end - count, count, position, table)
-            for end, (position, count, table) in zip(ends, sequences.spans, strict=True)
-            if count > 1
-        ]
-        return replace(plan_attention(sequences, writer, PROMPT_CHUNK), prompts=prompts)
+        writer = writer or TableWriter(self.device)
+        spare = self.spare_splits if Mechanism.SPLIT_KEYS in self.mechanisms else 0
+        return tables.plan_attention(sequences, writer, not self.tensor_cores, spare)
+
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
+        layer = super().pack(weight, bias)
+        if not isinstance(layer.weight, FourBit):
+            return layer
+        for_torch = Mechanism.TORCH_FOUR_BIT in self.mechanisms
+        return replace(layer, weight=four_bit.TiledFourBit.of(layer.weight, for_torch))
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
-        if not isinstance(layer.weight, FourBit):
+        if not isinstance(weight := layer.weight, four_bit.TiledFourBit):
             return super().linear(x, layer)
-        in_torch = not self.tensor_cores and len(x) > PROMPT_CHUNK
-        y = (four_bit.linear_in_torch if in_torch else four_bit.linear)(x, layer.weight)
+        large = len(x) > four_bit.most_tokens(x.dtype, self.tensor_cores)
+        if large and Mechanism.CUBLAS_FOUR_BIT in self.mechanisms:
+            y = four_bit.linear_in_cublas(x, weight)
+        elif weight.affine is not None and 0 < len(x) <= four_bit.TORCH_TOKENS:
+            y = four_bit.linear_in_torch(x, weight)
+        else:
+            split = Mechanism.SPLIT_INPUTS in self.mechanisms and not large
+            y = four_bit.linear(x, weight, tensor_cores=self.tensor_cores, split=split)
         return y if layer.bias is None else y.add_(layer.bias)
 
+    def project(
+        self, x: Tensor, layer: PackedWeight, projection: Projection, batch: LoraBatch | None
+    ) -> Tensor:
+        """In a graph, the shrink runs beside the base's product.
+
+        An eager step waits for the host, which a second stream would only give more to do.
+        """
+        beside = batch is not None and Mechanism.SECOND_STREAM in self.mechanisms
+        if not (beside and torch.cuda.is_current_stream_capturing()):
+            return super().project(x, layer, projection, batch)
+        assert isinstance(batch, tables.TritonLoraBatch)
+        # Memory is taken and freed on the first stream alone, outside the fork and the join.
+        low, first_stream = lora.scratch(x, projection, batch), torch.cuda.current_stream()
+        self.second_stream.wait_stream(first_stream)
+        try:
+            with torch.cuda.stream(self.second_stream):
+                lora.shrink_into(low, x, projection, batch)
+            y = self.linear(x, layer)
+        finally:
+            first_stream.wait_stream(self.second_stream)
+        lora.expand_onto(y, low, x.shape[1], projection, batch)
+        return y
+
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
-        if len(batch.chunks):
-            lora.add_lora(y, x, projection, batch)
+        assert isinstance(batch, tables.TritonLoraBatch)
+        low = lora.scratch(x, projection, batch)
+        lora.shrink_into(low, x, projection, batch)
+        lora.expand_onto(y, low, x.shape[1], projection, batch)
         for run in batch.long_runs:
             prefill.add_lora(y, x, projection, batch.weights, run)
 
@@ -112,11 +148,16 @@ class TritonKernels(ReferenceKernels):
         return pointwise.rotate_and_store(qkv, angles, interleaved, cache, batch.cache_slots)
 
     def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
+        assert isinstance(batch, tables.TritonAttentionBatch)
         out = torch.empty_like(q)
-        given = (out, q, cache, batch, rule)
-        attention.attend(*given, single=True, tensor_cores=self.tensor_cores)
-        if batch.prompts and (self.tensor_cores or rule.cap):
-            attention.attend(*given, single=False, tensor_cores=self.tensor_cores)
-        elif batch.prompts:
+        given, cores = (out, q, cache, batch, rule), self.tensor_cores
+        if len(batch.splits):
+            split = Mechanism.SPLIT_KEYS in self.mechanisms
+            attention.attend_singles(*given, tensor_cores=cores, split=split)
+        if batch.prompts and not rule.cap:
             prefill.attend(*given)
+        elif len(batch.chunks):
+            # Without tensor cores the masks are a small part of the work.
+            unmasked = Mechanism.UNMASKED_TILES in self.mechanisms and cores
+            attention.attend_prompts(*given, tensor_cores=cores, unmasked=unmasked)
         return out.flatten(1)

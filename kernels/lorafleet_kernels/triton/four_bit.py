@@ -1,89 +1,195 @@
-"""x W^T for 4-bit weights, which are widened in registers.
+"""x W^T for 4-bit weights, in three ways that read one copy of them.
 
-A step of the sum lies within one group. It multiplies by whole numbers, which every dtype holds
-exactly, and takes the group's scale afterwards in fp32.
+The copy is laid out for torch's int4 kernel, which takes the smallest steps where it fits. Large
+steps widen the weight and use cuBLAS. Our own kernel takes the rest, and widens in registers.
 """
+
+import math
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
-from lorafleet_kernels.weights import GROUP_STEP, FourBit
+from lorafleet_kernels.weights import FourBit, pack_nibbles, unpack_nibbles
 
-WIDEN_TILE = {"COLUMNS": 128, "DEPTH": 16}
+TILE_OUTPUTS, TILE_INPUTS = 8, 128  # of the layout
+TORCH_TOKENS = 16  # torch's kernel reads the whole weight again for each 16
+TORCH_GROUPS = (32, 64, 128, 256)
+_PROGRAMS, _MOST_SPLITS, _SPLIT_INPUTS = 512, 8, 512
+SUM_TILE = {"ELEMENTS": 1024}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledFourBit(FourBit):
+    """A 4-bit weight whose words are int32 [outputs / 8, inputs / 128, 32, 4], padded to tiles.
+
+    In a tile, nibble `4 h + i` of word `[4 n + q, j]` is output `n`'s input `32 j + 8 i + 2 q + h`,
+    which is the order in which tensor cores take them.
+    """
+
+    # For torch's kernel, if it fits: bfloat16 [groups, outputs, 2], a scale and the value of an 8.
+    affine: Tensor | None
+
+    @classmethod
+    def of(cls, plain: FourBit, for_torch: bool) -> "TiledFourBit":
+        (outputs, inputs), group = plain.shape, plain.group_size
+        padding = (0, -outputs % TILE_OUTPUTS, 0, -len(plain.words) % (TILE_INPUTS // 8))
+        nibbles = unpack_nibbles(functional.pad(plain.words, padding))
+        # [input tile, j, i, q, h, output tile, n] to [h, i, output tile, input tile, n, q, j]
+        nibbles = nibbles.view(-1, 4, 4, 4, 2, nibbles.shape[1] // TILE_OUTPUTS, TILE_OUTPUTS)
+        nibbles = nibbles.permute(4, 2, 5, 0, 6, 3, 1)
+        words = pack_nibbles(nibbles.reshape(8, -1)).view(*nibbles.shape[2:4], 32, 4)
+        whole = not (outputs % TILE_OUTPUTS or inputs % TILE_INPUTS or inputs % group)
+        affine = None
+        if for_torch and whole and group in TORCH_GROUPS:
+            eights = (8 - plain.zeros.float()) * plain.scales
+            affine = torch.stack([plain.scales, eights], dim=2).bfloat16()
+        return cls(words, plain.scales, plain.zeros, group, inputs, plain.order, affine=affine)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.scales.shape[1], self.in_features
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (0 if self.affine is None else self.affine.nbytes)
+
+    def outputs(self, rows: slice) -> FourBit:
+        """These consecutive outputs, in the plain layout."""
+        start, stop, _ = rows.indices(self.shape[0])
+        tiles = self.words[start // TILE_OUTPUTS : -(-stop // TILE_OUTPUTS)]
+        nibbles = unpack_nibbles(tiles.view(1, -1)).view(2, 4, *tiles.shape[:2], TILE_OUTPUTS, 4, 4)
+        nibbles = nibbles.permute(3, 6, 1, 5, 0, 2, 4).flatten(5).flatten(0, 4)
+        words = pack_nibbles(nibbles[: self.in_features, start % TILE_OUTPUTS :][:, : stop - start])
+        scales, zeros = self.scales[:, rows], self.zeros[:, rows]
+        return FourBit(words, scales, zeros, self.group_size, self.in_features, self.order)
+
+    def dense(self) -> Tensor:
+        return self.outputs(slice(None)).dense()
+
+
+@triton.jit
+def _widened(
+    words, scales, zeros, columns, tile, out_features, in_features, group_size,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """These outputs' weights for one tile of inputs, in fp32. STEP inputs share a group."""
+    inside = columns < out_features
+    first = (columns // 8 * tl.cdiv(in_features, 128) + tile) * 128 + columns % 8 * 16
+    packed = tl.load(words + first[:, None] + tl.arange(0, 16)[None, :], inside[:, None], 0)
+    packed = tl.permute(tl.reshape(packed, (COLUMNS, 4, 4)), (0, 2, 1))
+    shifts = 4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)[None, None, :]
+    nibbles = (packed[:, :, None, :, None] >> shifts[None, None, :, :, :]) & 15
+    nibbles = tl.reshape(nibbles, (COLUMNS, 128 // STEP, STEP))
+    k = tile * 128 + tl.arange(0, 128 // STEP) * STEP
+    group = (k // group_size)[None, :] * out_features + columns[:, None]
+    used = inside[:, None] & (k < in_features)[None, :]
+    # With these bits a nibble reads as 2^23 more than itself. A GPU's conversion is far slower.
+    levels = (nibbles | 0x4B000000).to(tl.float32, bitcast=True)
+    levels -= (tl.load(zeros + group, used, 0).to(tl.float32) + 8388608.0)[:, :, None]
+    return tl.reshape(levels * tl.load(scales + group, used, 0.0)[:, :, None], (COLUMNS, 128))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def four_bit_product(
-    y, x, words, scales, zeros,
-    tokens, out_features, in_features, group_size,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    y, x, words, scales, zeros, tokens, out_features, in_features, group_size,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    """y[split, token, output], where a split takes every so many tiles of the inputs."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    live, inside = rows < tokens, columns < out_features
+    live, split = (rows < tokens)[None, :], tl.program_id(2)
+    # The weights are the left operand, which an H100's tensor cores can take from registers.
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for tile in range(split, tl.cdiv(in_features, 128), tl.num_programs(2)):
+        k = tile * 128 + tl.arange(0, 128)[:, None]
+        inputs = tl.load(x + rows[None, :] * in_features + k, live & (k < in_features), 0.0)
+        weights = _widened(
+            words, scales, zeros, columns, tile, out_features, in_features, group_size,
+            COLUMNS, STEP,
+        )  # fmt: skip
+        total = tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
+    out = y + (split * tokens + rows)[None, :] * out_features + columns[:, None]
+    tl.store(out, total.to(y.dtype.element_ty), live & (columns < out_features)[:, None])
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, in_features, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        used = k < in_features
-        inputs = tl.load(
-            x + rows[:, None] * in_features + k[None, :], live[:, None] & used[None, :], 0.0
-        )
-        packed = tl.load(
-            words + (k // 8)[:, None] * out_features + columns[None, :],
-            used[:, None] & inside[None, :],
-            0,
-        )
-        group = start // group_size * out_features + columns
-        zero = tl.load(zeros + group, inside, 0).to(tl.int32)
-        levels = ((packed >> (k % 8 * 4)[:, None]) & 15) - zero[None, :]
-        product = tl.dot(inputs, levels.to(inputs.dtype), input_precision="ieee")
-        total += product * tl.load(scales + group, inside, 0.0)[None, :]
-    out = y + rows[:, None] * out_features + columns[None, :]
-    tl.store(out, total.to(y.dtype.element_ty), live[:, None] & inside[None, :])
+
+@triton.jit(do_not_specialize=["tokens", "count"])
+def add_splits(y, sums, tokens, out_features, count, ELEMENTS: tl.constexpr):
+    size = tokens * out_features
+    at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    total = tl.zeros((ELEMENTS,), tl.float32)
+    for split in range(count):
+        total += tl.load(sums + split * size + at, at < size, 0.0)
+    tl.store(y + at, total.to(y.dtype.element_ty), at < size)
 
 
 @triton.jit
 def widen(
     dense, words, scales, zeros, out_features, in_features, group_size,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """dense[input, output], for a product that torch makes."""
-    k = tl.program_id(0).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (k < in_features) & (columns < out_features)
-    packed = tl.load(words + k // 8 * out_features + columns, inside, 0)
-    group = k // group_size * out_features + columns
-    zero = tl.load(zeros + group, inside, 0).to(tl.int32)
-    levels = ((packed >> (k % 8 * 4).to(tl.int32)) & 15) - zero
-    values = levels.to(tl.float32) * tl.load(scales + group, inside, 0.0)
-    tl.store(dense + k * out_features + columns, values.to(dense.dtype.element_ty), inside)
+    """dense[output, input], for a product that cuBLAS makes."""
+    columns, tile = (
+        tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS),
+        tl.program_id(0),
+    )
+    weights = _widened(
+        words, scales, zeros, columns, tile, out_features, in_features, group_size, COLUMNS, STEP
+    )
+    k = tile * 128 + tl.arange(0, 128)[None, :]
+    inside = (columns < out_features)[:, None] & (k < in_features)
+    tl.store(dense + columns[:, None] * in_features + k, weights.to(dense.dtype.element_ty), inside)
 
 
-def tile(tokens: int, group_size: int) -> dict[str, int]:
-    depth = GROUP_STEP if group_size % 32 else 32
-    return {"ROWS": 16 if tokens <= 16 else 64, "COLUMNS": 64, "DEPTH": depth}
+def widen_tile(group_size: int) -> dict[str, int]:
+    return {"COLUMNS": 64, "STEP": math.gcd(group_size, TILE_INPUTS)}
 
 
-def linear(x: Tensor, weight: FourBit) -> Tensor:
-    out_features, sizes = weight.shape[0], tile(len(x), weight.group_size)
-    y = torch.empty(len(x), out_features, dtype=x.dtype, device=x.device)
-    grid = (triton.cdiv(len(x), sizes["ROWS"]), triton.cdiv(out_features, sizes["COLUMNS"]))
-    four_bit_product[grid](
-        y, weight.ordered(x), weight.words, weight.scales, weight.zeros,
-        len(x), out_features, weight.in_features, weight.group_size, **sizes,
+def tile(tokens: int, group_size: int, dtype: torch.dtype, tensor_cores: bool) -> dict[str, int]:
+    """Smaller without tensor cores, where a thread holds its operands whole."""
+    if tensor_cores and dtype.itemsize == 2:
+        return widen_tile(group_size) | {"ROWS": 16 if tokens <= 16 else 64}
+    return widen_tile(group_size) | {"ROWS": 16, "COLUMNS": 32}
+
+
+def most_tokens(dtype: torch.dtype, tensor_cores: bool) -> int:
+    """Above this, widening once for each tile of tokens costs more than a pass through memory."""
+    return 128 if tensor_cores and dtype.itemsize == 2 else 64
+
+
+def linear(x: Tensor, weight: TiledFourBit, *, tensor_cores: bool, split: bool) -> Tensor:
+    """With `split`, programs share the inputs of a weight whose outputs would not fill a GPU."""
+    (outputs, inputs), sizes = weight.shape, tile(len(x), weight.group_size, x.dtype, tensor_cores)
+    grid = (triton.cdiv(len(x), sizes["ROWS"]), triton.cdiv(outputs, sizes["COLUMNS"]))
+    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // grid[1], inputs // _SPLIT_INPUTS) * split)
+    y = x.new_empty(len(x), outputs)
+    sums = y if splits == 1 else x.new_empty(splits, *y.shape, dtype=torch.float32)
+    four_bit_product[(*grid, splits)](
+        sums, weight.ordered(x), weight.words, weight.scales, weight.zeros,
+        len(x), outputs, inputs, weight.group_size, **sizes,
     )  # fmt: skip
+    if splits > 1:
+        programs = triton.cdiv(y.numel(), SUM_TILE["ELEMENTS"])
+        add_splits[(programs,)](y, sums, len(x), outputs, splits, **SUM_TILE)
     return y
 
 
-def linear_in_torch(x: Tensor, weight: FourBit) -> Tensor:
-    outputs, inputs = weight.shape
-    dense = x.new_empty(inputs, outputs)
-    grid = (triton.cdiv(inputs, WIDEN_TILE["DEPTH"]), triton.cdiv(outputs, WIDEN_TILE["COLUMNS"]))
-    widen[grid](
+def linear_in_cublas(x: Tensor, weight: TiledFourBit) -> Tensor:
+    (outputs, inputs), sizes = weight.shape, widen_tile(weight.group_size)
+    dense = x.new_empty(outputs, inputs)
+    widen[triton.cdiv(inputs, TILE_INPUTS), triton.cdiv(outputs, sizes["COLUMNS"])](
         dense, weight.words, weight.scales, weight.zeros, outputs, inputs, weight.group_size,
-        **WIDEN_TILE,
+        **sizes,
     )  # fmt: skip
-    return weight.ordered(x) @ dense
+    return functional.linear(weight.ordered(x), dense)
+
+
+def linear_in_torch(x: Tensor, weight: TiledFourBit) -> Tensor:
+    """For bfloat16 on sm_80 or later, and a weight that has an `affine`."""
+    assert weight.affine is not None
+    return torch._weight_int4pack_mm(
+        weight.ordered(x), weight.words, weight.group_size, weight.affine
+    )

@@ -46,7 +46,7 @@ def gated(
 
 @triton.jit(do_not_specialize=["tokens"])
 def rotary(
-    q, keys, values, qkv, angles, slots, tokens, heads, kv_heads, head_dim, pairs,
+    q, keys, values, qkv, angles, slots, tokens, stride, heads, kv_heads, head_dim, pairs,
     INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A row is one head of q, k or v. A token with a negative slot stores nothing in the cache."""
@@ -73,7 +73,7 @@ def rotary(
     tl.store(q + (token * heads + head) * head_dim + dims, turned, live & (head < heads))
     slot = tl.load(slots + token, token < tokens, -1).to(tl.int64)
     kv_head = head - tl.where(is_value, heads + kv_heads, heads)
-    page = (slot // BLOCK * kv_heads + kv_head) * head_dim * BLOCK
+    page = slot // BLOCK * stride + kv_head * head_dim * BLOCK
     stored = live & (slot >= 0) & (head >= heads)
     tl.store(keys + page + dims * BLOCK + slot % BLOCK, turned, stored & ~is_value)
     tl.store(values + page + slot % BLOCK * head_dim + dims, turned, stored & is_value)
@@ -123,7 +123,7 @@ def rotate_and_store(
         sizes["ROWS"] *= 16
     rotary[(triton.cdiv(qkv.numel() // head_dim, sizes["ROWS"]),)](
         q, cache.keys, cache.values, qkv, angles, slots,
-        len(q), q.shape[1], kv_heads, head_dim, angles.shape[1] // 2,
+        len(q), cache.keys.stride(0), q.shape[1], kv_heads, head_dim, angles.shape[1] // 2,
         INTERLEAVED=interleaved, BLOCK=BLOCK_TOKENS, **sizes,
     )  # fmt: skip
     return q

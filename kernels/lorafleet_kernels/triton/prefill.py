@@ -10,13 +10,12 @@ from torch.nn import functional
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     NO_AFFINE,
-    AttentionBatch,
     KVCache,
-    LongRun,
     LoraWeights,
     Projection,
     Scoring,
 )
+from lorafleet_kernels.triton.tables import LongRun, TritonAttentionBatch
 
 QUERIES = 256  # at once, since each has a row of the mask as long as its context
 
@@ -37,7 +36,9 @@ def add_lora(
             out.copy_(torch.addcmul(shift, out, gain))
 
 
-def attend(out: Tensor, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> None:
+def attend(
+    out: Tensor, q: Tensor, cache: KVCache, batch: TritonAttentionBatch, rule: Scoring
+) -> None:
     """Fills the prompts' rows of `out`. torch's kernel cannot cap scores."""
     kv_heads = cache.keys.shape[1]
     for first, count, position, table in batch.prompts:
