@@ -167,3 +167,14 @@ def test_a_constraint_that_cannot_be_enforced_is_refused_with_its_cause(
     with pytest.raises(InvalidRequest, match=f"(?s)the_field cannot be enforced.*{cause}"):
         matcher_for(Tokenizer(base, None), kind, value).mask()
     assert not any(cache.cache_info().currsize for cache in caches)
+
+
+@pytest.mark.parametrize(
+    ("draft", "expected"),
+    [(b"", "c"), (b"cd", "cde"), (b"cxe", "cd"), (b"cdefg", "cdef"), ([9999], "c")],
+)
+def test_a_drafts_masks_end_where_it_is_forbidden_or_the_grammar_is_complete(base, draft, expected):
+    matcher = matcher_for(Tokenizer(base, None), "regex", "abcdef")
+    masks = matcher.masks_after(b"ab", draft)
+    assert [allowed(mask) for mask in masks] == [[token] for token in expected.encode()]
+    assert allowed(matcher.mask()) == [ord("c")]  # the draft has not been read

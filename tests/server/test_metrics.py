@@ -1,6 +1,7 @@
 """What a real pod counts, against what its clients were told."""
 
 from concurrent.futures import ThreadPoolExecutor
+from string import ascii_letters
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +18,7 @@ def pod(base, adapters, tmp_path_factory):
     room = int((adapters["rank65"] / WEIGHTS).stat().st_size * 1.15)  # and so not for both
     command = ["serve", base, "--served-model-name=base", "--lora-modules", *modules]
     command += ["--max-num-seqs=1", f"--adapter-memory-bytes={room}", "--dtype=float32"]
+    command += ['--speculative-config={"method": "ngram"}']
     with Server(command, tmp_path_factory.mktemp("metrics") / "pod.log") as server:
         yield server.wait_ready()
 
@@ -126,3 +128,31 @@ def test_a_pod_with_every_speed_up_and_no_lossy_flag_says_so(pod):
     assert (slow.labels, slow.value) == ({"mechanisms": ""}, 0)
     inventory = pod.http.get("/admin/inventory").json()
     assert (inventory["slow_paths"], inventory["base"]["identity"]["arithmetic"]) == ([], "exact")
+
+
+@pytest.mark.parametrize(
+    ("more", "text", "reason"),
+    [
+        ({}, ascii_letters, "stop"),
+        ({"stop": "EF"}, ascii_letters[:30], "stop"),
+        ({"max_tokens": 23}, ascii_letters[:23], "length"),
+    ],
+)
+def test_accepted_drafts_are_counted_and_none_is_billed_past_an_answers_end(
+    pod, more, text, reason
+):
+    def counts():
+        names = ("drafts", "draft_tokens", "accepted_tokens")
+        found = [value(pod, f"vllm:spec_decode_num_{name}_total") for name in names]
+        return [*found, billed(pod, "rslora")[2]]
+
+    body = {"model": "rslora", "prompt": ascii_letters + ".", "max_tokens": 60, "n": 2}
+    body |= {"structured_outputs": {"regex": ascii_letters}}
+    before, reply = counts(), pod.http.post("/v1/completions", json=body | more).json()
+    drafts, verified, accepted, generated = (a - b for a, b in zip(counts(), before, strict=True))
+    answers = [(choice["text"], choice["finish_reason"]) for choice in reply["choices"]]
+    assert answers == [(text, reason)] * 2
+    assert generated == 2 * (len(text) + len(more.get("stop", "")))
+    assert 0 < drafts < generated / 2 < accepted <= verified
+    by_position = samples(pod, "vllm:spec_decode_num_accepted_tokens_per_pos_total")
+    assert sum(sample.value for sample in by_position) == before[2] + accepted

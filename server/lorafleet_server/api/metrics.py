@@ -12,6 +12,7 @@ from lorafleet_fleet.serving.metrics import Expiry
 from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.api.adapters.manager import AdapterManager
 from lorafleet_server.engine.ipc.client import EngineClient
+from lorafleet_server.engine.request import SpeculationStats
 from lorafleet_server.text.choices import Choice
 from lorafleet_server.text.request import ChoiceOutput
 
@@ -156,6 +157,7 @@ class PodMetrics:
             _labelled(gauge, "vllm:cache_config_info", 1, cache | {"engine": "0"}),
             _labelled(gauge, "vllm:lora_requests_info", time.time(), self._adapters_in_use()),
             _labelled(counter, "vllm:num_preemptions", stats.preemptions, labels),
+            *(_speculation(stats.speculation, labels) if stats.speculation else ()),
             counter("lorafleet_cold_starts", "Adapters read into memory.", stats.cold_starts),
             counter("lorafleet_evictions", "Adapters pushed out of memory.", stats.evictions),
             gauge("lorafleet_adapters_in_memory", "Adapters.", stats.adapters_in_memory),
@@ -218,6 +220,21 @@ class PodMetrics:
             "running_lora_adapters": names(True),
             "waiting_lora_adapters": names(False),
         }
+
+
+def _speculation(stats: SpeculationStats, labels: dict[str, str]) -> Iterator[Metric]:
+    for name, count in {
+        "drafts": stats.drafts,
+        "draft_tokens": stats.draft_tokens,
+        "accepted_tokens": sum(stats.accepted),
+    }.items():
+        yield _labelled(CounterMetricFamily, f"vllm:spec_decode_num_{name}", count, labels)
+    by_position = CounterMetricFamily(
+        "vllm:spec_decode_num_accepted_tokens_per_pos", "As in vLLM.", labels=[*labels, "position"]
+    )
+    for position, count in enumerate(stats.accepted):
+        by_position.add_metric([*labels.values(), str(position)], count)
+    yield by_position
 
 
 def _labelled(

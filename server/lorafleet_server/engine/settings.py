@@ -15,7 +15,7 @@ MOST_DRAFT_TOKENS = 64  # which also bounds the length of an n-gram
 class NgramSettings:
     """Speculation that drafts what followed the last few tokens where they came before."""
 
-    num_speculative_tokens: int = 5
+    num_speculative_tokens: int = 15
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 4
 

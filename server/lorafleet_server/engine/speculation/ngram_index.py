@@ -13,19 +13,20 @@ import numpy as np
 _HASH_BITS = 31
 _MULTIPLIER = 0x4F1BBCDD  # 2**31 over the golden ratio, which spreads keys over the top bits
 _SLOTS_PER_NGRAM = 4  # at least, when the table is built
+_FEWEST_TOKENS = 1024  # that a table is built for, so that short texts seldom collide
 
 
 class NgramIndex:
     """The latest end of each n-gram in `tokens`, to which the caller appends.
 
-    n is `shortest`, its doublings, and `longest`. It starts with those that end before `end`.
+    n is `shortest`, its doublings, and `longest`. The last token is left for `add`.
     """
 
-    def __init__(self, tokens: "array[int]", end: int, shortest: int, longest: int) -> None:
+    def __init__(self, tokens: "array[int]", shortest: int, longest: int) -> None:
         self._tokens = tokens
         self._sizes = {min(shortest << power, longest) for power in range(longest.bit_length() + 1)}
         self._longest = longest
-        self._build(end)
+        self._build(len(tokens))
 
     def add(self, end: int) -> int:
         """Indexes the n-grams that end at `end`. Returns where the longest last ended, or 0."""
@@ -43,7 +44,7 @@ class NgramIndex:
 
     def _build(self, end: int) -> None:
         """Makes a table that lasts until the sequence has doubled."""
-        self._capacity = 2 * max(end, 128)
+        self._capacity = 2 * max(end, _FEWEST_TOKENS)
         self._bits = (self._capacity // 2 * len(self._sizes) * _SLOTS_PER_NGRAM).bit_length()
         self._ends = array("i", [0]) * (1 << self._bits)
         table, ends = np.frombuffer(self._ends, np.intc), np.arange(1, end)
