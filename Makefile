@@ -76,14 +76,11 @@ $(BIN)/python:
 
 $(INSTALLED): EXTRAS := [dev]
 $(INSTALLED) $(RUNNABLE): pyproject.toml constraints.txt setup.py \
-		$(wildcard kernels/lorafleet_kernels/cpu/src/*) | $(BIN)/python
+		$(shell find kernels/lorafleet_kernels/cpu/src -type f) | $(BIN)/python
 	PIP_COMPILE=false $(BIN)/python scripts/install_torch.py $(TORCH_BUILD)
-	@echo "Installing lorafleet and compiling its kernels, which takes a few minutes"
-	test ! -x "$(CCACHE)" || export $(CACHED); \
-		$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".$(EXTRAS)"
-	@# pip would compile on one core. Libraries' own tests are never imported, and a few of
-	@# torch's files are for newer Pythons.
-	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib $(SOURCES) || true
+	@echo "Installing lorafleet and compiling its kernels, which takes a minute or two"
+	test ! -x "$(CCACHE)" || export $(CACHED); sh scripts/install_editable.sh .venv ".$(EXTRAS)"
+	@$(BIN)/python -m compileall -qq -j 0 $(SOURCES)
 	@$(BIN)/python -c "import lorafleet_kernels.cpu._portable" 2>/dev/null \
 		|| echo "WARNING: the native kernels were not built, so CPUs take the SLOW PATH." \
 		"Install a C++17 compiler and Python's headers, remove $@, and run this again."

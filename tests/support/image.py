@@ -83,7 +83,8 @@ def _link_dependencies(venv):
     """Stands in for a layer cache, since unpacking and compiling the libraries takes minutes.
 
     Only those that the recipe would install are linked, so a missing requirement is still missing.
-    pip checks them against the constraints, and installs the rest.
+    pip checks them against the constraints, and installs the rest. A package's own folders are
+    symbolic links, which neither pip nor compileall follows, so the recipe compiles only its top.
     """
     pinned = (ROOT / "constraints.txt").read_text().splitlines()
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
@@ -93,15 +94,25 @@ def _link_dependencies(venv):
         if f"{found.name}=={found.version}" in pinned or found.version.endswith("+cpu")
     ]
     for found in [*usable, metadata.distribution("pip")]:
-        names = {name for name in map(str, found.files) if not name.startswith("..")}
-        for name in names | {cache_from_source(name) for name in names if name.endswith(".py")}:
-            source, target = found.locate_file(name), packages / name
-            if source.exists() and not target.exists():
+        for parts in {file.parts[:2] for file in found.files if file.parts[0] != ".."}:
+            source, target = found.locate_file(Path(*parts)), packages.joinpath(*parts)
+            if source.exists() and not target.exists() and "__pycache__" not in parts:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    target.hardlink_to(source)
-                except OSError:  # on another file system
-                    shutil.copy2(source, target)
+                _link(source, target)
+
+
+def _link(source, target):
+    if source.is_dir():
+        target.symlink_to(source)
+        return
+    bytecode = [Path(cache_from_source(path)) for path in (source, target)]
+    pairs = [(source, target), bytecode] if source.suffix == ".py" else [(source, target)]
+    for old, new in (pair for pair in pairs if pair[0].exists()):
+        new.parent.mkdir(exist_ok=True)
+        try:
+            new.hardlink_to(old)
+        except OSError:  # on another file system
+            shutil.copy2(old, new)
 
 
 def build(folder):

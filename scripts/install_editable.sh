@@ -1,0 +1,23 @@
+#!/bin/sh
+# Installs this checkout as the requirement $2 into the environment $1, which has its torch.
+set -eu
+python="$1/bin/python"
+set -- --quiet --constraint constraints.txt --editable "$2"
+
+# uv takes a fraction of pip's time, but it does not read pip's settings, such as a company's mirror.
+install_with_uv() {
+    ! "$python" -m pip config list | grep -Eq '\.(index-url|no-index|proxy)=' \
+        && "$python" -m pip install --quiet --no-compile uv \
+        && "$python" -m uv pip install --python "$python" --reinstall-package lorafleet "$@"
+}
+install_with_uv "$@" || "$python" -m pip install --no-compile "$@"
+
+# Most of the libraries' files are never imported, so only these imports are compiled ahead.
+# The tests' libraries come last, since they may be missing.
+compile() {
+    PYTHONDONTWRITEBYTECODE='' "$python" -c "import $1" 2>/dev/null || true
+}
+compile "lorafleet.cli, lorafleet_server.pod, lorafleet_server.engine.ipc.process,\
+    transformers.models.auto.tokenization_auto, lorafleet_server.models.transformers.load, peft" &
+compile "lorafleet.local.app, kubernetes.client.api.core_v1_api, sympy, openai, pytest, schemathesis"
+wait
