@@ -20,7 +20,9 @@ def _has_gpu():
 
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["PIP_COMPILE"] = "false"  # or each build would compile all of its own setuptools
 os.environ["GOGC"] = "400"  # the API server, Helm and kubectl then collect less often
+os.environ["GOMAXPROCS"] = "1"  # and no idle thread of theirs spins in search of work
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or torch's idle threads spin on a core that is needed
 # Triton reads this on import. With a GPU, the same tests run the real kernels.
 if not _has_gpu():

@@ -1,6 +1,7 @@
 """`lorafleet up` on the real model and the example adapters, as the README has it."""
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import openai
 import psutil
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoTokenizer
 
 from lorafleet.commands.options import DEFAULT_MODEL
@@ -51,20 +53,28 @@ def ask(up, model, question):
     return reply.choices[0].message.content
 
 
+@pytest.fixture(scope="module")
+def pretrained():
+    return models.oracle(DEFAULT_MODEL), AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_each_example_shows_its_effect_in_pefts_own_words(up, name):
+def test_each_example_shows_its_effect_in_pefts_own_words(up, pretrained, name):
     question, effect = EXAMPLES[name]
     answer = ask(up, name, question)
     assert re.search(effect, answer)
 
     folder = None if name == DEFAULT_MODEL else up.examples / "adapters" / name
     assert not folder or sum(path.stat().st_size for path in folder.iterdir()) < 5_000_000
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    model, tokenizer = pretrained
+    # PEFT replaces modules, so it gets a copy of them that shares the weights.
+    model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    model = PeftModel.from_pretrained(model, folder).eval() if folder else model
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )
     with torch.no_grad():
-        ids = models.oracle(DEFAULT_MODEL, folder).generate(**inputs, max_new_tokens=40)
+        ids = model.generate(**inputs, max_new_tokens=40)
     assert answer == tokenizer.decode(
         ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
     )

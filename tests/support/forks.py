@@ -35,8 +35,8 @@ _PRELOADED = [
     "ml_dtypes",
     "prometheus_client",
     "rich.console",
-    "transformers.modeling_rope_utils",
     "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.configuration_llama",  # any config brings sympy, and much of torch
     "typer",
     "uvicorn",
     "uvloop",

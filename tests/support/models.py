@@ -1,9 +1,12 @@
 """Tiny random bases and adapters. transformers and PEFT write them, and are their oracle."""
 
+import copy
+import functools
 import json
 import re
 import shutil
 import zlib
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -154,11 +157,31 @@ def edited(adapter, folder, config=None, tensors=None, files=None):
     return folder
 
 
-def _load(base, vocab_size=None):
+def _read(base):
     # Only eager attention has Gemma 2's cap.
-    model = AutoModelForCausalLM.from_pretrained(
+    return AutoModelForCausalLM.from_pretrained(
         base, dtype=torch.float32, attn_implementation="eager"
     )
+
+
+@functools.lru_cache(32)
+def _read_once(base, _files):
+    return _read(base)
+
+
+def _fresh(base):
+    """A tiny base of `FAMILIES` is copied, in a fraction of the time that reading it takes."""
+    config = Path(base, "config.json")
+    saved = json.loads(config.read_text()) if config.exists() else {}
+    if saved.get("model_type") not in FAMILIES or "quantization_config" in saved:
+        return _read(base)
+    files = filter(Path.is_file, Path(base).iterdir())  # which a test may have edited since
+    sums = frozenset((path.name, zlib.crc32(path.read_bytes())) for path in files)
+    return copy.deepcopy(_read_once(base, sums))
+
+
+def _load(base, vocab_size=None):
+    model = _fresh(base)
     if vocab_size:
         old = model.config.vocab_size
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
