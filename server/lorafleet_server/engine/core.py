@@ -10,6 +10,7 @@ from lorafleet_adapters.refusal import Reason, Refusal
 from lorafleet_kernels import slow_paths
 from lorafleet_server.engine.cache.budget import Budget, plan
 from lorafleet_server.engine.cache.manager import CacheManager
+from lorafleet_server.engine.cache.sharing import lend_arena
 from lorafleet_server.engine.execution.executor import Executor, StartedStep
 from lorafleet_server.engine.execution.model_runner import ModelRunner
 from lorafleet_server.engine.request import EngineError, Failure, Limits, Output, Request, Stats
@@ -56,7 +57,7 @@ class Engine:
         *,
         overlap: bool | None = None,
         budget: Budget | None = None,
-        residency: Callable[[Model, int, int, Callable[[], None]], Residency] = Residency,
+        residency: Callable[[Model, int, int, Callable[[], None], int], Residency] = Residency,
         model_runner: Callable[
             [Model, Residency, Budget, EngineSettings], ModelRunner
         ] = ModelRunner,
@@ -65,7 +66,9 @@ class Engine:
         self.budget = budget = budget or plan(model, settings)
         speculator = speculator_for(model, settings, budget.step_tokens)
         self.limits = Limits(model.spec.vocab_size, budget.max_model_len)
-        self.adapters = residency(model, budget.adapter_bytes, settings.adapter_slots, on_loaded)
+        self.adapters = residency(
+            model, budget.adapter_bytes, settings.adapter_slots, on_loaded, budget.cache_bytes
+        )
         self.model_runner = model_runner(model, self.adapters, budget, settings)
         self.executor = Executor(self.model_runner, model.kernels.device)
         self.scheduler = Scheduler(
@@ -77,6 +80,8 @@ class Engine:
             budget.state_slots,
             speculator,
         )
+        if budget.cache_bytes:
+            lend_arena(self.adapters, self.scheduler, self.model_runner.layout.block_bytes)
         if overlap is None:
             overlap = model.kernels.device.type == "cuda" and self.model_runner.graphs is not None
         # With overlap there is always a step in flight, so the first is an empty one.

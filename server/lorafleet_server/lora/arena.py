@@ -21,6 +21,12 @@ class Arena:
         self.capacity = self.free = elements // PAGE * PAGE
         self._gaps = [(0, self.capacity)]  # (start, end), in order
 
+    @property
+    def reach(self) -> int:
+        """The offset from which on all is free."""
+        start, end = self._gaps[-1] if self._gaps else (0, 0)
+        return start if end == self.capacity else self.capacity
+
     def allocate(self, sizes: Sequence[int]) -> list[int] | None:
         """Takes room for each size and returns the offsets, or takes none and returns None."""
         gaps, offsets = list(self._gaps), []

@@ -36,10 +36,16 @@ class Residency:
     """Loads adapters into the arena on demand, on other threads, and evicts idle ones.
 
     `slots` is how many may be in use at once. `on_progress` is called when a load moves on.
+    The arena is the end of `buffer`, after `cache_bytes` that are left to the KV cache.
     """
 
     def __init__(
-        self, model: Model, budget_bytes: int, slots: int, on_progress: Callable[[], None]
+        self,
+        model: Model,
+        budget_bytes: int,
+        slots: int,
+        on_progress: Callable[[], None],
+        cache_bytes: int = 0,
     ) -> None:
         modules = len(model.modules.numbered)
         device, dtype = model.kernels.device, model.kernels.dtype
@@ -47,8 +53,13 @@ class Residency:
         self._model = model
         self._on_progress = on_progress
         self._arena = Arena(budget_bytes // dtype.itemsize)
+        first = cache_bytes // dtype.itemsize
+        self.buffer = lasting((first + self._arena.capacity,), dtype, device)
+        # Is told how many of the arena's first bytes the adapters need, before any is written.
+        self.on_resize: Callable[[int], None] = lambda _: None
+        self._abandoned: dict[Future[Binding], int] = {}  # evicted fills, with how far each writes
         self.weights = LoraWeights(
-            lasting((self._arena.capacity,), dtype, device),
+            self.buffer[first:],
             torch.zeros(slots, modules, 4, dtype=torch.int64, device=device),
             torch.zeros(slots, modules, device=device),
         )
@@ -79,6 +90,7 @@ class Residency:
         self._layouts.pop(digest, None)
         if digest in self.residents:
             self._evict(digest)
+            self._resize()
 
     def is_measured(self, digest: str) -> bool:
         """Whether the room that an adapter needs is known. If not, it starts to find out.
@@ -134,6 +146,7 @@ class Residency:
             self._free_slots.append(resident.slot)
             if resident.filled.done() and resident.filled.exception():
                 self._evict(digest)
+                self._resize()
 
     def _verify(self, digest: str, path: Path) -> None:
         if digest in self._verified:
@@ -157,6 +170,7 @@ class Residency:
         sizes = list(layout.sizes.values())
         if (offsets := self._make_room(sizes)) is None:
             return None
+        self._resize()
         del self._layouts[digest]
         self.cold_starts += 1
         by_tensor = dict(zip(layout.sizes, offsets, strict=True))
@@ -186,5 +200,10 @@ class Residency:
 
     def _evict(self, digest: str) -> None:
         resident = self.residents.pop(digest)
-        resident.filled.cancel()
+        if not resident.filled.cancel() and not resident.filled.done():
+            self._abandoned[resident.filled] = self._arena.reach
         self._arena.release(resident.offsets, resident.sizes)
+
+    def _resize(self) -> None:
+        self._abandoned = {fill: end for fill, end in self._abandoned.items() if not fill.done()}
+        self.on_resize(max([self._arena.reach, *self._abandoned.values()]) * self.buffer.itemsize)

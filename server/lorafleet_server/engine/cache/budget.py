@@ -31,9 +31,11 @@ class Budget:
 
     kv_blocks: int
     state_slots: int  # sequences whose state fits at once, or 0 if a sequence has no fixed cost
-    adapter_bytes: int
+    adapter_bytes: int  # the most that the adapters may take
     max_model_len: int
     step_tokens: int
+    # Of the `kv_blocks`, if the cache also borrows what the adapters leave (see `sharing`), or 0.
+    cache_bytes: int = 0
 
 
 def plan(model: Model, settings: EngineSettings) -> Budget:
@@ -42,7 +44,7 @@ def plan(model: Model, settings: EngineSettings) -> Budget:
     length = settings.max_model_len or model.spec.default_context
     if length > (longest := model.spec.longest_context):
         raise ModelError(f"--max-model-len is {length}, above the model's {longest}.")
-    if model.kernels.device.type == "cpu":
+    if on_cpu := model.kernels.device.type == "cpu":
         spare = spare_host_bytes(usable_host_bytes(), model.nbytes, model.ranks)
         adapter_bytes = settings.adapter_memory_bytes or spare // 3
         kv_bytes = settings.kv_cache_memory_bytes or spare - spare // 3
@@ -64,7 +66,10 @@ def plan(model: Model, settings: EngineSettings) -> Budget:
         if settings.max_model_len or not fits:
             raise ModelError(f"{room}, not for {length}. {_RAISE}")
         log.warning("CONTEXT CUT from %d: %s. %s", length, room, _RAISE)
-    return Budget(blocks, slots, adapter_bytes, fits, step_tokens)
+    # A host's unused arena is never paged in, and a state lies in tensors of its own.
+    borrows = not (on_cpu or layout.has_state or settings.kv_cache_memory_bytes)
+    cache_bytes = blocks * layout.block_bytes if borrows else 0
+    return Budget(blocks, slots, adapter_bytes, fits, step_tokens, cache_bytes)
 
 
 def cache_layout(model: Model, settings: EngineSettings) -> CacheLayout:
@@ -90,7 +95,7 @@ def spare_device_bytes(free: int, total: int, held: int, working: int, share: fl
 
 
 def divide_device_bytes(spare: int, settings: EngineSettings) -> tuple[int, int]:
-    """The bytes for the cache and for the adapters. If only one is set, the other gets the rest."""
+    """The cache's own bytes, and the adapters' most. If one is set, the other is the rest."""
     kv_bytes, adapter_bytes = settings.kv_cache_memory_bytes, settings.adapter_memory_bytes
     adapter_bytes = adapter_bytes or (spare - kv_bytes if kv_bytes else spare // 3)
     kv_bytes = kv_bytes or spare - adapter_bytes

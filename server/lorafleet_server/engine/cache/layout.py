@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from lorafleet_kernels.tables import BLOCK_TOKENS, NO_WINDOW, KVCache
 from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, StateSpec
@@ -84,10 +85,28 @@ class CacheLayout:
 
     def allocate(self, blocks: int, device: torch.device) -> Cache:
         """Each layer's cache. A state starts empty, and its layer fills it."""
-        tensors = {
-            name: KVCache.empty(blocks, *name[:2], self._dtype, device)
-            for name in dict.fromkeys(self._tensor_of.values())
-        }
+        names = dict.fromkeys(self._tensor_of.values())
+        return self._by_layer(
+            {name: KVCache.empty(blocks, *name[:2], self._dtype, device) for name in names}
+        )
+
+    def lay_out(self, buffer: Tensor) -> Cache:
+        """Each layer's cache, as views of a buffer in which each block is one run of bytes."""
+        names = list(dict.fromkeys(self._tensor_of.values()))
+        pages = [heads * width * BLOCK_TOKENS for heads, width, _ in names for _ in "kv"]
+        count = len(buffer) // sum(pages)
+        parts = buffer[: count * sum(pages)].view(count, -1).split(pages, dim=1)
+        return self._by_layer(
+            {
+                name: KVCache(
+                    keys.unflatten(1, (name[0], -1, BLOCK_TOKENS)),
+                    values.unflatten(1, (name[0], BLOCK_TOKENS, -1)),
+                )
+                for name, keys, values in zip(names, parts[::2], parts[1::2], strict=True)
+            }
+        )
+
+    def _by_layer(self, tensors: dict[tuple[int, int, int], KVCache]) -> Cache:
         return [
             {} if group is None else tensors[self._tensor_of[layer]]
             for layer, group in enumerate(self.group_of)

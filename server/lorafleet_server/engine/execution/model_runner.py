@@ -41,13 +41,17 @@ class ModelRunner:
     ) -> None:
         device = model.kernels.device
         self.layout = cache_layout(model, settings)
-        self.cache = self.layout.allocate(budget.kv_blocks, device)
+        if budget.cache_bytes:
+            self.cache = self.layout.lay_out(adapters.buffer)
+        else:
+            self.cache = self.layout.allocate(budget.kv_blocks, device)
         self.graphs: StepGraphs | None = None
         self._states = [state for state in self.cache if isinstance(state, dict)]
         self._model = model
         self._adapters = adapters
         self._settings = settings
         self._step_tokens = budget.step_tokens
+        self._own_blocks = budget.kv_blocks
         self._builder = BatchBuilder(model.kernels, self.layout, adapters.weights)
         self._block_tables = BlockTables(
             settings.adapter_slots, len(self.layout.windows), budget.max_model_len, device
@@ -111,7 +115,7 @@ class ModelRunner:
         for key in graphs.keys:
             if key.mechanism not in failed and not (
                 passes(key, graphs.capture, key, capture)
-                and passes(key, warm_up.check, graphs, key)
+                and passes(key, warm_up.check, graphs, key, self._own_blocks)
             ):
                 failed.add(key.mechanism)
         if kept := [key for key in graphs.keys if key.mechanism not in failed]:

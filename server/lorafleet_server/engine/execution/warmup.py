@@ -101,12 +101,14 @@ class WarmUp:
         for has_prompts in (True, False):
             graphs.capture(max(k for k in graphs.keys if k.has_prompts == has_prompts), run_only)
 
-    def check(self, graphs: StepGraphs, key: Key) -> None:
+    def check(self, graphs: StepGraphs, key: Key, blocks: int) -> None:
         """Raises unless a graph gives an eager step's logits and cache, and pads harmlessly.
 
         It compares only once both have run, so that no rank leaves the others in an all-reduce.
+        It writes to the first `blocks` alone, since those after them may hold its adapters.
         """
-        groups, spans = len(self._layout.windows), self._checked_step(graphs, key)
+        groups = len(self._layout.windows)
+        spans = self._checked_step(graphs, key, blocks // groups)
         used = 1 + max(span.blocks[-1][-1] for span in spans)
         pages = [part[:used].flatten(1) for part in _tensors(graphs.cache)]
         if len(self._noise) < (size := max(map(Tensor.numel, pages))):
@@ -131,10 +133,9 @@ class WarmUp:
             message = f"{name} differs from an eager step in its {what}"
             compare(message, ours, plain, self._model.kernels.dtype)
 
-    def _checked_step(self, graphs: StepGraphs, key: Key) -> list[Span]:
+    def _checked_step(self, graphs: StepGraphs, key: Key, blocks: int) -> list[Span]:
         """All but fills a graph, if the cache has room. Block 0, where zeros point, is left out."""
         tables = graphs.block_tables
-        blocks = len(_tensors(graphs.cache)[0]) // len(self._layout.windows)
         counts = [1] * key.tokens
         if key.has_prompts:
             counts = [*_CHECKED_SPANS[: tables.sequences - 1], key.tokens]

@@ -63,7 +63,7 @@ class EngineServer:
         else:
             self._engine = engine = Engine(load(base, settings), settings, self._wake)
         log.info(
-            "Running in %s on %s, with a context of %d tokens and %d MiB for adapters.",
+            "Running in %s on %s, with a context of %d tokens and up to %d MiB for adapters.",
             str(engine.model.kernels.dtype).removeprefix("torch."),
             engine.model.kernels.device,
             engine.budget.max_model_len,

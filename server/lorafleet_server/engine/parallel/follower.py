@@ -52,7 +52,9 @@ class Follower:
         """Allocates the cache and the arena, and starts to serve adapters' loads."""
         model, rank = self._model, self._rank
         slots = rank.settings.adapter_slots
-        self._adapters = FollowerResidency(model, sizes.adapter_bytes, slots, rank.number)
+        self._adapters = FollowerResidency(
+            model, sizes.adapter_bytes, slots, sizes.cache_bytes, rank.number
+        )
         self._model_runner = ModelRunner(model, self._adapters, sizes, rank.settings)
         model.connect(rank.all_reduce)
         for channel in (self._channels.measures, self._channels.fills):

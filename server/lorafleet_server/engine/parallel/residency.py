@@ -57,9 +57,10 @@ class LeaderResidency(_RankResidency):
         budget_bytes: int,
         slots: int,
         on_progress: Callable[[], None],
+        cache_bytes: int,
         followers: Channels[Broadcast],
     ) -> None:
-        super().__init__(model, budget_bytes, slots, on_progress)
+        super().__init__(model, budget_bytes, slots, on_progress, cache_bytes)
         self._followers = followers
 
     def _measure(self, digest: str, path: Path) -> AdapterLayout:
@@ -85,8 +86,10 @@ class LeaderResidency(_RankResidency):
 class FollowerResidency(_RankResidency):
     """Holds the adapters that the leader tells it to, where it is told to."""
 
-    def __init__(self, model: Model, budget_bytes: int, slots: int, rank: int) -> None:
-        super().__init__(model, budget_bytes, slots, lambda: None)
+    def __init__(
+        self, model: Model, budget_bytes: int, slots: int, cache_bytes: int, rank: int
+    ) -> None:
+        super().__init__(model, budget_bytes, slots, lambda: None, cache_bytes)
         self._rank = rank
         self._by_slot: dict[int, Resident] = {}  # whose rows each slot of the tables has
 
