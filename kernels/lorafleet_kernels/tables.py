@@ -33,7 +33,6 @@ class Bucket(NamedTuple):
 
     tokens: int  # exactly: the last rows are padding, which is in no chunk and has no cache slot
     sequences: int
-    context: int  # tokens; no sequence is longer
     has_prompts: bool  # if not, every sequence has one new token
 
     def most_chunks(self, size: int) -> int:

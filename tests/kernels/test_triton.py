@@ -57,7 +57,7 @@ def tokens_of(*chunk_tables):
 @given(st.lists(st.sampled_from([1, 2, 9, 10, 16, 17, 64, 65, 200]), max_size=30))
 def test_any_step_of_a_bucket_has_the_same_tables_and_each_token_is_in_them_once(counts):
     has_prompts = any(count > 1 for count in counts)
-    empty, writer = (Padding(Bucket(sum(counts), len(counts), 999, has_prompts)) for _ in range(2))
+    empty, writer = (Padding(Bucket(sum(counts), len(counts), has_prompts)) for _ in range(2))
     planned([], empty)
     attended, adapted = planned(counts, writer)
     assert writer.shapes == empty.shapes
@@ -87,7 +87,7 @@ def test_a_graphs_few_programs_take_all_chunks_and_stop_at_the_padding(monkeypat
     kernels = TritonKernels(DEVICE, torch.float32)
     for name in ("plan_lora", "plan_attention"):
         plan = getattr(kernels, name)
-        setattr(kernels, name, lambda *given, plan=plan: plan(*given, Padding(Bucket(90, 7, 999, True))))
+        setattr(kernels, name, lambda *given, plan=plan: plan(*given, Padding(Bucket(90, 7, True))))
     spans = [(200, 1), (0, 17), (3, 2), (20, 18), (0, 1), (5, 19)]
     runs = [(count, row % 2) for row, (_, count) in enumerate(spans)]
     runs[3], runs[4] = (18, 0), (1, 1)

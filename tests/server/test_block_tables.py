@@ -23,7 +23,7 @@ def test_the_device_has_every_block_that_a_step_reaches(way):
     """Sequences come with cached prefixes, go back after wrong drafts, and leave."""
     choose, tables = random.Random(0), BlockTables(3, 2, 400, CPU)
     tables.copies_whole = way == "whole copies"
-    bucket, running = Bucket(24, 3, 400, True), {}
+    bucket, running = Bucket(24, 3, True), {}
     graph = GraphTables(CPU, lambda writers: tables.plan([], writers(bucket)))
     changes = graph.fill(lambda writers: tables.plan([], writers(bucket)))
     for _ in range(200):

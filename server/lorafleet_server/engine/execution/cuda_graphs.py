@@ -195,7 +195,7 @@ class StepGraphs:
     ) -> _Plan:
         tables = self.block_tables
         writer, output_writer = (
-            writers(Bucket(rows, min(rows, tables.sequences), tables.context, key.has_prompts))
+            writers(Bucket(rows, min(rows, tables.sequences), key.has_prompts))
             for rows in (key.tokens, min(key.tokens, self._outputs))
         )
         finder = None if key.adapted is Adapted.NOT else find

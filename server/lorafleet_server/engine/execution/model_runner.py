@@ -94,7 +94,9 @@ class ModelRunner:
         `on_all_ranks` says whether something that is true here is true on every rank.
         """
         model, started, capture = self._model, time.monotonic(), self._model.kernels.capture
-        if not on_all_ranks(can_capture(model, self.layout, self._settings)):
+        if not on_all_ranks(allowed := can_capture(model, self.layout, self._settings)):
+            if allowed:
+                slow_paths.report("CUDA graphs", "Another rank's kernels cannot be captured.")
             return
         assert capture
         parts = self._builder, self._block_tables, self.cache

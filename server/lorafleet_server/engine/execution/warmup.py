@@ -1,5 +1,6 @@
 """Made-up steps that a GPU runs at start-up: to compile, to measure memory and to check graphs."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,20 +16,22 @@ from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     MATRIX_ALIGNMENT,
     NO_AFFINE,
+    Bucket,
     KVCache,
     LoraWeights,
     PagedSequences,
+    TableWriter,
 )
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.cache.layout import CacheLayout
-from lorafleet_server.engine.execution.batch_builder import BatchBuilder
+from lorafleet_server.engine.execution.batch_builder import BatchBuilder, completed
 from lorafleet_server.engine.execution.block_tables import BlockTables
 from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
 from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.lora.arena import PAGE, paged
-from lorafleet_server.lora.batch import MOST_GRAPH_RANK, Binding
+from lorafleet_server.lora.batch import Binding
 from lorafleet_server.lora.own_weights import BASE_GAIN
 from lorafleet_server.models.batch import Span
 from lorafleet_server.models.interface import Cache, Model
@@ -99,7 +102,9 @@ class WarmUp:
             return lambda: None
 
         for has_prompts in (True, False):
-            graphs.capture(max(k for k in graphs.keys if k.has_prompts == has_prompts), run_only)
+            largest = max(key for key in graphs.keys if key.has_prompts == has_prompts)
+            with contextlib.suppress(Exception):  # its capture will fail too, and say why
+                graphs.capture(largest, run_only)
 
     def check(self, graphs: StepGraphs, key: Key, blocks: int) -> None:
         """Raises unless a graph gives an eager step's logits and cache, and pads harmlessly.
@@ -121,9 +126,10 @@ class WarmUp:
             written = torch.cat([part[groups:].flatten() for part in pages[-2:]])
             return logits, written, torch.cat([part[:groups].flatten() for part in pages])
 
-        # The eager step is as large as the graph, so that cuBLAS rounds both alike.
+        # The eager step has the graph's size and takes its kernels, so that both round alike.
         filled = [*spans, *self._filler(len(spans), key.tokens - sum(len(s.tokens) for s in spans))]
-        *eager, _ = after(lambda: self._eager(filled, graphs.cache, MOST_GRAPH_RANK))
+        bucket = Bucket(key.tokens, len(filled), has_prompts=True)
+        *eager, _ = after(lambda: self._eager(filled, graphs.cache, bucket=bucket))
         *replayed, first_blocks = after(lambda: self._replay(graphs, key, spans))
         name = f"the graph of {key.tokens} tokens"
         noise = torch.cat([self._noise[: part[:groups].numel()] for part in pages])
@@ -221,7 +227,11 @@ class WarmUp:
         return Span(number, start, tokens, end, end, tables, adapter, count)
 
     def _eager(
-        self, spans: Sequence[Span], cache: Cache | None = None, max_rank: int = max(_RANKS)
+        self,
+        spans: Sequence[Span],
+        cache: Cache | None = None,
+        max_rank: int = max(_RANKS),
+        bucket: Bucket | None = None,
     ) -> Tensor:
         """Without a cache, it makes a small one."""
         model, layout = self._model, self._layout
@@ -236,7 +246,9 @@ class WarmUp:
             )
             for group in range(len(layout.windows))
         ]
-        batch = self._builder.build(spans, by_group, find)
+        writer = TableWriter(model.kernels.device)
+        writer.bucket = bucket  # which it pads nothing for
+        batch = completed(self._builder.plan(spans, by_group, find, writer, writer), None)
         return model.head(model.forward(batch, cache or self._small_cache()), batch)
 
     def _small_cache(self) -> Cache:
