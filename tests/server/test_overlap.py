@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from lorafleet_adapters.refusal import Reason
+from lorafleet_kernels import slow_paths
+from lorafleet_kernels.download import Fence
+from lorafleet_server.engine.execution.model_runner import ModelRunner
 from lorafleet_server.engine.request import EngineError
 from support import models
 from support.caches import WithState, poison_freed_blocks
@@ -121,6 +124,44 @@ def test_a_step_is_planned_and_started_before_the_last_one_is_recorded(driver, o
         progress.append((len(computed), len(answer.tokens)))
     assert progress == [(9, 0), (10, 1), (11, 2), (0, 3)]
     assert answer.distance(oracles[None]) < EXACT
+
+
+def test_the_host_waits_once_a_step_for_tokens_that_the_next_has_taken_already(driver, monkeypatch):
+    runner, events = driver.engine.model_runner, []
+
+    def run(spans, sampled, run=runner.run):
+        events.append([token < 0 for span in spans for token in span.tokens[:1]])
+        return run(spans, sampled)
+
+    monkeypatch.setattr(runner, "run", run)
+    monkeypatch.setattr(Fence, "wait", lambda _: events.append("wait"))
+    for options in ({"prompt_logprobs": 1}, {"repetition_penalty": 2, "temperature": 1}):
+        driver.submit(prompt(0, 5), max_tokens=3, **options)
+    driver.finish()
+    assert events == [[False, False], [True, True], "wait", [True, True], "wait", "wait"]
+
+
+def test_the_host_is_never_more_than_one_chunk_of_a_prompt_ahead(base, monkeypatch):
+    model, waits = model_on("native-float32", base), []
+    driver = Driver(base, model, overlap=True, max_num_batched_tokens=19)
+    monkeypatch.setattr(Fence, "wait", lambda _: waits.append(True))
+    answer = driver.submit(prompt(0, 70))
+    for _ in range(4):
+        driver.step()
+    assert (len(waits), answer.tokens) == (3, [])
+
+
+def test_steps_take_turns_if_tokens_reach_the_next_one_wrongly(base, oracles, monkeypatch):
+    def run(runner, spans, sampled, run=ModelRunner.run):
+        return run(runner, spans, None if sampled is None else sampled.flip(0))
+
+    monkeypatch.setattr(slow_paths, "_given_up", set())
+    monkeypatch.setattr(ModelRunner, "run", run)
+    driver = Driver(base, model_on("native-float32", base), overlap=True)
+    answers = [driver.submit(prompt(seed, 5)) for seed in range(2)]
+    driver.finish()
+    assert driver.engine.stats().slow_paths == ("overlapped steps",)
+    assert max(answer.distance(oracles[None]) for answer in answers) < EXACT
 
 
 def test_a_cpu_runs_no_step_ahead_by_default(base):

@@ -23,11 +23,12 @@ class WithState:
         return self._model.forward(batch, cache)
 
     def histories(self, batch, state):
-        for span in batch.spans:
+        tokens = batch.token_ids.split([len(span.tokens) for span in batch.spans])
+        for span, ids in zip(batch.spans, tokens, strict=True):
             history = state.setdefault(span.request_id, [])
             assert len(history) == span.start, "a token was skipped or computed twice"
-            assert min(span.tokens) >= 0
-            history += span.tokens
+            assert ids.min() >= 0
+            history += ids.tolist()
         return [state[span.request_id] for span in batch.spans if span.output_count]
 
 

@@ -84,6 +84,7 @@ class Engine:
             lend_arena(self.adapters, self.scheduler, self.model_runner.layout.block_bytes)
         if overlap is None:
             overlap = model.kernels.device.type == "cuda" and self.model_runner.graphs is not None
+        overlap = overlap and self._can_overlap()
         # With overlap there is always a step in flight, so the first is an empty one.
         self._in_flight = self.executor.start({}) if overlap else None
 
@@ -157,6 +158,14 @@ class Engine:
             adapter_bytes=self.budget.adapter_bytes,
             speculation=speculator.stats() if speculator else None,
         )
+
+    def _can_overlap(self) -> bool:
+        try:
+            self.executor.check_overlap(self.model.kernels.dtype)
+        except Exception as error:  # drivers raise anything
+            slow_paths.report("overlapped steps", error)
+            return False
+        return True
 
     def _start(self, step: Step) -> StartedStep:
         try:

@@ -114,7 +114,8 @@ class StepSampler:
             sampling.batch = self._sample(wanted, logits) if wanted else None
         for sequence in late:  # only now, so that they are still `ready` if memory has run out
             self.forget(sequence.request.id)
-        if sampling.batch or sampling.late or sampling.scores:
+        # Even with nothing to sample, or the host would queue a whole prompt before new requests.
+        if step or late:
             sampling.fence = Fence(self._device)
         return sampling
 
