@@ -210,11 +210,11 @@ def test_no_field_makes_the_gpus_sampler_read_the_device(pod, monkeypatch):
     )
     for module in (device_sampler, logits_processors, config_processors, warpers):
         monkeypatch.setattr(module, "upload", lambda v, d, t=None: torch.tensor(v, dtype=t).to(d))
-    monkeypatch.setattr(sampler, "download", lambda tensor: tensor)
+    monkeypatch.setattr(device_sampler, "download", lambda tensor: tensor)
     logits = torch.empty(1, models.VOCAB, device="meta")
     rows = [ProcessorRow(0, rule, PROMPT, 4, b"\xff")]
     sampled = sampler.start_sampling(device_sampler.pick_by_sort, logits, [rule], [0.5], rows)
-    assert sampled.ids.is_meta
+    assert sampled.picks.ids.is_meta
 
 
 def test_a_config_that_asks_for_nothing_costs_a_step_nothing(pod):

@@ -92,7 +92,7 @@ def test_a_cpu_sorts_no_whole_vocabulary_however_flat_it_is(monkeypatch, top_p):
     given = [rule(temperature=1, top_p=top_p)] * 4, [0, 0.4, 0.9, 1 - 1e-12]
     expected, sizes, sort = pick_by_sort(logits, *given), [], np.sort
     monkeypatch.setattr("numpy.sort", lambda values: sizes.append(len(values)) or sort(values))
-    assert pick_on_cpu(logits, *given).equal(expected) and max(sizes) <= 512
+    assert pick_on_cpu(logits, *given).read() == expected.read() and max(sizes) <= 512
 
 
 def test_each_row_follows_its_own_rule_and_one_that_is_not_finite_gives_nothing(pick):
@@ -107,7 +107,7 @@ def test_each_row_follows_its_own_rule_and_one_that_is_not_finite_gives_nothing(
     expected = [best, second, best, None, 699, None, None, best, int(logits[8].argmax())]
     assert [token and token.id for token in tokens] == expected
     # The next step takes them before the host has seen that they failed.
-    ids = pick(logits if pick is pick_on_cpu else logits.to(DEVICE), rules, [0.5] * 9)[0]
+    ids = pick(logits if pick is pick_on_cpu else logits.to(DEVICE), rules, [0.5] * 9).ids
     assert 0 <= ids.min() <= ids.max() < 700
 
 
@@ -124,11 +124,11 @@ def test_sampling_and_scoring_on_a_gpu_read_nothing_as_they_launch(monkeypatch):
     """A tensor on the meta device has no values, so a read would raise."""
     for module in (device_sampler, sampler):
         monkeypatch.setattr(module, "upload", lambda v, d, t=None: torch.tensor(v, dtype=t).to(d))
-    monkeypatch.setattr(sampler, "download", lambda tensor: tensor)
+        monkeypatch.setattr(module, "download", lambda tensor: tensor)
     rules = [rule(), rule(temperature=1, logprobs=2), rule(temperature=1, top_p=0.5, min_p=0.1)]
     logits = LOGITS.repeat(3, 1).to("meta")
     sampler.score(logits, [1, 2, 3], 2)
-    assert sampler.start_sampling(pick_by_sort, logits, rules, [0.5] * 3).ids.is_meta
+    assert sampler.start_sampling(pick_by_sort, logits, rules, [0.5] * 3).picks.ids.is_meta
 
 
 def nudged(by, logits, rules, draws):

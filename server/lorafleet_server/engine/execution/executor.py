@@ -46,7 +46,6 @@ class StartedStep:
             self._results = Results(self._step, self.sample().wait())
         return self._results
 
-    @torch.inference_mode()
     def _launch(self) -> Sampling:
         try:
             return self._sampler.start(self._step, self._logits)

@@ -1,5 +1,6 @@
 """The picker for a CPU. Top-k and top-p partition a row, and sort only a few hundred logits."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_server.engine.request import SamplingParams
-from lorafleet_server.engine.sampling.device_sampler import GREEDY_BELOW, is_filtered
+from lorafleet_server.engine.sampling.device_sampler import GREEDY_BELOW, Picks, is_filtered
 
 Floats = NDArray[np.float32]
 _SORTED = 512  # logits at most, below which another partition would cost more than it saves
@@ -24,18 +25,33 @@ class _Place(NamedTuple):
     mass: float  # its weight and those of all before it
 
 
-def pick_on_cpu(logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]) -> Tensor:
-    """The `Picker` for logits on the host."""
-    rows, picked = logits.numpy(), np.empty((2, len(logits)), np.int64)
-    # numpy's is vectorised, and torch's is not. Both take NaN for the largest.
-    picked[0] = rows.argmax(axis=1)
-    peaks = rows[np.arange(len(rows)), picked[0]]
-    picked[1] = np.isfinite(peaks)
-    for i, sampling in enumerate(params):
-        if sampling.temperature >= GREEDY_BELOW and picked[1, i]:
-            draw = _draw_filtered if is_filtered(sampling) else _draw
-            picked[0, i] = draw(rows[i], _weigher(peaks[i], sampling), sampling, draws[i])
-    return torch.from_numpy(picked)
+class _HostPicks(NamedTuple):
+    tokens: list[int | None]
+
+    @property
+    def ids(self) -> Tensor:
+        return torch.tensor([token or 0 for token in self.tokens])
+
+    def read(self) -> list[int | None]:
+        return self.tokens
+
+
+def pick_on_cpu(logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]) -> Picks:
+    """The `Picker` for logits on the host.
+
+    A step's weights have just emptied the caches, so each kind of array operation is dear.
+    """
+    tokens: list[int | None] = []
+    for row, sampling, draw in zip(logits.numpy(), params, draws, strict=True):
+        best = int(row.argmax())  # numpy's is vectorised, unlike torch's, and takes NaN as largest
+        if not math.isfinite(row.item(best)):
+            tokens.append(None)
+        elif sampling.temperature < GREEDY_BELOW:
+            tokens.append(best)
+        else:
+            choose = _draw_filtered if is_filtered(sampling) else _draw
+            tokens.append(choose(row, _weigher(row[best], sampling), sampling, draw))
+    return _HostPicks(tokens)
 
 
 def _weigher(peak: np.float32, sampling: SamplingParams) -> Callable[[Floats], Floats]:

@@ -5,23 +5,48 @@ The Triton kernel is one launch. Its plain twin in torch checks it, and stands i
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.download import Fence, download
 from lorafleet_kernels.selftest import KernelMismatch
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.request import SamplingParams
 
-# From fp32 logits, each row's parameters and its draw from [0, 1), to int64 [2, rows]: each row's
-# token, and whether its logits were finite. The token is within the vocabulary either way.
+
+class Picks(Protocol):
+    """A token for each row of logits."""
+
+    @property
+    def ids(self) -> Tensor:
+        """On the device, at once. Even a row that is not finite has one within the vocabulary."""
+
+    def read(self) -> Sequence[int | None]:
+        """On the host, after a later `Fence`. A row that is not finite has None."""
+
+
+# It takes fp32 logits, each row's parameters, and each row's draw from [0, 1).
 # With top-k or top-p a draw goes through the tokens from the likeliest down, and otherwise by id.
 # Among equals, top-k keeps all and top-p the last ids, as transformers does if its sort is stable.
-Picker = Callable[[Tensor, Sequence[SamplingParams], Sequence[float]], Tensor]
+Picker = Callable[[Tensor, Sequence[SamplingParams], Sequence[float]], Picks]
 
 GREEDY_BELOW = 1e-5
 _LIKELIEST = 2.0**40  # its weight, which leaves room to sum a vocabulary of 8 million
 _CHECKED_VOCABULARY = 9001  # more than one of the kernel's tiles, and aligned to nothing
+
+
+class _DevicePicks:
+    """Takes [2, rows]: each row's token, and whether its logits are finite."""
+
+    def __init__(self, picked: Tensor) -> None:
+        self.ids = picked[0]
+        self._on_host = download(picked)
+
+    def read(self) -> list[int | None]:
+        ids, finite = self._on_host.tolist()
+        return [token if ok else None for token, ok in zip(ids, finite, strict=True)]
 
 
 def is_filtered(sampling: SamplingParams) -> bool:
@@ -31,17 +56,15 @@ def is_filtered(sampling: SamplingParams) -> bool:
 
 def pick_by_pivot(
     logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]
-) -> Tensor:
+) -> Picks:
     """The `Picker` that runs the Triton kernel."""
     from lorafleet_kernels.triton.sampling import pick  # Triton exists only on Linux
 
     settings = _settings(params, draws, logits.shape[1])
-    return pick(logits, upload(settings, logits.device, torch.float32))
+    return _DevicePicks(pick(logits, upload(settings, logits.device, torch.float32)))
 
 
-def pick_by_sort(
-    logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]
-) -> Tensor:
+def pick_by_sort(logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]) -> Picks:
     """The `Picker` in plain torch, which sorts the rows that have top-k or top-p."""
     peaks, chosen = logits.max(dim=1)  # which takes NaN for the largest
     random_rows = [i for i, sampling in enumerate(params) if sampling.temperature >= GREEDY_BELOW]
@@ -51,7 +74,7 @@ def pick_by_sort(
             rows = upload(some, logits.device, torch.int64)
             own = upload([settings[i] for i in some], logits.device, torch.float64)
             chosen.index_copy_(0, rows, _draw(logits[rows], peaks[rows, None], own, filtered))
-    return torch.stack([chosen, peaks.isfinite().long()])
+    return _DevicePicks(torch.stack([chosen, peaks.isfinite().long()]))
 
 
 def check_picker(pick: Picker, device: torch.device) -> None:
@@ -69,8 +92,9 @@ def check_picker(pick: Picker, device: torch.device) -> None:
     logits[:, ::7], logits[-1, 9] = -torch.inf, torch.nan
     logits, draws = upload(logits, device), [0.95, 0.31, 0.999, 0.999, 0.6, 0.5, 0.5]
     ours, plain = (picker(logits, params, draws) for picker in (pick, pick_by_sort))
-    if not (ours[1].equal(plain[1]) and ours[0, :-1].equal(plain[0, :-1])):
-        message = f"it picks {ours.tolist()} where a sort picks {plain.tolist()}"
+    Fence(device).wait()
+    if ours.read() != plain.read():
+        message = f"it picks {ours.read()} where a sort picks {plain.read()}"
         raise KernelMismatch(message)
 
 

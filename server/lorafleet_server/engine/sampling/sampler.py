@@ -17,6 +17,7 @@ from lorafleet_server.engine.request import SamplingParams, Token
 from lorafleet_server.engine.sampling.cpu_sampler import pick_on_cpu
 from lorafleet_server.engine.sampling.device_sampler import (
     Picker,
+    Picks,
     check_picker,
     pick_by_pivot,
     pick_by_sort,
@@ -30,7 +31,7 @@ _SCORED_AT_ONCE = 32  # rows, each of which takes a vocabulary's worth of memory
 class Sampled(NamedTuple):
     """A token for each row of logits."""
 
-    ids: Tensor  # on the device, where the next step can take them at once
+    picks: Picks
     read: Callable[[], list[Token | None]]  # None for a row that is not finite
 
 
@@ -54,32 +55,33 @@ def start_sampling(
     processed: Sequence[ProcessorRow] = (),
 ) -> Sampled:
     """Picks a token for each row, given a draw from [0, 1). It may overwrite the logits."""
-    logits, logprobs = logits.float(), None
+    logits, logprobs = logits if logits.dtype is torch.float32 else logits.float(), None
     # Log-probabilities are the model's own, from before penalties, temperature and filters.
     if counts := {i: one.logprobs for i, one in enumerate(params) if one.logprobs is not None}:
         rows = slice(None) if len(counts) == len(params) else upload([*counts], logits.device)
         logprobs = logits[rows].log_softmax(dim=1)
     if processed:
-        apply_processors(logits, processed)
-        params = warp(logits, params, processed)
-    picked = pick(logits, params, draws)
-    outcome, details = download(picked), []
+        with torch.inference_mode():  # outside it, a model's logits cannot be written to
+            apply_processors(logits, processed)
+            params = warp(logits, params, processed)
+    picks, details = pick(logits, params, draws), []
     if logprobs is not None:
         chosen, best = (
-            logprobs.gather(1, picked[0, rows, None]),
+            logprobs.gather(1, picks.ids[rows, None]),
             logprobs.topk(max(counts.values())),
         )
         details = [download(column) for column in (chosen[:, 0], best.indices, best.values)]
 
     def read() -> list[Token | None]:
-        ids, finite = outcome.tolist()
-        tokens = [Token(token) if ok else None for token, ok in zip(ids, finite, strict=True)]
+        tokens = [None if token is None else Token(token) for token in picks.read()]
         for i, logprob, others, values in zip(counts, *map(Tensor.tolist, details), strict=True):
-            if finite[i]:
-                tokens[i] = Token(ids[i], logprob, [*zip(others, values, strict=True)][: counts[i]])
+            if token := tokens[i]:
+                tokens[i] = Token(
+                    token.id, logprob, [*zip(others, values, strict=True)][: counts[i]]
+                )
         return tokens
 
-    return Sampled(picked[0], read)
+    return Sampled(picks, read)
 
 
 def sample(

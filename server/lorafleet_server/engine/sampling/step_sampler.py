@@ -49,7 +49,7 @@ class Sampling:
     @property
     def ids(self) -> Tensor | None:
         """The step's tokens, on the device."""
-        return self.batch and self.batch.sampled.ids
+        return self.batch and self.batch.sampled.picks.ids
 
     def row_of(self, sequence: Sequence) -> int | None:
         """Where a sequence's next token is in `ids`. None if the step gives it none."""
@@ -161,7 +161,7 @@ class StepSampler:
                 taken.append(first + ahead)
                 params.append(request.sampling)
                 draws.append(sequence.draw(ahead))
-        if len(taken) < len(logits):
+        if len(taken) < logits.shape[0]:
             logits = logits[upload(taken, logits.device, torch.int64)]
         return _Batch(rows, start_sampling(self._pick, logits, params, draws, processed))
 
