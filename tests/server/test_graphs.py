@@ -21,6 +21,7 @@ from lorafleet_kernels.triton.graphs import CudaGraphs
 from lorafleet_server.engine.cache import budget
 from lorafleet_server.engine.execution import cuda_graphs
 from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
+from lorafleet_server.engine.execution.executor import Executor
 from lorafleet_server.engine.execution.graph_tables import _Writer
 from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.engine.settings import EngineSettings
@@ -66,6 +67,7 @@ def only(patch, *keys):
     """Has start-up capture few graphs, since the interpreter is slow. Lists each step's graph."""
     taken, key_for = [], StepGraphs.key_for
     patch.setattr(cuda_graphs, "graph_keys", lambda *_: sorted(keys, reverse=True))
+    patch.setattr(Executor, "check_overlap", lambda *_: None)
     patch.setattr(StepGraphs, "key_for", lambda *a: taken.append(key_for(*a)) or taken[-1])
     patch.setattr("lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1)  # idle ones cost seconds here
     return taken
