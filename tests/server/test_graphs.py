@@ -152,9 +152,8 @@ def test_a_replay_gives_logits_for_each_token_of_a_draft(served, base):
     logits = runner.run([span]).cpu()
     runner.forget(-1)
     served.driver.engine.adapters.release(digest)
-    chosen = logits.log_softmax(1)[range(4), [*tokens[2:], 9]].tolist()
-    oracle = models.oracle(base, served.folders["own"])
-    assert models.distance(oracle, tokens[:2], [*tokens[2:], 9], chosen) < EXACT
+    expected = models.oracle(base, served.folders["own"])(torch.tensor([tokens])).logits[0, 1:]
+    assert (logits - expected).abs().max() < EXACT
 
 
 @pytest.mark.slow
