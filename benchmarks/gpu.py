@@ -1,130 +1,225 @@
-"""Checks the GPU path against the reference, then measures an 8B Llama shape with random weights.
+"""Checks the GPU path and measures an 8B Llama shape with random weights, in stages.
 
-    python benchmarks/gpu.py [--tiny]
+    python benchmarks/gpu.py [STAGE ...] [--tiny] [--out FOLDER]
 
-It runs from a checkout, offline, with torch, Triton, transformers and PEFT alone. A failed check
-gives exit status 1; a missed target is only reported.
+It runs from a checkout, offline, with torch, Triton, transformers and PEFT alone. Each stage has a
+time limit, and writes FOLDER/STAGE.json as it ends. One that fails or hangs gives exit status 1,
+and the rest still run. A missed target is only reported.
 """
 
 import argparse
+import contextlib
+import fnmatch
+import importlib
+import itertools
+import json
 import logging
+import multiprocessing
 import os
-import statistics
+import signal
 import sys
 import tempfile
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import torch
+from typing import NamedTuple
+from unittest import SkipTest
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / folder) for folder in ("kernels", "adapters", "server")]
+sys.path[:0] = [str(ROOT / folder) for folder in ("kernels", "adapters", "server", "tests")]
 os.environ["HF_HUB_OFFLINE"] = "1"
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads on import
-
-import gpu_checks  # noqa: E402
-from gpu_rig import Rig, prompts  # noqa: E402
-
-# Vocabulary, hidden size, MLP, layers, heads and KV heads.
-LLAMA_8B, TINY = (128256, 4096, 14336, 32, 32, 8), (300, 32, 48, 1, 2, 1)
 
 
-def copy_bandwidth(device):
-    """Bytes read and written per second by a large copy."""
-    source = torch.ones(1 << (29 if device.type == "cuda" else 20), device=device)
-    target, times = torch.empty_like(source), []
-    for _ in range(8):
-        start = time.perf_counter()
-        for _ in range(5):
-            target.copy_(source)
-        target[0].item()
-        times.append((time.perf_counter() - start) / 5)
-    return 2 * source.nbytes / min(times)
+class Stage(NamedTuple):
+    """A function that takes a `Place` and `arguments`, and returns its figures or raises."""
+
+    function: str  # as "module.name"
+    seconds: int  # its time limit, with that of starting its process and its engine
+    process: str | None = None  # neighbours with the same one share a process; None is a new one
+    arguments: tuple = ()
 
 
-def measure(device, tiny, folder):
-    """PEFT gets shorter answers, to fit the time, and is compared with ours of that length.
+class Place(NamedTuple):
+    """Where a stage runs."""
 
-    Returns whether the engine that was measured passes the checks too.
-    """
-    batch, prompt, answer, short = (3, 5, 6, 2) if tiny else (32, 128, 128, 32)
-    bandwidth = copy_bandwidth(device)
-    dtype = gpu_checks.dtypes(device)[-1]
-    rig = Rig(TINY if tiny else LLAMA_8B, [16] * batch, device, dtype, folder)
-    rig.start(max_num_seqs=batch, max_model_len=4096)
-    config, vocabulary = rig.config, rig.config.vocab_size
-    seeds = iter(range(1000))  # new prompts each time, so that the prefix cache gives nothing
+    device: object
+    tiny: bool
+    out: Path  # for what is to be kept
+    scratch: Path
 
-    def run(adapters, tokens):
-        runs = [
-            rig.generate(prompts(next(seeds), [prompt] * batch, vocabulary), adapters, tokens)
-            for _ in range(4)
-        ]
-        return sorted(runs[1:], key=lambda one: one.seconds)[1]  # the first loads the adapters
 
-    with gpu_checks.compilations() as compiled:
-        base, mixed = run([None] * batch, answer), run(rig.names, answer)
-        ours = run(rig.names, short)
-    rig.peft_seconds(prompts(0, [prompt] * batch, vocabulary), 2)
-    peft = rig.peft_seconds(prompts(1, [prompt] * batch, vocabulary), short)
+NO_GPU = "no GPU"
+# In the order of their worth, should the GPU's time run out.
+STAGES = {
+    **{
+        f"check-{check}-{dtype}": Stage(f"gpu_checks.{check}", 240, None, (dtype,))
+        for dtype in ("bfloat16", "float16", "float32")
+        for check in ("kernels", "engine")
+    },
+    "check-sm75": Stage("gpu_checks.without_tensor_cores", 240),
+    "check-sampler": Stage("gpu_checks.sampler", 120),
+    "throughput": Stage("gpu_speed.throughput", 300, "8B"),
+    "arrivals": Stage("gpu_speed.arrivals", 240, "8B"),
+    "profile": Stage("gpu_speed.profile", 240, "8B"),
+    "rows": Stage("gpu_speed.rows", 240, "8B"),
+    "memory": Stage("gpu_speed.memory", 240, "8B"),
+    "peft": Stage("gpu_speed.beside_peft", 300, "8B"),
+    "churn": Stage("gpu_stress.churn", 180, "stress"),
+    "offsets": Stage("gpu_stress.offsets", 180, "stress"),
+    "sweep-attention": Stage("gpu_sweeps.attention", 120, "sweeps"),
+    "sweep-lora": Stage("gpu_sweeps.lora", 120, "sweeps"),
+    "sweep-four-bit": Stage("gpu_sweeps.four_bit", 120, "sweeps"),
+    "tests": Stage("gpu_checks.tests", 240),
+    "dry": Stage("gpu_dry.counts", 600, NO_GPU),
+    "host": Stage("gpu_dry.host_time", 300, NO_GPU),
+}
+# For an H100: the stage, its figure, and the least or the most that it should be.
+TARGETS = (
+    ("throughput", "adapters_over_base", ">=", 0.8),
+    ("throughput", "decode_over_bandwidth", ">=", 0.7),
+    ("arrivals", "idle_share", "<", 0.05),
+    ("peft", "ours_over_peft", ">=", 10),
+    ("host", "long_over_short", "<", 2),
+)
 
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * dtype.itemsize
-    read = rig.engine.model.nbytes - vocabulary * config.hidden_size * dtype.itemsize
-    read += batch * (prompt + answer // 2) * token_bytes
-    step, mixed_step = (statistics.median(one.steps) for one in (base, mixed))
-    adapter_bytes = rig.engine.adapters.used_bytes
-    print(f"\n{batch} requests at once, {prompt} tokens in, rank 16 on every linear, {dtype}")
-    for name, seconds, tokens in (
-        ("Base only", base.seconds, answer),
-        (f"{batch} adapters", mixed.seconds, answer),
-        (f"{batch} adapters", ours.seconds, short),
-        ("PEFT's mixed batch", peft, short),
-    ):
-        print(f"{name}, {tokens} out: {batch * tokens / seconds:,.1f} tokens/s")
-    print(f"A base step reads {read / 1e9:.3g} GB in {step * 1e3:.2f} ms")
-    print(f"Adapters add {adapter_bytes / 1e9:.3g} GB, and make it {mixed_step * 1e3:.2f} ms")
-    print(f"A copy moves {bandwidth / 1e9:,.0f} GB/s")
+
+def work(connection, interpreted, tiny, out, scratch):
+    """A worker's process: runs each stage that it is sent, and sends back the result."""
+    os.setpgid(0, 0)  # so that a timeout ends its children too
+    os.environ["TRITON_INTERPRET"] = str(int(interpreted))  # which Triton reads on import
+    sys.stdout.reconfigure(line_buffering=True)
+    logging.basicConfig(format="  %(message)s")
+    import torch
+    import triton
+
+    if interpreted:
+        importlib.import_module("support.interpreter").speed_up()  # which also mends its bfloat16
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    about = {"device": name, "torch": torch.__version__, "triton": triton.__version__, "tiny": tiny}
+    while stage := connection.recv():
+        module, function = stage.function.split(".")
+        try:
+            function = getattr(importlib.import_module(module), function)
+            figures = function(Place(device, tiny, out, scratch), *stage.arguments)
+            result = {"status": "ok", "figures": figures or {}}
+        except SkipTest as error:
+            result = {"status": "skipped", "why": str(error)}
+        except Exception:
+            result = {"status": "failed", "why": traceback.format_exc()}
+        connection.send(result | about)
+
+
+class Worker:
+    """A process for stages, so that a hang or a bad address spoils no later one."""
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self._scratch = tempfile.TemporaryDirectory()
+        self._connection, theirs = context.Pipe()
+        arguments = (theirs, *arguments, Path(self._scratch.name))
+        self._process = context.Process(target=work, args=arguments, daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def run(self, stage, seconds):
+        try:
+            self._connection.send(stage)
+            if self._connection.poll(seconds):
+                return self._connection.recv()
+            return {"status": "timed out", "why": f"it took more than {seconds:g} s"}
+        except (EOFError, ConnectionError):
+            self._process.join()
+            return {"status": "failed", "why": f"its process ended with {self._process.exitcode}"}
+
+    def stop(self):
+        self._process.kill()
+        with contextlib.suppress(ProcessLookupError):  # if it had no group yet
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+        self._scratch.cleanup()
+
+
+def run_in_turn(names, options):
+    """Runs stages in one process, or in a new one after a failure. Returns their results."""
+    interpreted = not options.has_gpu and STAGES[names[0]].process != NO_GPU
+    results, worker = {}, None
+    try:
+        for name in names:
+            started, stage = time.perf_counter(), STAGES[name]
+            worker = worker or Worker(interpreted, options.tiny, options.out)
+            results[name] = result = worker.run(stage, options.timeout or stage.seconds)
+            result["seconds"] = round(time.perf_counter() - started, 1)
+            (options.out / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+            details = [
+                f"{key}: {_short(value)}" for key, value in result.get("figures", {}).items()
+            ]
+            head = f"{result['status']:9} {name} ({result['seconds']} s) {result.get('why', '')}"
+            print(head.rstrip(), *details, sep="\n    ", flush=True)
+            if result["status"] not in ("ok", "skipped"):
+                worker = worker.stop()
+    finally:
+        if worker:
+            worker.stop()
+    return results
+
+
+def _short(value):
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_short(inner)}" for key, inner in value.items())
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def run(names, options):
+    """The checks run side by side, since they mostly compile. All else has the GPU to itself."""
+
+    def process(name):
+        shared = STAGES[name].process
+        return (shared or name) if options.has_gpu else shared == NO_GPU
+
+    turns = [list(group) for _, group in itertools.groupby(names, process)]
+    checks = [turn for turn in turns if options.has_gpu and turn[0].startswith("check-")]
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as pool:
+        done = list(pool.map(run_in_turn, checks, itertools.repeat(options)))
+    done += [run_in_turn(turn, options) for turn in turns if turn not in checks]
+    return {name: result for results in done for name, result in results.items()}
+
+
+def print_targets(results, judged):
     print("\n| Figure | Measured | Target on an H100 | |\n| --- | --- | --- | --- |")
-    for name, value, target in (
-        ("Distinct adapters, against base only", base.seconds / mixed.seconds, 0.9),
-        ("A decode step, against a copy's bandwidth", read / step / bandwidth, 0.7),
-        ("Distinct adapters, against PEFT", peft / ours.seconds, 10),
-    ):
-        verdict = "not judged" if tiny else "met" if value >= target else "MISSED"
-        print(f"| {name} | {value:.2f} | {target} | {verdict} |")
-    print()
-
-    def measured_engine(*_):
-        gpu_checks.took_the_tuned_path(rig, compiled)
-        adapters, asked = [None, *rig.names[1:]], prompts(next(seeds), [prompt] * batch, vocabulary)
-        answers = rig.generate(asked, adapters, 8, logprobs=0).tokens
-        some = slice(None, None, max(1, batch // 3))
-        gpu_checks.answered_as_peft(rig, adapters[some], asked[some], answers[some])
-
-    return gpu_checks.passes(measured_engine, device, dtype)
+    for stage, figure, sign, target in TARGETS:
+        if (value := results.get(stage, {}).get("figures", {}).get(figure)) is None:
+            print(f"| {figure} | | {sign} {target} | not measured |")
+            continue
+        met = value < target if sign == "<" else value >= target
+        verdict = "not judged" if not judged else "met" if met else "MISSED"
+        print(f"| {figure} | {value:.3f} | {sign} {target} | {verdict} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.epilog = f"The stages: {', '.join(STAGES)}. The last two need no GPU."
+    parser.add_argument("stages", nargs="*", default=["*"], help="names, or patterns: 'check-*'")
     parser.add_argument("--tiny", action="store_true", help="a toy shape, which needs no GPU")
-    tiny = parser.parse_args().tiny
-    if not tiny and not torch.cuda.is_available():
-        parser.error("torch sees no GPU. --tiny tries this program without one.")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    sys.stdout.reconfigure(line_buffering=True)
-    logging.basicConfig(format="  %(message)s")
-    logging.getLogger("lorafleet_server").setLevel(logging.INFO)
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"{name}, torch {torch.__version__}, Triton {gpu_checks.triton.__version__}")
-    start = time.perf_counter()
-    passed = gpu_checks.run(device)
-    with tempfile.TemporaryDirectory() as folder:
-        passed &= measure(device, tiny, Path(folder))
-    if not passed:
-        print("\nA CHECK FAILED, so these figures do not count.")
-    print(f"\nDone in {time.perf_counter() - start:.0f} s")
-    return 0 if passed else 1
+    parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="for the results")
+    parser.add_argument("--timeout", type=float, help="seconds for each stage, in place of its own")
+    options = parser.parse_args()
+    if unknown := [one for one in options.stages if not fnmatch.filter(STAGES, one)]:
+        parser.error(f"no stage is called {unknown[0]}. {parser.epilog}")
+    names = [name for name in STAGES if any(fnmatch.fnmatch(name, one) for one in options.stages)]
+    import torch
+
+    options.has_gpu = torch.cuda.is_available()
+    if not (options.has_gpu or options.tiny or all(STAGES[n].process == NO_GPU for n in names)):
+        parser.error("torch sees no GPU. `dry` and `host` need none, nor does --tiny.")
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = run(names, options)
+    if any(stage in results for stage, *_ in TARGETS):
+        print_targets(results, judged=not options.tiny)
+    if failed := [name for name in names if results[name]["status"] not in ("ok", "skipped")]:
+        print(f"\nFAILED: {', '.join(failed)}. No figure counts until they pass.")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ import functools
 import itertools
 import logging
 import random
+import statistics
 import tempfile
+import time
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
@@ -20,15 +22,20 @@ from gpu_null import H100, T4, Card, NullGpu
 from lorafleet_adapters import artifact
 from lorafleet_kernels import selftest
 from lorafleet_kernels.choose import choose_device, choose_kernels
+from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.engine.core import Engine
+from lorafleet_server.engine.ipc.rpc import frame
+from lorafleet_server.engine.parallel.group import Channels, Rank
+from lorafleet_server.engine.parallel.leader import start_leader
 from lorafleet_server.engine.request import Failure, Request, SamplingParams
-from lorafleet_server.engine.settings import EngineSettings
+from lorafleet_server.engine.settings import EngineSettings, NgramSettings
 from lorafleet_server.lora import residency
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families.pretrained import model_config
 from lorafleet_server.models.loading.four_bit import FourBitWeight
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
+from lorafleet_server.models.shard import Shard
 
 DECODES, GROUP_SIZE = 32, 128
 SMALL = {"max_num_seqs": 33, "max_num_batched_tokens": 128}  # for fewer graphs
@@ -44,17 +51,21 @@ RULES = (
 
 
 class Case(NamedTuple):
-    """A GPU and a base."""
+    """A GPU, a base, and how they are used."""
 
-    card: Card
-    dtype: torch.dtype
+    card: Card = H100
+    dtype: torch.dtype = torch.bfloat16
     four_bit: bool = False
+    ranks: int = 1
+    drafts: bool = False
     layers: int = 32
 
 
 CASES = {
-    "h100": Case(H100, torch.bfloat16),
-    "h100-4bit": Case(H100, torch.bfloat16, four_bit=True),
+    "h100": Case(),
+    "h100-4bit": Case(four_bit=True),
+    "h100-two-ranks": Case(ranks=2),
+    "h100-drafts": Case(drafts=True),
     "t4-4bit": Case(T4, torch.float16, four_bit=True),
 }
 
@@ -116,7 +127,7 @@ class _SlowPaths(logging.Handler):
 
 
 def _write_adapters(config, folder):
-    """One of plain LoRA, and some with weights of their own. Few modules, so that they are small."""
+    """One of plain LoRA, and some with weights of their own. All have few modules."""
     shapes, (vocabulary, hidden) = config.shapes(), config.shapes()["lm_head"]
     zeros = functools.partial(np.zeros, dtype=np.float16)
     q, k = (f"layers.0.self_attn.{name}_proj" for name in "qk")
@@ -147,23 +158,65 @@ def _write_adapters(config, folder):
         yield name, (folder / name, size)
 
 
+class _Twin:
+    """Stands in for a second rank, which finds what the first does."""
+
+    def call(self, method, *arguments):
+        frame((method, arguments))  # which fails on what could not be sent
+
+    def results(self):
+        return []
+
+    def call_with(self, local, method, *_):
+        result = local()
+        return [result, result.replaces_rows if method == "fill" else result]
+
+
+def _start(gpu, case, config, settings):
+    shard = Shard(config, 0, case.ranks) if case.ranks > 1 else None
+    own = shard.config if shard else config
+    heads = (own.heads, own.kv_heads, own.head_dim)
+    kernels = choose_kernels(choose_device("cuda"), case.dtype, 1, [heads])
+    gpu.launched.clear()  # the self-test's shapes are many, and no step has them
+    model = Decoder(config, _EmptyWeights(config.shapes(), case), kernels, shard)
+    if not shard:
+        return Engine(model, settings)
+
+    class First(Rank):
+        def load(self):
+            return model
+
+        def join(self):
+            pass
+
+        def all_reduce(self, tensor):
+            gpu.launch("all_reduce", [tensor])
+
+        def on_all_ranks(self, is_true):
+            return is_true
+
+    rank, twins = First(0, None, settings, None), Channels(_Twin(), _Twin(), _Twin())
+    return start_leader(rank, twins, contextlib.nullcontext, lambda: None)
+
+
 class DryEngine:
     """An engine that has started as a pod's does, and ways to load it."""
 
     def __init__(self, gpu, case, config, folder, settings):
         self.gpu = gpu
-        self._ids, self._random = itertools.count(), random.Random(0)
-        heads = (config.heads, config.kv_heads, config.head_dim)
-        kernels = choose_kernels(choose_device("cuda"), case.dtype, 1, [heads])
-        gpu.launched.clear()  # the self-test's shapes are many, and no step has them
-        model = Decoder(config, _EmptyWeights(config.shapes(), case), kernels)
-        self.engine = Engine(model, EngineSettings(**settings))
+        self._case, self._ids, self._random = case, itertools.count(), random.Random(0)
+        speculation = NgramSettings() if case.drafts else None
+        settings = EngineSettings(
+            device="cuda", tensor_parallel_size=case.ranks, speculation=speculation, **settings
+        )
+        self.engine = _start(gpu, case, config, settings)
         gpu.all_equal = False  # so that an adapter's weights differ from the base's
         kinds = dict(_write_adapters(config, folder))
-        self.plain = [f"lora {number}" for number in range(DECODES)]
+        self.plain = [f"lora {number}" for number in range(DECODES + 1)]
         self.others = list(kinds)[1:]
         for name in self.plain + self.others:
             self.engine.add_adapter(name, *kinds.get(name, kinds["lora"]), verified=True)
+        self.until_answered([self.submit(1, name, tokens=1) for name in self.plain + self.others])
 
     def submit(self, length, adapter=None, tokens=1000, **rule):
         prompt = self._random.choices(range(1000), k=length)
@@ -196,10 +249,16 @@ class DryEngine:
         self.step()
 
     def mixed_step(self, adapters, rule):
-        """The counts of the dearest step in which 32 requests decode beside a prompt's chunk."""
+        """The counts of the dearest step from a prompt's arrival to its first token.
+
+        The other adapters' requests decode meanwhile. The prompt's is in memory, but idle.
+        """
         self.until_answered([self.submit(3, adapter, **rule) for adapter in adapters])
-        length = self.engine.budget.step_tokens + 17  # a chunk that fills the step, and a short one
-        steps = self.until_answered([self.submit(length, adapters[0], **rule)])
+        steps = [self.step()[0] for _ in range(4)][
+            2:
+        ]  # the sampled ones repeat, which gives drafts
+        length = 17 if self._case.drafts else self.engine.budget.step_tokens + 17
+        steps += self.until_answered([self.submit(length, self.plain[-1], **rule)])
         self.clear()
         return {
             "launches": dict(max((step.launches for step in steps), key=lambda n: n.total())),
@@ -210,13 +269,27 @@ class DryEngine:
         }
 
     def mixed_steps(self):
-        """`mixed_step`, for each kind of load."""
-        own = [*(name for name in self.others if name != "saved linear"), *self.plain][:DECODES]
-        return {
-            "greedy": self.mixed_step(self.plain, {}),
-            "top-p": self.mixed_step(self.plain, TOP_P),
-            "own weights": self.mixed_step(own, TOP_P),
-        }
+        """`mixed_step` for each kind of load: 32 decodes, or 4, which leave room for drafts."""
+        plain = self.plain[: 4 if self._case.drafts else DECODES]
+        steps = {"greedy": self.mixed_step(plain, {}), "top-p": self.mixed_step(plain, TOP_P)}
+        for name in self.others:
+            steps[name] = self.mixed_step([name, *plain[1:]], TOP_P)
+        if self._case.drafts:
+            assert self.engine.stats().speculation.draft_tokens, "no step had drafts"
+        return steps
+
+    def host_seconds(self, lengths):
+        """The host's time for a decode step of such requests, less the null GPU's own."""
+        adapters = itertools.cycle(self.plain)
+        self.until_answered([self.submit(n, next(adapters), **TOP_P) for n in lengths])
+        rounds = []
+        for _ in range(5):
+            started = time.thread_time()
+            standing_in = sum(self.step()[0].seconds for _ in range(BLOCK_TOKENS))
+            rounds.append((time.thread_time() - started - standing_in) / BLOCK_TOKENS)
+        assert len(self.engine.scheduler.running) == len(lengths)
+        self.clear()
+        return statistics.median(rounds)
 
     def assorted_load(self):
         """Requests of many lengths, adapters and rules, any of which might need a new kernel."""
@@ -264,6 +337,28 @@ def describe(name, result):
         print("   ", ", ".join(f"{count} {what}" for what, count in launches), *step["syncs"])
     for fault in result["faults"]:
         print(f"{name}: FAULT: {fault}")
+
+
+def counts(place):
+    """For gpu.py: every case, with all layers and the default flags unless it is tiny."""
+    figures, layers, settings = {}, *((1, SMALL) if place.tiny else (32, {}))
+    for name, case in CASES.items():
+        result = dry_run(case._replace(layers=layers), **settings)
+        assert not result["faults"], f"{name}: {result['faults']}"
+        steps = result["steps"]
+        figures[f"{name}, launches"] = {n: sum(steps[n]["launches"].values()) for n in steps}
+        figures[f"{name}, syncs"] = max(len(step["syncs"]) for step in steps.values())
+    return figures
+
+
+def host_time(place):
+    """For gpu.py: a step of 128 short requests, and one in which one of them is long instead."""
+    count, longest = (8, 3000) if place.tiny else (128, 100_000)
+    # A replay costs the host the same however many layers it has.
+    with dry_engine(Case(layers=1), max_num_seqs=count) as dry:
+        short, long = (dry.host_seconds([first] + [128] * (count - 1)) for first in (128, longest))
+    assert not dry.gpu.faults, list(dry.gpu.faults)
+    return {"short_ms": 1e3 * short, "long_ms": 1e3 * long, "long_over_short": long / short}
 
 
 def main():

@@ -6,6 +6,7 @@ is noted as a fault, not raised, since the engine would catch that and take a sl
 """
 
 import contextlib
+import threading
 import time
 import traceback
 import weakref
@@ -27,7 +28,15 @@ CUDA, META = torch.device("cuda", 0), torch.device("meta")
 # Their result's size depends on values, so the host waits for it.
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "resize_", "set_", "lift_fresh")
+_NO_LAUNCH = (
+    "empty",
+    "new_empty",
+    "_unsafe_view",
+    "resize_",
+    "set_",
+    "lift_fresh",
+    "scalar_tensor",
+)
 
 
 class Card(NamedTuple):
@@ -51,7 +60,7 @@ class Counts:
     syncs: list = field(default_factory=list)
     drains: list = field(default_factory=list)  # the syncs that left the GPU with nothing to do
     compiles: list = field(default_factory=list)
-    seconds: float = 0.0  # spent on standing in for the GPU
+    seconds: float = 0.0  # of this thread, spent on standing in for the GPU
 
 
 class NullGpu:
@@ -59,6 +68,7 @@ class NullGpu:
 
     def __init__(self, card):
         self.card = card
+        self.thread = threading.current_thread()
         self.counts = Counts()
         self.faults = Counter()
         self.all_equal = True  # the answer of `torch.equal`
@@ -121,8 +131,8 @@ class NullGpu:
     def sync(self, clock=None):
         """The host waits for these launches: by default, those of the current stream."""
         if self.capture is not None:
-            return self.fault("a sync in a capture")
-        if clock is None or not clock <= self._done:
+            self.fault("a sync in a capture")
+        elif clock is None or not clock <= self._done:
             self._done |= self.stream.clock if clock is None else clock
             self.counts.syncs.append(_caller())
             if self.default_stream.clock <= self._done:
@@ -215,6 +225,7 @@ def _caller():
         path = frame.f_code.co_filename
         if path != __file__ and "/lib/python" not in path:
             return f"{Path(path).name}:{line}"
+    return "?"
 
 
 class _Stream:
@@ -257,7 +268,8 @@ class _Event:
         return True
 
     def synchronize(self):
-        self._gpu.sync(self._clock)
+        if threading.current_thread() is self._gpu.thread:  # another's wait holds up no step
+            self._gpu.sync(self._clock)
 
 
 class _Graph:
@@ -276,12 +288,12 @@ class _Graph:
         return (0, 0)
 
     def replay(self):
-        started = time.perf_counter()
+        started = time.thread_time()
         for storage, name in self._inputs.values():
             if storage() is None:
                 self._gpu.fault(f"a replay whose {name} uses freed memory")
         self._gpu.launch("replay")
-        self._gpu.counts.seconds += time.perf_counter() - started
+        self._gpu.counts.seconds += time.thread_time() - started
 
 
 class _Kernel:
@@ -370,13 +382,13 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         given = list(_tensors((*args, *kwargs.values())))
-        if kwargs.get("device") != META and META not in args[1:2] * (operation._opname == "to"):
-            if not any(tensor.is_meta for tensor in given):
-                return operation(*args, **kwargs)
-        counts, started = self._gpu.counts, time.perf_counter()
+        targets = [kwargs.get("device"), *args[1:2] * (operation._opname == "to")]
+        if META not in targets and not any(tensor.is_meta for tensor in given):
+            return operation(*args, **kwargs)
+        counts, started = self._gpu.counts, time.thread_time()
         before = counts.seconds
         result = self._on_device(operation, args, kwargs, given)
-        counts.seconds = before + time.perf_counter() - started
+        counts.seconds = before + time.thread_time() - started
         return result
 
     def _on_device(self, operation, args, kwargs, given):
@@ -403,7 +415,10 @@ class _Operations(TorchDispatchMode):
         elif on_host:
             gpu.fault(f"mixed devices in {name}")
             args = [one.to(META) if isinstance(one, torch.Tensor) else one for one in args]
-        result = operation(*args, **kwargs)
+        if name == "_weight_int4pack_mm":  # whose meta function takes only fake tensors
+            result = args[0].new_empty(len(args[0]), 8 * len(args[1]))
+        else:
+            result = operation(*args, **kwargs)
         if not operation.is_view:
             made = [gpu.hold(tensor) for tensor in _tensors([result]) if tensor.is_meta]
             if not name.startswith(_NO_LAUNCH) and any(tensor.numel() for tensor in made):

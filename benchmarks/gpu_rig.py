@@ -1,5 +1,6 @@
 """For gpu.py: a random Llama with random adapters, in PEFT and in our engine alike."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -14,6 +15,7 @@ import transformers
 from lorafleet_adapters import artifact, modules
 from lorafleet_adapters.storage.store import digest_of
 from lorafleet_kernels.choose import choose_kernels
+from lorafleet_kernels.triton.backend import TritonKernels
 from lorafleet_server.engine.core import Engine
 from lorafleet_server.engine.request import Failure, Request, SamplingParams
 from lorafleet_server.engine.settings import EngineSettings, usable_cores
@@ -29,6 +31,7 @@ _FIELDS = (
     "num_attention_heads",
     "num_key_value_heads",
 )
+LLAMA_8B, TINY = (128256, 4096, 14336, 32, 32, 8), (64, 32, 48, 1, 2, 1)
 _SCALE = 2
 
 # An H100 prefers cuDNN's attention, which sm_75 lacks, and which builds a plan for each new length.
@@ -64,9 +67,11 @@ class HeldWeights:
 
 
 class Rig:
+    """On a CPU too the engine has the Triton kernels, which the interpreter runs."""
+
     def __init__(self, shape, ranks, device, dtype, folder):
         self.names = [f"adapter{number}" for number in range(len(ranks))]
-        self._device, self._dtype, self._folder = device, dtype, folder
+        self._device, self.dtype, self._folder = device, dtype, folder
         self._ids = itertools.count()
         fields = dict(zip(_FIELDS, shape, strict=True))
         llama = transformers.LlamaConfig(
@@ -99,18 +104,21 @@ class Rig:
         self._paths = {name: self._write(name) for name in self.names}
         self._digests = {name: digest_of(path) for name, path in self._paths.items()}
 
-    def start(self, **settings):
-        dtype = str(self._dtype).removeprefix("torch.")
+    def start(self, budget=None, **settings):
+        dtype = str(self.dtype).removeprefix("torch.")
         settings = EngineSettings(device=self._device.type, dtype=dtype, **settings)
         config = self.config
         shape = (config.heads, config.kv_heads, config.head_dim)
-        kernels = choose_kernels(self._device, self._dtype, usable_cores(), [shape])
-        self.engine = Engine(Decoder(config, self._weights, kernels), settings)
+        if self._device.type == "cpu":
+            kernels = TritonKernels(self._device, self.dtype)
+        else:
+            kernels = choose_kernels(self._device, self.dtype, usable_cores(), [shape])
+        self.engine = Engine(Decoder(config, self._weights, kernels), settings, budget=budget)
         for name, path in self._paths.items():
             self.engine.add_adapter(self._digests[name], path, None)
 
     def stop(self):
-        del self.engine
+        self.engine = None
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -124,20 +132,41 @@ class Rig:
             )
         return ids
 
+    def timed_step(self):
+        """A step's seconds and its outputs."""
+        start = time.perf_counter()
+        outputs = self.engine.step()
+        for failure in (output for output in outputs if isinstance(output, Failure)):
+            raise failure.error
+        if not outputs and not self.engine.scheduler.running:
+            time.sleep(0.002)  # for an adapter's load
+        return time.perf_counter() - start, outputs
+
     def generate(self, prompts, adapters, tokens, **rule):
         start, steps = time.perf_counter(), []
         answers = {number: [] for number in self.submit(prompts, adapters, tokens, **rule)}
         while self.engine.scheduler.sequences:
-            before = time.perf_counter()
-            if not (outputs := self.engine.step()) and not self.engine.scheduler.running:
-                time.sleep(0.005)  # for an adapter's load
-                continue
-            steps.append(time.perf_counter() - before)
+            seconds, outputs = self.timed_step()
+            steps += [seconds] * bool(outputs)
             for output in outputs:
-                if isinstance(output, Failure):
-                    raise output.error
-                answers[output.request_id].append(output.token)
+                if output.request_id in answers:
+                    answers[output.request_id].append(output.token)
         return Run(list(answers.values()), steps, time.perf_counter() - start)
+
+    @contextlib.contextmanager
+    def decoding(self, prompts, adapters):
+        """Within it, each prompt is being answered. They take the adapters in turn."""
+        adapters = itertools.islice(itertools.cycle(adapters), len(prompts))
+        ids = self.submit(prompts, adapters, 180)
+        waiting = set(ids)
+        while waiting:
+            waiting -= {output.request_id for output in self.timed_step()[1]}
+        yield
+        running = {sequence.request.id for sequence in self.engine.scheduler.running}
+        assert running >= set(ids), "some requests ended or were pre-empted meanwhile"
+        for request in list(self.engine.scheduler.sequences):
+            self.engine.abort(request)
+        self.timed_step()
 
     @torch.inference_mode()
     def peft_seconds(self, prompts, tokens):
@@ -178,7 +207,7 @@ class Rig:
                 # numpy has no bfloat16, so these are values that both half types hold.
                 values = torch.randn_like(linear.weight) * size * linear.in_features**-0.5
                 values = values.bfloat16().half()
-                linear.weight.data, held[part] = values.to(self._dtype), values.cpu().numpy()
+                linear.weight.data, held[part] = values.to(self.dtype), values.cpu().numpy()
         path = self._folder / f"{name}.safetensors"
         artifact.write(artifact.Contents(parts, dict.fromkeys(parts, _SCALE)), path)
         return path
