@@ -118,7 +118,7 @@ class Process:
             assert self.popen.poll() is None, self.log.read_text()
             return condition()
 
-        return eventually(holds, seconds)
+        return eventually(holds, seconds, pause=0.15)  # a start takes seconds, and needs the core
 
     def __enter__(self):
         return self

@@ -4,10 +4,15 @@ It imports torch, so the sidecar runs it as a process of its own, which prints t
 """
 
 import dataclasses
+import gc
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
+
+if __name__ == "__main__":
+    gc.disable()  # the process is little but imports, which collections would only slow
 
 import transformers
 
@@ -58,8 +63,9 @@ def main() -> None:
         reply = dataclasses.asdict(describe_any(*sys.argv[1:]))
     except ModelError as error:
         reply = {"error": str(error)}
-    json.dump(reply, replies)
+    print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # the sidecar is waiting, and an orderly end of torch takes a second
