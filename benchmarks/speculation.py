@@ -1,6 +1,6 @@
 """Output tokens a second with n-gram speculation, over those without, in one run.
 
-Two pods take short turns at the same greedy requests, over HTTP and with prefill included. The
+Two pods take short turns at the same requests, over HTTP and with prefill included. The
 adapter has small random weights, so it costs what a trained one does and the base still obeys.
 """
 
@@ -21,18 +21,22 @@ from speculation_tasks import ADDITIONS, EDITS, QUESTIONS
 from transformers import AutoConfig, AutoTokenizer
 
 WITHOUT, WITH, ADAPTER, MOST_TOKENS = "without", "with", workload.NAMES[0], 160
-WORKLOADS = {  # a title, the prompts, and how many run at once
-    "edits": ("Edits, one stream", EDITS, 1),
-    "additions": ("Additions to code, one stream", ADDITIONS, 1),
-    "questions": ("Open questions, one stream", QUESTIONS, 1),
-    "three": ("Edits, three at once", EDITS, 3),
+WORKLOADS = {  # a title, the prompts, how many run at once, and the temperature
+    "edits": ("Edits, one stream", EDITS, 1, 0),
+    "additions": ("Additions to code, one stream", ADDITIONS, 1, 0),
+    # Sampled, since this base's greedy answers repeat themselves, and these drafts should miss.
+    "questions": ("Open questions, one stream", QUESTIONS, 1, 1),
+    "three": ("Edits, three at once", EDITS, 3, 0),
 }
 
 
 class Pod(engines.Engine):
+    temperature = 0
+
     def body(self, call, logprobs=False):
         """The salt keeps a round from finding its prompts in the prefix cache."""
-        return super().body(call, logprobs) | {"cache_salt": uuid.uuid4().hex}
+        more = {"temperature": self.temperature, "seed": 0, "cache_salt": uuid.uuid4().hex}
+        return super().body(call, logprobs) | more
 
     def call(self, prompt):
         """A call that is as long as the answer, so that none runs past its end token."""
@@ -102,7 +106,9 @@ def main():
     heads += ["Draft tokens accepted", "Output from drafts", "Same answers"]
     with started(options) as pods:
         print(f"| {' | '.join(heads)} |\n{'| --- ' * len(heads)}|")
-        for title, texts, at_once in map(WORKLOADS.get, options.workloads):
+        for title, texts, at_once, temperature in map(WORKLOADS.get, options.workloads):
+            for pod in pods.values():
+                pod.temperature = temperature
             calls, same = prepare(pods, texts)
             cells = measure(pods, calls, at_once, options.rounds)
             print(f"| {title} | {' | '.join(cells)} | {same} of {len(calls)} |", flush=True)

@@ -50,6 +50,4 @@ def read_scores(path, minimum=0):
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a story about a dog.",
-    "Give me three tips for a job interview.",
-    "Describe Rome.",
 ]
