@@ -5,14 +5,16 @@ It is a program of its own because Triton either interprets or compiles, for a w
 
 import itertools
 import json
+import re
 import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 
-from lorafleet_kernels.triton import attention, four_bit, lora, pointwise
+from lorafleet_kernels.triton import attention, four_bit, lora, pointwise, sampling
 from lorafleet_kernels.triton.tables import PROMPT_CHUNK
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -21,7 +23,8 @@ FIXED = {
     **dict.fromkeys(("scale", "cap", "eps", "factor"), "fp32"),
     **dict.fromkeys(("words", "chunks", "splits", "tables", "slots"), "*i32"),
     "zeros": "*u8",
-    "places": "*i64",
+    **dict.fromkeys(("logits", "settings"), "*fp32"),
+    **dict.fromkeys(("places", "picked"), "*i64"),
 }
 TENSORS = ("x", "y", "arena", "out", "q", "keys", "values", "delta", "gate_up", "qkv", "dense")
 
@@ -43,6 +46,30 @@ def build(kernel, dtype, tile, capability, aligned):
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     assert compiled.asm["cubin"] and "atomic" not in compiled.asm["ttir"]
     return compiled
+
+
+def share_ptx_within_a_generation():
+    """sm_89 adds only fp8 to sm_80, so a kernel that Triton lays out alike is lowered only once.
+
+    The image is still assembled for each GPU.
+    """
+    to_llvm, to_ptx, known = CUDABackend.make_llir, CUDABackend.make_ptx, {}
+
+    def make_llir(backend, module, metadata, options, capability):
+        key = 80 if capability == 89 else capability, re.sub(r'"cuda:\d+"', "", str(module))
+        if key not in known:
+            found = {}
+            llvm = to_llvm(backend, module, found, options, capability)
+            known[key] = llvm, found
+            known[llvm] = to_ptx(backend, llvm, found, options, capability)
+        llvm, found = known[key]
+        metadata.update(found)
+        return llvm
+
+    def make_ptx(backend, llvm, metadata, options, capability):
+        return known[llvm].replace(".target sm_80", f".target sm_{capability}")
+
+    CUDABackend.make_llir, CUDABackend.make_ptx = make_llir, make_ptx
 
 
 def single_attention(head_dim, dtype, tensor_cores):
@@ -77,6 +104,7 @@ def other_sizes(dtype, tensor_cores):
 def builds_without_products():
     yield attention.merge, attention.merge_tile(128)
     yield four_bit.widen, four_bit.widen_tile(128)
+    yield sampling.pick_tokens, sampling.TILE
     yield four_bit.add_splits, four_bit.SUM_TILE
     for flag in (False, True):
         norm = pointwise.tile(4096) | {"heads": 1} if flag else pointwise.tile(128)
@@ -100,5 +128,6 @@ def main(capability):
 
 
 if __name__ == "__main__":
+    share_ptx_within_a_generation()
     for argument in sys.argv[1:]:
         main(int(argument))

@@ -54,17 +54,24 @@ def speed_up():
 
 
 def _mend_bfloat16():
-    """It holds bfloat16 as uint16: it multiplies those as integers, and truncates to make them."""
+    """It holds bfloat16 as uint16, computes with those as integers, and truncates to make them."""
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    binary = InterpreterBuilder.binary_op
 
     def convert(builder, handle, to):
         handle = _widened(handle)
         return _rounded(handle.data) if to.scalar == tl.bfloat16 else cast(builder, handle, to)
 
+    def combine(builder, a, b, operation):
+        result = binary(builder, _widened(a), _widened(b), operation)
+        is_bfloat16 = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+        return _rounded(result.data) if is_bfloat16 else result
+
     def multiply(builder, a, b, *rest):
         return dot(builder, _widened(a), _widened(b), *rest)
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = convert, multiply
+    InterpreterBuilder.binary_op = combine
     InterpreterBuilder.get_bf16 = lambda builder, value: _rounded(np.array([value]))
 
 

@@ -10,6 +10,8 @@ torch's `varlen_attn` cannot take the prompts: the FlashAttention 2 under it nee
 multiple of 256 tokens, and keys that are not transposed.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -46,7 +48,7 @@ def _add_keys(
         age = positions[:, None] - seen[None, :]
         scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
     places = (pages + seen % BLOCK * HEAD_DIM)[:, None] + dims[None, :]
     v = tl.load(values + places, value_mask, 0.0)
     total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
@@ -166,7 +168,7 @@ def merge(
         part, used = (first + split) * heads + head[None, :], (split < count) & (head < heads)
         peaks = tl.load(weights_of + part * 2, used, -1e30)
         new_peak = tl.maximum(peak, tl.max(peaks, 0))
-        decay, weights = tl.exp(peak - new_peak), tl.exp(peaks - new_peak[None, :])
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :])
         parts = tl.load(sums + part[:, :, None] * HEAD_DIM + dims, used[:, :, None] & live, 0.0)
         total = total * decay[:, None] + tl.sum(weights[:, :, None] * parts, 0)
         mass = mass * decay + tl.sum(weights * tl.load(weights_of + part * 2 + 1, used, 1.0), 0)
@@ -212,8 +214,7 @@ def attend_singles(
     sizes = tile(True, head_dim, q.dtype, tensor_cores)
     single_attention[count, kv_heads, triton.cdiv(heads // kv_heads, sizes["ROWS"])](
         out, sums, weights, q, cache.keys, cache.values, batch.splits, batch.block_tables,
-        cache.keys.stride(0), heads, kv_heads, float(rule.scale), float(rule.cap), rule.window,
-        **sizes,
+        cache.keys.stride(0), heads, kv_heads, *_in_bits(rule), rule.window, **sizes,
     )  # fmt: skip
     if split:
         sizes = merge_tile(head_dim)
@@ -237,6 +238,11 @@ def attend_prompts(
     row_tiles = triton.cdiv(min(tokens, PROMPT_CHUNK) * heads // kv_heads, sizes["ROWS"])
     prompt_attention[prompt_programs(chunks, tokens), kv_heads, row_tiles](
         out, q, cache.keys, cache.values, chunks, batch.block_tables, len(chunks),
-        cache.keys.stride(0), heads, kv_heads, float(rule.scale), float(rule.cap), rule.window,
+        cache.keys.stride(0), heads, kv_heads, *_in_bits(rule), rule.window,
         UNMASKED=unmasked, **sizes,
     )  # fmt: skip
+
+
+def _in_bits(rule: Scoring) -> tuple[float, float]:
+    """The scale and the cap for a softmax in powers of 2, which a GPU has as one instruction."""
+    return rule.scale / math.log(2), rule.cap / math.log(2)

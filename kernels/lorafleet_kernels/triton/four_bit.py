@@ -72,25 +72,35 @@ class TiledFourBit(FourBit):
 
 
 @triton.jit
-def _widened(
+def _tile(
     words, scales, zeros, columns, tile, out_features, in_features, group_size,
-    COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    BFLOAT: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """These outputs' weights for one tile of inputs, in fp32. STEP inputs share a group."""
+    """These outputs' nibbles less their zeros, in 16 bits, and a scale for each STEP of them."""
     inside = columns < out_features
     first = (columns // 8 * tl.cdiv(in_features, 128) + tile) * 128 + columns % 8 * 16
     packed = tl.load(words + first[:, None] + tl.arange(0, 16)[None, :], inside[:, None], 0)
     packed = tl.permute(tl.reshape(packed, (COLUMNS, 4, 4)), (0, 2, 1))
-    shifts = 4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)[None, None, :]
-    nibbles = (packed[:, :, None, :, None] >> shifts[None, None, :, :, :]) & 15
-    nibbles = tl.reshape(nibbles, (COLUMNS, 128 // STEP, STEP))
+    pairs = packed[:, :, None, :] >> 4 * tl.arange(0, 4)[None, None, :, None] & 0x000F000F
     k = tile * 128 + tl.arange(0, 128 // STEP) * STEP
     group = (k // group_size)[None, :] * out_features + columns[:, None]
     used = inside[:, None] & (k < in_features)[None, :]
-    # With these bits a nibble reads as 2^23 more than itself. A GPU's conversion is far slower.
-    levels = (nibbles | 0x4B000000).to(tl.float32, bitcast=True)
-    levels -= (tl.load(zeros + group, used, 0).to(tl.float32) + 8388608.0)[:, :, None]
-    return tl.reshape(levels * tl.load(scales + group, used, 0.0)[:, :, None], (COLUMNS, 128))
+    # A GPU converts integers slowly. But from 128 on in bfloat16, and from 1024 on in float16, the
+    # low bits count in ones, so adding to the bits of 160 or of 1056 converts two nibbles at once.
+    offset = ((0x4320 if BFLOAT else 0x6420) - tl.load(zeros + group, used, 0).to(tl.int32)) * 65537
+    pairs = tl.reshape(pairs, (COLUMNS, 128 // STEP, STEP // 2)) + offset[:, :, None]
+    bits = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), (COLUMNS, 128))
+    if BFLOAT:
+        levels = bits.to(tl.bfloat16, bitcast=True) - 160.0
+    else:
+        levels = bits.to(tl.float16, bitcast=True) - 1056.0
+    return levels, tl.load(scales + group, used, 0.0)
+
+
+@triton.jit
+def _scaled(levels, factors, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    by_step = tl.reshape(levels, (COLUMNS, 128 // STEP, STEP)).to(tl.float32)
+    return tl.reshape(by_step * factors[:, :, None], (COLUMNS, 128))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -107,11 +117,15 @@ def four_bit_product(
     for tile in range(split, tl.cdiv(in_features, 128), tl.num_programs(2)):
         k = tile * 128 + tl.arange(0, 128)[:, None]
         inputs = tl.load(x + rows[None, :] * in_features + k, live & (k < in_features), 0.0)
-        weights = _widened(
+        levels, factors = _tile(
             words, scales, zeros, columns, tile, out_features, in_features, group_size,
-            COLUMNS, STEP,
+            inputs.dtype == tl.bfloat16, COLUMNS, STEP,
         )  # fmt: skip
-        total = tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
+        if STEP == 128:  # one scale, so it can wait for the sum
+            total += tl.dot(levels.to(inputs.dtype), inputs, input_precision="ieee") * factors
+        else:
+            weights = _scaled(levels, factors, COLUMNS, STEP).to(inputs.dtype)
+            total = tl.dot(weights, inputs, total, input_precision="ieee")
     out = y + (split * tokens + rows)[None, :] * out_features + columns[:, None]
     tl.store(out, total.to(y.dtype.element_ty), live & (columns < out_features)[:, None])
 
@@ -132,13 +146,13 @@ def widen(
     COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """dense[output, input], for a product that cuBLAS makes."""
-    columns, tile = (
-        tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS),
-        tl.program_id(0),
-    )
-    weights = _widened(
-        words, scales, zeros, columns, tile, out_features, in_features, group_size, COLUMNS, STEP
-    )
+    tile, columns = tl.program_id(0), tl.program_id(1).to(tl.int64) * COLUMNS
+    columns += tl.arange(0, COLUMNS)
+    levels, factors = _tile(
+        words, scales, zeros, columns, tile, out_features, in_features, group_size,
+        False, COLUMNS, STEP,
+    )  # fmt: skip
+    weights = _scaled(levels, factors, COLUMNS, STEP)
     k = tile * 128 + tl.arange(0, 128)[None, :]
     inside = (columns < out_features)[:, None] & (k < in_features)
     tl.store(dense + columns[:, None] * in_features + k, weights.to(dense.dtype.element_ty), inside)
