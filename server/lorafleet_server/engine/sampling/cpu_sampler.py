@@ -59,9 +59,10 @@ def _weigher(peak: np.float32, sampling: SamplingParams) -> Callable[[Floats], F
 
     @np.errstate(over="ignore")  # to minus infinity, which weighs 0
     def weigh(logits: Floats) -> Floats:
-        weights = logits - peak
+        weights: Floats = logits - peak
         weights /= sampling.temperature
-        return np.exp(weights, out=weights)
+        np.exp(weights, out=weights)
+        return weights
 
     return weigh
 

@@ -145,7 +145,8 @@ class StepSampler:
 
     def _sample(self, wanted: dict[Sequence, _Rows], logits: Tensor) -> _Batch:
         """Samples each row as if the draft tokens before it had been sampled."""
-        rows, taken, params, draws, processed = {}, [], [], [], []
+        rows, params, draws, processed = {}, [], [], []
+        taken: list[int] = []
         for sequence, (first, drafts) in wanted.items():
             request, masks = sequence.request, sequence.masks
             if masks:  # they end at the first draft token that the grammar does not allow
@@ -156,8 +157,9 @@ class StepSampler:
                     tokens = sequence.tokens
                     if ahead:
                         tokens = tokens + array(tokens.typecode, drafts[:ahead])
-                    given = request.sampling, tokens, len(request.prompt), *masks[ahead : ahead + 1]
-                    processed.append(ProcessorRow(len(taken), *given))
+                    given = request.sampling, tokens, len(request.prompt)
+                    mask = masks[ahead] if masks else None
+                    processed.append(ProcessorRow(len(taken), *given, mask))
                 taken.append(first + ahead)
                 params.append(request.sampling)
                 draws.append(sequence.draw(ahead))
