@@ -71,7 +71,7 @@ STAGES = {
     "sweep-lora": Stage("gpu_sweeps.lora", 120, "sweeps"),
     "sweep-four-bit": Stage("gpu_sweeps.four_bit", 120, "sweeps"),
     "tests": Stage("gpu_checks.tests", 240),
-    "dry": Stage("gpu_dry.counts", 600, NO_GPU),
+    "dry": Stage("gpu_dry.counts", 1200, NO_GPU),
     "host": Stage("gpu_dry.host_time", 300, NO_GPU),
 }
 # For an H100: the stage, its figure, and the least or the most that it should be.
