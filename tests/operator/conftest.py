@@ -1,6 +1,7 @@
 """A real API server, operator, router and two pods, in a namespace for each module."""
 
 import contextlib
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -16,18 +17,35 @@ from support.processes import Server, eventually, traffic
 TOKEN = "secret"
 POOL = {"lorafleet.dev/pool": "default"}
 # As docs/how-to/install-without-helm.md lists them.
-WATCH = ["--verb=list,watch", "--resource=pods,loraadapters"]
+WATCH = [("list,watch", "", "pods"), ("list,watch", "lorafleet.dev", "loraadapters")]
 ROLES = {
-    "router": [WATCH],
+    "router": WATCH,
     "operator": [
-        WATCH,
-        ["--verb=update", "--resource=loraadapters/status"],
-        ["--verb=create", "--resource=events"],
-        ["--verb=get", "--resource=secrets"],
-        ["--verb=create", "--resource=leases"],
-        ["--verb=get,update", "--resource=leases", "--resource-name=lorafleet-operator"],
+        *WATCH,
+        ("update", "lorafleet.dev", "loraadapters/status"),
+        ("create", "", "events"),
+        ("get", "", "secrets"),
+        ("create", "coordination.k8s.io", "leases"),
+        ("get,update", "coordination.k8s.io", "leases", "lorafleet-operator"),
     ],
 }
+
+
+def account_of(name):
+    """A service account, its role and their binding."""
+    rules = [
+        {"verbs": verbs.split(","), "apiGroups": [group], "resources": [kind]}
+        | {"resourceNames": only}
+        for verbs, group, kind, *only in ROLES[name]
+    ]
+    rbac = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": name}}
+    binding = {"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}}
+    binding["subjects"] = [{"kind": "ServiceAccount", "name": name}]
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}},
+        rbac | {"kind": "Role", "rules": rules},
+        rbac | {"kind": "RoleBinding"} | binding,
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -59,19 +77,14 @@ def running(kubectl, operator_options, pod_options, time_scale, base, adapters, 
     volume = shutil.copytree(adapters["plain"].parent, folder / "volume")
     models.edited(adapters["plain"], volume / "broken", config={"r": 5})
     (folder / "token").write_text(TOKEN)
+    accounts = [each for name in ROLES for each in account_of(name)]
+    kubectl("create", "-f", "-", body={"apiVersion": "v1", "kind": "List", "items": accounts})
 
     with contextlib.ExitStack() as stack:
         hub = stack.enter_context(Hub())
 
         def start(name, host, *arguments):
             env = {"POD_NAME": name, "HF_ENDPOINT": hub.url, timescale.VARIABLE: str(time_scale)}
-            for number, rule in enumerate(ROLES.get(name, [])):
-                role = f"{name}-{number}"
-                kubectl("create", "role", role, *rule)
-                binding = [f"--role={role}", f"--serviceaccount={kubectl.namespace}:{name}"]
-                kubectl("create", "rolebinding", role, *binding)
-            if name in ROLES:
-                kubectl("create", "serviceaccount", name)
             if (account := arguments[0]) in ROLES:
                 env["KUBECONFIG"] = str(kubectl.as_service_account(account).config)
             command = [*arguments, "--admin-token-file", folder / "token"]
@@ -110,14 +123,32 @@ def running(kubectl, operator_options, pod_options, time_scale, base, adapters, 
 
 @pytest.fixture
 def fleet(running, kubectl):
+    objects = f"/apis/lorafleet.dev/v1alpha1/namespaces/{kubectl.namespace}/loraadapters"
+
     def apply(name, uri, wait="Ready", **spec):
-        kubectl("apply", "-f", "-", body=manifest(name, uri, **spec))
-        if wait:
-            kubectl("wait", f"--for=condition={wait}", f"lora/{name}", "--timeout=60s")
+        """As `kubectl apply` and `kubectl wait` do, without the cost of starting them."""
+        reply = kubectl.http.patch(
+            f"{objects}/{name}",
+            params={"fieldManager": "tests", "fieldValidation": "Strict", "force": "true"},
+            headers={"Content-Type": "application/apply-patch+yaml"},
+            json=manifest(name, uri, **spec),
+        )
+        assert reply.is_success, reply.text
+        if not wait:
+            return
+        wanted = {"type": wait, "status": "True"}
+        wanted["observedGeneration"] = reply.json()["metadata"]["generation"]
+        query = {"watch": "1", "fieldSelector": f"metadata.name={name}", "timeoutSeconds": "60"}
+        conditions = []
+        with kubectl.http.stream("GET", objects, params=query, timeout=90) as events:
+            for line in events.iter_lines():
+                conditions = json.loads(line)["object"].get("status", {}).get("conditions", [])
+                if any(wanted.items() <= condition.items() for condition in conditions):
+                    return
+        pytest.fail(f"{name} is not {wait}: {conditions}")
 
     def status(name):
-        path = f"/apis/lorafleet.dev/v1alpha1/namespaces/{kubectl.namespace}/loraadapters/{name}"
-        found = kubectl.http.get(path).raise_for_status().json()["status"]
+        found = kubectl.http.get(f"{objects}/{name}").raise_for_status().json()["status"]
         return found | {c["type"]: c for c in found.get("conditions", [])}
 
     def state(name):
@@ -142,7 +173,7 @@ def fleet(running, kubectl):
         keeps_serving=keeps_serving,
         client=client,
     )
-    kubectl("delete", "lora", "--all")
+    kubectl.http.delete(objects).raise_for_status()
     eventually(lambda: not any(pod.pins() for pod in running.pods))
     for process in (running.operator, running.router, *running.pods):
         assert "Traceback" not in process.log.read_text()
