@@ -145,13 +145,14 @@ class WarmUp:
         counts = [1] * key.tokens
         if key.has_prompts:
             counts = [*_CHECKED_SPANS[: tables.sequences - 1], key.tokens]
-        names = {
+        adapters: dict[Adapted, list[str | None]] = {
             Adapted.NOT: [None],
             Adapted.BY_LORA: [*self._adapters, None],
             Adapted.BY_OWN_WEIGHTS: [_OWN, "0", _OWN, None],
-        }[key.adapted]
+        }
+        names = itertools.cycle(adapters[key.adapted])
         spans, left, block = [], max(1, key.tokens - 1), 1
-        for row, (wanted, name) in enumerate(zip(counts, itertools.cycle(names))):
+        for row, (wanted, name) in enumerate(zip(counts, names, strict=False)):
             start = (5 + 3 * row) % min(BLOCK_TOKENS, tables.context)
             room = min(tables.context, (blocks - block) * BLOCK_TOKENS) - start
             if (count := min(wanted, left, room)) <= 0:
