@@ -267,7 +267,7 @@ def test_the_self_test_notices_wrong_tables(served, monkeypatch, fault, key, cau
     engine, runner = served.driver.engine, served.driver.engine.model_runner
     fault(monkeypatch)
     with torch.inference_mode(), pytest.raises(KernelMismatch, match=cause):
-        WarmUp(engine.model, runner.layout, engine.adapters.weights).check(runner.graphs, key)
+        WarmUp(engine.model, runner.layout, engine.adapters.weights).check(runner.graphs, key, 8)
 
 
 @pytest.mark.parametrize("step_tokens", [1, 24, 2048, 5000])
