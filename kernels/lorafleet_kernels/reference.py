@@ -81,8 +81,10 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
         weight = layer.weight
-        if not isinstance(weight, Tensor):
-            x = weight.rounded(x) if isinstance(weight, Int8) or weight.int8_inputs else x
+        if isinstance(weight, Int8):
+            return weight.product(x) if layer.bias is None else weight.product(x) + layer.bias
+        if isinstance(weight, FourBit):
+            x = weight.rounded(x) if weight.int8_inputs else x
             weight = weight.dense()
         return functional.linear(x, weight.to(x.dtype), layer.bias)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP_STEP = 16  # a group's size is a multiple of this
+ROTATION_BLOCK = 64  # inputs of an `Int8` that are rotated together
+_SAMPLED_ROWS = 256  # that tell the sizes of a weight's columns
 _BLOCK_ELEMENTS = 1 << 18  # that are held in fp32 at once, and stay in the CPU's cache
 _TINY = 2.0**-100  # the least step, so that nothing is divided by zero
 
@@ -74,7 +76,7 @@ class FourBit:
         """The inputs `x` as int8 holds them, with a step for each block of 32, or else of 16."""
         size = 16 if self.group_size % 32 or self.in_features % 32 else 32
         blocks = functional.pad(self.ordered(x), (0, -x.shape[1] % size)).unflatten(1, (-1, size))
-        steps = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY)
+        steps = _steps(blocks)[..., None]
         x = ((blocks / steps).round() * steps).flatten(1)[:, : x.shape[1]]
         return x if self.order is None else x[:, self.order.argsort()]
 
@@ -86,31 +88,58 @@ class FourBit:
         return (weight if self.order is None else weight[self.order.argsort()]).T
 
 
+def _hadamard(x: Tensor) -> Tensor:
+    """Rotates each block of a row, with its sums in the order of the native kernels' own."""
+    y = x
+    for stage in range(ROTATION_BLOCK.bit_length() - 1):
+        low, high = y.reshape(-1, 2, 1 << stage).unbind(1)
+        y = torch.stack([low + high, low - high], 1)
+    return y.view(x.shape)
+
+
+_ROTATION = _hadamard(
+    torch.eye(ROTATION_BLOCK)
+)  # whose square is ROTATION_BLOCK times the identity
+
+
+def _rotated(x: Tensor) -> Tensor:
+    return (x.reshape(-1, ROTATION_BLOCK) @ _ROTATION).view(x.shape)
+
+
 @dataclass(frozen=True)
 class Int8:
-    """An 8-bit weight: value * scale * input scale.
+    """An 8-bit weight with a scale for each output, whose inputs are rounded to 8 bits too.
 
-    The input scales even out the columns, so that a large one does not coarsen every row's steps.
+    A few large inputs or columns would leave the rest no precision. So both sides are rotated by a
+    Hadamard matrix, block by block, which spreads the large ones out and keeps every product.
     """
 
-    values: Tensor  # int8 [outputs, inputs]
+    values: Tensor  # int8 [outputs, inputs], rotated, and padded to whole blocks
     scales: Tensor  # float32 [outputs]
-    input_scales: Tensor  # float32 [inputs]
+    input_scales: Tensor  # float32 [inputs], before the rotation: powers of two, of either sign
 
     @staticmethod
-    def of(weight: Tensor, input_scales: Tensor | None = None) -> "Int8":
-        """Quantises a matrix of [outputs, inputs], or with its `input_scales` some of its rows."""
-        rows = max(1, _BLOCK_ELEMENTS // weight.shape[1])
-        if input_scales is None:
-            squares = torch.zeros(weight.shape[1])
-            for block in weight.split(rows):
-                block = block.float().square()
-                squares += (block / block.mean(1, keepdim=True).clamp(min=_TINY)).sum(0)
-            input_scales = (squares / len(weight)).sqrt().clamp(min=2**-6)
-        values, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
-        for start in range(0, len(weight), rows):
-            block = weight[start : start + rows] / input_scales
-            steps = scales[start : start + rows] = (block.abs().amax(1) / 127).clamp(min=_TINY)
+    def of(weight: Tensor, balance: bool = True) -> "Int8":
+        """Quantises a matrix of [outputs, inputs]. `balance` moves columns' sizes to inputs."""
+        # Random signs, or inputs that are all alike would be rotated into one large value.
+        draws = torch.Generator().manual_seed(0)
+        signs = torch.randint(2, weight.shape[1:], generator=draws) * 2.0 - 1
+        return Int8.scaled(weight, signs * _column_sizes(weight) if balance else signs)
+
+    @staticmethod
+    def scaled(weight: Tensor, input_scales: Tensor) -> "Int8":
+        """Quantises a matrix for the given `input_scales`. Each row is quantised by itself."""
+        outputs, inputs = weight.shape
+        spare, rows = -inputs % ROTATION_BLOCK, max(1, _BLOCK_ELEMENTS // inputs)
+        values, scales = (
+            torch.empty(outputs, inputs + spare, dtype=torch.int8),
+            torch.empty(outputs),
+        )
+        inverse = 1 / (input_scales * ROTATION_BLOCK)
+        for start in range(0, outputs, rows):
+            block = weight[start : start + rows].float() * inverse
+            block = _rotated(functional.pad(block, (0, spare)) if spare else block)
+            steps = scales[start : start + rows] = _steps(block)
             values[start : start + rows] = block.div_(steps[:, None]).round_()
         return Int8(values, scales, input_scales)
 
@@ -128,21 +157,28 @@ class Int8:
     def outputs(self, rows: slice | Tensor) -> "Int8":
         return Int8(self.values[rows], self.scales[rows], self.input_scales)
 
-    def rounded(self, x: Tensor) -> Tensor:
-        """The inputs `x` as a product takes them: in 16 bits, with a step for each token.
-
-        The step is a power of two. It keeps each input within two signed bytes, and their total
-        so low that no sum of products with int8 can overflow 32 bits.
-        """
-        x = x * self.input_scales
-        peak, total = x.abs().amax(1, keepdim=True), x.abs().sum(1, keepdim=True)
-        least = torch.maximum(peak / (127 * 256), total / 2**23).clamp(min=_TINY)
-        steps = torch.frexp(least).exponent.float().exp2()
-        return (x / steps).round() * steps / self.input_scales
+    def product(self, x: Tensor) -> Tensor:
+        """`x` times the weight's transpose. Inputs are rotated, then rounded token by token."""
+        x = _hadamard(functional.pad(x * self.input_scales, (0, -x.shape[1] % ROTATION_BLOCK)))
+        steps = _steps(x)[:, None]
+        return (x / steps).round() @ self.values.float().T * steps * self.scales
 
     def dense(self) -> Tensor:
         """Dequantises to float32 [outputs, inputs]."""
-        return self.values * self.scales[:, None] * self.input_scales
+        values = _rotated(self.values.float())[:, : len(self.input_scales)]
+        return values * self.scales[:, None] * self.input_scales
+
+
+def _steps(x: Tensor) -> Tensor:
+    """The steps that fit the last dimension into int8."""
+    return (x.abs().amax(-1) / 127).clamp(min=_TINY)
+
+
+def _column_sizes(weight: Tensor) -> Tensor:
+    """Over the usual size, in powers of two, so that scaling by them rounds nothing."""
+    squares = weight[:: max(1, len(weight) // _SAMPLED_ROWS)].float().square()
+    sizes = (squares / squares.mean(1, keepdim=True).clamp(min=_TINY)).mean(0).sqrt()
+    return sizes.log2().round().clamp(min=-4).exp2()
 
 
 Matrix = Tensor | FourBit | Int8  # of [outputs, inputs]
@@ -161,4 +197,4 @@ class PackedWeight:
         """What `rows` would be if they were this weight's, where it was quantised as it loaded."""
         if not isinstance(self.weight, Int8):
             return rows
-        return Int8.of(rows, self.weight.input_scales[: self.in_features]).dense()
+        return Int8.scaled(rows, self.weight.input_scales[: self.in_features]).dense()

@@ -44,8 +44,11 @@ def serve(
         ),
     ] = None,
     activation_dtype: Annotated[
-        Literal["auto", "int8"],
-        Option(help="int8 multiplies a 4-bit base in integers: faster on a CPU, and lossy."),
+        Literal["auto", "int8", "bfloat16"],
+        Option(
+            help="Rounds the base's inputs on a CPU, which is faster and lossy: int8 for a 4-bit "
+            "base, bfloat16 for a bfloat16 one."
+        ),
     ] = "auto",
     speculative_config: Annotated[
         NgramSettings | None,

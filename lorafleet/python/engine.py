@@ -41,7 +41,7 @@ class Engine:
         tensor_parallel_size: int = 1,
         model_impl: Literal["auto", "vllm", "transformers"] = "auto",
         quantization: Literal["int8"] | None = None,
-        activation_dtype: Literal["auto", "int8"] = "auto",
+        activation_dtype: Literal["auto", "int8", "bfloat16"] = "auto",
         speculative_config: dict[str, Any] | None = None,
     ) -> None:
         sizes = {

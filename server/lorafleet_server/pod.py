@@ -175,7 +175,8 @@ def _arithmetic(settings: EngineSettings) -> str:
     """Part of the base's identity, so that a pool never mixes exact and lossy answers."""
     if settings.quantization:
         return f"--quantization {settings.quantization}"
-    return "--activation-dtype int8" if settings.activation_dtype == "int8" else EXACT
+    rounded = settings.activation_dtype != "auto"
+    return f"--activation-dtype {settings.activation_dtype}" if rounded else EXACT
 
 
 def _check_quantization(asked: str | None, model: BaseFiles) -> None:

@@ -35,6 +35,11 @@ def integer_variants() -> list[str]:
     return [*_native("portable").integer_instruction_sets(), "portable"]
 
 
+def has_bfloat16_dots() -> bool:
+    """Whether this CPU has AVX-512's dot product of bfloat16 pairs."""
+    return bool(_native("portable").has_bfloat16_dots())
+
+
 def _gain_stride(gain: Tensor) -> int:
     return gain.shape[1] if gain.dim() == 2 else 0
 
@@ -54,6 +59,16 @@ class CpuKernels(ReferenceKernels):
         self._panel: int = self._native.PANEL_COLUMNS
         self._step: int = self._native.DEPTH_STEP
         self._integers: IntegerProducts | None = None
+        self._bfloat16_product: int | None = None
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether the base's products take their inputs in less than fp32."""
+        return self.integer_products or bool(self._bfloat16_product)
+
+    def use_bfloat16_dots(self, wanted: bool) -> None:
+        """Has bfloat16 weights take inputs that are rounded to bfloat16, or not."""
+        self._bfloat16_product = _native("bfloat16_dots").PRODUCT if wanted else None
 
     def use_integers(self, variant: str | None) -> None:
         """Has the base multiplied in integers, by one of `integer_variants`, or with None not."""
@@ -79,7 +94,10 @@ class CpuKernels(ReferenceKernels):
             weight = functional.pad(weight, (0, spare_inputs, 0, spare_rows))
         panels = weight.reshape(-1, 2, self._panel // 2, weight.shape[1])
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        return PackedWeight(panels.permute(order).contiguous(), bias, out_features, in_features)
+        parts = (panels.permute(order).contiguous(), bias, out_features, in_features)
+        if self._bfloat16_product and weight.dtype == torch.bfloat16:
+            return records.WeightWithProduct(*parts, self._bfloat16_product)
+        return PackedWeight(*parts)
 
     def packed_bytes(self, out_features: int, in_features: int) -> int:
         return super().packed_bytes(

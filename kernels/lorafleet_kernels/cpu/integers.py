@@ -1,20 +1,16 @@
 """The layouts of weights that are multiplied in integers, by the modules in `src/integers/`."""
 
 import importlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorafleet_kernels.weights import GROUP_STEP, FourBit, Int8, PackedWeight
+from lorafleet_kernels.cpu.records import WeightWithProduct
+from lorafleet_kernels.weights import GROUP_STEP, FourBit, Int8
 
-
-@dataclass(frozen=True)
-class IntegerWeight(PackedWeight):
-    """A weight that names the native function which multiplies by it."""
-
-    multiply: int  # its address
+_UNSIGNED = -128  # the bit that, flipped, turns an int8 into the same plus 128 as an unsigned byte
 
 
 class IntegerProducts:
@@ -23,23 +19,23 @@ class IntegerProducts:
     def __init__(self, variant: str) -> None:
         self._native = importlib.import_module(f"lorafleet_kernels.cpu._integers_{variant}")
 
-    def pack(self, weight: Int8 | FourBit, bias: Tensor | None) -> IntegerWeight:
+    def pack(self, weight: Int8 | FourBit, bias: Tensor | None) -> WeightWithProduct:
         """Panels in which a 32-bit word has several inputs of one output."""
         outputs, inputs = weight.shape
         panel = self._native.PANEL_COLUMNS
-        spare_rows, spare_inputs = -outputs % panel, -inputs % GROUP_STEP
+        spare_rows = -outputs % panel
         if bias is not None:
             bias = functional.pad(bias.float(), (0, spare_rows))
         if isinstance(weight, FourBit):
             packed = four_bit_panels(weight, panel)
-            return IntegerWeight(packed, bias, outputs, inputs, self._native.FOUR_BIT)
-        words = functional.pad(weight.values, (0, spare_inputs, 0, spare_rows)).view(torch.int32)
+            return WeightWithProduct(packed, bias, outputs, inputs, self._native.FOUR_BIT)
+        values = functional.pad(weight.values, (0, 0, 0, spare_rows)).bitwise_xor_(_UNSIGNED)
         panels = Int8(
-            words.unflatten(0, (-1, panel)).mT.contiguous(),
+            values.view(torch.int32).unflatten(0, (-1, panel)).mT.contiguous(),
             functional.pad(weight.scales, (0, spare_rows)),
-            functional.pad(weight.input_scales, (0, spare_inputs)),
+            functional.pad(weight.input_scales, (0, values.shape[1] - inputs)),
         )
-        return IntegerWeight(panels, bias, outputs, inputs, self._native.EIGHT_BIT)
+        return WeightWithProduct(panels, bias, outputs, inputs, self._native.EIGHT_BIT)
 
 
 def four_bit_panels(weight: FourBit, panel: int) -> FourBit:
@@ -60,4 +56,4 @@ def int8_rows(panels: Int8, ids: Tensor, inputs: int) -> Tensor:
     """Rows of a packed int8 weight, in fp32."""
     panel = panels.values.shape[2]
     values = panels.values[ids // panel, :, ids % panel].contiguous().view(torch.int8)
-    return Int8(values[:, :inputs], panels.scales[ids], panels.input_scales[:inputs]).dense()
+    return Int8(values ^ _UNSIGNED, panels.scales[ids], panels.input_scales[:inputs]).dense()

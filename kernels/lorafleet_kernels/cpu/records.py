@@ -4,17 +4,24 @@ The bytes hold addresses, so the tensors must outlive them.
 """
 
 import struct
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lorafleet_kernels.cpu.integers import IntegerWeight
 from lorafleet_kernels.stack import LayerWeights
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
 from lorafleet_kernels.weights import FourBit, Int8, PackedWeight
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FOUR_BIT = 3
+
+
+@dataclass(frozen=True)
+class WeightWithProduct(PackedWeight):
+    """A weight that names the native function which multiplies by it."""
+
+    multiply: int  # its address
 
 
 def address(tensor: Tensor | None) -> int:
@@ -26,14 +33,14 @@ def projection(of: Projection) -> bytes:
 
 
 def product(of: PackedWeight, modules: Projection) -> bytes:
-    weight, kind = of.weight, of.multiply if isinstance(of, IntegerWeight) else _FOUR_BIT
+    weight, kind = of.weight, of.multiply if isinstance(of, WeightWithProduct) else 0
     if isinstance(weight, FourBit):
         parts = map(address, (weight.words, weight.scales, weight.zeros))
-        stored = (kind, *parts, weight.group_size)
+        stored = (kind or _FOUR_BIT, *parts, weight.group_size)
     elif isinstance(weight, Int8):
         stored = (kind, *map(address, (weight.values, weight.scales, weight.input_scales)), 0)
     else:
-        stored = (DTYPE_CODES[weight.dtype], weight.data_ptr(), 0, 0, 0)
+        stored = (kind or DTYPE_CODES[weight.dtype], weight.data_ptr(), 0, 0, 0)
     sizes = (of.out_features, of.in_features)
     return struct.pack("8q", *stored, address(of.bias), *sizes) + projection(modules)
 

@@ -47,7 +47,7 @@ class EngineSettings:
     device: str = "auto"
     model_impl: str = "auto"  # see `models.load`
     quantization: str | None = None  # "int8" quantises the base as it loads
-    activation_dtype: str = "auto"  # "int8" multiplies a 4-bit base in integers
+    activation_dtype: str = "auto"  # or what the base's inputs are rounded to, on a CPU
     speculation: NgramSettings | None = None
     threads: int | None = None
     max_model_len: int | None = None

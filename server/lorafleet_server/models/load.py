@@ -10,6 +10,7 @@ from lorafleet_kernels.choose import (
     choose_kernels,
     use_integer_products,
 )
+from lorafleet_kernels.cpu.bfloat16_dots import use_bfloat16_dots
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_server.models.decoder import Decoder
@@ -20,6 +21,7 @@ from lorafleet_server.models.shard import Shard
 from lorafleet_server.models.spec import BaseFiles, ModelError
 
 MODEL_IMPLS = ("auto", "vllm", "transformers")  # as in vLLM, so "vllm" is our own decoder
+ACTIVATION_DTYPES = ("auto", "int8", "bfloat16")
 
 
 def load_model(
@@ -38,12 +40,14 @@ def load_model(
     torch.set_num_threads(threads)
     chosen_device = choose_device(device)
     chosen_dtype = choose_dtype(dtype, base.spec.checkpoint_dtype, chosen_device)
-    in_integers = _in_integers(base, chosen_device, quantization, activation_dtype)
+    _check_arithmetic(base, chosen_device, chosen_dtype, quantization, activation_dtype)
 
     def kernels_for(shapes: Sequence[AttentionShape]) -> Kernels:
         kernels = choose_kernels(chosen_device, chosen_dtype, threads, shapes)
-        if in_integers:
+        if "int8" in (quantization, activation_dtype):
             use_integer_products(kernels)
+        elif activation_dtype == "bfloat16":
+            use_bfloat16_dots(kernels)
         return kernels
 
     model: Model
@@ -73,19 +77,22 @@ def check_ranks(base: BaseFiles, ranks: int, model_impl: str = "auto") -> None:
         Shard(config, 0, ranks)
 
 
-def _in_integers(
-    base: BaseFiles, device: torch.device, quantization: str | None, activation_dtype: str
-) -> bool:
-    """Whether the flags ask for integer products. Raises a `ModelError` if they do not fit."""
+def _check_arithmetic(
+    base: BaseFiles,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: str | None,
+    activation_dtype: str,
+) -> None:
+    """Raises a `ModelError` if the flags for lossy products do not fit the base or the device."""
     if quantization not in (None, "int8"):
         raise ModelError(f"--quantization is {quantization!r}, and only int8 is made as it loads.")
-    if activation_dtype not in ("auto", "int8"):
-        raise ModelError(f"--activation-dtype is {activation_dtype!r}, not one of auto, int8.")
-    if not quantization and activation_dtype == "auto":
-        return False
-    if device.type != "cpu":
-        flag = "--quantization" if quantization else "--activation-dtype"
-        raise ModelError(f"{flag} int8 runs only on a CPU. Leave it out, or use --device cpu.")
+    if activation_dtype not in ACTIVATION_DTYPES:
+        known = ", ".join(ACTIVATION_DTYPES)
+        raise ModelError(f"--activation-dtype is {activation_dtype!r}, not one of {known}.")
+    if device.type != "cpu" and (quantization or activation_dtype != "auto"):
+        flag = "--quantization int8" if quantization else f"--activation-dtype {activation_dtype}"
+        raise ModelError(f"{flag} runs only on a CPU. Leave it out, or use --device cpu.")
     stored = base.native and base.native.quantisation
     if stored and quantization:
         raise ModelError(
@@ -97,7 +104,12 @@ def _in_integers(
             "--activation-dtype int8 is for a base that is stored in 4 bits, and this one is not. "
             "To multiply it in integers, use --quantization int8 alone."
         )
-    return True
+    if activation_dtype == "bfloat16" and (stored or quantization or dtype != torch.bfloat16):
+        held = stored or quantization or str(dtype).removeprefix("torch.")
+        raise ModelError(
+            f"--activation-dtype bfloat16 is for weights in bfloat16, and these are in {held}. "
+            "Leave it out, or serve an unquantised base with --dtype bfloat16."
+        )
 
 
 def _native_config(base: BaseFiles, model_impl: str, ranks: int) -> DecoderConfig | None:

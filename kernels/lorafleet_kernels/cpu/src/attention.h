@@ -46,12 +46,19 @@ inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap) {
   const i64 padded = ceil_div(length, LANES) * LANES;
   for (i64 i = 0; cap && i < padded; i += LANES)
     store(scores + i, (2.0f * sigmoid(load(scores + i) * (2 / cap)) - 1.0f) * cap);
-  std::fill(scores, scores + begin, -INFINITY);
-  std::fill(scores + end, scores + padded, -INFINITY);
+  // By whole vectors, since a load of one has to wait for the narrower stores within it.
+  const auto hide = [&](i64 from, i64 to) ALWAYS {
+    constexpr float PLACES[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (i64 i = from / LANES * LANES; i < to; i += LANES) {
+      const Integers hidden = (load(PLACES) >= float(from - i)) & (load(PLACES) < float(to - i));
+      store(scores + i, hidden ? splat(-INFINITY) : load(scores + i));
+    }
+  };
+  hide(0, begin);
+  hide(end, padded);
   Floats peaks = load(scores), total = {};
   for (i64 i = LANES; i < padded; i += LANES) peaks = larger(peaks, load(scores + i));
-  float peak = peaks[0];
-  for (int i = 1; i < LANES; i++) peak = std::max<float>(peak, peaks[i]);
+  const float peak = largest(peaks);
   for_each_column_tile<1>(padded, [&](i64 column, auto vectors, auto) ALWAYS {
     constexpr int VECTORS = decltype(vectors)::value;
     Floats weights[VECTORS];

@@ -14,7 +14,7 @@ constexpr int FEW_TOKENS = 3;
 // The most rows whose sums fit in registers beside the unpacking of 4-bit weights.
 constexpr int UNPACKING_ROWS = REGISTERS == 32 ? TILE_ROWS : 3;
 
-// A product that was compiled apart, in integers/. It runs on its caller's threads.
+// A product that was compiled apart, for its own instructions. It runs on its caller's threads.
 using Multiply = void (*)(Pool&, float* y, const float* x, i64 tokens, const Weight&,
                           const Warming&);
 

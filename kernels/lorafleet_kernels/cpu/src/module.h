@@ -85,6 +85,15 @@ PyObject* integer_instruction_sets(PyObject*, PyObject*) {
   return Py_BuildValue(formats[count], names[0], names[1], names[2], names[3]);
 }
 
+PyObject* has_bfloat16_dots(PyObject*, PyObject*) {
+  unsigned features = 0;
+#if defined(__x86_64__)
+  unsigned b, c, d;
+  if (__builtin_cpu_supports("avx512bw")) __get_cpuid_count(7, 1, &features, &b, &c, &d);
+#endif
+  return PyBool_FromLong(features >> 5 & 1);
+}
+
 #define KERNEL(name) {#name, (PyCFunction)(void (*)())bound<name>, METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
@@ -99,6 +108,7 @@ PyMethodDef methods[] = {
     KERNEL(set_threads),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"integer_instruction_sets", integer_instruction_sets, METH_NOARGS, nullptr},
+    {"has_bfloat16_dots", has_bfloat16_dots, METH_NOARGS, nullptr},
     {},
 };
 

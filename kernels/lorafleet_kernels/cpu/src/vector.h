@@ -1,9 +1,10 @@
-// One vector type, as wide as the compiler's flags allow. Only this file knows instruction sets.
+// One vector type, as wide as the compiler's flags allow. The exact kernels know no other.
 #pragma once
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "tables.h"
@@ -144,7 +145,9 @@ INLINE void narrow(Float16* to, float value) {
 
 // `b` if either is NaN.
 INLINE Floats larger(Floats a, Floats b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
 #else
   Words first = (Words)(a > b);
@@ -153,11 +156,30 @@ INLINE Floats larger(Floats a, Floats b) {
 }
 
 INLINE Floats smaller(Floats a, Floats b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
   return _mm256_min_ps(a, b);
 #else
   return -larger(-a, -b);
 #endif
+}
+
+// Lane i gets lane `from(i)`.
+template <class Vector, class From, std::size_t... I>
+INLINE Vector permuted(Vector values, From from, std::index_sequence<I...>) {
+  return Vector{values[from(I)]...};
+}
+
+template <class Vector, class From>
+INLINE Vector permuted(Vector values, From from) {
+  return permuted(values, from, std::make_index_sequence<LANES>{});
+}
+
+INLINE float largest(Floats values) {
+  UNROLL for (int span = 1; span < LANES; span *= 2)
+    values = larger(values, permuted(values, [=](int i) ALWAYS { return i ^ span; }));
+  return values[0];
 }
 
 INLINE float sum(Floats values) {

@@ -40,7 +40,7 @@ class Embedding:
 
     def __init__(self, modules: Modules, name: str, weight: Tensor) -> None:
         self.name = name
-        self.weight = packed = pack(modules, LinearWeights(DenseWeight(weight)))
+        self.weight = packed = pack(modules, LinearWeights(DenseWeight(weight)), of_tokens=True)
         self._kernels = kernels = modules.kernels
         self.base = BaseWeight(
             lambda rows: kernels.unpack(packed, rows),

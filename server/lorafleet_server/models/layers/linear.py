@@ -18,13 +18,14 @@ from lorafleet_adapters.artifact import (
     REPLACE,
     ROWS,
 )
+from lorafleet_adapters.modules import HEAD
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.tables import Projection
-from lorafleet_kernels.weights import PackedWeight
+from lorafleet_kernels.weights import Int8, PackedWeight
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.lora.change import BaseWeight, Change
 from lorafleet_server.lora.modules import AFFINE, A, B, ModuleLayout, Modules, Room, SavedModule
-from lorafleet_server.models.loading.weights import LinearWeights, join
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights, join
 
 _AFFINE_PARTS = {MAGNITUDE, BIAS, LOW_RANK_BIAS}
 
@@ -69,7 +70,7 @@ class Linear:
         given = list(weights.values())
         unpacked = [one for one in given if isinstance(one, LinearWeights)]
         if len(unpacked) == len(given) and (joined := join(unpacked)):
-            self.weights = [pack(modules, joined)]
+            self.weights = [pack(modules, joined, of_tokens=HEAD in weights)]
         else:
             self.weights = [pack(modules, w) if isinstance(w, LinearWeights) else w for w in given]
         widths = [
@@ -175,9 +176,18 @@ class LinearModule:
         return Change(saved.name, parts, saved.header, self.base, squares)
 
 
-def pack(modules: Modules, weights: LinearWeights) -> PackedWeight:
-    """Packs a base's matrix for the kernels, to be held for as long as the model is."""
-    packed = modules.kernels.keep(weights.weight.pack(modules.kernels, weights.bias))
+def pack(modules: Modules, weights: LinearWeights, of_tokens: bool = False) -> PackedWeight:
+    """Packs a base's matrix for the kernels, to be held for as long as the model is.
+
+    `of_tokens` says that it has a row for each token, as an embedding and a head do.
+    """
+    kernels, (weight, bias) = modules.kernels, weights
+    if kernels.integer_products and isinstance(weight, DenseWeight):
+        # A layer's small columns make up for large inputs. A head's inputs resemble its rows.
+        packed = kernels.pack(Int8.of(weight.values, balance=not of_tokens), bias)
+    else:
+        packed = weight.pack(kernels, bias)
+    packed = kernels.keep(packed)
     modules.nbytes += packed.weight.nbytes
     return packed
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.interface import Kernels
-from lorafleet_kernels.weights import Int8, PackedWeight
+from lorafleet_kernels.weights import PackedWeight
 
 Settings = Mapping[str, Any]
 
@@ -88,7 +88,7 @@ class DenseWeight:
         return self.values.float()
 
     def pack(self, kernels: Kernels, bias: Tensor | None) -> PackedWeight:
-        return kernels.pack(Int8.of(self.values) if kernels.integer_products else self.values, bias)
+        return kernels.pack(self.values, bias)
 
 
 def join(parts: Sequence[LinearWeights]) -> LinearWeights | None:

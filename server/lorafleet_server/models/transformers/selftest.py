@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lorafleet_adapters import artifact
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, REPLACE, ROW_IDS, ROWS
 from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.cpu.backend import CpuKernels
 from lorafleet_kernels.tables import KVCache, LoraWeights, PagedSequences
 from lorafleet_server.lora import binding
 from lorafleet_server.lora.arena import paged
@@ -143,7 +144,7 @@ class SelfTest:
         quantile, limit = _ROUNDED
         if model.kernels.activation_dtype != torch.float32:
             return quantile, max(limit, 3 * self._own_error)
-        if model.kernels.integer_products:
+        if isinstance(model.kernels, CpuKernels) and model.kernels.rounds_inputs:
             return _ROUNDED
         # A CPU computes in fp32 whatever the dtype, and rounds only what it puts in paged caches.
         is_paged = any(isinstance(layer, KVCache) for layer in cache)

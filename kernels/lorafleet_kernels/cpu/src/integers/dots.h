@@ -7,7 +7,6 @@
 #endif
 
 typedef std::int16_t Pairs __attribute__((vector_size(4 * LANES)));
-typedef std::int8_t Bytes __attribute__((vector_size(4 * LANES)));
 
 #if defined(__AVX512F__)
 #define X86(operation, ...) _mm512_##operation(__VA_ARGS__)
@@ -26,8 +25,6 @@ using Register = __m128i;
 #define VNNI(operation, ...) _mm256_##operation##_avx_epi32(__VA_ARGS__)
 #endif
 
-INLINE Words splat_word(const void* from) { return read_as<std::uint32_t>(from) + Words{}; }
-
 // Integer sums may be reordered, and GCC would then hold more of them than there are registers.
 template <class Vector>
 INLINE Vector in_order(Vector sums) {
@@ -44,9 +41,7 @@ INLINE Words widen_bytes(Words bytes, int odd) {
 
 // Adds the products of each lane's two signed 16-bit integers.
 INLINE Integers dot_pairs(Integers sums, Words a, Words b) {
-#if defined(VNNI)
-  return (Integers)VNNI(dpwssd, (Register)sums, (Register)a, (Register)b);
-#elif defined(X86)
+#if defined(X86)
   return in_order(sums + (Integers)X86(madd_epi16, (Register)a, (Register)b));
 #else
   const auto high = [](Words pairs) ALWAYS { return (Integers)pairs >> 16; };
@@ -83,50 +78,41 @@ struct NibbleSums {
   }
 };
 
-// The sums of int8 weights' products with 16-bit inputs, four of each to a lane, in two turns.
-// Arm takes the inputs' low bytes and then their high ones. The rest take inputs 0 and 2, and then
-// 1 and 3, with the weights widened to match.
-struct ByteSums {
-  typedef std::uint64_t Quads __attribute__((vector_size(4 * LANES)));
-
-#if defined(__ARM_FEATURE_DOTPROD)
-  static constexpr int VECTORS = 2;
-  static constexpr bool WIDENS = false;
-  Integers sums[2] = {};
-
-  static INLINE Words arrange(Pairs inputs) {
-    // A low byte counts as signed, so the high one makes up for it.
-    const Pairs carried = inputs + ((inputs & 0x80) << 1);
-    const uint8x16_t places = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
-    return (Words)vqtbl1q_u8((uint8x16_t)carried, places);
-  }
-  static INLINE Words weights(Words bytes, int) { return bytes; }
-  INLINE void add(int turn, Words weights, Words inputs) {
-    sums[turn] = (Integers)vdotq_s32((int32x4_t)sums[turn], (int8x16_t)weights, (int8x16_t)inputs);
-  }
-  INLINE Integers total() const { return (Integers)((Words)sums[0] + ((Words)sums[1] << 8)); }
+// Adds the products of each lane's weights and inputs. The weights are int8, stored 128 too high,
+// since x86 multiplies unsigned bytes by signed ones. A CPU with no dot product of bytes takes both
+// sides as 16-bit integers, in two turns.
+#if defined(VNNI)
+using Input = std::int8_t;
+constexpr int WEIGHT_EXCESS = 128;
+INLINE Words weights_of(Words stored, int) { return stored; }
+INLINE Integers dot(Integers sums, Words weights, Words inputs) {
+  return (Integers)VNNI(dpbusd, (Register)sums, (Register)weights, (Register)inputs);
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+using Input = std::int8_t;
+constexpr int WEIGHT_EXCESS = 0;
+INLINE Words weights_of(Words stored, int) { return stored ^ 0x80808080; }
+INLINE Integers dot(Integers sums, Words weights, Words inputs) {
+  return (Integers)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
+}
 #else
-  static constexpr int VECTORS = 1;
-  static constexpr bool WIDENS = true;
-  Integers sums = {};
-
-  static INLINE Words arrange(Pairs inputs) {
-    const Quads quads = (Quads)inputs, swap = (quads ^ quads >> 16) & 0xffff0000;
-    return (Words)(quads ^ swap ^ swap << 16);
-  }
-  static INLINE Words weights(Words bytes, int turn) { return widen_bytes(bytes, turn); }
-  INLINE void add(int, Words weights, Words inputs) { sums = dot_pairs(sums, weights, inputs); }
-  INLINE Integers total() const { return sums; }
+using Input = std::int16_t;
+constexpr int WEIGHT_EXCESS = 128;
+INLINE Words weights_of(Words stored, int turn) { return stored >> 8 * turn & 0x00ff00ff; }
+INLINE Integers dot(Integers sums, Words weights, Words inputs) {
+  return dot_pairs(sums, weights, inputs);
+}
 #endif
-};
+
+// Writes each lane as a `Narrow`.
+template <class Narrow>
+INLINE void store_narrowed(Narrow* to, Integers values) {
+  typedef Narrow Narrowed __attribute__((vector_size(LANES * sizeof(Narrow))));
+  const Narrowed narrowed = __builtin_convertvector(values, Narrowed);
+  std::memcpy(to, &narrowed, sizeof narrowed);
+}
 
 // To the nearest integer, and to the even one in a tie, for sizes below 2^22.
 INLINE Integers rounded(Floats values) { return (Integers)(values + 0x1.8p23f) - 0x4b400000; }
 
 INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
-
-INLINE float largest(Floats values) {
-  float peak = values[0];
-  UNROLL for (int i = 1; i < LANES; i++) peak = std::max<float>(peak, values[i]);
-  return peak;
-}

@@ -1,12 +1,11 @@
 // y = x W^T + bias, with 4-bit weights and inputs that are rounded to int8 in small blocks, so that
 // an outlier costs only its neighbours their precision. `FourBit.rounded` in weights.py says how.
 #pragma once
-#include "../linear.h"
+#include "../word_tiles.h"
 #include "dots.h"
 
 constexpr i64 NIBBLE_ROWS = 64;  // that share one unpacking of the weights
-constexpr i64 NIBBLE_STREAMS = 4;  // panels that are read side by side, for FEW_TOKENS
-constexpr i64 AHEAD_WORDS = 256;
+constexpr i64 AHEAD_WORDS = 1024;
 
 template <int SIZE>
 struct Block {
@@ -21,13 +20,20 @@ struct Block {
       peaks = larger(peaks, magnitude(inputs[v]));
     }
     step = std::max(largest(peaks) / 127, 0x1p-100f);
-    Integers whole[VECTORS];
+    std::int8_t bytes[SIZE];
     UNROLL for (int v = 0; v < VECTORS; v++) {
-      whole[v] = rounded(inputs[v] / step);
-      totals += __builtin_convertvector(whole[v], Floats) + inputs[v] * 0.0f;  // NaN stays NaN
+      const Integers whole = rounded(inputs[v] / step);
+      totals += __builtin_convertvector(whole, Floats) + inputs[v] * 0.0f;  // NaN stays NaN
+      store_narrowed(bytes + v * LANES, whole);
     }
     total = sum(totals) * step;
-    for (int i = 0; i < SIZE; i++) values[i / 8 * 8 + i % 2 * 4 + i % 8 / 2] = whole[i / LANES][i % LANES];
+    typedef std::int8_t Sixteen __attribute__((vector_size(16)));
+    UNROLL for (int i = 0; i < SIZE; i += 16) {
+      const auto from = [](int j) ALWAYS { return j / 8 * 8 + j % 4 * 2 + j / 4 % 2; };
+      const Sixteen arranged =
+          permuted(read_as<Sixteen>(bytes + i), from, std::make_index_sequence<16>{});
+      std::memcpy(values + i, &arranged, sizeof arranged);
+    }
   }
 };
 
@@ -36,17 +42,22 @@ template <int SIZE>
 INLINE void add_block(Floats (*sums)[2], const Block<SIZE>* blocks, i64 rows, FourBitPanel& panel) {
   if (panel.left_in_group == 0) panel.begin_group();
   prefetch(panel.data + AHEAD_WORDS, SIZE / 8 * PANEL_COLUMNS);
-  UNROLL for (int half = 0; half < 2; half++) {
-    Words nibbles[SIZE / 4];
-    UNROLL for (int i = 0; i < SIZE / 4; i++)
-      nibbles[i] = read_as<Words>(panel.data + i / 2 * PANEL_COLUMNS + half * LANES) >> i % 2 * 4 & 0x0f0f0f0f;
-    const Floats scale = panel.scale[half], offset = panel.offset[half];
-    for (i64 r = 0; r < rows; r++) {
-      NibbleSums products;
-      UNROLL for (int i = 0; i < SIZE / 4; i++)
-        products.add(nibbles[i], splat_word(blocks[r].values + 4 * i));
-      const Floats stepped = __builtin_convertvector(products.total(), Floats) * blocks[r].step;
-      sums[r][half] = sums[r][half] - offset * blocks[r].total + stepped * scale;
+  Words nibbles[SIZE / 4][2];
+  UNROLL for (int i = 0; i < SIZE / 4; i++)
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Words words = read_as<Words>(panel.data + i / 2 * PANEL_COLUMNS + half * LANES);
+      nibbles[i][half] = words >> i % 2 * 4 & 0x0f0f0f0f;
+    }
+  for (i64 r = 0; r < rows; r++) {
+    NibbleSums products[2];
+    UNROLL for (int i = 0; i < SIZE / 4; i++) {
+      const Words inputs = splat_word(blocks[r].values + 4 * i);
+      UNROLL for (int half = 0; half < 2; half++) products[half].add(nibbles[i][half], inputs);
+    }
+    const float step = blocks[r].step, total = blocks[r].total;
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Floats stepped = __builtin_convertvector(products[half].total(), Floats) * step;
+      sums[r][half] = sums[r][half] - panel.offset[half] * total + stepped * panel.scale[half];
     }
   }
   panel.data += SIZE / 8 * PANEL_COLUMNS;
@@ -69,34 +80,29 @@ void multiply_in_blocks(Pool& pool, float* y, const float* x, i64 tokens, const 
                                                           w.in_features - b * SIZE);
   });
 
-  const i64 tasks = ceil_div(panels, tokens <= FEW_TOKENS ? NIBBLE_STREAMS : 1);
-  pool.for_each(tiles * tasks, [&](i64 index) {
-    const i64 tile = index / tasks, task = index % tasks, streams = ceil_div(panels - task, tasks);
-    const i64 row = first_row(tile), rows = first_row(tile + 1) - row;
-    const auto column_of = [&](i64 stream) { return (task + stream * tasks) * PANEL_COLUMNS; };
-    FourBitPanel readers[NIBBLE_STREAMS];
-    Floats sums[NIBBLE_ROWS][2];
-    for (i64 s = 0; s < streams; s++) {
-      const i64 column = column_of(s);
-      readers[s] = {static_cast<std::uint32_t*>(w.data) + column * length * SIZE / 8,
-                    w.scales + column * groups, w.zeros + column * groups, w.group_size};
-      for (i64 r = 0; r < rows; r++)
+  pool.for_each(tiles * panels, [&](i64 task) {
+    const i64 tile = task / panels, column = task % panels * PANEL_COLUMNS, row = first_row(tile);
+    const auto run = [&](auto& sums, i64 rows) ALWAYS {
+      FourBitPanel panel{static_cast<std::uint32_t*>(w.data) + column * length * SIZE / 8,
+                         w.scales + column * groups, w.zeros + column * groups, w.group_size};
+      for (i64 r = 0; r < rows; r++) {
+        prefetch_for_writing(y + (row + r) * w.out_features + column, PANEL_COLUMNS);
         UNROLL for (int half = 0; half < 2; half++)
-          sums[s * rows + r][half] = w.bias ? load(w.bias + column + half * LANES) : Floats{};
-    }
-    auto cursor = warming.share(index, tiles * tasks, length);
-    for (i64 b = 0; b < length; b++) {
-      cursor.advance();
-      for (i64 s = 0; s < streams; s++)
-        add_block(sums + s * rows, blocks + row * length + b * rows, rows, readers[s]);
-    }
-    for (i64 s = 0; s < streams; s++)
+          sums[r][half] = w.bias ? load(w.bias + column + half * LANES) : Floats{};
+      }
+      auto cursor = warming.share(task, tiles * panels, length);
+      for (i64 b = 0; b < length; b++) {
+        cursor.advance();
+        add_block(sums, blocks + row * length + b * rows, rows, panel);
+      }
       for (i64 r = 0; r < rows; r++)
         UNROLL for (int half = 0; half < 2; half++) {
-          const i64 column = column_of(s) + half * LANES;
-          store(y + (row + r) * w.out_features + column, sums[s * rows + r][half],
-                w.out_features - column);
+          const i64 first = column + half * LANES;
+          store(y + (row + r) * w.out_features + first, sums[r][half], w.out_features - first);
         }
+    };
+    Floats one[1][2], many[NIBBLE_ROWS][2];  // the former stays in registers
+    tokens == 1 ? run(one, 1) : run(many, first_row(tile + 1) - row);
   });
 }
 

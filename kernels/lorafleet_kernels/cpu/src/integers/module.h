@@ -9,7 +9,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, QUOTE(VARIANT), nullptr,
 
 PyMODINIT_FUNC INIT(VARIANT)() {
   const auto address = [](Multiply product) { return reinterpret_cast<long>(product); };
-  const long EIGHT_BIT = address(multiply_eight_bit), FOUR_BIT = address(multiply_four_bit);
+  const long EIGHT_BIT = address(multiply_words<EightBit>), FOUR_BIT = address(multiply_four_bit);
   PyObject* module = PyModule_Create(&definition);
   if (module && (PyModule_AddIntMacro(module, PANEL_COLUMNS) < 0 ||
                  PyModule_AddIntMacro(module, EIGHT_BIT) < 0 ||
