@@ -20,13 +20,9 @@ from lorafleet_server.engine.scheduling.sequence import Sequence, Step
 Tokens = dict[Sequence, list[Token] | EngineError]
 _NOT_FINITE = "the model's logits are NaN or infinite"
 _POLL_SECONDS = 50e-6
-
-
-class _Rows(NamedTuple):
-    """A sequence's logits: a row for its next token, and then one for after each draft token."""
-
-    first: int
-    drafts: abc.Sequence[int]
+# A sequence's first row of logits, for its next token, and its draft tokens, each with a row after
+# that. A plain tuple, since every step makes two for each sequence.
+_Rows = tuple[int, abc.Sequence[int]]
 
 
 class _Batch(NamedTuple):
@@ -54,7 +50,7 @@ class Sampling:
     def row_of(self, sequence: Sequence) -> int | None:
         """Where a sequence's next token is in `ids`. None if the step gives it none."""
         rows = self.batch.rows.get(sequence) if self.batch else None
-        return None if rows is None else rows.first
+        return None if rows is None else rows[0]
 
     def wait(self) -> Tokens:
         """The tokens. It also notes prompts' log-probabilities, so it is called once."""
@@ -63,8 +59,8 @@ class Sampling:
         tokens: Tokens = {}
         for batch in filter(None, (self.batch, self.late)):
             sampled = batch.sampled.read()
-            for sequence, rows in batch.rows.items():
-                tokens[sequence] = _accepted(sampled, rows) or EngineError(_NOT_FINITE)
+            for sequence, (first, drafts) in batch.rows.items():
+                tokens[sequence] = _accepted(sampled, first, drafts) or EngineError(_NOT_FINITE)
         for sequence, read in self.scores.items():
             if (scored := read()) is None:
                 tokens[sequence] = EngineError(_NOT_FINITE)
@@ -102,12 +98,13 @@ class StepSampler:
             if span.output_count > drawn:
                 sampling.scores[sequence] = _score(sequence, logits[start : end - drawn])
             if drawn:
-                wanted[sequence] = _Rows(end - drawn, span.tokens[len(span.tokens) - span.drafts :])
-        self._await_masks(wanted)
+                wanted[sequence] = end - drawn, span.tokens[-span.drafts :] if span.drafts else ()
+        if lacking := [sequence for sequence in wanted if sequence.lacks_mask]:
+            self._await_masks(lacking)
         if late := self.ready():
             sampling.late = self._sample_kept(late)
         if logits is not None:
-            for sequence in [sequence for sequence in wanted if sequence.lacks_mask]:
+            for sequence in [sequence for sequence in lacking if sequence.lacks_mask]:
                 first, drafts = wanted.pop(sequence)
                 rows = logits[first : first + len(drafts) + 1].clone()
                 self._kept[sequence.request.id] = sequence, drafts, rows
@@ -127,16 +124,15 @@ class StepSampler:
         """Drops what was kept for a sequence that has left the batch."""
         self._kept.pop(request_id, None)
 
-    def _await_masks(self, sequences: abc.Iterable[Sequence]) -> None:
-        if lacking := [sequence for sequence in sequences if sequence.lacks_mask]:
-            forward_pass = Fence(self._device)
-            while any(s.lacks_mask for s in lacking) and not forward_pass.is_reached():
-                time.sleep(_POLL_SECONDS)
+    def _await_masks(self, sequences: list[Sequence]) -> None:
+        forward_pass = Fence(self._device)
+        while any(s.lacks_mask for s in sequences) and not forward_pass.is_reached():
+            time.sleep(_POLL_SECONDS)
 
     def _sample_kept(self, sequences: list[Sequence]) -> _Batch:
         kept, wanted, first = [self._kept[sequence.request.id] for sequence in sequences], {}, 0
         for sequence, drafts, logits in kept:
-            wanted[sequence] = _Rows(first, drafts)
+            wanted[sequence] = first, drafts
             first += len(logits)
         # They differ in width if some step had an adapter with a larger vocabulary.
         width = max(logits.shape[1] for *_, logits in kept)
@@ -151,7 +147,7 @@ class StepSampler:
             request, masks = sequence.request, sequence.masks
             if masks:  # they end at the first draft token that the grammar does not allow
                 drafts = drafts[: len(masks) - 1]
-            rows[sequence] = _Rows(len(taken), drafts)
+            rows[sequence] = len(taken), drafts
             for ahead in range(len(drafts) + 1):
                 if sequence.has_processors:
                     tokens = sequence.tokens
@@ -162,7 +158,7 @@ class StepSampler:
                     processed.append(ProcessorRow(len(taken), *given, mask))
                 taken.append(first + ahead)
                 params.append(request.sampling)
-                draws.append(sequence.draw(ahead))
+                draws.append(sequence.draw(ahead) if request.sampling.temperature else 0.0)
         if len(taken) < logits.shape[0]:
             logits = logits[upload(taken, logits.device, torch.int64)]
         return _Batch(rows, start_sampling(self._pick, logits, params, draws, processed))
@@ -174,13 +170,13 @@ def _score(sequence: Sequence, logits: Tensor) -> abc.Callable[[], list[Token] |
     return score(logits, tokens, request.sampling.prompt_logprobs or 0)
 
 
-def _accepted(sampled: list[Token | None], rows: _Rows) -> list[Token]:
+def _accepted(sampled: list[Token | None], first: int, drafts: abc.Sequence[int]) -> list[Token]:
     """A sequence's samples, up to the first that is not its draft token.
 
     Each is what a step without drafts would have sampled, so answers do not change.
     """
     tokens = []
-    for row, draft in enumerate((*rows.drafts, None), rows.first):
+    for row, draft in enumerate((*drafts, None), first):
         if (token := sampled[row]) is None:
             break
         tokens.append(token)
