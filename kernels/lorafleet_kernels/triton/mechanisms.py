@@ -62,7 +62,7 @@ def _check_second_stream(kernels: TritonKernels) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
-        values = torch.randn(shape, generator=generator) / size**0.5
+        values = torch.randn(shape, generator=generator).div(size**0.5)
         return values.to(kernels.device, kernels.dtype)
 
     places = torch.tensor([[[0, rank * size, rank, NO_AFFINE]]])

@@ -73,7 +73,8 @@ def plan_lora(
     bucket = writer.bucket
     if not bucket and not any(count and slot is not None for count, slot in runs):
         return None
-    short, long, long_runs, end = list(runs), [(count, None) for count, _ in runs], [], 0
+    short, long_runs, end = list(runs), [], 0
+    long: list[tuple[int, int | None]] = [(count, None) for count, _ in runs]
     for index, (count, slot) in enumerate(runs):
         end += count
         if slot is None or count <= CHUNK_TOKENS or (bucket and not bucket.has_prompts):

@@ -1,7 +1,7 @@
-"""Adapters' norm gains and embedding rows within a CUDA graph, which can follow no override.
+"""Adapters' own norm gains and embedding rows, and how a CUDA graph applies them.
 
-Gains are gathered from the arena, by a table. Tokens whose adapter changes the embedding are
-embedded before the replay, into a buffer that the graph reads.
+A graph can follow no override. So gains are gathered from the arena, by a table, and tokens whose
+adapter changes the embedding are embedded before the replay, into a buffer that the graph reads.
 """
 
 from dataclasses import dataclass, replace
@@ -10,11 +10,33 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.tables import LoraWeights
+from lorafleet_kernels.weights import PackedWeight
 from lorafleet_server.lora.arena import PAGE
 
 GAIN = "gain"  # a norm's tensor in the arena
 BASE_GAIN = -1  # in place of a page, for a norm that an adapter leaves alone
+
+
+@dataclass
+class EmbeddingOverride:
+    """All that an adapter changes in an embedding."""
+
+    rows: tuple[Tensor, PackedWeight] | None = None  # ascending token ids, and their rows
+    low_rank: tuple[Tensor, Tensor, float] | None = None  # [tokens, rank], [rank, hidden], scale
+    gain: Tensor | None = None
+
+    def apply(self, x: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
+        """The adapter's rows for `ids`, given the base's in `x`."""
+        if self.rows:
+            replaced, weight = self.rows
+            places = torch.searchsorted(replaced, ids).clamp(max=len(replaced) - 1)
+            x = torch.where((replaced[places] == ids)[:, None], kernels.rows(weight, places), x)
+        if self.low_rank:
+            a, b, scale = self.low_rank
+            x = x.addmm(a[ids].float(), b.float(), alpha=scale)
+        return x if self.gain is None else x * self.gain
 
 
 class OwnWeightTables(NamedTuple):

@@ -32,10 +32,9 @@ from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.lora.arena import PAGE, paged
 from lorafleet_server.lora.batch import Binding
-from lorafleet_server.lora.own_weights import BASE_GAIN
+from lorafleet_server.lora.own_weights import BASE_GAIN, EmbeddingOverride
 from lorafleet_server.models.batch import Span
 from lorafleet_server.models.interface import Cache, Model
-from lorafleet_server.models.layers.embedding import EmbeddingOverride
 
 _RANKS = (8, 3, 20)  # of the made-up adapters, each of which is named by its slot
 _SIZE = 2.0**-6  # of their values, so that A x fits in float16 as a trained adapter's does

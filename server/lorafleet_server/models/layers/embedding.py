@@ -1,38 +1,14 @@
 """The embedding layer, with adapters' new tokens, saved rows, LoRA and DoRA."""
 
-from dataclasses import dataclass
-
-import torch
 from torch import Tensor
 
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, MAGNITUDE, REPLACE, ROWS
-from lorafleet_kernels.interface import Kernels
-from lorafleet_kernels.weights import PackedWeight
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.lora.change import BaseWeight, Change
 from lorafleet_server.lora.modules import A, B, ModuleLayout, Modules, Room, SavedModule
+from lorafleet_server.lora.own_weights import EmbeddingOverride
 from lorafleet_server.models.layers.linear import measure_rows, pack, put_rows
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
-
-
-@dataclass
-class EmbeddingOverride:
-    """All that an adapter changes in an embedding."""
-
-    rows: tuple[Tensor, PackedWeight] | None = None  # ascending token ids, and their rows
-    low_rank: tuple[Tensor, Tensor, float] | None = None  # [tokens, rank], [rank, hidden], scale
-    gain: Tensor | None = None
-
-    def apply(self, x: Tensor, ids: Tensor, kernels: Kernels) -> Tensor:
-        """The adapter's rows for `ids`, given the base's in `x`."""
-        if self.rows:
-            replaced, weight = self.rows
-            places = torch.searchsorted(replaced, ids).clamp(max=len(replaced) - 1)
-            x = torch.where((replaced[places] == ids)[:, None], kernels.rows(weight, places), x)
-        if self.low_rank:
-            a, b, scale = self.low_rank
-            x = x.addmm(a[ids].float(), b.float(), alpha=scale)
-        return x if self.gain is None else x * self.gain
 
 
 class Embedding:
