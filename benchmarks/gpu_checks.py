@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import subprocess
 import sys
 import warnings
@@ -101,6 +102,7 @@ def tests(place):
     command += ["--collect-only"] * (place.device.type == "cpu")
     if not has_all:
         command += ["--noconftest", "-o", "addopts=--import-mode=importlib"]
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         command += ["-o", "pythonpath=. tests kernels adapters server"]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert not done.returncode, done.stdout + done.stderr
