@@ -5,17 +5,18 @@ import random
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import workload
-from limit import best_seconds
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorafleet_adapters import artifact
 from lorafleet_adapters.storage.store import digest_of
 from lorafleet_adapters.validation.validate import validate
+from lorafleet_kernels.choose import use_integer_products
 from lorafleet_kernels.weights import FourBit
 from lorafleet_server.description import describe
 from lorafleet_server.engine.core import Engine, load
@@ -24,7 +25,7 @@ from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
-PLAIN, ROUNDS, STEPS = "Plain LoRA", 21, 5
+PLAIN, ROUNDS, STEPS, LAYER_ROUNDS = "Plain LoRA", 21, 5, 9
 FEATURES = {
     PLAIN: {},
     "DoRA": {"use_dora": True},
@@ -61,11 +62,7 @@ def step_seconds(engine, ids, adapters):
         )
     while len(engine.step()) < len(adapters):
         time.sleep(0.01)
-    times = []
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        engine.step()
-        times.append(time.perf_counter() - start)
+    times = [seconds_of(engine.step) for _ in range(STEPS)]
     for number in numbers:
         engine.abort(number)
     return statistics.median(times)
@@ -113,14 +110,25 @@ def four_bit(kernels, outputs=28672, inputs=4096, group=128):
     """Llama 3 8B's gate and up projections, which no cache holds."""
     words = torch.randint(-(2**31), 2**31, (inputs // 8, outputs), dtype=torch.int32)
     scales = torch.rand(inputs // group, outputs)
-    small = kernels.pack(FourBit(words, scales, torch.full_like(scales, 8).byte(), group, inputs))
-    large = kernels.pack(torch.randn(outputs, inputs))
+    weight = FourBit(words, scales, torch.full_like(scales, 8).byte(), group, inputs)
+    use_integer_products(kernels)
+    forms = (torch.randn(outputs, inputs), weight, replace(weight, int8_inputs=True))
+    layers = large, small, _ = [kernels.keep(kernels.pack(form)) for form in forms]
     print(f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of the room.\n")
-    print("| Tokens | 4-bit's time, over bf16's |\n| --- | --- |")
+    print("| Tokens | 4-bit's time, over bf16's | In integers |\n| --- | --- | --- |")
     for tokens in (1, 4, 32, 256):
         x = torch.randn(tokens, inputs)
-        ours, plain = (best_seconds(lambda w=w, x=x: kernels.linear(x, w)) for w in (small, large))
-        print(f"| {tokens} | {ours / plain:.2f} |")
+        rounds = [
+            [seconds_of(kernels.linear, x, layer) for layer in layers] for _ in range(LAYER_ROUNDS)
+        ]
+        exact, integer = (statistics.median(one[i] / one[0] for one in rounds) for i in (1, 2))
+        print(f"| {tokens} | {exact:.2f} | {integer:.2f} |")
+
+
+def seconds_of(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
 
 
 def main():
