@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import re
 import sys
 from importlib.metadata import version
 
@@ -31,6 +32,16 @@ if not _has_gpu():
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 gc.disable()  # until the libraries are imported
+
+
+def _leave_at_once(worker):
+    if os.getpid() == worker:  # and not a test's fork, whose status counts
+        os._exit(0)
+
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # It runs after the libraries' own handlers. Taking their modules apart would take seconds.
+    atexit.register(_leave_at_once, os.getpid())
 
 settings.register_profile(
     "seeded",
@@ -61,6 +72,14 @@ LONGEST = [
     "operator/test_cluster.py",
     "operator/test_outages.py",
 ]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make quick` need not import a file whose tests are all slow."""
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        all_slow = re.search(r"^pytestmark = .*mark\.slow\b", collection_path.read_text(), re.M)
+        return True if all_slow else None
+    return None
 
 
 @pytest.hookimpl(trylast=True)
