@@ -106,9 +106,10 @@ def test_each_row_follows_its_own_rule_and_one_that_is_not_finite_gives_nothing(
     tokens = sample(pick, logits, rules, [1 - 1e-12] * 9)
     expected = [best, second, best, None, 699, None, None, best, int(logits[8].argmax())]
     assert [token and token.id for token in tokens] == expected
-    # The next step takes them before the host has seen that they failed.
+    # The next step embeds them before the host has seen that they failed.
+    logits[:, 650:] = -torch.inf  # tokens that only another adapter of the batch has
     ids = pick(logits if pick is pick_on_cpu else logits.to(DEVICE), rules, [0.5] * 9).ids
-    assert 0 <= ids.min() <= ids.max() < 700
+    assert 0 <= ids.min() <= ids.max() < 650
 
 
 def test_logprobs_are_the_models_own_whatever_the_temperature(pick):

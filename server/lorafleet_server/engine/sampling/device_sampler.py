@@ -21,7 +21,7 @@ class Picks(Protocol):
 
     @property
     def ids(self) -> Tensor:
-        """On the device, at once. Even a row that is not finite has one within the vocabulary."""
+        """On the device, at once. Even a row that is not finite has one that its adapter knows."""
 
     def read(self) -> Sequence[int | None]:
         """On the host, after a later `Fence`. A row that is not finite has None."""
@@ -74,7 +74,8 @@ def pick_by_sort(logits: Tensor, params: Sequence[SamplingParams], draws: Sequen
             rows = upload(some, logits.device, torch.int64)
             own = upload([settings[i] for i in some], logits.device, torch.float64)
             chosen.index_copy_(0, rows, _draw(logits[rows], peaks[rows, None], own, filtered))
-    return _DevicePicks(torch.stack([chosen, peaks.isfinite().long()]))
+    is_finite = peaks.isfinite().long()
+    return _DevicePicks(torch.stack([chosen * is_finite, is_finite]))
 
 
 def check_picker(pick: Picker, device: torch.device) -> None:
