@@ -205,6 +205,7 @@ class NullGpu:
             "Event": _bound(_Event, self),
             "CUDAGraph": _bound(_Graph, self),
             "graph": self._capturing,
+            "graph_pool_handle": object,
             "stream": self._on_stream,
             "current_stream": lambda _=None: self.stream,
             "default_stream": lambda _=None: self.default_stream,
@@ -283,9 +284,6 @@ class _Graph:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage._cdata not in self.own and storage.nbytes():
                 self._inputs.setdefault(storage._cdata, (weakref.ref(storage), name))
-
-    def pool(self):
-        return (0, 0)
 
     def replay(self):
         started = time.thread_time()

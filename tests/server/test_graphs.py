@@ -1,5 +1,6 @@
 """The GPU's way through the engine. Without a GPU, capture has a strict stand-in."""
 
+import contextlib
 import gc
 import itertools
 from dataclasses import replace
@@ -284,6 +285,36 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
     collecting = []
     CudaGraphs()(lambda: collecting.append(gc.isenabled()))
     assert collecting == [True, False] and gc.isenabled()
+
+
+@pytest.mark.parametrize("torch_recovers", [False, True])
+def test_a_capture_that_cuda_rejects_does_not_fail_the_next(monkeypatch, torch_recovers):
+    """The stand-in keeps the books of torch's two allocators, which up to 2.12 stay open."""
+    device, pinned, rejected = set(), set(), iter([False, True, False, False])
+
+    def end(_, pool):
+        if pool not in device:
+            raise RuntimeError("not currently recording")
+        device.remove(pool)
+
+    @contextlib.contextmanager
+    def capturing(graph, pool, *_):
+        assert pool not in device | pinned, "already recording"
+        pools.append(pool), device.add(pool), pinned.add(pool)
+        yield
+        if not (is_rejected := next(rejected)) or torch_recovers:
+            device.remove(pool), pinned.remove(pool)
+        if is_rejected:
+            raise RuntimeError("invalidated")
+
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock(graph=capturing, graph_pool_handle=object))
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end, raising=False)
+    capture, pools = CudaGraphs(), []
+    capture(int)
+    with pytest.raises(RuntimeError, match="invalidated"):
+        capture(int)
+    capture(int), capture(int)
+    assert not device and pools[0] is pools[1] and pools[2] is pools[3]
 
 
 def test_enforce_eager_captures_nothing(base, monkeypatch, caplog):
