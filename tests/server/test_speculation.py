@@ -198,6 +198,19 @@ def test_a_full_batch_gets_no_drafts_until_it_has_emptied(base, model):
     assert answer.tokens == [7] * 200 and drafted(driver)[1] > 40
 
 
+def test_a_late_mask_after_a_draft_keeps_no_new_request_waiting(base, model):
+    driver = Driver(base, model, True, **ON)
+    slow = driver.submit([7] * 6, first_mask=masks([])[0], **ONE_TOKEN)
+    while not slow.outputs:
+        driver.step()
+    assert slow.outputs[0].draft
+    other = driver.submit([5, 6])
+    driver.step()
+    while driver.engine.scheduler.can_run:  # or else the engine's process sleeps
+        driver.step()
+    assert (len(slow.tokens), len(other.tokens)) == (1, 6)
+
+
 def test_a_base_with_state_is_refused(base, model):
     with pytest.raises(ModelError, match=r"--speculative-config .* wound back"):
         Driver(base, WithState(model), **ON)

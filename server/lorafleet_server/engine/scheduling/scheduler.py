@@ -49,6 +49,7 @@ class Scheduler:
         self._regime = regime
         self._failures: list[Failure] = []
         self._paused: set[Sequence] = set()
+        self._has_put_off = False  # the last step's planning, and so any request's admission
         # The adapters that have prompts, in turn order, with the tokens spent of each one's turn.
         self._turns: dict[str | None, int] = {}
 
@@ -59,8 +60,8 @@ class Scheduler:
 
     @property
     def can_run(self) -> bool:
-        """Whether a step would do something for a request that is running."""
-        return not all(sequence.is_blocked for sequence in self.running)
+        """Whether a step is worth trying with no news: no call, mask or loaded adapter."""
+        return self._has_put_off or not all(sequence.is_blocked for sequence in self.running)
 
     def add(self, request: Request) -> None:
         """Queues a new request."""
@@ -96,8 +97,12 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """Plans the next step, which the caller must start at once. It may be empty."""
-        if self.speculator and any(s.draft and s.in_flight for s in self.running):
-            return {}  # a draft follows the tokens of the step in flight, so that must end first
+        # A draft follows the tokens of the step in flight, so that must end first.
+        self._has_put_off = bool(self.speculator) and any(
+            sequence.draft and sequence.in_flight for sequence in self.running
+        )
+        if self._has_put_off:
+            return {}
         for sequence, refusal in self.batch.prepare_step():
             del self.sequences[sequence.request.id]
             self._failures.append(Failure(sequence.request.id, refusal))
