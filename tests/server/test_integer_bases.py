@@ -93,6 +93,9 @@ def test_int8_stays_near_peft_on_transformers_class_and_on_several_ranks(base, t
     else:
         driver = Driver(base, quantization="int8", model_impl="transformers")
         assert driver.engine.model.implementation == "transformers"
+        modules = driver.engine.model.modules.by_name
+        assert isinstance(modules["layers.0.mlp.down_proj"].weight.weight, Int8)
+        assert isinstance(modules["lm_head"].weight.weight, torch.Tensor)
     answer = driver.ask(prompt(2, 30), driver.add(adapter))
     stop_followers()
     assert EXACT < answer.distance(models.oracle(base, adapter)) < ROUNDED

@@ -14,9 +14,10 @@ from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 class Embedding:
     """Looks up a row for each id. It is packed as a linear's weight, so a tied head shares it."""
 
-    def __init__(self, modules: Modules, name: str, weight: Tensor) -> None:
+    def __init__(self, modules: Modules, name: str, weight: Tensor, exact: bool = False) -> None:
         self.name = name
-        self.weight = packed = pack(modules, LinearWeights(DenseWeight(weight)), of_tokens=True)
+        table = LinearWeights(DenseWeight(weight))
+        self.weight = packed = pack(modules, table, of_tokens=True, exact=exact)
         self._kernels = kernels = modules.kernels
         self.base = BaseWeight(
             lambda rows: kernels.unpack(packed, rows),

@@ -176,13 +176,16 @@ class LinearModule:
         return Change(saved.name, parts, saved.header, self.base, squares)
 
 
-def pack(modules: Modules, weights: LinearWeights, of_tokens: bool = False) -> PackedWeight:
+def pack(
+    modules: Modules, weights: LinearWeights, of_tokens: bool = False, exact: bool = False
+) -> PackedWeight:
     """Packs a base's matrix for the kernels, to be held for as long as the model is.
 
-    `of_tokens` says that it has a row for each token, as an embedding and a head do.
+    `of_tokens` says that it has a row for each token, as an embedding and a head do. An `exact`
+    one is not quantised.
     """
     kernels, (weight, bias) = modules.kernels, weights
-    if kernels.integer_products and isinstance(weight, DenseWeight):
+    if kernels.integer_products and isinstance(weight, DenseWeight) and not exact:
         # A layer's small columns make up for large inputs. A head's inputs resemble its rows.
         packed = kernels.pack(Int8.of(weight.values, balance=not of_tokens), bias)
     else:

@@ -18,7 +18,7 @@ from lorafleet_kernels.weights import PackedWeight
 from lorafleet_server.lora.modules import Modules
 from lorafleet_server.models.layers.embedding import Embedding
 from lorafleet_server.models.layers.head import Head
-from lorafleet_server.models.layers.linear import Linear
+from lorafleet_server.models.layers.linear import Linear, pack
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 from lorafleet_server.models.transformers.experts import StackedLinear, matrices_of, run_experts
 from lorafleet_server.models.transformers.parameters import (
@@ -99,7 +99,8 @@ class Layers:
             )
             weights[name] = tied or own
         if holder.name == HEAD:
-            self.head = Head(self._modules, weights[HEAD])
+            # Some heads, such as GPT-2's, take inputs so large that int8 would drown the logits.
+            self.head = Head(self._modules, tied or pack(self._modules, own, exact=True))
             layer: Any = self.head.project
         else:
             layer = Linear(self._modules, weights)
@@ -114,7 +115,7 @@ class Layers:
 
     def _replace_embedding(self, holder: Holder) -> None:
         """A subclass may scale or norm its rows, so it still runs, on a table of just those."""
-        layer = Embedding(self._modules, EMBEDDING, holder.held().data)
+        layer = Embedding(self._modules, EMBEDDING, holder.held().data, exact=True)
         self._packed[self._ids[EMBEDDING]] = layer.weight
         module, context, dtype = holder.module, self._context, self._kernels.activation_dtype
         module.padding_idx = None
