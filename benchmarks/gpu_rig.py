@@ -112,7 +112,9 @@ class Rig:
         if self._device.type == "cpu":
             kernels = TritonKernels(self._device, self.dtype)
         else:
-            kernels = choose_kernels(self._device, self.dtype, usable_cores(), [shape])
+            kernels = choose_kernels(
+                self._device, self.dtype, usable_cores(), [shape], four_bit=False
+            )
         self.engine = Engine(Decoder(config, self._weights, kernels), settings, budget=budget)
         for name, path in self._paths.items():
             self.engine.add_adapter(self._digests[name], path, None)

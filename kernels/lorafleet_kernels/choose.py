@@ -57,17 +57,22 @@ def choose_dtype(wanted: str, checkpoint: str, device: torch.device) -> torch.dt
 
 
 def choose_kernels(
-    device: torch.device, dtype: torch.dtype, threads: int, shapes: Sequence[AttentionShape]
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    shapes: Sequence[AttentionShape],
+    four_bit: bool = True,
 ) -> Kernels:
     """The fastest backend that passes its self-test, for a model with these attention layers.
 
     If none passes whole, it is the one with the fewest operations replaced by the reference's.
+    Without `four_bit` the model has no such weights, so their products are not checked.
     """
     partly_usable = []
-    for name, build in _candidates(device, dtype, threads, shapes).items():
+    for name, build in _candidates(device, dtype, threads, shapes, four_bit).items():
         try:
             kernels = build()
-            replaced = replace_failing(kernels, shapes)
+            replaced = replace_failing(kernels, shapes, four_bit)
         except Exception as error:  # compilers and drivers raise anything
             log.warning("The %s kernels cannot be used: %s: %s", name, type(error).__name__, error)
             continue
@@ -109,10 +114,14 @@ def use_integer_products(kernels: Kernels) -> None:
 
 
 def _candidates(
-    device: torch.device, dtype: torch.dtype, threads: int, shapes: Sequence[AttentionShape]
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    shapes: Sequence[AttentionShape],
+    four_bit: bool,
 ) -> dict[str, Callable[[], Kernels]]:
     if device.type == "cuda":
-        return {"triton": functools.partial(_triton, device, dtype, shapes)}
+        return {"triton": functools.partial(_triton, device, dtype, shapes, four_bit)}
     try:
         variants = cpu.variants()
     except ImportError as error:
@@ -125,11 +134,15 @@ def _candidates(
     return {f"native-{v}": functools.partial(cpu.CpuKernels, v, dtype, threads) for v in variants}
 
 
-def _triton(device: torch.device, dtype: torch.dtype, shapes: Sequence[AttentionShape]) -> Kernels:
+def _triton(
+    device: torch.device, dtype: torch.dtype, shapes: Sequence[AttentionShape], four_bit: bool
+) -> Kernels:
     # Triton exists only on Linux.
-    from lorafleet_kernels.triton.backend import TritonKernels
+    from lorafleet_kernels.triton.backend import FOUR_BIT_MECHANISMS, TritonKernels
     from lorafleet_kernels.triton.mechanisms import drop_failing
 
     kernels = TritonKernels(device, dtype)
+    if not four_bit:
+        kernels.mechanisms -= FOUR_BIT_MECHANISMS
     drop_failing(kernels, shapes)
     return kernels

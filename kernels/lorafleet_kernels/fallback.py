@@ -21,13 +21,15 @@ _COMPANIONS = {
 _NOT_CAPTURABLE = {"add_lora", "rotate_and_store", "attention"}
 
 
-def replace_failing(kernels: Kernels, shapes: Sequence[AttentionShape]) -> list[str]:
+def replace_failing(
+    kernels: Kernels, shapes: Sequence[AttentionShape], four_bit: bool = True
+) -> list[str]:
     """Self-tests `kernels`, replaces each operation that fails, and returns their names.
 
     Raises if a check fails even with its operation replaced, since the fault is then elsewhere.
     """
     test, replaced = SelfTest(kernels), []
-    for operation, check in test.checks(shapes):
+    for operation, check in test.checks(shapes, four_bit):
         try:
             check()
         except Exception as error:  # compilers and drivers raise anything

@@ -65,7 +65,7 @@ class SelfTest:
             check()
 
     def checks(
-        self, shapes: Sequence[AttentionShape]
+        self, shapes: Sequence[AttentionShape], four_bit: bool = True
     ) -> Iterator[tuple[str, Callable[[], object]]]:
         """The start-up checks, on awkward sizes and the model's own heads, by operation.
 
@@ -74,8 +74,9 @@ class SelfTest:
         gpu = self.kernels.device.type == "cuda"  # which has other kernels for larger sizes
         for tokens in (1, 3, 17):
             yield "linear", partial(self.linear, tokens, 67, 50, bias=True)
-        for tokens in (3, 17, 70) if gpu else (3, 17):
-            yield "linear", partial(self.four_bit, tokens, 67, 72, group_size=32)
+        if four_bit:
+            for tokens in (3, 17, 70) if gpu else (3, 17):
+                yield "linear", partial(self.four_bit, tokens, 67, 72, group_size=32)
         ranks, runs = [(1, 0, 3), (40, 8, 0)], [(1, 0), (2, None), (19, 1), (1, 0)]
         yield "add_lora", partial(self.lora, 72, (40, 19, 19), ranks, runs)
         if gpu:

@@ -1,5 +1,6 @@
 import logging
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -128,6 +129,24 @@ def test_attention_is_checked_on_each_of_the_models_shapes(shapes, replaced):
     real = kernels.attention
     kernels.attention = lambda q, *rest: real(q, *rest) * (1 + (q.shape[2] == 8))
     assert replace_failing(kernels, shapes) == replaced
+
+
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_a_fault_in_four_bit_products_costs_only_a_base_that_has_them(monkeypatch, four_bit):
+    monkeypatch.setattr(SelfTest, "four_bit", mock.Mock(side_effect=[KernelMismatch, *[None] * 2]))
+    monkeypatch.setattr(choose.cpu, "variants", lambda: ["portable"])
+    kernels = choose.choose_kernels(CPU, torch.float32, 1, [], four_bit)
+    assert kernels.name == "native-portable" + " (reference: linear)" * four_bit
+
+
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_a_gpus_four_bit_speed_ups_are_tried_only_for_such_a_base(monkeypatch, four_bit):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(SelfTest, "attention", lambda *_: None)
+    monkeypatch.setattr(SelfTest, "four_bit", fail)
+    monkeypatch.setattr(choose.slow_paths, "report", report := mock.Mock())
+    choose._triton(CPU, torch.float16, [(1, 1, 16)], four_bit)
+    assert report.call_count == 2 * four_bit  # torch's kernel is not for float16
 
 
 def test_a_fourth_fused_module_is_refused():

@@ -1,10 +1,12 @@
 """Each 4-bit format against its dequantised model, with adapters on top."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 
+from lorafleet_server.models import load
 from lorafleet_server.models.spec import ModelError
 from support import models
 from support.engines import BACKENDS, Driver, driver_on, prompt
@@ -59,6 +61,12 @@ def test_an_awq_base_takes_an_adapter_and_stays_4_bit_on_every_backend(backend, 
     modules = driver.engine.model.modules
     for layer in (modules.by_name[name].weight for name in modules.numbered if name != "lm_head"):
         assert layer.weight.nbytes * 8 / (layer.out_features * layer.in_features) == 4 + 40 / 32
+
+
+def test_four_bit_products_are_checked_at_start_up_only_for_such_a_base(qwen, tmp_path):
+    with mock.patch.object(load, "choose_kernels", wraps=load.choose_kernels) as choose:
+        Driver(qwen), Driver(by_hand(qwen, tmp_path, AWQ)[0])
+    assert [call.args[-1] for call in choose.call_args_list] == [False, True]
 
 
 def test_settings_in_a_file_of_their_own_are_found(qwen, tmp_path):

@@ -36,10 +36,10 @@ BACKENDS = [
 _passed = set()
 
 
-def _self_test_once(kernels, shapes, self_test=choose.replace_failing):
+def _self_test_once(kernels, shapes, four_bit, self_test=choose.replace_failing):
     """The self-test takes longer than most tests, so what has passed it is not tested again."""
-    key = kernels.name, kernels.dtype, tuple(shapes)
-    if not (replaced := [] if key in _passed else self_test(kernels, shapes)):
+    key = kernels.name, kernels.dtype, tuple(shapes), four_bit
+    if not (replaced := [] if key in _passed else self_test(kernels, shapes, four_bit)):
         _passed.add(key)
     return replaced
 

@@ -37,6 +37,9 @@ class Mechanism(enum.Enum):
     TORCH_FOUR_BIT = "torch's int4 kernel"
 
 
+FOUR_BIT_MECHANISMS = {Mechanism.SPLIT_INPUTS, Mechanism.CUBLAS_FOUR_BIT, Mechanism.TORCH_FOUR_BIT}
+
+
 class TritonKernels(ReferenceKernels):
     """The backend for NVIDIA GPUs. Tests also run it on a CPU, in Triton's interpreter."""
 

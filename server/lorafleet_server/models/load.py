@@ -43,7 +43,8 @@ def load_model(
     _check_arithmetic(base, chosen_device, chosen_dtype, quantization, activation_dtype)
 
     def kernels_for(shapes: Sequence[AttentionShape]) -> Kernels:
-        kernels = choose_kernels(chosen_device, chosen_dtype, threads, shapes)
+        four_bit = bool(base.native and base.native.quantisation)
+        kernels = choose_kernels(chosen_device, chosen_dtype, threads, shapes, four_bit)
         if "int8" in (quantization, activation_dtype):
             use_integer_products(kernels)
         elif activation_dtype == "bfloat16":
