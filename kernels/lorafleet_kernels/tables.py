@@ -18,7 +18,7 @@ BLOCK_TOKENS = 16  # compiled into the native kernels too (cpu/src/tables.h)
 MAX_FUSED_MODULES = 3  # in a `Projection`; the native and the Triton kernels take three widths
 NO_AFFINE = -1  # in `LoraWeights.places`, for a module with neither DoRA nor a bias
 NO_WINDOW = 1 << 30
-NO_SLOT = -1  # the cache slot of a row that only pads a CUDA graph's batch
+NO_SLOT = -1  # the cache slot of a graph's padding row, which only backends with graphs skip
 MATRIX_ALIGNMENT = 16  # elements; a GPU's wide loads rely on it
 
 # For each run of consecutive tokens: their count, and their adapter's slot in `LoraWeights`.

@@ -28,7 +28,8 @@ def beside_steps(device: torch.device) -> Iterator[None]:
         yield
         return
     stream = _side_stream(device)
-    # A step that samples nothing is not waited for, and may still read what is to be overwritten.
+    # A step in flight may still use what is to be overwritten: an evicted adapter, or blocks that
+    # the KV cache had borrowed.
     stream.wait_stream(torch.cuda.default_stream(device))
     with torch.cuda.stream(stream):
         try:

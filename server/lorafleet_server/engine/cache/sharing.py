@@ -7,7 +7,7 @@ Both lie in one buffer, whose addresses never change:
 
 The cache borrows only once running requests hold all its own blocks, and from the far end. So the
 two meet only when memory is full. The adapters then win, and the requests in their way are
-pre-empted.
+pre-empted. `beside_steps` keeps an adapter's load behind a step that still uses those blocks.
 """
 
 from collections import Counter

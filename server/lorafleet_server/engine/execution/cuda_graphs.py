@@ -1,7 +1,9 @@
 """Steps as CUDA graphs: one for each bucket of sizes, and each kind of adapter that a step has.
 
-A step is padded to the next bucket. Padding rows have no chunk and no cache slot, so they touch
-nothing. A graph ends before the head, whose rows and width differ from step to step.
+A step is padded to the next bucket. Padding rows have no chunk and no cache slot. They hold junk,
+which is harmless while no operation mixes rows.
+
+A graph ends before the head, whose rows and width differ from step to step.
 """
 
 import bisect
