@@ -151,11 +151,17 @@ def _modules(folder, names):
     return ["--lora-modules", *(f"{name}={folder / name}" for name in names)] if names else []
 
 
+@contextlib.contextmanager
 def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL, program=None):
     program = shlex.split(program) if program else [sys.executable, "-m", "lorafleet"]
     command = [*program, "serve", model, "--device", "cpu", *options]
     command += ["--served-model-name", "base", *_modules(folder, names)]
-    return started(command)
+    with started(command) as engine:
+        if slow := engine.stats().get("slow_paths"):
+            print(f"SLOW PATH: a pod runs without {', '.join(slow)}.", file=sys.stderr)
+            if "integer products" in slow:
+                sys.exit("Its figures would not be int8's. Build the kernels again: make install")
+        yield engine
 
 
 def peft(folder):

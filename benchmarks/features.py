@@ -3,6 +3,7 @@
 import itertools
 import random
 import statistics
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -112,6 +113,8 @@ def four_bit(kernels, outputs=28672, inputs=4096, group=128):
     scales = torch.rand(inputs // group, outputs)
     weight = FourBit(words, scales, torch.full_like(scales, 8).byte(), group, inputs)
     use_integer_products(kernels)
+    if not kernels.integer_products:
+        sys.exit("There are no integer products to time. Build the kernels again: make install")
     forms = (torch.randn(outputs, inputs), weight, replace(weight, int8_inputs=True))
     layers = large, small, _ = [kernels.keep(kernels.pack(form)) for form in forms]
     print(f"\n4-bit weights take {small.weight.nbytes / large.weight.nbytes:.2f} of the room.\n")

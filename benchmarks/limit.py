@@ -52,9 +52,11 @@ class Machine:
         briefly = functools.partial(best_seconds, seconds=0.3)
         self._product = min(products, key=briefly)
         small_a, small_b = a.to(torch.int8), b.to(torch.int8)
+        products = [lambda: torch._int_mm(small_a, small_b.T)]
         use_integer_products(kernels)
-        quantised = kernels.pack(Int8.of(b))
-        products = [lambda: torch._int_mm(small_a, small_b.T), lambda: kernels.linear(a, quantised)]
+        if kernels.integer_products:
+            quantised = kernels.pack(Int8.of(b))
+            products.append(lambda: kernels.linear(a, quantised))
         self._integer_product = min(products, key=briefly)
         data = torch.ones(_READ_BYTES // 4)
         weights = kernels.keep(kernels.pack(torch.ones(_READ_BYTES // 2 // _SIZE, _SIZE)))  # bf16
