@@ -130,7 +130,8 @@ class Run:
         ]
         # A peer takes most of a batch's time, and little of a stream's.
         peers = [label for label in servers if label not in found.kernels and at_once > 1]
-        most_rounds = dict.fromkeys(peers, options.peer_rounds) | {PEFT: 1}
+        once = [PEFT, *(f"llama.cpp {weights}" for weights in options.llama_cpp_formats[1:])]
+        most_rounds = {label: 1 if label in once else options.peer_rounds for label in peers}
         for rates in turns.rounds(servers, batches, at_once, options.turn_seconds, most_rounds):
             yield rates
             found.rounds.setdefault(title, []).append(rates)
