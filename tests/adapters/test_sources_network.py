@@ -136,8 +136,9 @@ def test_a_server_that_drips_is_given_up_and_hung_up_on(serving, monkeypatch, sc
 
     server.intercept = intercept
     monkeypatch.setenv(limits.VARIABLE, "stallSeconds=0.4")
-    found = refusal(uri, guard=guard)
-    assert found.startswith("SourceUnavailable") and "less than 1 MiB in 0.4 seconds" in found
+    while not sent:  # on a busy machine, the time can run out before the drip has begun
+        found = refusal(uri, guard=guard)
+        assert found.startswith("SourceUnavailable") and "less than 1 MiB in 0.4 seconds" in found
     assert ended.wait(30) and len(sent) < len(ADAPTER[WEIGHTS])
 
 

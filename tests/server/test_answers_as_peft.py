@@ -36,7 +36,9 @@ def test_one_forward_pass_holds_eight_adapters_in_prefill_and_decode(
     driver.finish()
 
     assert [len(step.token_ids) for step in steps] == [198, 9, 9]
-    assert all(len(step.adapters.lora.chunks[:, 2].unique()) == 8 for step in steps)
+    for lora in (step.adapters.lora for step in steps):
+        tables = lora.chunks, getattr(lora, "prompt_chunks", lora.chunks)  # Triton has two
+        assert len({slot for table in tables for slot in table[:, 2].tolist()}) == 8
     for name, answer in answers.items():
         assert answer.distance(oracles[name]) < TOLERANCE[backend.split("-")[1]], name
         if name:  # or the adapter is too weak for this test to mean anything

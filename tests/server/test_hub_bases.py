@@ -20,6 +20,7 @@ from lorafleet import cli
 from lorafleet_fleet import pool_record as records
 from lorafleet_fleet.serving.lifecycle import StartupError
 from lorafleet_server import pod
+from lorafleet_server.engine.settings import EngineSettings
 from lorafleet_server.models.loading import hub as downloads
 from lorafleet_server.models.loading import identity
 from lorafleet_server.models.loading.identity import hash_weights
@@ -77,8 +78,9 @@ def change_one_weight(folder):
 
 def start(**flags):
     """A pod's description of its base, and the pins that it offers."""
-    settings = dict.fromkeys(["revision", "tokenizer", "quantization", "chat_template", "engine"])
+    settings = dict.fromkeys(["revision", "tokenizer", "quantization", "chat_template"])
     settings |= {"model": NAME, "parsers": Parsers(), "served_model_names": []}
+    settings["engine"] = EngineSettings()
     return asyncio.run(pod._load_base(SimpleNamespace(**settings | flags), mock.AsyncMock()))[1:]
 
 

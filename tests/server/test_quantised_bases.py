@@ -60,7 +60,9 @@ def test_an_awq_base_takes_an_adapter_and_stays_4_bit_on_every_backend(backend, 
     assert worst_distance(driver, dense, tmp_path) < TOLERANCE[backend.split("-")[1]]
     modules = driver.engine.model.modules
     for layer in (modules.by_name[name].weight for name in modules.numbered if name != "lm_head"):
-        assert layer.weight.nbytes * 8 / (layer.out_features * layer.in_features) == 4 + 40 / 32
+        inputs, tile = layer.in_features, 128 if backend.startswith("triton") else 1
+        padding = -inputs % tile
+        assert layer.weight.nbytes * 8 / layer.out_features == inputs * (4 + 40 / 32) + padding * 4
 
 
 def test_four_bit_products_are_checked_at_start_up_only_for_such_a_base(qwen, tmp_path):
