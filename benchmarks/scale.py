@@ -40,7 +40,7 @@ PROCESSES = {  # by words in the command
 FIGURES = {
     "Seconds until all are Ready": (".0f", 300),
     "Status writes for each": (".2f", 2.1),
-    "Events": (".0f", 0),
+    "Events, but each change's RolledOut": (".0f", 0),
     "Median change meanwhile, seconds": (".2f", None),
     "Slowest change meanwhile, seconds": (".2f", 2),
     "A new object afterwards, seconds": (".2f", 2),
@@ -121,7 +121,7 @@ class Run:
         self.figures |= {
             "Seconds until all are Ready": last - begun,
             "Status writes for each": writes[STATUS] / (count + len(changes)),
-            "Events": writes["events"],
+            "Events, but each change's RolledOut": writes["events"] - len(changes),
             "Median change meanwhile, seconds": statistics.median(changes),
             "Slowest change meanwhile, seconds": max(changes),
             "A new object afterwards, seconds": await self.create("afterwards"),

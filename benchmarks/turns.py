@@ -12,6 +12,8 @@ import random
 import statistics
 import time
 
+import psutil
+
 SECONDS = 0.1  # of the quickest server's turn; refilling the caches takes about a millisecond
 _PILOT_SHARE = 8  # the pilot's prompts and answers are this many times shorter
 
@@ -77,9 +79,11 @@ async def _round(engines, calls, at_once, lengths):
 
 def _suspend(processes):
     for process in processes:
-        process.suspend()
+        with contextlib.suppress(psutil.NoSuchProcess):  # a pod's idle workers end
+            process.suspend()
 
 
 def _resume(processes):
     for process in processes:
-        process.resume()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
