@@ -122,7 +122,7 @@ def running(kubectl, operator_options, pod_options, time_scale, base, adapters, 
 
 
 @pytest.fixture
-def fleet(running, kubectl):
+def fleet(running, kubectl, tmp_path):
     objects = f"/apis/lorafleet.dev/v1alpha1/namespaces/{kubectl.namespace}/loraadapters"
 
     def apply(name, uri, wait="Ready", **spec):
@@ -164,6 +164,10 @@ def fleet(running, kubectl):
 
         return traffic(all_answer, threads=1, pause=0.3)
 
+    def lose_store():
+        """All at once, since the operator may be writing to it."""
+        (running.folder / "store").rename(tmp_path / "lost")
+
     client = running.router.client
     yield SimpleNamespace(
         **vars(running),
@@ -171,6 +175,7 @@ def fleet(running, kubectl):
         status=status,
         state=state,
         keeps_serving=keeps_serving,
+        lose_store=lose_store,
         client=client,
     )
     kubectl.http.delete(objects).raise_for_status()

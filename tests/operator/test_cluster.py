@@ -258,7 +258,7 @@ def test_serving_outlives_the_operator_which_comes_back_without_its_store(
 def test_the_last_good_version_comes_back_from_its_own_source_after_a_failed_update(fleet, oracles):
     fleet.apply("sql", "./regex", replicas=1)
     fleet.apply("sql", "./typo", wait="Stalled", replicas=1)
-    shutil.rmtree(fleet.folder / "store")
+    fleet.lose_store()
     (holder,) = (pod for pod in fleet.pods if pod.pins())
     holder.http.delete(f"/admin/adapters/{fleet.status('sql')['digest']}").raise_for_status()
     assert answers_as(fleet.client, "sql", oracles["regex"])

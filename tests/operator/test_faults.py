@@ -95,7 +95,7 @@ def test_a_wiped_store_refills_from_the_pods_and_then_from_the_source(
         with fleet.keeps_serving(sql=oracles["regex"]):
             if source == "gone":
                 shutil.rmtree(folder)
-            shutil.rmtree(store.folder)
+            fleet.lose_store()
             unpin(fleet.pods[0], digest)
             eventually(lambda: digest in fleet.pods[0].pins() and store.holds(digest))
             eventually(lambda: fleet.state("sql") == ("Serving", "True", 2))
