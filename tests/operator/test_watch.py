@@ -37,7 +37,8 @@ class Restorable(ApiFront):
         self.offset = 0
 
     def serve(self, request):
-        if self.status:
+        # A Lease that has gone means a restore, which would restart kopf before it could fail.
+        if self.status and not (self.status == 404 and "/leases" in request.path):
             return self.status, {"Content-Type": "application/json"}, _late(request.path)
         offset = self.offset
         if since := request.query.get("resourceVersion"):
