@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lorafleet_kernels.recurrent import RecurrentBatch
 from lorafleet_kernels.tables import AttentionBatch
 from lorafleet_server.lora.batch import AdapterBatch
 
@@ -31,9 +32,10 @@ class ForwardBatch:
     spans: Sequence[Span]  # empty within a CUDA graph
     token_ids: Tensor
     positions: Tensor  # [tokens, 3]: each token's position, its prompt's length and its sequence's
-    attention: Sequence[AttentionBatch | None]  # for each layer whose cache is paged
+    attention: Sequence[AttentionBatch | None]  # for each layer whose cache is paged or shared
     adapters: AdapterBatch
     output_rows: Tensor  # the indices of the tokens that need logits
     output_adapters: AdapterBatch  # the adapters of those tokens alone
+    recurrent: RecurrentBatch | None = None  # if any layer has a `RecurrentSpec`
     # What one layer works out from the step for others to use, such as rotary angles.
     memo: dict[object, Any] = field(default_factory=dict)

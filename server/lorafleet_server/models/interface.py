@@ -27,8 +27,28 @@ class PagedSpec:
 
 
 @dataclass(frozen=True)
+class SharedSpec:
+    """A layer that stores nothing, and is given an earlier paged layer's cache and tables.
+
+    Its window must be no wider than that layer's.
+    """
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A state of fixed size, in slots that `ForwardBatch.recurrent` names.
+
+    The layer's cache is a contiguous fp32 tensor [slots, *shape] for each of the shapes.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
 class StateSpec:
-    """What a layer keeps for each sequence in a form of its own, such as a recurrent state.
+    """What a layer keeps for each sequence in a form of its own, such as transformers' caches.
 
     It cannot be shared or wound back. So each token is computed once, and a span that starts at
     position 0 starts afresh.
@@ -38,9 +58,9 @@ class StateSpec:
     token_bytes: int = 0
 
 
-CacheSpec = PagedSpec | StateSpec
+CacheSpec = PagedSpec | SharedSpec | RecurrentSpec | StateSpec
 State = dict[int, Any]  # by sequence. The layer fills it, and the engine drops what has ended.
-LayerCache = KVCache | State
+LayerCache = KVCache | tuple[Tensor, ...] | State
 Cache = Sequence[LayerCache]  # one for each of the model's `cache_specs()`
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.tables import BLOCK_TOKENS, NO_WINDOW, KVCache
-from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, StateSpec
+from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, SharedSpec, StateSpec
 
 _MOST_GROUPS = 8  # each costs the host a set of tables in every step
 
@@ -45,6 +45,10 @@ class CacheLayout:
                 self._tensor_of[layer] = *shape, taken[shape]
                 taken[shape] += 1
             self.windows.append(paged[first][1].window)
+        for layer, one in enumerate(specs):
+            if isinstance(one, SharedSpec):
+                self.group_of[layer] = self.group_of[one.layer]
+                self._tensor_of[layer] = self._tensor_of[one.layer]
 
         states = [spec for spec in specs if isinstance(spec, StateSpec)]
         self.has_state = bool(states)
