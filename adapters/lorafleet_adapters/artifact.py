@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,12 @@ FORMAT = 1
 LOW_RANK_A, LOW_RANK_B, LOW_RANK_BIAS = "low_rank.a", "low_rank.b", "low_rank.bias"
 MAGNITUDE, BIAS, REPLACE = "magnitude", "bias", "replace"
 ROW_IDS, ROWS = "rows.ids", "rows.values"
-PARTS = {LOW_RANK_A, LOW_RANK_B, LOW_RANK_BIAS, MAGNITUDE, BIAS, REPLACE, ROW_IDS, ROWS}
+# Stacked experts have a pair for all their outputs, or one each for the gate's and up's halves.
+WHOLE, GATE, UP = "low_rank", "gate", "up"
+# The parts of each: A, B and the ids of the experts that it changes.
+PAIRS = {pair: (f"{pair}.a", f"{pair}.b", f"{pair}.experts") for pair in (WHOLE, GATE, UP)}
+PAIR_PARTS = {part for parts in PAIRS.values() for part in parts}
+PARTS = {*PAIR_PARTS, LOW_RANK_BIAS, MAGNITUDE, BIAS, REPLACE, ROW_IDS, ROWS}
 # One key, since safetensors writes several in no fixed order.
 _METADATA = "lorafleet"
 _TOKENIZER = "tokenizer"  # the one tensor that is no module's
@@ -83,7 +88,7 @@ class Contents:
     """What an artifact holds: an adapter, reduced to a few kinds of tensor on each module."""
 
     modules: Mapping[str, Parts]
-    scales: Mapping[str, float]  # of each module with a `low_rank`
+    scales: Mapping[str, float]  # of each module with a pair
     vocab_size: int | None = None  # if it is not the base's
     text: Text = field(default_factory=Text)
 
@@ -117,9 +122,14 @@ class Header:
         return [resized or shape[0], *shape[1:]]
 
 
+def pairs_in(parts: Container[str]) -> list[tuple[str, str]]:
+    """The names of A and B in each pair that a module has."""
+    return [(a, b) for a, b, _ in PAIRS.values() if a in parts]
+
+
 def rank_of(parts: Parts) -> int:
-    """The rank of a module's LoRA. For stacked experts, it is each expert's."""
-    return int(parts[LOW_RANK_A].shape[-2])
+    """The largest rank among a module's pairs. For stacked experts, it is each expert's."""
+    return max(int(parts[a].shape[-2]) for a, _ in pairs_in(parts))
 
 
 def _tensor_name(module: str, part: str) -> str:

@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 
 from lorafleet_adapters.artifact import (
     BIAS,
+    GATE,
     LOW_RANK_A,
     LOW_RANK_B,
     LOW_RANK_BIAS,
     MAGNITUDE,
+    PAIRS,
     PARTS,
     REPLACE,
     ROW_IDS,
     ROWS,
+    UP,
+    WHOLE,
     Header,
     Shape,
+    pairs_in,
 )
 from lorafleet_adapters.base import Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
@@ -31,7 +36,7 @@ def check_artifact(header: Header, weights: Mapping[str, Sequence[int]], base: s
             check_shapes(module, parts, header.adapted_shape(module, weights[module]))
         except Mismatch as difference:
             raise Refusal(Reason.BASE_MODEL_MISMATCH, difference.naming(base)) from None
-        if LOW_RANK_A in parts and module not in header.scales:
+        if pairs_in(parts) and module not in header.scales:
             raise invalid(f"the artifact has no scale for {module}.")
     if (header.vocab_size or 0) > weights[EMBEDDING][0]:
         for module in (EMBEDDING, HEAD):
@@ -46,13 +51,10 @@ def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int])
     """
     expected: dict[str, Shape] = {REPLACE: tuple(weight)}
     a, b = parts.get(LOW_RANK_A, ()), parts.get(LOW_RANK_B, ())
-    if len(weight) == len(a) == len(b) == 3:
-        experts, outputs, inputs = weight
-        if a[0] != experts:
-            raise Mismatch(
-                f"{module} has {a[0]} experts in this adapter, and {experts} in the base"
-            )
-        expected |= {LOW_RANK_A: (experts, b[2], inputs), LOW_RANK_B: (experts, outputs, a[1])}
+    if len(weight) == 3:
+        halves = module.endswith("gate_up_proj") and LOW_RANK_A not in parts
+        for pair in (GATE, UP) if halves else (WHOLE,):
+            expected |= _pair_on_experts(module, pair, parts, weight)
     elif len(weight) == 2:
         # As a layer, the embedding takes a one-hot token.
         outputs, inputs = reversed(weight) if module == EMBEDDING else weight
@@ -82,3 +84,20 @@ def check_shapes(module: str, parts: Mapping[str, Shape], weight: Sequence[int])
             raise Mismatch(
                 f"{module}'s {name} has shape {found} in this adapter, and {wanted} in the base"
             )
+
+
+def _pair_on_experts(
+    module: str, pair: str, parts: Mapping[str, Shape], weight: Sequence[int]
+) -> dict[str, Shape]:
+    """The shapes that the parts of one pair must have. There are none unless it is complete."""
+    experts, outputs, inputs = weight
+    a, b, ids = (parts.get(part, ()) for part in PAIRS[pair])
+    if len(a) != 3 or len(b) != 3 or not (ids or pair == WHOLE):
+        return {}
+    count = ids[0] if ids else a[0]
+    if count > experts or (count < experts and not ids):
+        raise Mismatch(f"{module} has {count} experts in this adapter, and {experts} in the base")
+    in_a, in_b = (1 if ids and factor[0] == 1 else count for factor in (a, b))  # 1 is shared
+    outputs = outputs if pair == WHOLE else outputs // 2
+    shapes = (in_a, b[2], inputs), (in_b, outputs, a[1]), (count,)
+    return dict(zip(PAIRS[pair], shapes, strict=True))
