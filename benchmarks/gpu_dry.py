@@ -174,9 +174,8 @@ class _Twin:
 
 def _start(gpu, case, config, settings):
     shard = Shard(config, 0, case.ranks) if case.ranks > 1 else None
-    own = shard.config if shard else config
-    heads = (own.heads, own.kv_heads, own.head_dim)
-    kernels = choose_kernels(choose_device("cuda"), case.dtype, 1, [heads], case.four_bit)
+    shapes = config.attention_shapes(Shard(config, 0, case.ranks).share)
+    kernels = choose_kernels(choose_device("cuda"), case.dtype, 1, shapes, case.four_bit)
     gpu.launched.clear()  # the self-test's shapes are many, and no step has them
     model = Decoder(config, _EmptyWeights(config.shapes(), case), kernels, shard)
     if not shard:

@@ -108,7 +108,7 @@ class Rig:
         dtype = str(self.dtype).removeprefix("torch.")
         settings = EngineSettings(device=self._device.type, dtype=dtype, **settings)
         config = self.config
-        shape = (config.heads, config.kv_heads, config.head_dim)
+        (shape,) = config.attention_shapes()
         if self._device.type == "cpu":
             kernels = TritonKernels(self._device, self.dtype)
         else:

@@ -75,7 +75,7 @@ def throughput(place, rig):
     base = _median_run(place, rig, [None] * batch, prompt, answer)
     adapted = _median_run(place, rig, rig.names, prompt, answer)
     top_p = _median_run(place, rig, rig.names, prompt, answer, **TOP_P)
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * itemsize
+    token_bytes = 2 * sum(plan.kv_heads * plan.head_dim for plan in config.attentions) * itemsize
     read = rig.engine.model.nbytes - config.vocab_size * config.hidden_size * itemsize
     read += batch * (prompt + answer // 2) * token_bytes
     runs = {"base": base, "adapters": adapted, "adapters, top-p": top_p}

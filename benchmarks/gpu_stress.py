@@ -13,7 +13,7 @@ def _start(place, adapters, arena_bytes):
     shape, length = (TINY, 32) if place.tiny else (gpu_checks.SHAPE, 512)
     rig = Rig(shape, [16] * adapters, place.device, torch.float32, place.scratch)
     config, blocks = rig.config, length // BLOCK_TOKENS
-    cache_bytes = 2 * config.layers * config.kv_heads * config.head_dim * length * 4
+    cache_bytes = 2 * sum(plan.kv_heads * plan.head_dim for plan in config.attentions) * length * 4
     each = 16 * 4 * sum(sum(config.shapes()[name]) for name in config.linears())
     budget = Budget(blocks, 0, arena_bytes(each), length, 128, cache_bytes)
     rig.start(budget, max_num_seqs=16, max_num_batched_tokens=128)

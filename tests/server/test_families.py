@@ -148,7 +148,7 @@ def test_a_config_from_before_transformers_5_reads_as_transformers_reads_it(tmp_
     saved |= {"rope_theta": 500.0, "rope_local_base_freq": 30.0, "sliding_window_pattern": 2}
     saved |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "torch_dtype": "bfloat16"}
     (base / "config.json").write_text(json.dumps(saved))
-    assert locate(str(base)).config.checkpoint_dtype == "bfloat16"
+    assert locate(str(base)).spec.checkpoint_dtype == "bfloat16"
     assert Driver(base).ask(prompt(0, 40)).distance(models.oracle(base)) < EXACT
 
 

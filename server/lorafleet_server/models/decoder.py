@@ -37,16 +37,18 @@ class Decoder:
         self.modules = modules = Modules(kernels)
         self.ranks = shard.size if shard else 1
         build = Builder(config, checkpoint, modules, shard)
-        self.blocks = [build.block(number) for number in range(config.layers)]
+        self.blocks = [plan.build(build.at(depth)) for depth, plan in enumerate(config.blocks)]
         self._norm = build.norm(FINAL_NORM)
         self._embedding = Embedding(modules, EMBEDDING, checkpoint.plain(EMBEDDING))
         head = self._embedding.weight if config.tied_head else checkpoint.linear(HEAD)
-        self._head = Head(modules, head, config.logit_cap)
+        self._head = Head(modules, head, config.logit_cap, config.logit_divisor)
         checkpoint.finish()
-        self._config = config
         self._summed = build.summed
-        # transformers rounds the scale to the weights' dtype, and the models were trained so.
-        self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(kernels.dtype).item()
+        self._rotaries = list(dict.fromkeys(plan.rotary for plan in config.attentions))
+        self._embedding_scale = scale = config.embedding_multiplier
+        if config.family.scaled_embedding:
+            # transformers rounds this one to the weights' dtype, and the models were trained so.
+            self._embedding_scale = torch.tensor(scale).to(kernels.dtype).item()
         # One native call can neither drop rows, as the last block does, nor sum across ranks.
         self.fused = None if shard else fuse(self.blocks[:-1], kernels)
 
@@ -58,8 +60,7 @@ class Decoder:
         return [block.mixer.cache_spec for block in self.blocks]
 
     def regime(self, prompt_length: int, length: int) -> str:
-        kinds = self._config.attention.values()
-        return str([kind.rotary.regime(prompt_length, length) for kind in kinds])
+        return str([rotary.regime(prompt_length, length) for rotary in self._rotaries])
 
     def embed(self, batch: ForwardBatch) -> Tensor:
         return self._embedding(batch.token_ids, batch.adapters)
@@ -68,7 +69,7 @@ class Decoder:
         residual, delta, done = self.embed(batch), None, 0
         if batch.adapters.own:
             residual = batch.adapters.own.embedding(residual)
-        if self._config.family.scaled_embedding:
+        if self._embedding_scale != 1:
             residual.mul_(self._embedding_scale)
         if self.fused and self.fused.covers(batch.adapters):
             delta, done = self.fused(residual, batch, cache), len(self.fused.attentions)
@@ -83,5 +84,5 @@ class Decoder:
         return self._head(hidden, batch.output_adapters)
 
     def connect(self, all_reduce: Callable[[Tensor], None]) -> None:
-        for linear in self._summed:
-            linear.all_reduce = all_reduce
+        for layer in self._summed:
+            layer.all_reduce = all_reduce

@@ -53,8 +53,7 @@ def load_model(
 
     model: Model
     if config := _native_config(base, model_impl, ranks):
-        config = Shard(config, rank, ranks).config if ranks > 1 else config
-        kernels = kernels_for([(config.heads, config.kv_heads, config.head_dim)])
+        kernels = kernels_for(config.attention_shapes(Shard(config, rank, ranks).share))
         model = load_decoder(base, kernels, rank, ranks)
     else:
         # Here, since transformers' modelling code takes seconds to import.

@@ -1,84 +1,75 @@
-"""Makes a decoder's layers from its config and its checkpoint."""
+"""Makes a decoder's modules from its checkpoint, as its layers' plans ask for them."""
+
+import copy
+from collections.abc import Callable
+from typing import Protocol, Self
 
 import torch
+from torch import Tensor
 
 from lorafleet_server.lora.modules import Modules
-from lorafleet_server.models.families.config import (
-    ATTENTION_NORM,
-    HEAD_NORMS,
-    PRODUCTS,
-    DecoderConfig,
-)
-from lorafleet_server.models.interface import PagedSpec
-from lorafleet_server.models.layers.attention import Attention
-from lorafleet_server.models.layers.block import Block
+from lorafleet_server.models.cuts import WHOLE, Cut
+from lorafleet_server.models.families.config import DecoderConfig
 from lorafleet_server.models.layers.linear import Linear
-from lorafleet_server.models.layers.mlp import GatedMlp
 from lorafleet_server.models.layers.norm import Norm
+from lorafleet_server.models.layers.parameter import Parameter
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.shard import Shard
 
-_HEADROOM = 2.0**-6  # an MLP that would overflow fp16 runs its last product on inputs this small
+
+class Summed(Protocol):
+    """A layer that needs a sum over all ranks. It is given the function once they have joined."""
+
+    all_reduce: Callable[[Tensor], None] | None
 
 
 class Builder:
-    """Makes a decoder's layers. Each is added to `modules`, and cut to any `shard`."""
+    """Makes modules by their names within a block. Each is added to `modules`, and cut to size."""
 
     def __init__(
         self, config: DecoderConfig, checkpoint: Checkpoint, modules: Modules, shard: Shard | None
     ) -> None:
-        self.summed: list[Linear] = []  # the layers whose outputs the ranks must add up
-        self._config = shard.config if shard else config
-        self._checkpoint = checkpoint
-        self._modules = modules
-        self._shard = shard
+        self.config = config
+        self.checkpoint = checkpoint
+        self.modules = modules
+        self.shard = shard
+        self.share = shard.share if shard else WHOLE
+        self.in_float16 = modules.kernels.activation_dtype == torch.float16
+        self.summed: list[Summed] = []
+        self.depth, self.prefix = 0, ""  # of the block; a module outside the blocks has no prefix
 
-    def block(self, number: int) -> Block:
-        """The layer at that depth."""
-        family, prefix = self._config.family, f"layers.{number}."
-        return Block(
-            self.norm(prefix + ATTENTION_NORM),
-            self.attention(prefix, number),
-            self.norm(prefix + family.mlp_norm),
-            self.mlp(prefix),
-            tuple(self.norm(prefix + name) for name in family.output_norms),
-        )
+    def at(self, depth: int) -> Self:
+        """The builder of the block at that depth."""
+        builder = copy.copy(self)
+        builder.depth, builder.prefix = depth, f"layers.{depth}."
+        return builder
 
-    def attention(self, prefix: str, number: int) -> Attention:
-        """The mixer of the layer whose modules' names begin with `prefix`."""
-        config = self._config
-        kind = config.attention[config.layer_types[number]]
-        return Attention(
-            number,
-            self.linear(prefix, PRODUCTS["qkv"]),
-            self.linear(prefix, PRODUCTS["out"]),
-            tuple(self.norm(prefix + name) for name in HEAD_NORMS if config.family.head_norms),
-            config.heads,
-            PagedSpec(config.kv_heads, config.head_dim, kind.scoring.window),
-            kind.scoring,
-            kind.rotary,
-            config.family.interleaved_rotary,
-        )
+    def cut(self, name: str) -> Cut:
+        """This rank's part of a module."""
+        return self.shard.cut(self.prefix + name) if self.shard else Cut()
 
-    def mlp(self, prefix: str) -> GatedMlp:
-        """The feed-forward part of that layer."""
-        in_float16 = self._modules.kernels.activation_dtype == torch.float16
-        scale = _HEADROOM if in_float16 and self._config.family.outgrows_float16 else 1.0
-        gate_up = self.linear(prefix, PRODUCTS["gate_up"])
-        return GatedMlp(gate_up, self.linear(prefix, PRODUCTS["down"], scale), self._config.gelu)
+    def linear(self, *names: str, input_scale: float = 1.0, summed: bool = True) -> Linear:
+        """One layer for up to three modules that share an input.
 
-    def linear(self, prefix: str, names: tuple[str, ...], input_scale: float = 1.0) -> Linear:
-        """One layer for modules that share an input."""
-        shard = self._shard
-        weights = {prefix + name: self._checkpoint.linear(prefix + name) for name in names}
+        If it is cut by inputs, it adds up the ranks' results, unless it is not to be `summed`.
+        """
+        shard, paths = self.shard, [self.prefix + name for name in names]
+        weights = {path: self.checkpoint.linear(path) for path in paths}
         if shard:
-            weights = {name: shard.cut_base(name, whole) for name, whole in weights.items()}
-        linear = Linear(self._modules, weights, input_scale=input_scale, sharding=shard)
-        if shard and shard.inputs(linear.names[0]):
+            weights = {path: shard.cut_base(path, whole) for path, whole in weights.items()}
+        linear = Linear(self.modules, weights, input_scale=input_scale, sharding=shard)
+        if summed and self.cut(names[0]).inputs:
             self.summed.append(linear)
         return linear
 
-    def norm(self, name: str) -> Norm:
-        """The norm of that name."""
-        config, weight = self._config, self._checkpoint.plain(name)
-        return Norm(self._modules, name, weight, config.norm_eps, config.family.gain_offset)
+    def norm(self, name: str, offset: float | None = None) -> Norm:
+        """An RMS norm. Its gain is its weight plus `offset`, which is by default the family's."""
+        config, path = self.config, self.prefix + name
+        offset = config.family.gain_offset if offset is None else offset
+        return Norm(self.modules, path, self.checkpoint.plain(path), config.norm_eps, offset)
+
+    def parameter(self, name: str, prepare: Callable[[Tensor], Tensor] | None = None) -> Parameter:
+        """Any other small tensor. `prepare` makes of this rank's part what its layer reads."""
+        path = self.prefix + name
+        whole = self.checkpoint.parameter(path)
+        return Parameter(self.modules, path, whole, self.cut(name), prepare)

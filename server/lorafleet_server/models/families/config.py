@@ -1,31 +1,14 @@
 """The numbers that the decoder needs. Plain data, which crosses between processes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lorafleet_adapters.modules import EMBEDDING, HEAD
-from lorafleet_kernels.tables import Scoring
-from lorafleet_server.models.families.table import Family
-from lorafleet_server.models.layers.rotary import Rotary
+from lorafleet_kernels.selftest import AttentionShape
+from lorafleet_server.models.cuts import WHOLE, Cut, Share
+from lorafleet_server.models.families.family import Family
+from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan
 from lorafleet_server.models.spec import ModelSpec
 
-# A layer's linears, in groups that share an input and run as one product.
-PRODUCTS = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
-ATTENTION_NORM, FINAL_NORM = "input_layernorm", "norm"
-HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-
-
-@dataclass(frozen=True)
-class AttentionKind:
-    """How the layers of one type attend."""
-
-    scoring: Scoring
-    rotary: Rotary
+FINAL_NORM = "norm"
 
 
 @dataclass(frozen=True)
@@ -33,78 +16,59 @@ class DecoderConfig:
     """A model of a native family, in numbers."""
 
     family: Family
-    vocab_size: int
+    described: ModelSpec  # as the config has it, whereas `spec()` follows `tied_head`
+    blocks: tuple[BlockPlan, ...]
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layer_types: tuple[str, ...]
-    attention: Mapping[str, AttentionKind]  # by the layer's type
-    default_context: int
-    longest_context: int  # more than the default where rotary scaling stretches it
     norm_eps: float
-    gelu: bool
+    embedding_multiplier: float
+    logit_divisor: float
     logit_cap: float
     tied_head: bool
-    biased: tuple[str, ...]  # such as "q_proj"
-    checkpoint_dtype: str
+    skipped: tuple[str, ...]  # the prefixes of tensors that a checkpoint may have to spare
     quantisation: str | None  # a key of `quantised.FORMATS`
 
     @property
     def layers(self) -> int:
-        return len(self.layer_types)
+        return len(self.blocks)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.described.vocab_size
+
+    @property
+    def attentions(self) -> list[AttentionPlan]:
+        """The plans of those mixers that are attention."""
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, AttentionPlan)]
+
+    def attention_shapes(self, share: Share = WHOLE) -> list[AttentionShape]:
+        """The shapes that a rank's kernels must pass their self-test on."""
+        return list(dict.fromkeys(plan.shape(share) for plan in self.attentions))
+
+    def cuts(self, share: Share) -> dict[str, Cut]:
+        """A rank's part of each module that is not whole on every rank, by canonical name."""
+        return {
+            f"layers.{depth}.{name}": cut
+            for depth, block in enumerate(self.blocks)
+            for name, cut in block.cuts(share).items()
+        }
 
     def linears(self) -> dict[str, list[int]]:
         """[outputs, inputs] by canonical name."""
-        hidden, inner = self.hidden_size, self.intermediate_size
-        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes = {
-            "qkv": ([q, hidden], [kv, hidden], [kv, hidden]),
-            "out": ([hidden, q],),
-            "gate_up": ([inner, hidden], [inner, hidden]),
-            "down": ([hidden, inner],),
-        }
-        return {
-            f"layers.{layer}.{name}": shape
-            for layer in range(self.layers)
-            for group, names in PRODUCTS.items()
-            for name, shape in zip(names, shapes[group], strict=True)
-        } | {HEAD: [self.vocab_size, hidden]}
+        return self.described.linears
 
     def biases(self) -> list[str]:
         """The linear modules that have a bias."""
-        return [name for name in self.linears() if name.rpartition(".")[2] in self.biased]
+        return self.described.biases
 
     def norms(self) -> dict[str, list[int]]:
         """Each norm, and the shape of its weight."""
-        family = self.family
-        widths = dict.fromkeys(
-            (ATTENTION_NORM, family.mlp_norm, *family.output_norms), self.hidden_size
-        ) | dict.fromkeys(HEAD_NORMS if family.head_norms else (), self.head_dim)
-        return {
-            f"layers.{layer}.{name}": [width]
-            for layer in range(self.layers)
-            for name, width in widths.items()
-        } | {FINAL_NORM: [self.hidden_size]}
-
-    def other_weights(self) -> dict[str, list[int]]:
-        """The modules that are not linear, and the shapes of their weights."""
-        return {EMBEDDING: [self.vocab_size, self.hidden_size]} | self.norms()
+        others = self.described.other_weights
+        return {name: shape for name, shape in others.items() if len(shape) == 1}
 
     def shapes(self) -> dict[str, list[int]]:
-        """The shape of every module's weight."""
-        return self.linears() | self.other_weights()
+        """The shape of every module's weight, and of every other parameter."""
+        return self.described.shapes()
 
     def spec(self) -> ModelSpec:
         """What the engine and validation know of this model."""
-        return ModelSpec(
-            vocab_size=self.vocab_size,
-            default_context=self.default_context,
-            longest_context=self.longest_context,
-            checkpoint_dtype=self.checkpoint_dtype,
-            linears=self.linears(),
-            other_weights=self.other_weights(),
-            biases=self.biases(),
-            tied_head=self.tied_head,
-        )
+        return replace(self.described, tied_head=self.tied_head)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lorafleet_kernels.tables import NO_WINDOW, Scoring
 from lorafleet_server.models.families import chatglm
-from lorafleet_server.models.families.config import AttentionKind, DecoderConfig
-from lorafleet_server.models.families.table import FAMILIES, MULTIMODAL, SAME_ON_TEXT, Family
+from lorafleet_server.models.families.config import DecoderConfig
+from lorafleet_server.models.families.family import Family
+from lorafleet_server.models.families.llama_spec import llama_spec
+from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, MlpPlan
+from lorafleet_server.models.families.table import FAMILIES, MULTIMODAL, SAME_ON_TEXT
 from lorafleet_server.models.layers.rotary import Rotary
-from lorafleet_server.models.spec import ModelError, NoNativeFamily
+from lorafleet_server.models.spec import ModelError, ModelSpec, NoNativeFamily
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -49,52 +53,85 @@ def _build(kind: str, saved: Mapping[str, Any]) -> Any:
     return CONFIG_MAPPING[kind].from_dict(copy.deepcopy({**saved, "model_type": kind}))
 
 
-def model_config(config: Any, quantisation: str | None) -> DecoderConfig:
-    """Translates the result of `text_config` into the numbers that our decoder needs."""
+def model_config(
+    config: Any, quantisation: str | None, folder: Path | None = None
+) -> DecoderConfig:
+    """Translates the result of `text_config` into the numbers that our decoder needs.
+
+    `folder` has the whole config.json, from which a wrapped model's modules get their paths.
+    """
     family = FAMILIES[config.model_type]
     if getattr(config, "use_bidirectional_attention", False):
         raise ModelError("use_bidirectional_attention is set: it embeds text, and generates none.")
-    heads, activation = config.num_attention_heads, getattr(config, family.activation_field)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if activation not in _IS_GELU:
-        raise NoNativeFamily(f"the activation {activation} is not one of {', '.join(_IS_GELU)}.")
-    if heads % config.num_key_value_heads or head_dim % 2:
-        raise ModelError("the heads must be a multiple of the KV heads, and of an even size.")
     read = {field: getattr(config, field, None) for field in family.reads}
-    types = _layer_types(config, family)
-    scale = (read.get("query_pre_attn_scalar") or head_dim) ** -0.5
-    attention, longest = {}, config.max_position_embeddings
-    for kind in dict.fromkeys(types):
-        window = config.sliding_window if kind == _SLIDING else NO_WINDOW
-        own = kind if kind in config.rope_parameters else None  # Gemma 3 has one for each
-        rotary, reach = _rotary(config, own, head_dim, "partial_rotary_factor" in read)
-        scoring = Scoring(scale, read.get("attn_logit_softcapping") or 0.0, window)
-        attention[kind], longest = AttentionKind(scoring, rotary), max(longest, reach)
+    blocks, longest = _blocks(config, family, read)
+    if family.described_by_class:
+        spec = _spec_of_class(config, folder)
+    else:
+        spec = llama_spec(config, family, blocks, longest)
+    scale = config.hidden_size**0.5 if family.scaled_embedding else 1.0
     return DecoderConfig(
         family=family,
-        vocab_size=config.vocab_size,
+        described=spec,
+        blocks=blocks,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        layer_types=types,
-        attention=attention,
-        default_context=config.max_position_embeddings,
-        longest_context=longest,
         norm_eps=config.rms_norm_eps,
-        gelu=_IS_GELU[activation],
+        embedding_multiplier=read.get("embedding_multiplier", scale),
+        logit_divisor=read.get("logits_scaling", 1.0),
         logit_cap=read.get("final_logit_softcapping") or 0.0,
-        tied_head=bool(config.tie_word_embeddings),
-        biased=tuple(
-            name
-            for field, names in family.biases
-            if not field or getattr(config, field)
-            for name in names
-        ),
-        checkpoint_dtype=str(config.dtype).removeprefix("torch."),
+        tied_head=spec.tied_head,
+        skipped=family.skipped(config) if family.skipped else (),
         quantisation=quantisation,
     )
+
+
+def _spec_of_class(config: Any, folder: Path | None) -> ModelSpec:
+    from lorafleet_server.models.transformers import architecture  # which takes seconds
+
+    whole = architecture.read_config(folder) if folder else copy.deepcopy(config)
+    return architecture.spec_of(architecture.build(whole))
+
+
+def _blocks(
+    config: Any, family: Family, read: Mapping[str, Any]
+) -> tuple[tuple[BlockPlan, ...], int]:
+    """Each layer's plan, and the longest context that any rotary scaling is meant to reach."""
+    activation = getattr(config, family.activation_field)
+    if activation not in _IS_GELU:
+        raise NoNativeFamily(f"the activation {activation} is not one of {', '.join(_IS_GELU)}.")
+    width = getattr(config, "intermediate_size", 0)  # which a model with only experts may lack
+    mlp = MlpPlan(width, _IS_GELU[activation], family.outgrows_float16)
+    types, longest = _layer_types(config, family), config.max_position_embeddings
+    usual = {}
+    for kind in dict.fromkeys(types):
+        attention, reach = _attention(config, family, read, kind)
+        norms, longest = ("input_layernorm", family.mlp_norm), max(longest, reach)
+        multiplier = read.get("residual_multiplier", 1.0)
+        usual[kind] = BlockPlan(attention, mlp, norms, family.output_norms, multiplier)
+    blocks = [usual[kind] for kind in types]
+    if family.block:
+        blocks = [family.block(config, depth, block) for depth, block in enumerate(blocks)]
+    return tuple(blocks), longest
+
+
+def _attention(
+    config: Any, family: Family, read: Mapping[str, Any], kind: str
+) -> tuple[AttentionPlan, int]:
+    """The attention of one type of layer, and the length that its rotary scaling reaches."""
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if heads % kv_heads or head_dim % 2:
+        raise ModelError("the heads must be a multiple of the KV heads, and of an even size.")
+    scale = (read.get("query_pre_attn_scalar") or head_dim) ** -0.5
+    scoring = Scoring(
+        read.get("attention_multiplier", scale),
+        read.get("attn_logit_softcapping") or 0.0,
+        config.sliding_window if kind == _SLIDING else NO_WINDOW,
+    )
+    own = kind if kind in config.rope_parameters else None  # Gemma 3 has one for each
+    rotary, reach = _rotary(config, own, head_dim, "partial_rotary_factor" in read)
+    interleaved, norms = family.interleaved_rotary, family.head_norms
+    return AttentionPlan(heads, kv_heads, head_dim, scoring, rotary, interleaved, norms), reach
 
 
 def _layer_types(config: Any, family: Family) -> tuple[str, ...]:
@@ -103,8 +140,9 @@ def _layer_types(config: Any, family: Family) -> tuple[str, ...]:
     else:
         slides = family.windows == "every layer" and config.sliding_window is not None
         types = (_SLIDING if slides else _FULL,) * config.num_hidden_layers
-    if not types or set(types) - {_FULL, _SLIDING}:
-        raise NoNativeFamily(f"the layers are {sorted(set(types))}, not {_FULL} or {_SLIDING}.")
+    known = (_FULL, _SLIDING, *family.other_layer_types)
+    if not types or set(types) - set(known):
+        raise NoNativeFamily(f"the layers are {sorted(set(types))}, not {' or '.join(known)}.")
     if _SLIDING in types and (config.sliding_window or 0) < 1:
         raise ModelError(f"some layers slide, and sliding_window is {config.sliding_window}.")
     return types

@@ -38,11 +38,11 @@ class Block:
     norm adds the two in the same kernel. With `outputs_only`, it returns only the output rows.
     """
 
-    mixer_norm: Norm
     mixer: Mixer
-    mlp_norm: Norm
     mlp: FeedForward
-    output_norms: tuple[Norm, ...] = ()  # after the mixer and after the MLP, in some families
+    input_norms: tuple[Norm, ...]  # before the mixer and before the MLP
+    output_norms: tuple[Norm, ...] = ()  # after each, in some families
+    residual_multiplier: float = 1.0  # on the output of each
 
     def __call__(
         self,
@@ -53,13 +53,14 @@ class Block:
         outputs_only: bool = False,
     ) -> tuple[Tensor, Tensor]:
         adapters = batch.adapters
-        x = self.mixer_norm.after_adding(residual, delta, adapters)
+        x = self.input_norms[0].after_adding(residual, delta, adapters)
         delta = self.mixer(x, batch, cache, outputs_only)
         if outputs_only:
             residual, adapters = residual[batch.output_rows], batch.output_adapters
+        x = self.input_norms[1].after_adding(residual, self._output(0, delta, adapters), adapters)
+        return residual, self._output(1, self.mlp(x, adapters), adapters)
+
+    def _output(self, branch: int, delta: Tensor, adapters: AdapterBatch) -> Tensor:
         if self.output_norms:
-            delta = self.output_norms[0](delta, adapters)
-        delta = self.mlp(self.mlp_norm.after_adding(residual, delta, adapters), adapters)
-        if self.output_norms:
-            delta = self.output_norms[1](delta, adapters)
-        return residual, delta
+            delta = self.output_norms[branch](delta, adapters)
+        return delta if self.residual_multiplier == 1 else delta.mul_(self.residual_multiplier)

@@ -45,11 +45,18 @@ def fuse(blocks: Sequence[Block], kernels: Kernels) -> FusedBlocks | None:
         attention, mlp = block.mixer, block.mlp
         if type(attention) is not Attention or type(mlp) is not GatedMlp:
             break
+        if type(block) is not Block or block.residual_multiplier != 1:
+            break
         linears = (attention.qkv, attention.out, mlp.gate_up, mlp.down)
-        settings = (attention.heads, block.mlp_norm.eps, mlp.gelu, attention.interleaved_rotary)
+        settings = (
+            attention.heads,
+            block.input_norms[0].eps,
+            mlp.gelu,
+            attention.interleaved_rotary,
+        )
         if any(len(linear.weights) > 1 for linear in linears) or shared not in (None, settings):
             break
-        norms = ((block.mixer_norm, block.mlp_norm), block.output_norms, attention.head_norms)
+        norms = (block.input_norms, block.output_norms, attention.head_norms)
         gains, output_gains, head_gains = ([norm.gain for norm in group] for group in norms)
         products = [(linear.weights[0], linear.projection) for linear in linears]
         layers.append(LayerWeights(products, gains, output_gains, head_gains, attention.scoring))

@@ -16,19 +16,27 @@ from lorafleet_server.models.loading.weights import LinearWeights
 class Head:
     """Turns hidden states into logits.
 
-    A tied head is given the embedding's packed weight. A `cap` bounds the logits, by tanh.
+    A tied head is given the embedding's packed weight. The logits are divided by `divisor`, and a
+    `cap` then bounds them, by tanh.
     """
 
     def __init__(
-        self, modules: Modules, weights: LinearWeights | PackedWeight, cap: float = 0.0
+        self,
+        modules: Modules,
+        weights: LinearWeights | PackedWeight,
+        cap: float = 0.0,
+        divisor: float = 1.0,
     ) -> None:
         self.linear = Linear(modules, {HEAD: weights})
         self._vocab_size = self.linear.projection.widths[0]
         self._cap = cap
+        self._divisor = divisor
 
     def __call__(self, hidden: Tensor, adapters: AdapterBatch) -> Tensor:
         """Logits in fp32. A token that a row's model lacks has -inf."""
         logits = self.project(hidden, adapters).float()
+        if self._divisor != 1:
+            logits.div_(self._divisor)
         if self._cap:
             logits.div_(self._cap).tanh_().mul_(self._cap)
         return self.mask(logits, adapters)

@@ -69,7 +69,7 @@ def _read_architecture(name: str, folder: Path, saved: Mapping[str, Any]) -> Bas
     """Takes the native family if there is one, and otherwise transformers' own class."""
     commit = commit_of(name, folder)
     try:
-        config = pretrained.model_config(pretrained.text_config(saved), None)
+        config = pretrained.model_config(pretrained.text_config(saved), None, folder)
     except NoNativeFamily as error:
         why_not_native = str(error)
     else:

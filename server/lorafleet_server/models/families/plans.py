@@ -1,0 +1,120 @@
+"""Plans: a layer's parts in numbers. Each says how it is cut among ranks, and builds its layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from lorafleet_kernels.selftest import AttentionShape
+from lorafleet_kernels.tables import Scoring
+from lorafleet_server.models.cuts import Cut, Share, span
+from lorafleet_server.models.interface import PagedSpec
+from lorafleet_server.models.layers.attention import Attention
+from lorafleet_server.models.layers.block import Block, FeedForward, Mixer
+from lorafleet_server.models.layers.mlp import GatedMlp
+from lorafleet_server.models.layers.rotary import Rotary
+
+if TYPE_CHECKING:
+    from lorafleet_server.models.families.build import Builder
+
+Q, K, V, OUT = (f"self_attn.{name}_proj" for name in "qkvo")
+HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_HEADROOM = 2.0**-6  # an MLP that would overflow fp16 runs its last product on inputs this small
+
+Layer = TypeVar("Layer", covariant=True)
+
+
+class Plan(Protocol[Layer]):
+    """A part of a block. It is plain data, and names its modules as they are within the block."""
+
+    def cuts(self, share: Share) -> Mapping[str, Cut]:
+        """A rank's part of each module that is not whole on every rank. May raise `Indivisible`."""
+
+    def build(self, builder: "Builder") -> Layer:
+        """Makes the layer, at the size of `builder.share`."""
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """Grouped-query attention. Ranks share its heads."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scoring: Scoring
+    rotary: Rotary
+    interleaved_rotary: bool = False
+    head_norms: bool = False  # on q and k
+
+    def shape(self, share: Share) -> AttentionShape:
+        """A rank's heads and KV heads, and their size."""
+        heads, kv_heads = self._heads(share)
+        return len(heads), len(kv_heads), self.head_dim
+
+    def cuts(self, share: Share) -> Mapping[str, Cut]:
+        q, kv = (span(heads, self.head_dim) for heads in self._heads(share))
+        return {Q: Cut((q,)), K: Cut((kv,)), V: Cut((kv,)), OUT: Cut(inputs=q)}
+
+    def build(self, builder: "Builder") -> Attention:
+        heads, kv_heads, head_dim = self.shape(builder.share)
+        return Attention(
+            builder.depth,
+            builder.linear(Q, K, V),
+            builder.linear(OUT),
+            tuple(builder.norm(name) for name in HEAD_NORMS if self.head_norms),
+            heads,
+            PagedSpec(kv_heads, head_dim, self.scoring.window),
+            self.scoring,
+            self.rotary,
+            self.interleaved_rotary,
+        )
+
+    def _heads(self, share: Share) -> tuple[range, range]:
+        return share.equal(self.heads, "heads"), share.equal_or_repeated(self.kv_heads, "KV heads")
+
+
+@dataclass(frozen=True)
+class MlpPlan:
+    """A gated MLP. Ranks share its channels."""
+
+    width: int
+    gelu: bool = False
+    outgrows_float16: bool = False
+    name: str = "mlp"
+
+    def cuts(self, share: Share) -> Mapping[str, Cut]:
+        channels, (gate, up, down) = span(share.channels(self.width)), self.modules
+        return {gate: Cut((channels,)), up: Cut((channels,)), down: Cut(inputs=channels)}
+
+    def build(self, builder: "Builder", summed: bool = True) -> GatedMlp:
+        """If it is not `summed`, its caller must add up the ranks' results."""
+        gate, up, down = self.modules
+        scale = _HEADROOM if self.outgrows_float16 and builder.in_float16 else 1.0
+        gate_up = builder.linear(gate, up)
+        return GatedMlp(gate_up, builder.linear(down, input_scale=scale, summed=summed), self.gelu)
+
+    @property
+    def modules(self) -> list[str]:
+        return [f"{self.name}.{part}_proj" for part in ("gate", "up", "down")]
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """One decoder layer: a mixer, a feed-forward part, and the names of the norms around them."""
+
+    mixer: Plan[Mixer]
+    mlp: Plan[FeedForward]
+    input_norms: tuple[str, ...]
+    output_norms: tuple[str, ...] = ()
+    residual_multiplier: float = 1.0
+
+    def cuts(self, share: Share) -> Mapping[str, Cut]:
+        return {**self.mixer.cuts(share), **self.mlp.cuts(share)}
+
+    def build(self, builder: "Builder") -> Block:
+        return Block(
+            self.mixer.build(builder),
+            self.mlp.build(builder),
+            tuple(map(builder.norm, self.input_norms)),
+            tuple(map(builder.norm, self.output_norms)),
+            self.residual_multiplier,
+        )

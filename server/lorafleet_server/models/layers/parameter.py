@@ -1,0 +1,83 @@
+"""A small tensor that a layer computes with itself, and that an adapter may change."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lorafleet_adapters.artifact import REPLACE
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.lora.change import BaseWeight, Change
+from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule
+from lorafleet_server.models.cuts import Cut
+
+
+class Parameter:
+    """Such as a convolution's taps, attention's sinks or a router's bias.
+
+    An adapter may replace it or put LoRA or DoRA on it. Either way the arena holds the merged
+    tensor, as an override, so that a step with such an adapter runs outside any CUDA graph.
+    `value` and the overrides are in fp32, cut to the rank's part and then passed to `prepare`.
+    """
+
+    def __init__(
+        self,
+        modules: Modules,
+        name: str,
+        whole: Tensor,
+        cut: Cut,
+        prepare: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.name = name
+        self._device = modules.kernels.device
+        self._whole = whole.to("cpu", torch.float32, copy=True)  # a view would keep its file mapped
+        self._cut = cut
+        self._prepare = prepare
+        self.value = self._as_value(self._whole)
+        modules.by_name[name] = self
+
+    def is_overridden(self, adapters: AdapterBatch) -> bool:
+        """Whether any token of the batch has another value than the base's."""
+        return any(adapters.overrides(self.name))
+
+    def for_tokens(self, adapters: AdapterBatch, tokens: int) -> Tensor:
+        """`value`, or if it is overridden a value for each token, in a new first dimension."""
+        if not self.is_overridden(adapters):
+            return self.value
+        values = self.value.repeat(tokens, *[1] * self.value.dim())
+        for rows, value in adapters.overrides(self.name):
+            values[rows] = value
+        return values
+
+    def runs(self, adapters: AdapterBatch, tokens: int) -> list[tuple[slice, Tensor]]:
+        """All the tokens in order, in runs that share a value, each with that value."""
+        runs, end = [], 0
+        for rows, value in adapters.overrides(self.name):
+            runs += [(slice(end, rows.start), self.value), (rows, value)]
+            end = rows.stop
+        runs.append((slice(end, tokens), self.value))
+        return [(rows, value) for rows, value in runs if rows.start < rows.stop]
+
+    def measure(self, saved: SavedModule) -> ModuleLayout:
+        # The whole is compared, so that all ranks agree on whether there is an override.
+        is_same = self._merged(saved).equal(self._whole)
+        return ModuleLayout({} if is_same else {REPLACE: self.value.nbytes})
+
+    def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> Tensor:
+        return room.put(REPLACE, self._as_value(self._merged(saved)))
+
+    def _merged(self, saved: SavedModule) -> Tensor:
+        whole = self._whole
+        if set(saved.parts) == {REPLACE}:
+            return saved.parts[REPLACE].float().reshape(whole.shape)
+        matrix = whole.view(len(whole), -1)  # as LoRA sees a convolution
+        parts = dict(saved.parts)
+        if REPLACE in parts:
+            parts[REPLACE] = parts[REPLACE].reshape(matrix.shape)
+        base = BaseWeight(lambda rows: matrix[rows], None, list(matrix.shape), matrix.device)
+        change = Change(self.name, parts, saved.header, base)
+        return torch.cat([change.merged(rows) for rows in change.blocks()]).view(whole.shape)
+
+    def _as_value(self, whole: Tensor) -> Tensor:
+        part = self._cut.rows(whole).to(self._device)
+        return (self._prepare(part) if self._prepare else part).contiguous()
