@@ -6,7 +6,7 @@ from typing import Any
 
 from lorafleet_adapters.reading.text import read_object
 from lorafleet_server.models.loading import four_bit
-from lorafleet_server.models.loading.weights import WeightFormat
+from lorafleet_server.models.loading.weights import Settings, WeightFormat
 from lorafleet_server.models.spec import ModelError
 
 # By method, or by a variant of one that is read in another way.
@@ -19,13 +19,18 @@ FORMATS: dict[str, WeightFormat] = {
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-def read_format(saved: Mapping[str, Any], folder: Path) -> str | None:
-    """The key in `FORMATS` for a model's config.json, or None if it is not quantised."""
+def read_settings(saved: Mapping[str, Any], folder: Path) -> Settings:
+    """What config.json, or else a file beside it, says of the model's quantisation."""
     settings = saved.get("quantization_config") or saved.get("compression_config")
     for file, method in _SIDE_FILES.items():
         if not settings and (folder / file).exists():
             settings = {"quant_method": method} | read_object(folder / file)
-    if not settings:
+    return settings or {}
+
+
+def read_format(saved: Mapping[str, Any], folder: Path) -> str | None:
+    """The key in `FORMATS` for a model's config.json, or None if it is not quantised."""
+    if not (settings := read_settings(saved, folder)):
         return None
     method = str(settings.get("quant_method")).lower()
     if method not in FORMATS:

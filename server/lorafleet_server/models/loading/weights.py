@@ -39,9 +39,13 @@ class Tensors(Protocol):
     """One module's tensors in a checkpoint."""
 
     module: str
+    settings: Settings  # the whole checkpoint's, of its quantisation
 
     def has(self, name: str) -> bool:
         """Whether it has such a tensor, not yet taken."""
+
+    def peek(self, name: str) -> Tensor:
+        """A tensor that is yet to be taken, for its shape and its dtype."""
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Raises unless the tensor has that shape, where -1 is any size, and that dtype."""
