@@ -1,5 +1,6 @@
 """Which adapter applies to each token of a step."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lorafleet_kernels.experts.interface import NO_ADAPTER, ExpertLora
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.tables import LoraBatch, LoraWeights, TableWriter
 from lorafleet_server.lora.own_weights import OwnWeights
@@ -28,7 +30,7 @@ class Binding:
     overrides: dict[str, Any] = field(default_factory=dict)
     gain_pages: NDArray[np.int32] | None = None  # of `Modules.norms`, if it replaces any one's gain
     changes_head: bool = True
-    replaces_rows: bool = False  # of a linear layer before the head, which no graph can follow
+    replaces_rows: bool = False  # or has another override before the head that no graph follows
 
 
 class AdapterRun(NamedTuple):
@@ -48,6 +50,7 @@ class AdapterBatch:
     overriding: Sequence[tuple[slice, Binding]] = ()
     runs: Sequence[AdapterRun] = ()
     own: OwnWeights | None = None  # within a CUDA graph, in place of `overriding`
+    slots: Tensor | None = None  # within a CUDA graph: the table for `expert_lora`
 
     @classmethod
     def of(
@@ -69,13 +72,30 @@ class AdapterBatch:
                     start = overriding.pop()[0].start if binding is previous else end - count
                     overriding.append((slice(start, end), binding))
             previous = binding
+        slots = None
         if writer and writer.bucket:
-            max_rank = MOST_GRAPH_RANK
+            max_rank, slots = MOST_GRAPH_RANK, _token_slots(runs, writer)
         lora = kernels.plan_lora(weights, [run[:2] for run in runs], max_rank, entries, writer)
-        return cls(lora, overriding, runs)
+        return cls(lora, overriding, runs, slots=slots)
+
+    @functools.cached_property
+    def expert_lora(self) -> ExpertLora | None:
+        """The adapters token by token, for experts, which take a step's tokens in another order."""
+        if self.lora is None:
+            return None
+        weights, slots = self.lora.weights, self.slots
+        if slots is None:
+            slots = _token_slots(self.runs, TableWriter(weights.arena.device))
+        return ExpertLora(weights, slots, self.lora.max_rank)
 
     def overrides(self, module: str) -> Iterator[tuple[slice, Any]]:
         """The tokens of each adapter that overrides a module, and its override."""
         for tokens, binding in self.overriding:
             if module in binding.overrides:
                 yield tokens, binding.overrides[module]
+
+
+def _token_slots(runs: Sequence[AdapterRun], writer: TableWriter) -> Tensor:
+    slots = [NO_ADAPTER if run.slot is None else run.slot for run in runs]
+    by_token = np.repeat(slots, [run.tokens for run in runs]) if runs else []
+    return writer.put(by_token, 1, writer.bucket.tokens if writer.bucket else 0, NO_ADAPTER)[:, 0]

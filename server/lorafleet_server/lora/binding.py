@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from lorafleet_adapters.artifact import Header, read_header
-from lorafleet_adapters.modules import HEAD
+from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.shapes import check_artifact
 from lorafleet_kernels.tables import NO_AFFINE
 from lorafleet_kernels.transfer import beside_steps
 from lorafleet_server.lora.arena import PAGE
 from lorafleet_server.lora.artifact_file import ArtifactFile
 from lorafleet_server.lora.batch import Binding
-from lorafleet_server.lora.modules import AFFINE, A, B, ModuleLayout, Room, SavedModule
+from lorafleet_server.lora.modules import AFFINE, A, B, ModuleLayout, Room, SavedModule, TableEntry
 from lorafleet_server.lora.own_weights import BASE_GAIN, GAIN
 from lorafleet_server.models.interface import Model
 
@@ -69,14 +69,7 @@ def fill(
             saved, room = SavedModule(name, header, file), Room(name, places)
             if (override := model.modules.by_name[name].bind(saved, module, room)) is not None:
                 overrides[name] = override
-    rows, scales = [], []  # one for each module, as `LoraWeights.places` and `scales` have them
-    for name in model.modules.numbered:
-        a, b, affine = (offsets.get((name, tensor)) for tensor in (A, B, AFFINE))
-        in_floats = (
-            NO_AFFINE if affine is None else affine * arena.itemsize // torch.float32.itemsize
-        )
-        rows.append([a or 0, b or 0, 0 if a is None else layout.modules[name].rank, in_floats])
-        scales.append(header.scales.get(name, 0.0))
+    rows, scales = _table_rows(offsets, layout, model)
     pages = [offsets[n, GAIN] // PAGE if n in overrides else BASE_GAIN for n in model.modules.norms]
     return Binding(
         torch.tensor(rows),
@@ -86,5 +79,21 @@ def fill(
         overrides=overrides,
         gain_pages=np.array(pages, np.int32) if set(pages) - {BASE_GAIN} else None,
         changes_head=bool(header.vocab_size) or any(name == HEAD for name, _ in offsets),
-        replaces_rows=any(name != HEAD and name in model.modules.numbered for name in overrides),
+        replaces_rows=bool(overrides.keys() - {HEAD, EMBEDDING} - model.modules.norms.keys()),
     )
+
+
+def _table_rows(
+    offsets: Offsets, layout: AdapterLayout, model: Model
+) -> tuple[list[list[int]], list[float]]:
+    """One for each numbered module, as `LoraWeights.places` and `scales` have them."""
+    places, scales, itemsize = {}, {}, model.kernels.dtype.itemsize
+    for name, module in layout.modules.items():
+        entries = module.entries or {name: TableEntry(A, B, module.rank, AFFINE)}
+        for numbered, entry in entries.items():
+            a, b, last = (offsets.get((name, tensor)) for tensor in (entry.a, entry.b, entry.last))
+            in_floats = NO_AFFINE if last is None else last * itemsize // torch.float32.itemsize
+            places[numbered] = [a or 0, b or 0, entry.rank, in_floats]
+            scales[numbered] = layout.header.scales.get(name, 0.0)
+    names, untouched = model.modules.numbered, [0, 0, 0, NO_AFFINE]
+    return [places.get(name, untouched) for name in names], [scales.get(n, 0.0) for n in names]

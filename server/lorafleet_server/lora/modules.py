@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lorafleet_adapters.artifact import Header
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_kernels.experts.choose import choose_expert_kernels
+from lorafleet_kernels.experts.interface import ExpertKernels
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.transfer import staged
 from lorafleet_server.lora.artifact_file import ArtifactFile
@@ -32,12 +34,23 @@ class SavedModule:
         return self.file.parts(self.name)
 
 
+class TableEntry(NamedTuple):
+    """An adapter's entry in `LoraWeights.places`, with its tensors' names for their offsets."""
+
+    a: str
+    b: str
+    rank: int
+    last: str  # an affine, or the directory of stacked experts
+
+
 @dataclass
 class ModuleLayout:
     """What one module of an adapter needs of the arena."""
 
     sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by the module's name for each
     rank: int = 0  # of A and B, if they go into the kernels' tables
+    # For a module that is several in those tables: its entries, by their names in `numbered`.
+    entries: dict[str, TableEntry] = field(default_factory=dict)
     replaced_rows: Tensor | None = None  # the ids of the rows that differ from the base's
     # For DoRA on a module whose inputs are sharded: this rank's `Change.squares`, then their sum.
     squares: Tensor | None = None
@@ -82,3 +95,8 @@ class Modules:
         self.numbered: dict[str, Sequence[int]] = {}
         self.norms: dict[str, Tensor] = {}  # the native ones' gains, in the order of their numbers
         self.nbytes = 0  # of the matrices that the layers have packed
+
+    @functools.cached_property
+    def expert_kernels(self) -> ExpertKernels:
+        """Chosen when a layer first asks, so that a model with no experts does not test them."""
+        return choose_expert_kernels(self.kernels)

@@ -1,0 +1,23 @@
+"""Picks the operations on experts that go with a backend, if they pass their self-test."""
+
+from lorafleet_kernels import slow_paths
+from lorafleet_kernels.experts.interface import ExpertKernels
+from lorafleet_kernels.experts.reference import ReferenceExperts
+from lorafleet_kernels.experts.selftest import ExpertsSelfTest
+from lorafleet_kernels.interface import Kernels
+
+
+def choose_expert_kernels(kernels: Kernels) -> ExpertKernels:
+    """The tuned operations, or else the reference, with which `kernels` captures no graphs."""
+    try:
+        if tuned := _tuned(kernels):
+            ExpertsSelfTest(tuned).run()
+            return tuned
+    except Exception as error:  # compilers and drivers raise anything
+        slow_paths.report("the experts' kernels", error)
+    kernels.capture = None
+    return ReferenceExperts(kernels)
+
+
+def _tuned(kernels: Kernels) -> ExpertKernels | None:
+    return None

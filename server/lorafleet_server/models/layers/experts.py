@@ -1,0 +1,59 @@
+"""A mixture of experts: the routed ones, and the feed-forward part that they make up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lorafleet_kernels.experts.interface import Choice, Gating
+from lorafleet_kernels.experts.reference import weighted_sum
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.models.layers.experts_linear import StackedLinear
+from lorafleet_server.models.layers.linear import Linear
+from lorafleet_server.models.layers.mlp import GatedMlp
+from lorafleet_server.models.layers.router import Router
+
+
+@dataclass
+class Experts:
+    """Routed experts, each a gated MLP. Under tensor parallelism a rank holds some, each whole."""
+
+    gate_up: StackedLinear
+    down: StackedLinear
+    gating: Gating
+    all_reduce: Callable[[Tensor], None] | None = None
+
+    def __call__(self, x: Tensor, choice: Choice, adapters: AdapterBatch) -> Tensor:
+        """The weighted sum of each token's experts."""
+        if not len(x):
+            return x
+        gate_up, down, kernels = self.gate_up, self.down, self.down.kernels
+        if down.held.start:
+            choice = choice._replace(experts=choice.experts - down.held.start)
+        if any(any(adapters.overrides(part.name)) for part in (gate_up, down)):
+            inner = kernels.gate(gate_up(x, choice.experts, adapters), self.gating)
+            y = weighted_sum(down(inner, choice.experts, adapters), choice.weights)
+        else:
+            y = kernels.mix(x, gate_up.stack, down.stack, self.gating, choice, adapters.expert_lora)
+        if self.all_reduce:
+            self.all_reduce(y)
+        return y
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A `FeedForward` of routed experts, and of any shared one, which every token passes."""
+
+    router: Router
+    experts: Experts
+    shared: GatedMlp | None = None
+    shared_gate: Linear | None = None  # with one output, whose sigmoid scales the shared expert's
+
+    def __call__(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+        y = self.experts(x, self.router(x, adapters), adapters)
+        if self.shared is None:
+            return y
+        shared = self.shared(x, adapters)
+        if self.shared_gate is None:
+            return shared.add_(y)
+        return y.addcmul(shared, self.shared_gate(x, adapters).sigmoid())

@@ -1,0 +1,160 @@
+"""A matrix for each expert, with every adapter's LoRA on them and every weight format."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lorafleet_adapters.artifact import GATE, REPLACE, UP, WHOLE
+from lorafleet_kernels.experts.interface import NO_PAIR
+from lorafleet_kernels.tables import Projection
+from lorafleet_kernels.weights import PackedWeight
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.lora.change import BaseWeight, Change
+from lorafleet_server.lora.expert_pairs import ExpertPair, add_products, pairs_of
+from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule, TableEntry
+from lorafleet_server.models.layers.linear import pack
+from lorafleet_server.models.loading.weights import LinearWeights, join
+
+
+class StackedLinear:
+    """The parameter `name`, of [experts, outputs, inputs], or with `held` some of its experts.
+
+    If it is `gated`, its results have the gate and then up, also where those alternate in the
+    parameter, which is then `interleaved`. LoRA goes into the kernels' tables. Only an expert that
+    an adapter has saved whole, and that differs from the base's, needs an override.
+    """
+
+    def __init__(
+        self,
+        modules: Modules,
+        name: str,
+        weights: Sequence[LinearWeights],
+        *,
+        gated: bool = False,
+        interleaved: bool = False,
+        held: range | None = None,
+    ) -> None:
+        self.name = name
+        self.held = range(len(weights)) if held is None else held
+        self.kernels = modules.expert_kernels
+        self._experts = len(weights)
+        self._interleaved = interleaved
+        packed = [pack(modules, self._in_halves(weights[expert])) for expert in self.held]
+        outputs, inputs = packed[0].out_features, packed[0].in_features
+        self._parts = (GATE, UP) if gated else (WHOLE,)
+        widths = (outputs // len(self._parts),) * len(self._parts)
+        self.stack = self.kernels.stack(packed, Projection(len(modules.numbered), widths))
+        modules.by_name[name] = self
+        modules.numbered |= {f"{name}/{part}": (widths[0], inputs) for part in self._parts}
+
+    def __call__(self, x: Tensor, experts: Tensor, adapters: AdapterBatch) -> Tensor:
+        """As `ExpertKernels.project`. Experts are counted from the first that is held."""
+        y = self.kernels.project(x, self.stack, experts, adapters.expert_lora)
+        top_k = experts.shape[1]
+        for tokens, replaced in adapters.overrides(self.name):
+            chosen = experts[tokens].flatten()
+            for expert in replaced.keys() & set(chosen.tolist()):
+                rows = (chosen == expert).nonzero()[:, 0] + tokens.start * top_k
+                inputs = x[rows if len(x) == len(y) else rows // top_k]
+                y[rows] = self.kernels.kernels.linear(inputs, replaced[expert])
+        return y
+
+    def in_order(self, outputs: Tensor, dim: int) -> Tensor:
+        """From the parameter's order of outputs to that of the results."""
+        if not self._interleaved:
+            return outputs
+        return outputs.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+    def measure(self, saved: SavedModule) -> ModuleLayout:
+        kernels, layout = self.kernels.kernels, ModuleLayout()
+        for pair in self._pairs(saved):
+            a, directory, rank = f"{pair.name}.a", f"{pair.name}.directory", pair.a.shape[1]
+            layout.sizes[a] = pair.a.numel() * kernels.dtype.itemsize
+            layout.sizes[directory] = 8 * len(self.held)
+            for part, b in self._bs(pair).items():
+                layout.sizes[f"{part}.b"] = b.numel() * kernels.dtype.itemsize
+                layout.entries[f"{self.name}/{part}"] = TableEntry(a, f"{part}.b", rank, directory)
+        if REPLACE in saved.parts:
+            for place, weight in enumerate(self.stack.weights):
+                if self._is_replaced(saved, place):
+                    size = kernels.packed_bytes(weight.out_features, weight.in_features)
+                    layout.sizes[f"{REPLACE}.{place}"] = size
+        return layout
+
+    def bind(
+        self, saved: SavedModule, layout: ModuleLayout, room: Room
+    ) -> dict[int, PackedWeight] | None:
+        kernels, pairs = self.kernels.kernels, self._pairs(saved)
+        for pair in pairs:
+            directory = torch.full((len(self.held), 2), NO_PAIR, dtype=torch.int32)
+            places = torch.arange(len(pair.experts), dtype=torch.int32)
+            own = [places % len(pair.a), places % len(pair.b)]
+            directory[pair.experts - self.held.start] = torch.stack(own, dim=1)
+            room.put(f"{pair.name}.directory", directory)
+            room.put(f"{pair.name}.a", pair.a, kernels.dtype)
+            for part, b in self._bs(pair).items():
+                room.put(f"{part}.b", b.mT, kernels.dtype)
+        replaced = {}
+        for place, base in enumerate(self.stack.weights):
+            if (name := f"{REPLACE}.{place}") in layout.sizes:
+                bias = None if base.bias is None else base.bias[: base.out_features]
+                packed = kernels.pack(self._merged(saved, pairs, self.held[place]), bias)
+                assert isinstance(packed.weight, Tensor)
+                replaced[place] = dataclasses.replace(packed, weight=room.put(name, packed.weight))
+        return replaced or None
+
+    def _in_halves(self, weights: LinearWeights) -> LinearWeights:
+        if not self._interleaved:
+            return weights
+        weight, bias = weights
+        halves = [
+            LinearWeights(weight.outputs(rows), None if bias is None else bias[rows])
+            for rows in (slice(0, None, 2), slice(1, None, 2))
+        ]
+        joined = join(halves)
+        assert joined, "the halves of one matrix are stored alike"
+        return joined
+
+    def _pairs(self, saved: SavedModule) -> list[ExpertPair]:
+        pairs = pairs_of(saved.name, saved.parts, self._experts)
+        return [own for pair in pairs if (own := _within(pair, self.held))]
+
+    def _bs(self, pair: ExpertPair) -> dict[str, Tensor]:
+        """Its B for each module of the tables. The halves of a whole pair share its A."""
+        if pair.name in self._parts:
+            return {pair.name: pair.b}
+        outputs = pair.b.shape[1]
+        halves = (dataclasses.replace(pair, name=part) for part in self._parts)
+        return {half.name: pair.b[:, half.rows(outputs, self._interleaved)] for half in halves}
+
+    def _is_replaced(self, saved: SavedModule, place: int) -> bool:
+        kernels, weight = self.kernels.kernels, self.stack.weights[place]
+        base = BaseWeight(
+            lambda rows: kernels.unpack(weight, rows),
+            None,
+            [weight.out_features, weight.in_features],
+            kernels.device,
+            quantised=weight.quantised_alike,
+        )
+        parts = {REPLACE: self.in_order(saved.parts[REPLACE][self.held[place]], 0)}
+        return bool(len(Change(self.name, parts, saved.header, base).replaced_rows(kernels.dtype)))
+
+    def _merged(self, saved: SavedModule, pairs: Sequence[ExpertPair], expert: int) -> Tensor:
+        """A saved expert, with any LoRA on it folded in."""
+        weight = saved.parts[REPLACE][expert][None].to(torch.float32, copy=True)
+        first = torch.zeros(1, dtype=torch.int64)
+        own = (_within(pair, range(expert, expert + 1)) for pair in pairs)
+        alone = [dataclasses.replace(pair, experts=first) for pair in own if pair]
+        add_products(weight, alone, saved.header.scales.get(self.name, 0.0), self._interleaved)
+        return self.in_order(weight[0], 0).to(self.kernels.kernels.dtype)
+
+
+def _within(pair: ExpertPair, experts: range) -> ExpertPair | None:
+    """The part of a pair that is for those experts, if any is."""
+    own = slice(*(int((pair.experts < end).sum()) for end in (experts.start, experts.stop)))
+    if own.start == own.stop:
+        return None
+    a, b = (factor if len(factor) == 1 else factor[own] for factor in (pair.a, pair.b))
+    return ExpertPair(pair.name, pair.experts[own], a, b)

@@ -1,0 +1,22 @@
+"""The router of a mixture, which chooses each token's experts."""
+
+from torch import Tensor
+
+from lorafleet_kernels.experts.interface import Choice, Routing
+from lorafleet_server.lora.batch import AdapterBatch
+from lorafleet_server.lora.modules import Modules
+from lorafleet_server.models.layers.linear import Linear, pack
+from lorafleet_server.models.loading.weights import LinearWeights
+
+
+class Router:
+    """A linear layer with an output for each expert, and a rule for choosing by those."""
+
+    def __init__(self, modules: Modules, name: str, weights: LinearWeights, rule: Routing) -> None:
+        self._kernels = modules.expert_kernels
+        self._rule = rule
+        # Not quantised: it is small, and its errors would choose other experts.
+        self._logits = Linear(modules, {name: pack(modules, weights, exact=True)})
+
+    def __call__(self, x: Tensor, adapters: AdapterBatch) -> Choice:
+        return self._kernels.route(self._logits(x, adapters), self._rule)
