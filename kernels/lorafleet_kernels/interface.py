@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import (
+    PLAIN_HEADS,
     AttentionBatch,
     Entries,
+    HeadLayout,
     KVCache,
     LoraBatch,
     LoraWeights,
@@ -101,8 +103,13 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def norm_heads(self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float) -> None:
-        """Norms `heads` heads from `first` on, in place and each on its own."""
+    def norm_heads(
+        self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float, step: int = 1
+    ) -> None:
+        """Norms `heads` heads in place and each on its own: `first`, and then every `step`-th.
+
+        A head is as wide as the gain.
+        """
 
     @abstractmethod
     def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
@@ -116,20 +123,39 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, interleaved: bool, cache: KVCache, batch: AttentionBatch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        interleaved: bool,
+        cache: KVCache,
+        batch: AttentionBatch,
+        layout: HeadLayout = PLAIN_HEADS,
     ) -> Tensor:
         """Rotates q and k, writes k and v to the cache, and returns q as [tokens, heads, dim].
 
         `angles` is fp32 [tokens, width]: the cosines, then the sines. A head's first `width`
-        channels turn, in pairs of i and i + width / 2, or if interleaved of 2i and 2i + 1.
+        channels turn, in pairs of i and i + width / 2, or if interleaved of 2i and 2i + 1. The
+        width may be 0. One more column, which makes it odd, is a factor for the token's q.
         """
 
     @abstractmethod
-    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        rule: Scoring,
+        sinks: Tensor | None = None,
+        gated_qkv: Tensor | None = None,
+    ) -> Tensor:
         """Causal attention over each sequence's cached tokens, as [tokens, heads * dim].
 
         It never reads a block that lies wholly before the window of a sequence's first new token,
         so such a block may have been freed.
+
+        `sinks` is fp32 [heads] or [tokens, heads]: one more score in each softmax, which has no
+        value and is neither scaled nor capped. `gated_qkv` is what `rotate_and_store` was given, if
+        that has gates. Each head's output is then multiplied by its gate's sigmoid.
         """
 
     @abstractmethod

@@ -11,8 +11,10 @@ from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
     NO_AFFINE,
+    PLAIN_HEADS,
     AttentionBatch,
     Entries,
+    HeadLayout,
     KVCache,
     LoraBatch,
     LoraWeights,
@@ -120,8 +122,11 @@ class ReferenceKernels(Kernels):
             residual += delta
         return self.norm(residual, gain, eps).to(self.activation_dtype)
 
-    def norm_heads(self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float) -> None:
-        chosen = qkv.unflatten(1, (-1, gain.shape[-1]))[:, first : first + heads]
+    def norm_heads(
+        self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float, step: int = 1
+    ) -> None:
+        width = gain.shape[-1]
+        chosen = qkv[:, first * width :].unfold(1, width, step * width)[:, :heads]
         chosen.copy_(self.norm(chosen, gain.unsqueeze(-2), eps))
 
     def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
@@ -130,21 +135,33 @@ class ReferenceKernels(Kernels):
         return (opened if factor == 1 else opened * factor) * up
 
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, interleaved: bool, cache: KVCache, batch: AttentionBatch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        interleaved: bool,
+        cache: KVCache,
+        batch: AttentionBatch,
+        layout: HeadLayout = PLAIN_HEADS,
     ) -> Tensor:
-        _, kv_heads, _, head_dim = cache.values.shape
-        heads, width = qkv.view(len(qkv), -1, head_dim), angles.shape[1]
-        cos, sin = angles[:, None].chunk(2, dim=-1)
-        rotated = heads[:, :-kv_heads].to(torch.float32, copy=True)
-        turned = rotated[..., :width]
-        low, high = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
-        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-        blocks, places = batch.cache_slots // BLOCK_TOKENS, batch.cache_slots % BLOCK_TOKENS
-        cache.keys[blocks, :, :, places] = rotated[:, -kv_heads:].to(self.dtype)
-        cache.values[blocks, :, places] = heads[:, -kv_heads:].to(self.dtype)
-        return rotated[:, :-kv_heads].to(qkv.dtype).contiguous()
+        (heads, kv_heads), step = layout.counts(qkv, cache), layout.query_step
+        all_heads = qkv.unflatten(1, (-1, cache.values.shape[3]))
+        q, k, v = all_heads.split([heads * step, kv_heads, kv_heads], dim=1)
+        if layout.stores:
+            blocks, places = batch.cache_slots // BLOCK_TOKENS, batch.cache_slots % BLOCK_TOKENS
+            cache.keys[blocks, :, :, places] = _rotated(k, angles, interleaved).to(self.dtype)
+            cache.values[blocks, :, places] = v.to(self.dtype)
+        q = _rotated(q[:, ::step], angles, interleaved)
+        return (q * angles[:, None, -1:] if angles.shape[1] % 2 else q).to(qkv.dtype).contiguous()
 
-    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        rule: Scoring,
+        sinks: Tensor | None = None,
+        gated_qkv: Tensor | None = None,
+    ) -> Tensor:
         out = torch.empty_like(q)
         group = q.shape[1] // cache.keys.shape[1]
         for first, count, position, table in batch.chunks.tolist():
@@ -159,5 +176,23 @@ class ReferenceKernels(Kernels):
                 scores = (scores / rule.cap).tanh() * rule.cap
             age = seen[-count:, None] - seen
             scores.masked_fill_((age < 0) | (age >= rule.window), -torch.inf)
-            out[first : first + count] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+            if sinks is not None:
+                own = sinks.expand(len(q), -1)[first : first + count]
+                scores = torch.cat([scores, own.T[:, :, None]], dim=2)
+            weights = scores.softmax(-1)[:, :, : len(seen)]
+            out[first : first + count] = torch.einsum("hqk,khd->qhd", weights, values)
+        if gated_qkv is not None:
+            out *= gated_qkv.unflatten(1, (-1, q.shape[2]))[:, 1 : 2 * q.shape[1] : 2].sigmoid()
         return out.flatten(1)
+
+
+def _rotated(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """A copy of [tokens, heads, dim] in fp32, turned by the angles."""
+    pairs, rotated = angles.shape[1] // 2, heads.to(torch.float32, copy=True)
+    cos, sin = angles[:, None, :pairs], angles[:, None, pairs : 2 * pairs]
+    if interleaved:
+        low, high = rotated[..., : 2 * pairs : 2], rotated[..., 1 : 2 * pairs : 2]
+    else:
+        low, high = rotated[..., :pairs], rotated[..., pairs : 2 * pairs]
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+    return rotated

@@ -1,6 +1,7 @@
 """Compares a backend with the reference on random inputs, at start-up and in the tests."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -17,6 +18,7 @@ from lorafleet_kernels.tables import (
     NO_WINDOW,
     AttentionBatch,
     Entries,
+    HeadLayout,
     KVCache,
     LoraBatch,
     LoraWeights,
@@ -88,8 +90,10 @@ class SelfTest:
         for shape in dict.fromkeys(shapes):
             plain, capped = Scoring(shape[2] ** -0.5), Scoring(0.2, cap=3.0, window=9)
             yield "rotate_and_store", partial(self.rotary, *shape, [19])
+            yield "rotate_and_store", partial(self.rotary_options, *shape)
             for rule in (plain, capped):
                 yield "attention", partial(self.attention, *shape, spans, rule)
+            yield "attention", partial(self.attention, *shape, [(2, 1), (0, 10)], plain, True)
             if gpu:  # apart, or the prompt's larger values hide errors
                 for span in ((700, 1), (9, 70)):
                     yield "attention", partial(self.attention, *shape, [span], plain)
@@ -170,11 +174,11 @@ class SelfTest:
             self._compare("norm", kernels.norm(ours, gain, 1e-2), reference.norm(plain, gain, 1e-2))
 
     def norm_heads(self, tokens: int, width: int) -> None:
-        for rows in ((), (tokens,)):
+        for rows, step in (((), 1), ((tokens,), 2)):
             gain, ours = self._random(*rows, width).float(), self._random(tokens, 4 * width)
             plain = ours.clone()
-            self.kernels.norm_heads(ours, 1, 2, gain, 1e-2)
-            self.reference.norm_heads(plain, 1, 2, gain, 1e-2)
+            self.kernels.norm_heads(ours, 1, 2, gain, 1e-2, step)
+            self.reference.norm_heads(plain, 1, 2, gain, 1e-2, step)
             self._compare("norm_heads", ours, plain)
 
     def gate(self, tokens: int, width: int) -> None:
@@ -198,12 +202,21 @@ class SelfTest:
         batch = plan_attention(PagedSequences.of(whole, self.kernels.device))
         qkv = self._random(sum(lengths), (heads + 2 * kv_heads) * head_dim)
         for pairs, interleaved in ((-(-head_dim // 4), True), (head_dim // 2, False)):
-            given = (qkv, self._angles(len(qkv), pairs), interleaved)
-            q = self.kernels.rotate_and_store(*given, ours, batch)
-            self._compare("rotary", q, self.reference.rotate_and_store(*given, plain, batch))
-            self._compare("stored keys", ours.keys.nan_to_num(), plain.keys.nan_to_num())
-            self._compare("stored values", ours.values.nan_to_num(), plain.values.nan_to_num())
+            angles = self._angles(len(qkv), pairs)
+            self._rotate(qkv, angles, interleaved, (ours, plain), batch, HeadLayout())
         return ours, tables
+
+    def rotary_options(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        """A gated q, no turn at all, a factor for q, and a layer that stores nothing."""
+        caches = self._cache(2, kv_heads, head_dim), self._cache(2, kv_heads, head_dim)
+        batch = plan_attention(PagedSequences.of([(15, 3, [1, 0])], self.kernels.device))
+        for layout, count, pairs, factors in (
+            (HeadLayout(gated=True), 2 * heads + 2 * kv_heads, head_dim // 4, 1),
+            (HeadLayout(), heads + 2 * kv_heads, 0, 0),
+            (HeadLayout(stores=False), heads, head_dim // 2, 0),
+        ):
+            angles = torch.cat([self._angles(3, pairs), self._random(3, factors).float()], dim=1)
+            self._rotate(self._random(3, count * head_dim), angles, False, caches, batch, layout)
 
     def attention(
         self,
@@ -212,8 +225,9 @@ class SelfTest:
         head_dim: int,
         spans: Sequence[tuple[int, int]],
         rule: Scoring,
+        extras: bool = False,
     ) -> None:
-        """`spans` is (cached tokens, new tokens) of each sequence."""
+        """`spans` is (cached tokens, new tokens) of each sequence. `extras` are sinks and gates."""
         cache, tables = self.rotary(heads, kv_heads, head_dim, [sum(span) for span in spans])
         new = []
         for (cached, count), table in zip(spans, tables, strict=True):
@@ -222,8 +236,19 @@ class SelfTest:
         paged = PagedSequences.of(new, self.kernels.device)
         batch = plan_attention(paged)
         q = self._random(len(batch.cache_slots), heads, head_dim)
-        mixed = self.kernels.attention(q, cache, self.kernels.plan_attention(paged), rule)
-        self._compare("attention", mixed, self.reference.attention(q, cache, batch, rule))
+        options: list[tuple[Tensor | None, Tensor | None]] = [(None, None)]
+        if extras:
+            # A sink weighs about as much as all the keys, so that a fault in either shows.
+            level = math.log(max(map(sum, spans)))
+            sinks = self._random(len(q), heads).float() + level
+            qkv = self._random(len(q), 2 * (heads + kv_heads) * head_dim)
+            options = [(sinks[0], None), (sinks, qkv)]
+        for more in options:
+            mixed = self.kernels.attention(
+                q, cache, self.kernels.plan_attention(paged), rule, *more
+            )
+            plain = self.reference.attention(q, cache, batch, rule, *more)
+            self._compare("attention", mixed, plain)
 
     def stack(self, heads: int, kv_heads: int, head_dim: int, extras: bool) -> None:
         """Compares whole layers in one call with the backend's own operations, one at a time.
@@ -310,6 +335,21 @@ class SelfTest:
     def _angles(self, tokens: int, pairs: int) -> Tensor:
         turns = self._random(tokens, pairs).float() * 3
         return torch.cat([turns.cos(), turns.sin()], dim=1)
+
+    def _rotate(
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        interleaved: bool,
+        caches: tuple[KVCache, KVCache],
+        batch: AttentionBatch,
+        layout: HeadLayout,
+    ) -> None:
+        (ours, plain), given = caches, (qkv, angles, interleaved)
+        q = self.kernels.rotate_and_store(*given, ours, batch, layout)
+        self._compare("rotary", q, self.reference.rotate_and_store(*given, plain, batch, layout))
+        self._compare("stored keys", ours.keys.nan_to_num(), plain.keys.nan_to_num())
+        self._compare("stored values", ours.values.nan_to_num(), plain.values.nan_to_num())
 
     def _product(
         self, x: Tensor, weight: Matrix, bias: Tensor | None

@@ -144,6 +144,28 @@ class KVCache:
 
 
 @dataclass(frozen=True)
+class HeadLayout:
+    """How a token's heads lie in the output of attention's first product: q's, k's, then v's."""
+
+    gated: bool = False  # each head of q is followed by a gate of its size
+    stores: bool = True  # if not, there is only q, and the cache is another layer's
+
+    @property
+    def query_step(self) -> int:
+        """How many heads lie between the starts of two of q's."""
+        return 1 + self.gated
+
+    def counts(self, qkv: Tensor, cache: KVCache) -> tuple[int, int]:
+        """How many heads q has, and how many k has."""
+        _, kv_heads, _, head_dim = cache.values.shape
+        kv_heads *= self.stores
+        return (qkv.shape[1] // head_dim - 2 * kv_heads) // self.query_step, kv_heads
+
+
+PLAIN_HEADS = HeadLayout()
+
+
+@dataclass(frozen=True)
 class Scoring:
     """How attention scores a query against the keys."""
 

@@ -20,6 +20,7 @@ from lorafleet_kernels.triton.tables import PROMPT_CHUNK
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 FIXED = {
     **dict.fromkeys(("low", "scales", "floats", "sums", "weights_of", "gain", "angles"), "*fp32"),
+    "sinks": "*fp32",
     **dict.fromkeys(("scale", "cap", "eps", "factor"), "fp32"),
     **dict.fromkeys(("words", "chunks", "splits", "tables", "slots"), "*i32"),
     "zeros": "*u8",

@@ -83,6 +83,15 @@ def test_attention_with_a_sliding_window_or_capped_scores(check, cap, window):
     check.attention(2, 1, 128, SPANS, Scoring(0.3, cap, window))
 
 
+def test_a_sink_counts_once_in_a_context_that_is_split_or_slides(check):
+    for window in (NO_WINDOW, 20):
+        check.attention(4, 2, 6, [(270, 1), (30, 11)], Scoring(0.4, window=window), extras=True)
+
+
+def test_heads_of_512_attend(check):
+    check.attention(2, 1, 512, [(20, 1), (3, 18)], Scoring(0.05))
+
+
 @pytest.mark.parametrize("window", [NO_WINDOW, 200])
 def test_a_long_context_is_split_between_programs_beside_short_ones(triton, window):
     spans = [(127, 1), (128, 1), (270, 1), (3, 65)]
@@ -103,6 +112,7 @@ def test_gpus_whose_tensor_cores_triton_cannot_use_give_prompts_to_torch(triton,
     for runs in ([(1, 0), (2, None), (19, 1), (70, 0), (1, 1)], [(17, 0)]):
         triton.lora(72, (40, 19, 19), [(1, 0, 3), (40, 8, 0)], runs)
     triton.attention(4, 2, 16, SPANS[-2:], Scoring(0.3, cap=2.0))
+    triton.attention(4, 2, 16, [(3, 10)], Scoring(0.3), extras=True)
     monkeypatch.setattr(attention, "attend_prompts", None)
     for window in (NO_WINDOW, 20):
         triton.attention(4, 2, 16, SPANS[1:], Scoring(0.3, window=window))

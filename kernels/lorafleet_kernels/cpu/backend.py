@@ -15,7 +15,15 @@ from lorafleet_kernels.cpu.integers import IntegerProducts, four_bit_panels, int
 from lorafleet_kernels.memory import Slabs
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.stack import RunStack, Stack
-from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection, Scoring
+from lorafleet_kernels.tables import (
+    PLAIN_HEADS,
+    AttentionBatch,
+    HeadLayout,
+    KVCache,
+    LoraBatch,
+    Projection,
+    Scoring,
+)
 from lorafleet_kernels.weights import FourBit, Int8, Matrix, PackedWeight
 
 _NO_MODULES = Projection(0, ())
@@ -188,9 +196,11 @@ class CpuKernels(ReferenceKernels):
         )
         return out
 
-    def norm_heads(self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float) -> None:
-        sizes = (*qkv.shape, first, heads, gain.shape[-1])
-        self._native.norm_heads(qkv.data_ptr(), gain.data_ptr(), _gain_stride(gain), *sizes, eps)
+    def norm_heads(
+        self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float, step: int = 1
+    ) -> None:
+        sizes = (*qkv.shape, first, heads, gain.shape[-1], eps, step)
+        self._native.norm_heads(qkv.data_ptr(), gain.data_ptr(), _gain_stride(gain), *sizes)
 
     def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
         out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
@@ -198,10 +208,16 @@ class CpuKernels(ReferenceKernels):
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, interleaved: bool, cache: KVCache, batch: AttentionBatch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        interleaved: bool,
+        cache: KVCache,
+        batch: AttentionBatch,
+        layout: HeadLayout = PLAIN_HEADS,
     ) -> Tensor:
-        _, kv_heads, _, head_dim = cache.values.shape
-        q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
+        heads, kv_heads = layout.counts(qkv, cache)
+        q = qkv.new_empty(qkv.shape[0], heads, cache.values.shape[3])
         self._native.rotate_and_store(
             self._code,
             q.data_ptr(),
@@ -214,10 +230,19 @@ class CpuKernels(ReferenceKernels):
             records.sequences(batch),
             *q.shape,
             kv_heads,
+            layout.query_step,
         )
         return q
 
-    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        rule: Scoring,
+        sinks: Tensor | None = None,
+        gated_qkv: Tensor | None = None,
+    ) -> Tensor:
         tokens, heads, head_dim = q.shape
         out = q.new_empty(tokens, heads * head_dim)
         self._native.attention(
@@ -233,6 +258,10 @@ class CpuKernels(ReferenceKernels):
             rule.scale,
             rule.cap,
             rule.window,
+            records.address(sinks),
+            0 if sinks is None else _gain_stride(sinks),
+            records.address(gated_qkv),
+            0 if gated_qkv is None else gated_qkv.shape[1],
         )
         return out
 

@@ -20,6 +20,8 @@ from torch import Tensor
 from lorafleet_kernels.tables import BLOCK_TOKENS, KVCache, Scoring
 from lorafleet_kernels.triton.tables import PROMPT_CHUNK, TritonAttentionBatch, prompt_programs
 
+_BITS = tl.constexpr(1 / math.log(2))
+
 
 @triton.jit
 def _add_keys(
@@ -58,7 +60,7 @@ def _add_keys(
 @triton.jit
 def _attend(
     out, sums, weights_of, q, keys, values, chunk, count, tables,
-    stride, heads, kv_heads, scale, cap, window,
+    stride, heads, kv_heads, scale, cap, window, sinks, sink_stride,
     SINGLE: tl.constexpr, UNMASKED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     DIMS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -83,8 +85,13 @@ def _attend(
     keys += kv_head * HEAD_DIM * BLOCK
     values += kv_head * HEAD_DIM * BLOCK
 
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, since a window may hide a whole tile
-    mass = tl.zeros((ROWS,), tl.float32)
+    # A sink is a key that comes before all others, in a token's first split.
+    has_sink = (rows < count * group) & (sink_stride >= 0)
+    if SINGLE:
+        has_sink &= tl.load(chunk + 4) == 0
+    sink = tl.load(sinks + tokens * sink_stride + head, has_sink, float("-inf"))
+    peak = tl.maximum(sink * _BITS, -1e30)  # finite, since a window may hide a whole tile
+    mass = has_sink.to(tl.float32)
     total = tl.zeros((ROWS, DIMS), tl.float32)
     # The tiles that every row sees whole lie between the window's edge and the diagonal.
     clear_from, clear = begin, 0
@@ -111,10 +118,10 @@ def _attend(
         tl.store(out + at, (total / mass[:, None]).to(out.dtype.element_ty), live)
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "sink_stride"])
 def single_attention(
     out, sums, weights_of, q, keys, values, splits, tables,
-    stride, heads, kv_heads, scale, cap, window,
+    stride, heads, kv_heads, scale, cap, window, sinks, sink_stride,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -123,14 +130,15 @@ def single_attention(
     if tl.load(split + 1) > 0:
         _attend(
             out, sums, weights_of, q, keys, values, split, 1, tables,
-            stride, heads, kv_heads, scale, cap, window,
+            stride, heads, kv_heads, scale, cap, window, sinks, sink_stride,
             True, False, ROWS, KEYS, DIMS, HEAD_DIM, BLOCK,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["chunk_count", "window"])
+@triton.jit(do_not_specialize=["chunk_count", "window", "sink_stride"])
 def prompt_attention(
-    out, q, keys, values, chunks, tables, chunk_count, stride, heads, kv_heads, scale, cap, window,
+    out, q, keys, values, chunks, tables, chunk_count,
+    stride, heads, kv_heads, scale, cap, window, sinks, sink_stride,
     UNMASKED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -141,7 +149,7 @@ def prompt_attention(
         if tl.program_id(2) * ROWS < count * (heads // kv_heads):
             _attend(
                 out, None, None, q, keys, values, chunks + index * 4, count, tables,
-                stride, heads, kv_heads, scale, cap, window,
+                stride, heads, kv_heads, scale, cap, window, sinks, sink_stride,
                 False, UNMASKED, ROWS, KEYS, DIMS, HEAD_DIM, BLOCK,
             )  # fmt: skip
         index += tl.num_programs(0)
@@ -188,7 +196,7 @@ def tile(single: bool, head_dim: int, dtype: torch.dtype, tensor_cores: bool) ->
     dims = merge_tile(head_dim)["DIMS"]
     wide = tensor_cores and dtype.itemsize == 2
     return {
-        "ROWS": 64 if wide and not single else 16,
+        "ROWS": min(64, 16384 // dims) if wide and not single else 16,
         "KEYS": min(64, max(16, (16384 if wide else 8192) // (dims * dtype.itemsize))),
         "DIMS": dims,
         "HEAD_DIM": head_dim,
@@ -204,6 +212,7 @@ def attend_singles(
     cache: KVCache,
     batch: TritonAttentionBatch,
     rule: Scoring,
+    sinks: Tensor | None,
     *,
     tensor_cores: bool,
     split: bool,
@@ -214,7 +223,8 @@ def attend_singles(
     sizes = tile(True, head_dim, q.dtype, tensor_cores)
     single_attention[count, kv_heads, triton.cdiv(heads // kv_heads, sizes["ROWS"])](
         out, sums, weights, q, cache.keys, cache.values, batch.splits, batch.block_tables,
-        cache.keys.stride(0), heads, kv_heads, *_in_bits(rule), rule.window, **sizes,
+        cache.keys.stride(0), heads, kv_heads, *_in_bits(rule), rule.window,
+        *_with_stride(sinks, q), **sizes,
     )  # fmt: skip
     if split:
         sizes = merge_tile(head_dim)
@@ -228,6 +238,7 @@ def attend_prompts(
     cache: KVCache,
     batch: TritonAttentionBatch,
     rule: Scoring,
+    sinks: Tensor | None,
     *,
     tensor_cores: bool,
     unmasked: bool,
@@ -239,8 +250,15 @@ def attend_prompts(
     prompt_attention[prompt_programs(chunks, tokens), kv_heads, row_tiles](
         out, q, cache.keys, cache.values, chunks, batch.block_tables, len(chunks),
         cache.keys.stride(0), heads, kv_heads, *_in_bits(rule), rule.window,
-        UNMASKED=unmasked, **sizes,
+        *_with_stride(sinks, q), UNMASKED=unmasked, **sizes,
     )  # fmt: skip
+
+
+def _with_stride(sinks: Tensor | None, q: Tensor) -> tuple[Tensor, int]:
+    """The sinks, and their stride from token to token. With -1 the pointer is never read."""
+    if sinks is None:
+        return q.new_empty(0, dtype=torch.float32), -1
+    return sinks, sinks.shape[1] if sinks.dim() == 2 else 0
 
 
 def _in_bits(rule: Scoring) -> tuple[float, float]:

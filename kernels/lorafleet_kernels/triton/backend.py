@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.tables import (
+    PLAIN_HEADS,
     AttentionBatch,
     Entries,
+    HeadLayout,
     KVCache,
     LoraBatch,
     LoraWeights,
@@ -139,28 +141,47 @@ class TritonKernels(ReferenceKernels):
         out = torch.empty_like(residual, dtype=self.activation_dtype)
         return pointwise.norm(out, residual, delta, gain, eps)
 
-    def norm_heads(self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float) -> None:
-        pointwise.norm(qkv, qkv, None, gain, eps, first, heads)
+    def norm_heads(
+        self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float, step: int = 1
+    ) -> None:
+        pointwise.norm(qkv, qkv, None, gain, eps, first, heads, step)
 
     def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
         return pointwise.gate(gate_up, gelu, factor)
 
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, interleaved: bool, cache: KVCache, batch: AttentionBatch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        interleaved: bool,
+        cache: KVCache,
+        batch: AttentionBatch,
+        layout: HeadLayout = PLAIN_HEADS,
     ) -> Tensor:
-        return pointwise.rotate_and_store(qkv, angles, interleaved, cache, batch.cache_slots)
+        slots = batch.cache_slots
+        return pointwise.rotate_and_store(qkv, angles, interleaved, cache, slots, layout)
 
-    def attention(self, q: Tensor, cache: KVCache, batch: AttentionBatch, rule: Scoring) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: AttentionBatch,
+        rule: Scoring,
+        sinks: Tensor | None = None,
+        gated_qkv: Tensor | None = None,
+    ) -> Tensor:
         assert isinstance(batch, tables.TritonAttentionBatch)
         out = torch.empty_like(q)
         given, cores = (out, q, cache, batch, rule), self.tensor_cores
         if len(batch.splits):
             split = Mechanism.SPLIT_KEYS in self.mechanisms
-            attention.attend_singles(*given, tensor_cores=cores, split=split)
-        if batch.prompts and not rule.cap:
+            attention.attend_singles(*given, sinks, tensor_cores=cores, split=split)
+        if batch.prompts and not rule.cap and sinks is None:
             prefill.attend(*given)
         elif len(batch.chunks):
             # Without tensor cores the masks are a small part of the work.
             unmasked = Mechanism.UNMASKED_TILES in self.mechanisms and cores
-            attention.attend_prompts(*given, tensor_cores=cores, unmasked=unmasked)
+            attention.attend_prompts(*given, sinks, tensor_cores=cores, unmasked=unmasked)
+        if gated_qkv is not None:
+            pointwise.gate_heads(out, gated_qkv)
         return out.flatten(1)

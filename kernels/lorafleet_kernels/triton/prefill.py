@@ -39,7 +39,7 @@ def add_lora(
 def attend(
     out: Tensor, q: Tensor, cache: KVCache, batch: TritonAttentionBatch, rule: Scoring
 ) -> None:
-    """Fills the prompts' rows of `out`. torch's kernel cannot cap scores."""
+    """Fills the prompts' rows of `out`. torch's kernel has no sinks, and cannot cap scores."""
     kv_heads = cache.keys.shape[1]
     for first, count, position, table in batch.prompts:
         skipped, end = max(0, position + 1 - rule.window) // BLOCK_TOKENS, position + count

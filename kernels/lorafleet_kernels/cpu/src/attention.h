@@ -1,6 +1,7 @@
 // Causal attention over the paged cache. A task takes one chunk of queries and one KV head, and
 // its rows are the (token, query head) pairs that share that head.
 #pragma once
+#include "pointwise.h"
 #include "product.h"
 #include "threads.h"
 
@@ -41,8 +42,8 @@ void score(float* scores, i64 stride, const float* q, const Pages<W>& pages, i64
 }
 
 // Turns the scores from `begin` to `end` into unnormalised weights and the rest into zeros.
-// Returns what normalises them.
-inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap) {
+// Returns what normalises them, with any `sink` as one more score.
+inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap, const float* sink) {
   const i64 padded = ceil_div(length, LANES) * LANES;
   for (i64 i = 0; cap && i < padded; i += LANES)
     store(scores + i, (2.0f * sigmoid(load(scores + i) * (2 / cap)) - 1.0f) * cap);
@@ -58,7 +59,7 @@ inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap) {
   hide(end, padded);
   Floats peaks = load(scores), total = {};
   for (i64 i = LANES; i < padded; i += LANES) peaks = larger(peaks, load(scores + i));
-  const float peak = largest(peaks);
+  const float peak = sink ? std::max(largest(peaks), *sink) : largest(peaks);
   for_each_column_tile<1>(padded, [&](i64 column, auto vectors, auto) ALWAYS {
     constexpr int VECTORS = decltype(vectors)::value;
     Floats weights[VECTORS];
@@ -69,7 +70,7 @@ inline float soften(float* scores, i64 begin, i64 end, i64 length, float cap) {
       total += weights[v];
     }
   });
-  return 1 / sum(total);
+  return 1 / (sink ? sum(total) + std::exp(*sink - peak) : sum(total));
 }
 
 // Meanwhile it fetches the first `next_length` keys of `next`.
@@ -94,7 +95,8 @@ void mix(float* const* out, const float* norms, const float* weights, i64 stride
 
 inline void attention(i64 dtype, float* out, const float* q, void* keys, void* values,
                       const Sequences* sequences, i64 heads, i64 head_dim, i64 kv_heads,
-                      float scale, float cap, i64 window) {
+                      float scale, float cap, i64 window, const float* sinks = nullptr,
+                      i64 sink_stride = 0, const float* gated_qkv = nullptr, i64 qkv_width = 0) {
   const i64 group = heads / kv_heads, head_size = head_dim * BLOCK_TOKENS;
   const i64 tasks = sequences->chunk_count * kv_heads;
   with_dtype(dtype, [&](auto* type) {
@@ -114,6 +116,8 @@ inline void attention(i64 dtype, float* out, const float* q, void* keys, void* v
       const i64 kv_head = task % kv_heads, row_count = chunk.tokens * group;
       const Pages<W> pages = pages_of(task), next = pages_of(std::min(task + 1, tasks - 1));
       const auto visible = [&](i64 row) { return pages.position + row / group + 1; };
+      const auto token_of = [&](i64 row) { return chunk.first_token + row / group; };
+      const auto head_of = [&](i64 row) { return kv_head * group + row % group; };
       const i64 stride = ceil_div(visible(row_count - 1), BLOCK_TOKENS) * BLOCK_TOKENS;
       float* scores = scratch(PRODUCT_ROWS * (stride + head_dim));
       float* queries = scores + PRODUCT_ROWS * stride;
@@ -121,19 +125,25 @@ inline void attention(i64 dtype, float* out, const float* q, void* keys, void* v
         const i64 length = visible(first + rows - 1);
         float *outputs[rows], norms[rows];
         for (i64 r = 0; r < rows; r++) {
-          const i64 token = chunk.first_token + (first + r) / group;
-          const i64 at = (token * heads + kv_head * group + (first + r) % group) * head_dim;
+          const i64 at = (token_of(first + r) * heads + head_of(first + r)) * head_dim;
           for (i64 d = 0; d < head_dim; d++) queries[r * head_dim + d] = q[at + d] * scale;
           outputs[r] = out + at;
         }
         score<rows>(scores, stride, queries, pages, length);
         for (i64 r = 0; r < rows; r++) {
           const i64 end = visible(first + r), begin = std::max<i64>(0, end - window);
-          norms[r] = soften(scores + r * stride, begin, end, length, cap);
+          const float* sink =
+              sinks ? sinks + token_of(first + r) * sink_stride + head_of(first + r) : nullptr;
+          norms[r] = soften(scores + r * stride, begin, end, length, cap, sink);
         }
         const i64 next_length = first + rows == row_count ? next.position + 1 : 0;
         mix<rows>(outputs, norms, scores, stride, pages, length, next, next_length);
       });
+      for (i64 row = 0; gated_qkv && row < row_count; row++) {
+        const i64 token = token_of(row), head = head_of(row);
+        gate_head(out + (token * heads + head) * head_dim,
+                  gated_qkv + token * qkv_width + (2 * head + 1) * head_dim, head_dim);
+      }
     });
   });
 }

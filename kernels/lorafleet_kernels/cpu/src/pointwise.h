@@ -25,10 +25,10 @@ inline void add_norm(float* out, float* residual, const float* delta, const floa
 }
 
 inline void norm_heads(float* qkv, const float* gain, i64 gain_stride, i64 tokens, i64 width,
-                       i64 first, i64 heads, i64 head_dim, float eps) {
+                       i64 first, i64 heads, i64 head_dim, float eps, i64 step = 1) {
   for_each_token(tokens, [&](i64 token) {
     float* head = qkv + token * width + first * head_dim;
-    for (i64 h = 0; h < heads; h++, head += head_dim)
+    for (i64 h = 0; h < heads; h++, head += step * head_dim)
       norm(head, head, gain + token * gain_stride, head_dim, eps);
   });
 }
@@ -55,6 +55,14 @@ inline void gate(float* out, const float* gate_up, i64 tokens, i64 width, bool g
   });
 }
 
+// Multiplies a head by the sigmoids of its gates.
+inline void gate_head(float* head, const float* gates, i64 head_dim) {
+  for (i64 d = 0; d < head_dim; d += LANES) {
+    const i64 left = head_dim - d;
+    store(head + d, load(head + d, left) * sigmoid(load(gates + d, left)), left);
+  }
+}
+
 struct Rotation {
   const float* angles;
   i64 width, head_dim;
@@ -73,20 +81,25 @@ struct Rotation {
       store(to + i, low * cos - high * sin, half - i);
       store(to + half + i, high * cos + low * sin, half - i);
     }
-    std::copy(head + width, head + head_dim, to + width);
+    std::copy(head + 2 * half, head + head_dim, to + 2 * half);
   }
 };
 
+// With no `kv_heads` it stores nothing.
 inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, const float* qkv,
                              const float* angles, i64 width, bool interleaved,
                              const Sequences* sequences, i64 tokens, i64 heads, i64 head_dim,
-                             i64 kv_heads) {
+                             i64 kv_heads, i64 query_step = 1) {
   with_dtype(dtype, [&](auto* type) {
     for_each_token(tokens, [&](i64 token) {
-      const float* head = qkv + token * (heads + 2 * kv_heads) * head_dim;
+      const float* head = qkv + token * (heads * query_step + 2 * kv_heads) * head_dim;
       const Rotation rotate{angles + token * width, width, head_dim, interleaved};
-      for (i64 h = 0; h < heads; h++, head += head_dim)
+      for (i64 h = 0; h < heads; h++, head += query_step * head_dim)
         rotate(q + (token * heads + h) * head_dim, head);
+      if (width % 2) {
+        const float factor = rotate.angles[width - 1];
+        for (i64 i = 0; i < heads * head_dim; i++) q[token * heads * head_dim + i] *= factor;
+      }
       const i64 slot = sequences->slots[token];
       const i64 block = slot / BLOCK_TOKENS, place = slot % BLOCK_TOKENS;
       float* rotated = scratch(head_dim);

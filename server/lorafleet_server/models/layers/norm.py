@@ -1,4 +1,4 @@
-"""The RMS norm, whose gain an adapter may replace."""
+"""The RMS norm, and its gain, which an adapter may replace."""
 
 from torch import Tensor
 
@@ -7,34 +7,35 @@ from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule
 from lorafleet_server.lora.own_weights import GAIN
 
+_WHOLE = slice(None)
 
-class Norm:
-    """An RMS norm. Its gain is its weight plus `offset`, which is 1 in Gemma."""
+
+class Gain:
+    """A vector in fp32 that an adapter may replace, within a CUDA graph too.
+
+    It is its weight plus `offset`. Under tensor parallelism a rank may hold only a `part` of it.
+    """
 
     def __init__(
-        self, modules: Modules, name: str, weight: Tensor, eps: float, offset: float = 0.0
+        self, modules: Modules, name: str, weight: Tensor, offset: float = 0.0, part: slice = _WHOLE
     ) -> None:
         self.name = name
-        self.eps = eps
         self._kernels = modules.kernels
         self._offset = offset
+        self._part = part
         self.gain = self._as_gain(weight)
         self._number = len(modules.norms)
         modules.by_name[name], modules.norms[name] = self, self.gain
 
-    def __call__(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
-        """The norm of `x`, in fp32."""
-        return self._kernels.norm(x, self._gains(x, adapters), self.eps)
-
-    def after_adding(
-        self, residual: Tensor, delta: Tensor | None, adapters: AdapterBatch
-    ) -> Tensor:
-        """Adds `delta` to `residual` in place, and returns the norm of the sum."""
-        return self._kernels.add_norm(residual, delta, self._gains(residual, adapters), self.eps)
-
-    def on_heads(self, qkv: Tensor, first: int, heads: int, adapters: AdapterBatch) -> None:
-        """Norms some of the heads in place, each on its own."""
-        self._kernels.norm_heads(qkv, first, heads, self._gains(qkv, adapters), self.eps)
+    def of(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+        """One vector for all tokens of `x`, or one for each if an adapter has replaced it."""
+        if adapters.own:
+            return adapters.own.gains(self._number, self.gain)
+        gain = self.gain
+        for tokens, replaced in adapters.overrides(self.name):
+            gain = gain if gain.dim() == 2 else gain.repeat(x.shape[0], 1)
+            gain[tokens] = replaced
+        return gain
 
     def measure(self, saved: SavedModule) -> ModuleLayout:
         gain = self._as_gain(saved.parts[REPLACE])
@@ -44,14 +45,36 @@ class Norm:
         return room.put(GAIN, self._as_gain(saved.parts[REPLACE]))
 
     def _as_gain(self, weight: Tensor) -> Tensor:
-        return weight.to(self._kernels.device).float() + self._offset
+        return weight[self._part].to(self._kernels.device).float() + self._offset
 
-    def _gains(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
-        """One gain for all tokens, or one for each if an adapter has replaced it."""
-        if adapters.own:
-            return adapters.own.gains(self._number, self.gain)
-        gain = self.gain
-        for tokens, replaced in adapters.overrides(self.name):
-            gain = gain if gain.dim() == 2 else gain.repeat(x.shape[0], 1)
-            gain[tokens] = replaced
-        return gain
+
+class Norm(Gain):
+    """An RMS norm. Its gain is its weight plus `offset`, which is 1 in Gemma."""
+
+    def __init__(
+        self,
+        modules: Modules,
+        name: str,
+        weight: Tensor,
+        eps: float,
+        offset: float = 0.0,
+        part: slice = _WHOLE,
+    ) -> None:
+        super().__init__(modules, name, weight, offset, part)
+        self.eps = eps
+
+    def __call__(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+        """The norm of `x`, in fp32."""
+        return self._kernels.norm(x, self.of(x, adapters), self.eps)
+
+    def after_adding(
+        self, residual: Tensor, delta: Tensor | None, adapters: AdapterBatch
+    ) -> Tensor:
+        """Adds `delta` to `residual` in place, and returns the norm of the sum."""
+        return self._kernels.add_norm(residual, delta, self.of(residual, adapters), self.eps)
+
+    def on_heads(
+        self, qkv: Tensor, first: int, heads: int, adapters: AdapterBatch, step: int = 1
+    ) -> None:
+        """Norms some of the heads in place, each on its own."""
+        self._kernels.norm_heads(qkv, first, heads, self.of(qkv, adapters), self.eps, step)

@@ -18,6 +18,8 @@ class Rotary:
     long_frequencies: tuple[float, ...] = ()
     # Dynamic NTK: a token takes the frequencies of the length at which it joined its sequence.
     dynamic_factor: float = 0.0
+    # Ministral 3: q is multiplied by 1 + this * ln(1 + position // trained_length).
+    query_beta: float = 0.0
 
     def regime(self, prompt_tokens: int, tokens: int) -> int:
         """Two sequences with the same value have the same angle at each position."""
@@ -26,7 +28,7 @@ class Rotary:
         return int(bool(self.long_frequencies) and tokens > self.trained_length)
 
     def angles(self, positions: Tensor) -> Tensor:
-        """Each token's cosines and then its sines, given `ForwardBatch.positions`."""
+        """Each token's cosines, its sines and any scale of q, given `ForwardBatch.positions`."""
         position, prompt_tokens, tokens = positions.float().split(1, dim=1)
         frequencies = _on_device(self.frequencies, positions.device)
         if self.long_frequencies:
@@ -37,7 +39,14 @@ class Rotary:
             depth = torch.linspace(0, 1, len(frequencies), device=positions.device)
             frequencies = frequencies / (1 + self.dynamic_factor * excess) ** depth
         turns = position * frequencies
-        return torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude
+        angles = torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude
+        if not self.query_beta:
+            return angles
+        scale = 1 + self.query_beta * (positions[:, :1] // self.trained_length).float().log1p()
+        return torch.cat([angles, scale], dim=1)
+
+
+NO_ROTARY = Rotary(())
 
 
 @functools.cache
