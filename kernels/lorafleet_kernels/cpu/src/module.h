@@ -9,6 +9,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "delta_rule.h"
 #include "stack.h"
 
 namespace {
@@ -105,6 +106,7 @@ PyMethodDef methods[] = {
     KERNEL(norm_heads),
     KERNEL(gate),
     KERNEL(rotate_and_store),
+    KERNEL(delta_rule),
     KERNEL(set_threads),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"integer_instruction_sets", integer_instruction_sets, METH_NOARGS, nullptr},
