@@ -1,20 +1,15 @@
-"""Routed experts on packed weights, with each token's own adapter."""
+"""The class's routed experts on our stacked layers, with each token's own adapter."""
 
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorafleet_adapters.artifact import REPLACE
-from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule
-from lorafleet_server.models.layers.linear import pack
-from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
-from lorafleet_server.models.transformers.parameters import (
-    WeightOverride,
-    bind_low_rank,
-    measure_low_rank,
-)
+from lorafleet_kernels.experts.reference import weighted_sum
+from lorafleet_server.lora.expert_pairs import is_interleaved
+from lorafleet_server.lora.modules import Modules
+from lorafleet_server.models.layers.experts_linear import StackedLinear
+from lorafleet_server.models.loading.weights import DenseWeight
 from lorafleet_server.models.transformers.rows import Context
 
 
@@ -25,90 +20,42 @@ def matrices_of(module: Any) -> tuple[str, ...]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-class Routing:
-    """Which expert each row goes to. A token has one row for each expert that it chose."""
-
-    def __init__(self, chosen: Tensor) -> None:
-        self.per_token = chosen.shape[1]
-        self.experts = chosen.flatten()
-        in_order, self.order = self.experts.sort()
-        used, counts = in_order.unique_consecutive(return_counts=True)
-        ends = [0, *itertools.accumulate(counts.tolist())]
-        self.runs = dict(zip(used.tolist(), map(slice, ends, ends[1:]), strict=True))
-
-
-class StackedLinear:
-    """One matrix for each expert, given as [experts, outputs, inputs]."""
-
-    def __init__(self, modules: Modules, name: str, weight: Tensor, context: Context) -> None:
-        self._name = name
-        self._kernels = modules.kernels
-        self._context = context
-        self._weights = [pack(modules, LinearWeights(DenseWeight(one))) for one in weight]
-        modules.by_name[name] = self
-
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
-        in_order = x[routing.order].to(self._kernels.activation_dtype)
-        products = [
-            self._kernels.linear(in_order[rows], self._weights[expert])
-            for expert, rows in routing.runs.items()
-        ]
-        y = x.new_empty(len(x), self._weights[0].out_features)
-        y[routing.order] = torch.cat(products).to(x.dtype)
-        adapters = self._context.rows.adapters(len(x) // routing.per_token)
-        for tokens, override in adapters.overrides(self._name):
-            rows = slice(tokens.start * routing.per_token, tokens.stop * routing.per_token)
-            _apply(override, y[rows], x[rows], routing.experts[rows])
-        return y
-
-    def measure(self, saved: SavedModule) -> ModuleLayout:
-        kernels, sizes = self._kernels, measure_low_rank(saved, self._kernels)
-        if (replace := saved.parts.get(REPLACE)) is not None and not all(
-            kernels.unpack(held, slice(None)).equal(new.to(kernels.device, kernels.dtype).float())
-            for held, new in zip(self._weights, replace, strict=True)
-        ):
-            sizes[REPLACE] = replace.numel() * kernels.dtype.itemsize
-        return ModuleLayout(sizes)
-
-    def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> WeightOverride:
-        override = WeightOverride(low_rank=bind_low_rank(saved, room, self._kernels))
-        if REPLACE in layout.sizes:
-            override.replace = room.put(REPLACE, saved.parts[REPLACE], self._kernels.dtype)
-        return override
-
-
-def _apply(override: WeightOverride, y: Tensor, x: Tensor, experts: Tensor) -> None:
-    """Makes the base's outputs into one adapter's, in place."""
-    used, places = experts.unique(return_inverse=True)
-    if override.replace is not None:
-        for expert in used.tolist():
-            y[experts == expert] = x[experts == expert] @ override.replace[expert].to(x.dtype).T
-    if override.low_rank:
-        # Every row meets every expert that is in use, and all but its own are then zeroed.
-        a, b, scale = override.low_rank
-        low = (x @ a[used].flatten(0, 1).to(x.dtype).T).view(len(x), len(used), -1)
-        is_own = places[:, None] == torch.arange(len(used), device=x.device)
-        low = torch.where(is_own[..., None], low, 0).flatten(1)
-        y.addmm_(low, b[used].mT.flatten(0, 1).to(x.dtype), alpha=scale)
+def stacked_linear(modules: Modules, name: str, module: Any, weight: Tensor) -> StackedLinear:
+    """The layer for one of `matrices_of`, given as [experts, outputs, inputs]."""
+    gated = name.endswith("gate_up_proj")
+    interleaved = gated and is_interleaved(module)
+    weights = map(DenseWeight, weight)
+    return StackedLinear(modules, name, weights, len(weight), gated=gated, interleaved=interleaved)
 
 
 def run_experts(
     module: Any,
     up: StackedLinear,
     down: StackedLinear,
+    context: Context,
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """The module's forward pass, as transformers' experts interface defines it."""
-    routing = Routing(top_k_index)
-    x = up(hidden_states.repeat_interleave(routing.per_token, dim=0), routing)
+    """The module's forward pass, as transformers' experts interface defines it.
+
+    The products are ours. What lies between them is the class's own, so it may be anything.
+    """
+    adapters, chosen = context.rows.adapters(len(hidden_states)), top_k_index.flatten()
+    experts = top_k_index.to(torch.int32).contiguous()
+
+    def product(layer: StackedLinear, x: Tensor) -> Tensor:
+        rows = x.to(layer.kernels.kernels.activation_dtype).contiguous()
+        return layer(rows, experts, adapters).to(x.dtype)
+
+    x = product(up, hidden_states)
+    if module.has_gate and is_interleaved(module):
+        x = x.unflatten(1, (2, -1)).mT.flatten(1)
     if module.has_bias:
-        x += getattr(module, f"{matrices_of(module)[0]}_bias")[routing.experts]
-    x = down(module._apply_gate(x) if module.has_gate else module.act_fn(x), routing)
+        x += getattr(module, f"{matrices_of(module)[0]}_bias")[chosen]
+    x = product(down, module._apply_gate(x) if module.has_gate else module.act_fn(x))
     if module.has_bias:
-        x += module.down_proj_bias[routing.experts]
+        x += module.down_proj_bias[chosen]
     if getattr(module, "has_post_expert_norm", False):
-        x = module._apply_post_expert_norm(x, routing.experts)
-    weighted = x.view(len(hidden_states), routing.per_token, -1) * top_k_weights[..., None]
-    return weighted.sum(1).to(hidden_states.dtype)
+        x = module._apply_post_expert_norm(x, chosen)
+    return weighted_sum(x, top_k_weights).to(hidden_states.dtype)

@@ -17,10 +17,11 @@ from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_kernels.weights import PackedWeight
 from lorafleet_server.lora.modules import Modules
 from lorafleet_server.models.layers.embedding import Embedding
+from lorafleet_server.models.layers.experts_linear import StackedLinear
 from lorafleet_server.models.layers.head import Head
 from lorafleet_server.models.layers.linear import Linear, pack
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
-from lorafleet_server.models.transformers.experts import StackedLinear, matrices_of, run_experts
+from lorafleet_server.models.transformers.experts import matrices_of, run_experts, stacked_linear
 from lorafleet_server.models.transformers.parameters import (
     AdaptedParameter,
     Holder,
@@ -133,11 +134,11 @@ class Layers:
 
     def _replace_experts(self, holder: Holder) -> None:
         module, weight = holder.module, holder.oriented(holder.held().data)
-        layer = StackedLinear(self._modules, holder.name, weight, self._context)
+        layer = stacked_linear(self._modules, holder.name, module, weight)
         self._stacked[module, holder.attribute] = layer
         up, down = (self._stacked.get((module, attribute)) for attribute in matrices_of(module))
         if up and down:
-            module.forward = functools.partial(run_experts, module, up, down)
+            module.forward = functools.partial(run_experts, module, up, down, self._context)
 
     def _drop(self, holder: Holder) -> None:
         """Leaves a placeholder of the weight's shape. It is NaN, so that any use of it shows."""
