@@ -1,5 +1,190 @@
-"""The families whose feed-forward part is a mixture of experts."""
+"""The families whose feed-forward part is a mixture of experts, and the plans of such a part."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from lorafleet_kernels.experts.interface import Gating, Routing
+from lorafleet_server.models.cuts import Cut, Indivisible, Share
 from lorafleet_server.models.families.family import Family
+from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, MlpPlan
+from lorafleet_server.models.layers.experts import Experts, Mixture
+from lorafleet_server.models.layers.experts_linear import StackedLinear
+from lorafleet_server.models.layers.router import Router
+from lorafleet_server.models.spec import ModelError, NoNativeFamily
 
-FAMILIES: dict[str, Family] = {}
+if TYPE_CHECKING:
+    from lorafleet_server.models.families.build import Builder
+
+
+@dataclass(frozen=True)
+class RouterPlan:
+    """A router among `experts` experts. It is whole on every rank."""
+
+    experts: int
+    rule: Routing
+    name: str = "mlp.gate"
+    bias: str | None = None  # the parameter that is added to the logits
+    correction: str | None = None  # the one that is added to the scores, for choosing only
+
+    def __post_init__(self) -> None:
+        rule, (each, spare) = self.rule, divmod(self.experts, max(1, self.rule.groups))
+        if rule.groups != 1 and (spare or each < 2 or not 0 < rule.top_groups <= rule.groups):
+            raise ModelError(
+                f"its {self.experts} experts do not make {rule.groups} equal groups of two or "
+                f"more, from which to choose {rule.top_groups}."
+            )
+        if not 0 < rule.top_k <= each * rule.top_groups:
+            raise ModelError(f"a token takes {rule.top_k} of {each * rule.top_groups} experts.")
+
+    def build(self, builder: "Builder") -> Router:
+        path = builder.prefix + self.name
+        bias, correction = (
+            builder.parameter(f"{self.name}.{name}") if name else None
+            for name in (self.bias, self.correction)
+        )
+        weights = builder.checkpoint.linear(path)
+        return Router(builder.modules, path, weights, self.rule, bias, correction)
+
+
+@dataclass(frozen=True)
+class ExpertsPlan:
+    """Routed experts. Ranks share them out whole, so no matrix is cut."""
+
+    count: int
+    gating: Gating
+    name: str = "mlp.experts"
+    interleaved: bool = False  # whether gate and up alternate
+
+    def cuts(self, share: Share) -> Mapping[str, Cut]:
+        if self.count < share.size:
+            raise Indivisible(f"its {self.count} experts are too few for {share.size} ranks.")
+        return {}
+
+    def build(self, builder: "Builder", summed: bool = True) -> Experts:
+        """If it is not `summed`, its caller must add up the ranks' results."""
+        gate_up = self._stacked(builder, "gate_up_proj", gated=True, interleaved=self.interleaved)
+        experts = Experts(gate_up, self._stacked(builder, "down_proj"), self.gating)
+        if summed and builder.shard:
+            builder.summed.append(experts)
+        return experts
+
+    def _stacked(self, builder: "Builder", name: str, **layout: bool) -> StackedLinear:
+        path, checkpoint, share = (
+            f"{builder.prefix}{self.name}.{name}",
+            builder.checkpoint,
+            builder.share,
+        )
+        held = range(*(rank * self.count // share.size for rank in (share.rank, share.rank + 1)))
+        has_bias = f"{path}_bias" in builder.config.described.parameters
+        bias = checkpoint.plain(f"{path}_bias") if has_bias else None
+        weights = checkpoint.experts(path)
+        return StackedLinear(builder.modules, path, weights, self.count, bias, held, **layout)
+
+
+@dataclass(frozen=True)
+class MixturePlan:
+    """A feed-forward part of routed experts, and perhaps a shared one."""
+
+    router: RouterPlan
+    experts: ExpertsPlan
+    shared: MlpPlan | None = None
+    shared_gate: str | None = None  # the linear whose sigmoid scales the shared expert
+
+    @classmethod
+    def of(cls, count: int, rule: Routing, gelu: bool) -> "MixturePlan":
+        """The usual one: `mlp.gate` and `mlp.experts`, and no shared expert."""
+        return cls(RouterPlan(count, rule), ExpertsPlan(count, Gating(gelu)))
+
+    def cuts(self, share: Share) -> Mapping[str, Cut]:
+        return {**self.experts.cuts(share), **(self.shared.cuts(share) if self.shared else {})}
+
+    def build(self, builder: "Builder") -> Mixture:
+        mixture = Mixture(
+            self.router.build(builder),
+            self.experts.build(builder, summed=False),
+            self.shared.build(builder, summed=False) if self.shared else None,
+            builder.linear(self.shared_gate) if self.shared_gate else None,
+        )
+        if builder.shard:
+            builder.summed.append(mixture)
+        return mixture
+
+
+def _parts(usual: BlockPlan) -> tuple[AttentionPlan, MlpPlan]:
+    assert isinstance(usual.mixer, AttentionPlan) and isinstance(usual.mlp, MlpPlan)
+    return usual.mixer, usual.mlp
+
+
+def _qwen3(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    is_dense = depth in config.mlp_only_layers or config.num_experts < 1
+    if is_dense or (depth + 1) % config.decoder_sparse_step:
+        return usual
+    # Qwen3-VL's class always renormalises, whatever its config says.
+    renormalise = config.model_type != "qwen3_moe" or config.norm_topk_prob
+    rule = Routing(config.num_experts_per_tok, renormalise=renormalise)
+    return replace(usual, mlp=MixturePlan.of(config.num_experts, rule, _parts(usual)[1].gelu))
+
+
+def _mixtral(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    rule, gelu = Routing(config.num_experts_per_tok), _parts(usual)[1].gelu
+    return replace(usual, mlp=MixturePlan.of(config.num_local_experts, rule, gelu))
+
+
+def _glm4(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    attention, mlp = _parts(usual)
+    block = replace(usual, mixer=replace(attention, head_norms=config.use_qk_norm))
+    if depth < config.first_k_dense_replace:
+        return block
+    rule = Routing(
+        config.num_experts_per_tok,
+        sigmoid=True,
+        renormalise=config.norm_topk_prob,
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+    )
+    if (width := config.moe_intermediate_size * config.n_shared_experts) < 1:
+        raise NoNativeFamily("its shared expert has no channels.")
+    mixture = MixturePlan(
+        RouterPlan(config.n_routed_experts, rule, correction="e_score_correction_bias"),
+        ExpertsPlan(config.n_routed_experts, Gating(mlp.gelu)),
+        replace(mlp, width=width, name="mlp.shared_experts"),
+    )
+    return replace(block, mlp=mixture)
+
+
+def _granite(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    count, gelu = config.num_local_experts, _parts(usual)[1].gelu
+    mixture = MixturePlan(
+        RouterPlan(count, Routing(config.num_experts_per_tok), "block_sparse_moe.router"),
+        ExpertsPlan(count, Gating(gelu), "block_sparse_moe.experts"),
+    )
+    return replace(usual, mlp=mixture)
+
+
+def _gpt_oss(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    count = config.num_local_experts
+    gating = Gating(alpha=config.swiglu_alpha, limit=config.swiglu_limit, offset=1.0)
+    mixture = MixturePlan(
+        RouterPlan(count, Routing(config.num_experts_per_tok), "mlp.router", bias="bias"),
+        ExpertsPlan(count, gating, interleaved=True),
+    )
+    return replace(usual, mixer=replace(_parts(usual)[0], sinks=True), mlp=mixture)
+
+
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier")
+
+FAMILIES = {
+    "qwen3_moe": Family(
+        described_by_class=True, block=_qwen3, head_norms=True, windows="every layer"
+    ),
+    "qwen3_vl_moe_text": Family(described_by_class=True, block=_qwen3, head_norms=True),
+    "mixtral": Family(described_by_class=True, block=_mixtral, windows="every layer"),
+    "glm4_moe": Family(described_by_class=True, block=_glm4, reads=("partial_rotary_factor",)),
+    "granitemoe": Family(
+        described_by_class=True, block=_granite, reads=(*_MULTIPLIERS, "logits_scaling")
+    ),
+    "gpt_oss": Family(described_by_class=True, block=_gpt_oss, windows="layer_types"),
+}
+MULTIMODAL = ("qwen3_vl_moe",)

@@ -30,7 +30,7 @@ class Experts:
         gate_up, down, kernels = self.gate_up, self.down, self.down.kernels
         if down.held.start:
             choice = choice._replace(experts=choice.experts - down.held.start)
-        if any(any(adapters.overrides(part.name)) for part in (gate_up, down)):
+        if gate_up.is_overridden(adapters) or down.is_overridden(adapters):
             inner = kernels.gate(gate_up(x, choice.experts, adapters), self.gating)
             y = weighted_sum(down(inner, choice.experts, adapters), choice.weights)
         else:
@@ -40,7 +40,7 @@ class Experts:
         return y
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mixture:
     """A `FeedForward` of routed experts, and of any shared one, which every token passes."""
 
@@ -48,12 +48,16 @@ class Mixture:
     experts: Experts
     shared: GatedMlp | None = None
     shared_gate: Linear | None = None  # with one output, whose sigmoid scales the shared expert's
+    all_reduce: Callable[[Tensor], None] | None = None  # once, for both kinds of expert
 
     def __call__(self, x: Tensor, adapters: AdapterBatch) -> Tensor:
+        if not len(x):
+            return x
         y = self.experts(x, self.router(x, adapters), adapters)
-        if self.shared is None:
-            return y
-        shared = self.shared(x, adapters)
-        if self.shared_gate is None:
-            return shared.add_(y)
-        return y.addcmul(shared, self.shared_gate(x, adapters).sigmoid())
+        if self.shared and self.shared_gate:
+            y.addcmul_(self.shared(x, adapters), self.shared_gate(x, adapters).sigmoid())
+        elif self.shared:
+            y += self.shared(x, adapters)
+        if self.all_reduce:
+            self.all_reduce(y)
+        return y

@@ -1,7 +1,9 @@
 """A matrix for each expert, with every adapter's LoRA on them and every weight format."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,34 +16,47 @@ from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.lora.change import BaseWeight, Change
 from lorafleet_server.lora.expert_pairs import ExpertPair, add_products, pairs_of
 from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule, TableEntry
+from lorafleet_server.models.cuts import Cut, span
 from lorafleet_server.models.layers.linear import pack
-from lorafleet_server.models.loading.weights import LinearWeights, join
+from lorafleet_server.models.layers.parameter import Parameter
+from lorafleet_server.models.loading.weights import LinearWeights, Weight
 
 
 class StackedLinear:
     """The parameter `name`, of [experts, outputs, inputs], or with `held` some of its experts.
 
     If it is `gated`, its results have the gate and then up, also where those alternate in the
-    parameter, which is then `interleaved`. LoRA goes into the kernels' tables. Only an expert that
-    an adapter has saved whole, and that differs from the base's, needs an override.
+    parameter, which is then `interleaved`. LoRA goes into the kernels' tables. Only a changed
+    bias needs an override, or an expert that an adapter has saved whole and that differs.
     """
 
     def __init__(
         self,
         modules: Modules,
         name: str,
-        weights: Sequence[LinearWeights],
+        weights: Iterable[Weight],
+        experts: int,
+        bias: Tensor | None = None,
+        held: range | None = None,
         *,
         gated: bool = False,
         interleaved: bool = False,
-        held: range | None = None,
     ) -> None:
         self.name = name
-        self.held = range(len(weights)) if held is None else held
+        self.held = held or range(experts)
         self.kernels = modules.expert_kernels
-        self._experts = len(weights)
+        self._experts = experts
         self._interleaved = interleaved
-        packed = [pack(modules, self._in_halves(weights[expert])) for expert in self.held]
+        self._bias = None
+        if bias is not None:
+            cut, in_order = Cut((span(self.held),)), functools.partial(self._in_order, dim=1)
+            self._bias = Parameter(modules, f"{name}_bias", bias, cut, in_order)
+        biases = iter(self._bias.value) if self._bias else itertools.repeat(None)
+        packed = [
+            pack(modules, LinearWeights(self._in_halves(weight), next(biases)))
+            for expert, weight in enumerate(weights)
+            if expert in self.held
+        ]
         outputs, inputs = packed[0].out_features, packed[0].in_features
         self._parts = (GATE, UP) if gated else (WHOLE,)
         widths = (outputs // len(self._parts),) * len(self._parts)
@@ -59,13 +74,18 @@ class StackedLinear:
                 rows = (chosen == expert).nonzero()[:, 0] + tokens.start * top_k
                 inputs = x[rows if len(x) == len(y) else rows // top_k]
                 y[rows] = self.kernels.kernels.linear(inputs, replaced[expert])
+        if self._bias:  # the base's is in the product
+            for tokens, bias in adapters.overrides(self._bias.name):
+                chosen = experts[tokens].flatten()[:, None]
+                changes = (bias - self._bias.value)[chosen[:, 0].clamp(0, len(bias) - 1)]
+                changes *= (chosen >= 0) & (chosen < len(bias))
+                y[tokens.start * top_k : tokens.stop * top_k] += changes
         return y
 
-    def in_order(self, outputs: Tensor, dim: int) -> Tensor:
-        """From the parameter's order of outputs to that of the results."""
-        if not self._interleaved:
-            return outputs
-        return outputs.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+    def is_overridden(self, adapters: AdapterBatch) -> bool:
+        """Whether an adapter of the batch changes more than the kernels' tables hold."""
+        has_own_bias = self._bias is not None and self._bias.is_overridden(adapters)
+        return has_own_bias or any(adapters.overrides(self.name))
 
     def measure(self, saved: SavedModule) -> ModuleLayout:
         kernels, layout = self.kernels.kernels, ModuleLayout()
@@ -105,15 +125,16 @@ class StackedLinear:
                 replaced[place] = dataclasses.replace(packed, weight=room.put(name, packed.weight))
         return replaced or None
 
-    def _in_halves(self, weights: LinearWeights) -> LinearWeights:
+    def _in_order(self, outputs: Tensor, dim: int) -> Tensor:
+        """From the parameter's order of outputs to that of the results."""
         if not self._interleaved:
-            return weights
-        weight, bias = weights
-        halves = [
-            LinearWeights(weight.outputs(rows), None if bias is None else bias[rows])
-            for rows in (slice(0, None, 2), slice(1, None, 2))
-        ]
-        joined = join(halves)
+            return outputs
+        return outputs.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+    def _in_halves(self, weight: Weight) -> Weight:
+        if not self._interleaved:
+            return weight
+        joined = weight.outputs(slice(0, None, 2)).joined([weight.outputs(slice(1, None, 2))])
         assert joined, "the halves of one matrix are stored alike"
         return joined
 
@@ -138,7 +159,7 @@ class StackedLinear:
             kernels.device,
             quantised=weight.quantised_alike,
         )
-        parts = {REPLACE: self.in_order(saved.parts[REPLACE][self.held[place]], 0)}
+        parts = {REPLACE: self._in_order(saved.parts[REPLACE][self.held[place]], 0)}
         return bool(len(Change(self.name, parts, saved.header, base).replaced_rows(kernels.dtype)))
 
     def _merged(self, saved: SavedModule, pairs: Sequence[ExpertPair], expert: int) -> Tensor:
@@ -148,7 +169,7 @@ class StackedLinear:
         own = (_within(pair, range(expert, expert + 1)) for pair in pairs)
         alone = [dataclasses.replace(pair, experts=first) for pair in own if pair]
         add_products(weight, alone, saved.header.scales.get(self.name, 0.0), self._interleaved)
-        return self.in_order(weight[0], 0).to(self.kernels.kernels.dtype)
+        return self._in_order(weight[0], 0).to(self.kernels.kernels.dtype)
 
 
 def _within(pair: ExpertPair, experts: range) -> ExpertPair | None:
