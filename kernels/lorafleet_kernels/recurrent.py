@@ -46,4 +46,5 @@ def plan_recurrent(sequences: Sequence[Sequence[Segment]], writer: TableWriter) 
         has_prompts = any(segment.tokens > 1 for segments in sequences for segment in segments)
         count, most = max(map(len, sequences)), 0
     rounds = ([parts[n] for parts in sequences if n < len(parts)] for n in range(count))
-    return RecurrentBatch(tuple(writer.put(rows, 4, most) for rows in rounds), has_prompts)
+    tables = [writer.put(rows, 4, most) for rows in rounds]
+    return RecurrentBatch(tuple(filter(len, tables)), has_prompts)

@@ -174,4 +174,6 @@ class Driver:
         residents = self.engine.adapters.residents.values()
         states = [one for one in self.engine.model_runner.cache if isinstance(one, dict)]
         held = [*states, self.engine.executor._sampler._kept, *(r.users for r in residents)]
+        if slots := self.engine.scheduler.cache.slots:
+            held.append(slots.pool.total - slots.pool.free)
         return self.engine.stats().kv_blocks_used == 0 and not any(held)

@@ -71,8 +71,9 @@ class Engine:
         )
         self.model_runner = model_runner(model, self.adapters, budget, settings)
         self.executor = Executor(self.model_runner, model.kernels.device)
+        layout = self.model_runner.layout
         self.scheduler = Scheduler(
-            CacheManager(self.model_runner.layout, budget.kv_blocks, self.executor.forget),
+            CacheManager(layout, budget.kv_blocks, self.executor.forget, budget.state_slots),
             self.adapters,
             settings.max_num_seqs,
             budget.step_tokens,
@@ -81,7 +82,7 @@ class Engine:
             speculator,
         )
         if budget.cache_bytes:
-            lend_arena(self.adapters, self.scheduler, self.model_runner.layout.block_bytes)
+            lend_arena(self.adapters, self.scheduler, layout.block_bytes)
         if overlap is None:
             overlap = model.kernels.device.type == "cuda" and self.model_runner.graphs is not None
         overlap = overlap and self._can_overlap()

@@ -10,6 +10,9 @@ from lorafleet_kernels.recurrent import RecurrentBatch
 from lorafleet_kernels.tables import AttentionBatch
 from lorafleet_server.lora.batch import AdapterBatch
 
+# A count of tokens, the slot of the recurrent state before them, and the slot for that after them.
+SlotUse = tuple[int, int, int]
+
 
 class Span(NamedTuple):
     """One sequence's part of a step."""
@@ -23,6 +26,7 @@ class Span(NamedTuple):
     adapter: str | None
     output_count: int  # how many of its last tokens need logits: 0 in the midst of a prompt
     drafts: int = 0  # how many of its last tokens are guesses, which the sampler verifies
+    slots: Sequence[SlotUse] = ()  # for its tokens in order; a model reads `ForwardBatch.recurrent`
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The pool of KV cache blocks, with the index of those that a prefix can reuse. No tensors here."""
+"""A pool of KV blocks or of state slots, with the index of those that a prefix can reuse."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -53,6 +53,15 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
+
+    def discard(self, key: Hashable) -> bool:
+        """Makes the key's block the next to be overwritten. False if it is gone or has a user."""
+        block = self._by_key.get(key)
+        if block is None or block not in self._idle:
+            return False
+        del self._idle[block], self._by_key[key], self._keys[block]
+        self._blank.append(block)
+        return True
 
     def _take(self) -> int:
         if self._blank:

@@ -30,7 +30,7 @@ class Budget:
     """The sizes that an engine is built with."""
 
     kv_blocks: int
-    state_slots: int  # sequences whose state fits at once, or 0 if a sequence has no fixed cost
+    state_slots: int  # for running sequences and for copies, or 0 if a sequence has no fixed cost
     adapter_bytes: int  # the most that the adapters may take
     max_model_len: int
     step_tokens: int
@@ -66,7 +66,7 @@ def plan(model: Model, settings: EngineSettings) -> Budget:
         if settings.max_model_len or not fits:
             raise ModelError(f"{room}, not for {length}. {_RAISE}")
         log.warning("CONTEXT CUT from %d: %s. %s", length, room, _RAISE)
-    # A host's unused arena is never paged in, and a state lies in tensors of its own.
+    # A host's unused arena is never paged in, and a `StateSpec` lies in tensors of its own.
     borrows = not (on_cpu or layout.has_state or settings.kv_cache_memory_bytes)
     cache_bytes = blocks * layout.block_bytes if borrows else 0
     return Budget(blocks, slots, adapter_bytes, fits, step_tokens, cache_bytes)
@@ -153,7 +153,10 @@ def _state_slots(layout: CacheLayout, kv_bytes: int, length: int, settings: Engi
         slots = min(slots, (kv_bytes - longest) // each)
     if slots <= settings.max_num_seqs:  # one is kept for a probe
         log.info("The cache has room for the state of %d requests at once.", max(1, slots - 1))
-    return max(1, min(slots, settings.max_num_seqs + 1))
+    most = settings.max_num_seqs + 1
+    if not layout.has_state:  # two copies for each request, and more if the context leaves room
+        most = max(3 * most, (kv_bytes - longest) // each)
+    return max(1, min(slots, most))
 
 
 def _peak_bytes(run: Callable[[], None]) -> int:

@@ -7,14 +7,24 @@ one pool, which suits long and short requests alike. Most models have a single g
 """
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.memory import lasting
 from lorafleet_kernels.tables import BLOCK_TOKENS, NO_WINDOW, KVCache
-from lorafleet_server.models.interface import Cache, CacheSpec, PagedSpec, SharedSpec, StateSpec
+from lorafleet_server.models.interface import (
+    Cache,
+    CacheSpec,
+    LayerCache,
+    PagedSpec,
+    RecurrentSpec,
+    SharedSpec,
+    StateSpec,
+)
 
 _MOST_GROUPS = 8  # each costs the host a set of tables in every step
 
@@ -51,8 +61,13 @@ class CacheLayout:
                 self._tensor_of[layer] = self._tensor_of[one.layer]
 
         states = [spec for spec in specs if isinstance(spec, StateSpec)]
-        self.has_state = bool(states)
-        self.sequence_bytes = sum(spec.sequence_bytes for spec in states)
+        self.has_state = bool(states)  # in layers' own forms, which cannot be copied or captured
+        self._slot_shapes = {
+            n: s.shapes for n, s in enumerate(specs) if isinstance(s, RecurrentSpec)
+        }
+        self.is_recurrent = bool(self._slot_shapes)
+        slot = sum(math.prod(shape) for shapes in self._slot_shapes.values() for shape in shapes)
+        self.sequence_bytes = 4 * slot + sum(spec.sequence_bytes for spec in states)
         if token_bytes := sum(spec.token_bytes for spec in states):
             # State that grows is counted in the blocks, so one group must keep all of them.
             self.windows[:1] = [NO_WINDOW]
@@ -87,14 +102,16 @@ class CacheLayout:
         """The longest sequence, up to `length`, that so many blocks can serve."""
         return bisect.bisect_right(range(1, length + 1), blocks, key=self.peak_blocks)
 
-    def allocate(self, blocks: int, device: torch.device) -> Cache:
-        """Each layer's cache. A state starts empty, and its layer fills it."""
+    def allocate(self, blocks: int, device: torch.device, slots: int = 0) -> Cache:
+        """Each layer's cache. A `State` starts empty, and its layer fills it."""
         names = dict.fromkeys(self._tensor_of.values())
         return self._by_layer(
-            {name: KVCache.empty(blocks, *name[:2], self._dtype, device) for name in names}
+            {name: KVCache.empty(blocks, *name[:2], self._dtype, device) for name in names},
+            slots,
+            device,
         )
 
-    def lay_out(self, buffer: Tensor) -> Cache:
+    def lay_out(self, buffer: Tensor, slots: int = 0) -> Cache:
         """Each layer's cache, as views of a buffer in which each block is one run of bytes."""
         names = list(dict.fromkeys(self._tensor_of.values()))
         pages = [heads * width * BLOCK_TOKENS for heads, width, _ in names for _ in "kv"]
@@ -107,11 +124,17 @@ class CacheLayout:
                     values.unflatten(1, (name[0], BLOCK_TOKENS, -1)),
                 )
                 for name, keys, values in zip(names, parts[::2], parts[1::2], strict=True)
-            }
+            },
+            slots,
+            buffer.device,
         )
 
-    def _by_layer(self, tensors: dict[tuple[int, int, int], KVCache]) -> Cache:
-        return [
-            {} if group is None else tensors[self._tensor_of[layer]]
-            for layer, group in enumerate(self.group_of)
-        ]
+    def _by_layer(
+        self, tensors: dict[tuple[int, int, int], KVCache], slots: int, device: torch.device
+    ) -> Cache:
+        def cache(layer: int) -> LayerCache:
+            if shapes := self._slot_shapes.get(layer):
+                return tuple(lasting((slots, *shape), torch.float32, device) for shape in shapes)
+            return tensors[self._tensor_of[layer]] if layer in self._tensor_of else {}
+
+        return [cache(layer) for layer in range(len(self.group_of))]

@@ -1,13 +1,22 @@
 """Gives sequences their blocks, reuses prefixes, and frees what a window has passed. No tensors."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.cache.blocks import BlockPool
 from lorafleet_server.engine.cache.layout import CacheLayout
+from lorafleet_server.engine.cache.slots import StateSlots
 from lorafleet_server.engine.scheduling.sequence import Sequence
 
 _FREED = 0  # in a table, for a block that the window has passed. No kernel reads it.
+
+
+class _Prefix(NamedTuple):
+    cached: int  # the blocks that need not be computed
+    shared: int  # those that were found, which are more if the last ones have no copy of the state
+    tables: list[list[int]]
+    freed: list[int]  # how many of each table's blocks its window has passed
 
 
 class CacheManager:
@@ -16,22 +25,29 @@ class CacheManager:
     `on_free` gets the id of each sequence that leaves it, so that its state can be dropped.
     """
 
-    def __init__(self, layout: CacheLayout, blocks: int, on_free: Callable[[int], None]) -> None:
+    def __init__(
+        self, layout: CacheLayout, blocks: int, on_free: Callable[[int], None], slots: int = 0
+    ) -> None:
         self.pool = BlockPool(blocks)
         self._windows = layout.windows
         self._most_blocks = [layout.most_blocks(window) for window in layout.windows]
         self._reuses_prefixes = not layout.has_state  # blocks are of no use without their state
+        self.slots = StateSlots(slots, self._reuses_prefixes) if layout.is_recurrent else None
         self._on_free = on_free
 
     def allocate(self, sequence: Sequence) -> bool:
         """Gives a new sequence its cached prefix and room for its tokens. False if none is free."""
-        cached, tables, freed = self._find_prefix(sequence)
-        shared = [block for table, n in zip(tables, freed, strict=True) for block in table[n:]]
-        missing = self._missing(tables, freed, len(sequence.tokens))
-        if not self.pool.can_allocate(sum(missing), shared):
+        if self.slots and not self.slots.pool.free:
             return False
-        self.pool.allocate(0, shared)
+        cached, shared, tables, freed = self._find_prefix(sequence)
+        reused = [block for table, n in zip(tables, freed, strict=True) for block in table[n:]]
+        missing = self._missing(tables, freed, len(sequence.tokens))
+        if not self.pool.can_allocate(sum(missing), reused):
+            return False
+        self.pool.allocate(0, reused)
         self._extend(tables, missing)
+        if self.slots:
+            self.slots.allocate(sequence, cached, shared)
         sequence.blocks, sequence.freed = tables, freed
         sequence.computed, sequence.offered_blocks = cached * BLOCK_TOKENS, cached
         return True
@@ -63,6 +79,8 @@ class CacheManager:
             for group, table in enumerate(sequence.blocks):
                 self.pool.offer(table[index], (group, sequence.block_hash(index)))
             sequence.offered_blocks += 1
+        if self.slots and sequence.copies:
+            self.slots.offer_copies(sequence)
 
     def free(self, sequence: Sequence) -> None:
         """Takes back all that it holds."""
@@ -73,12 +91,14 @@ class CacheManager:
         ]
         # Last first, so that a prefix is forgotten from its end, in all groups alike.
         self.pool.release([block for _, block in sorted(held, reverse=True)])
+        if self.slots:
+            self.slots.free(sequence)
         sequence.blocks, sequence.freed, sequence.computed = [], [], 0
         self._on_free(sequence.request.id)
 
     def blocks_wanted(self, sequence: Sequence) -> int:
         """How many new blocks `allocate` would take."""
-        _, tables, freed = self._find_prefix(sequence)
+        *_, tables, freed = self._find_prefix(sequence)
         return sum(self._missing(tables, freed, len(sequence.tokens)))
 
     def _missing(self, tables: list[list[int]], freed: list[int], length: int) -> list[int]:
@@ -93,14 +113,14 @@ class CacheManager:
         for table, count in zip(tables, counts, strict=True):
             table += self.pool.allocate(count)
 
-    def _find_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]], list[int]]:
-        """The longest cached prefix: its length in blocks, its tables, and how many each has freed.
+    def _find_prefix(self, sequence: Sequence) -> _Prefix:
+        """The longest cached prefix.
 
         A group needs only the blocks that its window reaches from the prefix's end.
         """
         limit = sequence.first_output // BLOCK_TOKENS if self._reuses_prefixes else 0
         tables: list[list[int]] = [[] for _ in self._windows]
-        unbroken_from, longest = [0] * len(tables), 0
+        unbroken_from, longest, shared = [0] * len(tables), 0, 0
 
         def covers(end: int) -> bool:
             groups = zip(unbroken_from, self._windows, strict=True)
@@ -113,12 +133,14 @@ class CacheManager:
                 if block is None:
                     unbroken_from[group] = index + 1
             if covers(index + 1):
-                longest = index + 1
+                shared = index + 1
+                if not self.slots or self.slots.can_resume(sequence, shared):
+                    longest = shared
             elif not covers(limit):
                 break
         freed = [_passed(window, longest * BLOCK_TOKENS) for window in self._windows]
         found = [[_FREED] * n + table[n:longest] for table, n in zip(tables, freed, strict=True)]
-        return longest, found, freed
+        return _Prefix(longest, shared, found, freed)
 
 
 def _passed(window: int, position: int) -> int:

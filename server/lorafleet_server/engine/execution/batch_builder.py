@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.interface import Kernels
+from lorafleet_kernels.recurrent import Segment, plan_recurrent
 from lorafleet_kernels.tables import LoraWeights, PagedSequences, TableWriter
 from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.lora.batch import AdapterBatch, AdapterRun, Binding
@@ -89,6 +90,9 @@ class BatchBuilder:
             adapters=adapters,
             output_rows=output_rows[:, 0],
             output_adapters=output_adapters,
+            recurrent=plan_recurrent(_segments(spans), writer)
+            if self.layout.is_recurrent
+            else None,
         )
 
 
@@ -99,6 +103,17 @@ def completed(batch: ForwardBatch, sampled: Tensor | None) -> ForwardBatch:
         ids = torch.where(ids < 0, sampled[(~ids).clamp(min=0)], ids)
     positions, output_rows = batch.positions.long(), batch.output_rows.long()
     return replace(batch, token_ids=ids, positions=positions, output_rows=output_rows, memo={})
+
+
+def _segments(spans: Sequence[Span]) -> list[list[Segment]]:
+    by_span: list[list[Segment]] = []
+    first = 0
+    for span in spans:
+        by_span.append([])
+        for tokens, read, write in span.slots:
+            by_span[-1].append(Segment(first, tokens, read, write))
+            first += tokens
+    return by_span
 
 
 def _most_rows(writer: TableWriter) -> int:

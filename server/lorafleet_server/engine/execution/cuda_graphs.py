@@ -58,7 +58,7 @@ class Key(NamedTuple):
 
 
 def can_capture(model: Model, layout: CacheLayout, settings: EngineSettings) -> bool:
-    """Whether graphs are to be used. A state lies in Python objects, which no graph can follow."""
+    """Whether graphs are to be used. No graph can follow the Python objects of a `State`."""
     allowed = model.capturable and not layout.has_state and not settings.enforce_eager
     return allowed and model.kernels.capture is not None
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_kernels.download import Fence, download
+from lorafleet_kernels.recurrent import ZEROS
 from lorafleet_kernels.selftest import compare
 from lorafleet_kernels.transfer import upload
 from lorafleet_server.engine.execution.model_runner import ModelRunner
@@ -101,7 +102,7 @@ class Executor:
 
     def _run_alone(self, token: int, sampled: Tensor | None = None) -> Tensor:
         blocks = [[group] for group in range(len(self.model_runner.layout.windows))]
-        span = Span(_CHECKED, 0, (token,), 1, 1, blocks, None, 1)
+        span = Span(_CHECKED, 0, (token,), 1, 1, blocks, None, 1, slots=[(1, ZEROS, 0)])
         try:
             return self.model_runner.run([span], sampled)
         finally:

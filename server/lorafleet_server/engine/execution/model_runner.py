@@ -42,9 +42,9 @@ class ModelRunner:
         device = model.kernels.device
         self.layout = cache_layout(model, settings)
         if budget.cache_bytes:
-            self.cache = self.layout.lay_out(adapters.buffer)
+            self.cache = self.layout.lay_out(adapters.buffer, budget.state_slots)
         else:
-            self.cache = self.layout.allocate(budget.kv_blocks, device)
+            self.cache = self.layout.allocate(budget.kv_blocks, device, budget.state_slots)
         self.graphs: StepGraphs | None = None
         self._states = [state for state in self.cache if isinstance(state, dict)]
         self._model = model

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_adapters.modules import EMBEDDING, HEAD
+from lorafleet_kernels.recurrent import ZEROS
 from lorafleet_kernels.selftest import KernelMismatch, compare
 from lorafleet_kernels.tables import (
     BLOCK_TOKENS,
@@ -44,6 +45,7 @@ _SCRATCH_BLOCKS = 9
 _PROFILED_RANK = 256
 _DRAFT_SPAN = 4  # tokens, all of which need logits
 _CHECKED_SPANS = (_DRAFT_SPAN, 1, 19, 1)  # in a step with prompts; one more takes the rest
+_CHECKED_STATE = 4096  # numbers of each slot, since whole ones could take gigabytes
 _OWN = "own"  # the first adapter again, with gains and an embedding of its own
 
 
@@ -75,7 +77,7 @@ class WarmUp:
     def largest_step(self, tokens: int, sampled: int, scored: int, context: int) -> None:
         """Takes as much memory as any step. All its blocks are one, so its logits are junk."""
         late, outputs = min(_LATE_TOKENS, tokens, context), min(tokens, sampled + scored)
-        start = 0 if self._layout.has_state else context - late  # a state cannot be made up
+        start = 0 if self._layout.has_state else context - late  # a `State` cannot be made up
         blocks = [0] * -(-max(context, tokens) // BLOCK_TOKENS)
         spans = [self._span(0, start, late, blocks)._replace(output_count=min(outputs, late))]
         longest = self._model.spec.longest_context  # where a table of learned positions ends
@@ -115,35 +117,48 @@ class WarmUp:
         spans = self._checked_step(graphs, key, blocks // groups)
         used = 1 + max(span.blocks[-1][-1] for span in spans)
         pages = [part[:used].flatten(1) for part in _tensors(graphs.cache)]
+        states = [part[: len(spans) + 1].flatten(1) for part in _states(graphs.cache)]
         if len(self._noise) < (size := max(map(Tensor.numel, pages))):
             self._noise = self._randomise(self._noise.new_empty(size))
 
-        def after(step: Callable[[], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        def unused() -> Tensor:
+            """Block 0 and slot 0, to which a table's zeros would lead."""
+            parts = [part[:groups] for part in pages] + [part[0] for part in states]
+            return torch.cat([part.flatten() for part in parts])
+
+        def after(step: Callable[[], Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+            """What a step gives and writes, and what was `unused` before it."""
             for part in pages:
                 part.copy_(self._noise[: part.numel()].view_as(part))
-            logits = step()[: sum(span.output_count for span in spans)]
-            written = torch.cat([part[groups:].flatten() for part in pages[-2:]])
-            return logits, written, torch.cat([part[:groups].flatten() for part in pages])
+            for part in states:
+                part.copy_(torch.linspace(-0.1, 0.2, len(part), device=part.device)[:, None])
+            before = unused()
+            results = {"logits": step()[: sum(span.output_count for span in spans)]}
+            results["cache"] = torch.cat([part[groups:].flatten() for part in pages[-2:]])
+            if states:
+                results["state"] = torch.cat([s[1:, :_CHECKED_STATE] for s in states[-2:]], dim=1)
+            return results, before
 
         # The eager step has the graph's size and takes its kernels, so that both round alike.
         filled = [*spans, *self._filler(len(spans), key.tokens - sum(len(s.tokens) for s in spans))]
         bucket = Bucket(key.tokens, len(filled), has_prompts=True)
-        *eager, _ = after(lambda: self._eager(filled, graphs.cache, bucket=bucket))
-        *replayed, first_blocks = after(lambda: self._replay(graphs, key, spans))
+        eager, _ = after(lambda: self._eager(filled, graphs.cache, bucket=bucket))
+        replayed, before = after(lambda: self._replay(graphs, key, spans))
         name = f"the graph of {key.tokens} tokens"
-        noise = torch.cat([self._noise[: part[:groups].numel()] for part in pages])
-        if not first_blocks.equal(noise):
+        if not unused().equal(before):
             raise KernelMismatch(f"{name} writes its padding to the cache")
-        for what, ours, plain in zip(("logits", "cache"), replayed, eager, strict=True):
+        for what, ours in replayed.items():
             message = f"{name} differs from an eager step in its {what}"
-            compare(message, ours, plain, self._model.kernels.dtype)
+            compare(message, ours, eager[what], self._model.kernels.dtype)
 
     def _checked_step(self, graphs: StepGraphs, key: Key, blocks: int) -> list[Span]:
-        """All but fills a graph, if the cache has room. Block 0, where zeros point, is left out."""
+        """All but fills a graph, if the cache has room. It leaves out block 0 and slot 0."""
         tables = graphs.block_tables
         counts = [1] * key.tokens
         if key.has_prompts:
             counts = [*_CHECKED_SPANS[: tables.sequences - 1], key.tokens]
+        if states := _states(graphs.cache):
+            counts = counts[: len(states[0]) - 1]
         adapters: dict[Adapted, list[str | None]] = {
             Adapted.NOT: [None],
             Adapted.BY_LORA: [*self._adapters, None],
@@ -157,7 +172,9 @@ class WarmUp:
             if (count := min(wanted, left, room)) <= 0:
                 break
             table = range(block, block - (start + count) // -BLOCK_TOKENS)
-            span = self._span(row, start, count, table, name)
+            rounds = [count] if count <= _DRAFT_SPAN else [2, count - 2]
+            slots = [(tokens, 1 + row, 1 + row) for tokens in rounds]
+            span = self._span(row, start, count, table, name)._replace(slots=slots)
             spans.append(span if count <= _DRAFT_SPAN else span._replace(output_count=1 - row % 2))
             left, block = left - count, table.stop
         if not spans:
@@ -165,7 +182,7 @@ class WarmUp:
         return spans
 
     def _filler(self, number: int, tokens: int) -> Iterator[Span]:
-        """Spans that need no logits, and write only to block 0."""
+        """Spans that need no logits, and write only to block 0 and slot 0."""
         longest = self._model.spec.longest_context
         for done in range(0, tokens, longest):
             count = min(longest, tokens - done)
@@ -224,7 +241,9 @@ class WarmUp:
         end = start + count
         tokens = [(7 + 31 * number + position) % vocabulary for position in range(start, end)]
         tables = [[block * groups + group for block in blocks] for group in range(groups)]
-        return Span(number, start, tokens, end, end, tables, adapter, count)
+        return Span(
+            number, start, tokens, end, end, tables, adapter, count, slots=[(count, ZEROS, 0)]
+        )
 
     def _eager(
         self,
@@ -253,7 +272,7 @@ class WarmUp:
 
     def _small_cache(self) -> Cache:
         blocks = _SCRATCH_BLOCKS * len(self._layout.windows)
-        cache = self._layout.allocate(blocks, self._model.kernels.device)
+        cache = self._layout.allocate(blocks, self._model.kernels.device, slots=1)
         for part in _tensors(cache):
             part.zero_()
         return cache
@@ -264,6 +283,10 @@ class WarmUp:
 
 def _tensors(cache: Cache) -> list[Tensor]:
     return [part for one in cache if isinstance(one, KVCache) for part in (one.keys, one.values)]
+
+
+def _states(cache: Cache) -> list[Tensor]:
+    return [part for one in cache if isinstance(one, tuple) for part in one]
 
 
 def _sample(logits: Tensor) -> None:

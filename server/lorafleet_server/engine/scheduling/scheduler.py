@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 from lorafleet_adapters.refusal import Refusal
 from lorafleet_server.engine.cache.manager import CacheManager
+from lorafleet_server.engine.cache.slots import StateSlots
 from lorafleet_server.engine.request import EngineError, Failure, Output, Request, Token
 from lorafleet_server.engine.scheduling.running_batch import Adapters, RunningBatch
 from lorafleet_server.engine.scheduling.sequence import PENDING, Results, Sequence, Step
@@ -120,7 +121,7 @@ class Scheduler:
             self.speculator.fit(counts, self.cache)
         # An adapter's tokens lie side by side, so that they share its matrices' loads.
         by_adapter = sorted(counts, key=lambda sequence: sequence.request.adapter or "")
-        return {sequence: _advance(sequence, counts[sequence]) for sequence in by_adapter}
+        return {s: _advance(s, counts[s], self.cache.slots) for s in by_adapter}
 
     def update(self, results: Results) -> list[Output | Failure]:
         """Takes the results of the oldest step in flight, and returns what the callers are owed."""
@@ -154,7 +155,7 @@ class Scheduler:
 
         An adapter's turn lasts until it has had a whole budget, so short prompts are not cut.
         """
-        counts, turn_tokens = {}, budget
+        counts, turn_tokens, slots = {}, budget, self.cache.slots
         continuing = {adapter: n for adapter, n in self._turns.items() if adapter in prompts}
         probes = {adapter: 0 for adapter, (first, *_) in prompts.items() if first.request.is_probe}
         self._turns = probes | continuing
@@ -165,7 +166,9 @@ class Scheduler:
                 if not budget:
                     break
                 cost = self._scoring_cost if sequence.prompt_logprobs else 1
-                counts[sequence] = min(-(-budget // cost), len(sequence.tokens) - sequence.computed)
+                left = len(sequence.tokens) - sequence.computed
+                most = slots.most_tokens(sequence) if slots else left
+                counts[sequence] = min(-(-budget // cost), most)
                 spent = min(budget, counts[sequence] * cost)
                 budget -= spent
                 self._turns[adapter] += spent
@@ -200,7 +203,7 @@ def _outputs(sequence: Sequence, tokens: list[Token]) -> list[Output]:
     ]
 
 
-def _advance(sequence: Sequence, count: int) -> Span:
+def _advance(sequence: Sequence, count: int, slots: StateSlots | None) -> Span:
     """Puts the sequence's next `count` tokens in flight, and its draft after them."""
     request, start, end = sequence.request, sequence.computed, sequence.computed + count
     tokens, drafts = sequence.tokens[start:end], len(sequence.draft)
@@ -215,6 +218,7 @@ def _advance(sequence: Sequence, count: int) -> Span:
         adapter=request.adapter,
         output_count=max(0, min(count, end - sequence.first_output)) + drafts,
         drafts=drafts,
+        slots=slots.advance(sequence, start, end) if slots else (),
     )
     sequence.computed = end
     sequence.in_flight.append(span)

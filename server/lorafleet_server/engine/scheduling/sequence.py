@@ -44,6 +44,13 @@ class Sequence:
         self.offered_blocks = 0  # how many of its full blocks the prefix cache has been offered
         self.block_hashes: list[bytes] = []
 
+        # Set by `StateSlots`, for a model with recurrent state.
+        self.slot = 0  # the one that it writes
+        self.copies: dict[int, int] = {}  # by position, the slots that it has yet to go on from
+        self.copies_due: list[int] = []  # the positions in its prompt at which it is to leave one
+        self.fork = 0  # the position at which its prompt parts from an earlier one
+        self.passing_copy: bytes | None = None  # the key of the one that its next replaces
+
         # Used by the sampler.
         seed = request.sampling.seed  # `Random` would give a negative one the stream of its `abs`
         self._random = random.Random(str(seed) if seed and seed < 0 else seed)

@@ -8,7 +8,7 @@ from lorafleet_server.engine.request import SpeculationStats
 from lorafleet_server.engine.scheduling.sequence import Sequence
 from lorafleet_server.engine.settings import EngineSettings, NgramSettings
 from lorafleet_server.engine.speculation.drafter import Drafter
-from lorafleet_server.models.interface import Model, StateSpec
+from lorafleet_server.models.interface import Model, RecurrentSpec, StateSpec
 from lorafleet_server.models.spec import ModelError
 
 # A small step waits for the weights to be read, so more tokens cost it little. From about this
@@ -95,7 +95,7 @@ def speculator_for(model: Model, settings: EngineSettings, step_tokens: int) -> 
     """The one that the settings ask for, if any. Raises a `ModelError` if the model cannot."""
     if not (ngram := settings.speculation):
         return None
-    if any(isinstance(spec, StateSpec) for spec in model.cache_specs()):
+    if any(isinstance(spec, RecurrentSpec | StateSpec) for spec in model.cache_specs()):
         raise ModelError(
             "--speculative-config cannot be used with this model: it keeps state outside the paged "
             "KV cache, as recurrent layers do, and that cannot be wound back after a wrong draft. "
