@@ -11,10 +11,11 @@ from lorafleet_server.lora.modules import Modules
 from lorafleet_server.models.batch import ForwardBatch
 from lorafleet_server.models.families.build import Builder
 from lorafleet_server.models.families.config import FINAL_NORM, DecoderConfig
-from lorafleet_server.models.interface import Cache, CacheSpec
+from lorafleet_server.models.interface import Cache, CacheSpec, SharedSpec
 from lorafleet_server.models.layers.embedding import Embedding
 from lorafleet_server.models.layers.fusion import fuse
 from lorafleet_server.models.layers.head import Head
+from lorafleet_server.models.layers.parameter import Unused
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.shard import Shard
 
@@ -42,15 +43,22 @@ class Decoder:
         self._embedding = Embedding(modules, EMBEDDING, checkpoint.plain(EMBEDDING))
         head = self._embedding.weight if config.tied_head else checkpoint.linear(HEAD)
         self._head = Head(modules, head, config.logit_cap, config.logit_divisor)
+        self._layer_inputs = config.layer_inputs and config.layer_inputs.build(build)
         checkpoint.finish()
+        unused = (name for name in config.shapes() if name.startswith(config.family.unused))
+        modules.by_name.update(dict.fromkeys(unused, Unused()))
+        self._pad_token, self._placeholders = config.pad_token, config.placeholders
         self._summed = build.summed
         self._rotaries = list(dict.fromkeys(plan.rotary for plan in config.attentions))
         self._embedding_scale = scale = config.embedding_multiplier
         if config.family.scaled_embedding:
             # transformers rounds this one to the weights' dtype, and the models were trained so.
             self._embedding_scale = torch.tensor(scale).to(kernels.dtype).item()
-        # One native call can neither drop rows, as the last block does, nor sum across ranks.
-        self.fused = None if shard else fuse(self.blocks[:-1], kernels)
+        # Once the last block with a cache of its own has filled it, only the output rows matter.
+        specs = enumerate(self.cache_specs())
+        self._last = max(depth for depth, spec in specs if not isinstance(spec, SharedSpec))
+        # One native call can neither drop rows, as that block does, nor sum across ranks.
+        self.fused = None if shard else fuse(self.blocks[: self._last], kernels)
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +71,7 @@ class Decoder:
         return str([rotary.regime(prompt_length, length) for rotary in self._rotaries])
 
     def embed(self, batch: ForwardBatch) -> Tensor:
-        return self._embedding(batch.token_ids, batch.adapters)
+        return self._embedding(self._ids(batch), batch.adapters)
 
     def forward(self, batch: ForwardBatch, cache: Cache) -> Tensor:
         residual, delta, done = self.embed(batch), None, 0
@@ -71,12 +79,13 @@ class Decoder:
             residual = batch.adapters.own.embedding(residual)
         if self._embedding_scale != 1:
             residual.mul_(self._embedding_scale)
+        if self._layer_inputs:
+            self._layer_inputs.prepare(self._ids(batch), residual, batch)
         if self.fused and self.fused.covers(batch.adapters):
             delta, done = self.fused(residual, batch, cache), len(self.fused.attentions)
-        last = len(self.blocks) - 1  # once it has cached every token, it keeps only the output rows
         for number, block in enumerate(self.blocks[done:], done):
             residual, delta = block(
-                residual, delta, batch, cache[number], outputs_only=number == last
+                residual, delta, batch, cache[number], outputs_only=number == self._last
             )
         return self._norm.after_adding(residual, delta, batch.output_adapters)
 
@@ -86,3 +95,10 @@ class Decoder:
     def connect(self, all_reduce: Callable[[Tensor], None]) -> None:
         for layer in self._summed:
             layer.all_reduce = all_reduce
+
+    def _ids(self, batch: ForwardBatch) -> Tensor:
+        """The tokens as they are embedded."""
+        ids = batch.token_ids
+        for token in self._placeholders:
+            ids = ids.masked_fill(ids == token, self._pad_token or 0)
+        return ids

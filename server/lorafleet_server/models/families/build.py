@@ -11,7 +11,7 @@ from lorafleet_server.lora.modules import Modules
 from lorafleet_server.models.cuts import WHOLE, Cut
 from lorafleet_server.models.families.config import DecoderConfig
 from lorafleet_server.models.layers.linear import Linear
-from lorafleet_server.models.layers.norm import Norm
+from lorafleet_server.models.layers.norm import Gain, Norm
 from lorafleet_server.models.layers.parameter import Parameter
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.shard import Shard
@@ -66,10 +66,20 @@ class Builder:
         """An RMS norm. Its gain is its weight plus `offset`, which is by default the family's."""
         config, path = self.config, self.prefix + name
         offset = config.family.gain_offset if offset is None else offset
-        return Norm(self.modules, path, self.checkpoint.plain(path), config.norm_eps, offset)
+        weight = self.checkpoint.plain(path)
+        return Norm(self.modules, path, weight, config.norm_eps, offset, self._part(name))
+
+    def gain(self, name: str) -> Gain:
+        """A vector that its layer can take for each token, so that a graph follows an adapter's."""
+        path = self.prefix + name
+        return Gain(self.modules, path, self.checkpoint.plain(path), part=self._part(name))
 
     def parameter(self, name: str, prepare: Callable[[Tensor], Tensor] | None = None) -> Parameter:
         """Any other small tensor. `prepare` makes of this rank's part what its layer reads."""
         path = self.prefix + name
-        whole = self.checkpoint.parameter(path)
+        whole = self.checkpoint.plain(path)
         return Parameter(self.modules, path, whole, self.cut(name), prepare)
+
+    def _part(self, name: str) -> slice:
+        (part,) = self.cut(name).outputs or (slice(None),)
+        return part

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_server.models.cuts import WHOLE, Cut, Share
 from lorafleet_server.models.families.family import Family
-from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan
+from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, Plan
+from lorafleet_server.models.layers.layer_inputs import LayerInputs
 from lorafleet_server.models.spec import ModelSpec
 
 FINAL_NORM = "norm"
@@ -24,7 +25,9 @@ class DecoderConfig:
     logit_divisor: float
     logit_cap: float
     tied_head: bool
-    skipped: tuple[str, ...]  # the prefixes of tensors that a checkpoint may have to spare
+    layer_inputs: Plan[LayerInputs] | None
+    placeholders: tuple[int, ...]  # tokens, such as an image's, that are embedded as `pad_token`
+    pad_token: int | None
     quantisation: str | None  # a key of `quantised.FORMATS`
 
     @property

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from lorafleet_server.models.families.plans import BlockPlan
+    from lorafleet_server.models.families.plans import BlockPlan, Plan
+    from lorafleet_server.models.layers.layer_inputs import LayerInputs
 
 QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -28,6 +29,7 @@ class Family:
     activation_field: str = "hidden_act"  # the config's field that names the activation
     reads: tuple[str, ...] = ()  # optional config fields that it honours, and other families ignore
     scaled_embedding: bool = False  # by the square root of the hidden size
+    scaled_queries: bool = False  # by the logarithm of their position
     outgrows_float16: bool = False  # its MLP's output may overflow fp16
     interleaved_rotary: bool = False  # neighbouring channels turn together, and not the two halves
     fused: tuple[str, ...] = ()  # layers that its class in transformers holds as one
@@ -38,5 +40,8 @@ class Family:
     # Given transformers' config, a layer's depth and Llama's plan for it, returns the family's.
     # It raises `NoNativeFamily` for a config that it cannot honour.
     block: "Callable[[Any, int, BlockPlan], BlockPlan] | None" = None
-    # Given transformers' config, the prefixes of tensors that a checkpoint may have to spare.
-    skipped: Callable[[Any], tuple[str, ...]] | None = None
+    # Given transformers' config, the plan of the input that each block gets from the embedding.
+    layer_inputs: "Callable[[Any], Plan[LayerInputs] | None] | None" = None
+    # The fields of its multimodal config that name tokens which that class embeds as padding.
+    placeholders: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # the prefixes of modules in its spec that text never passes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from lorafleet_kernels.selftest import AttentionShape
 from lorafleet_kernels.tables import Scoring
 from lorafleet_server.models.cuts import Cut, Share, span
-from lorafleet_server.models.interface import PagedSpec
+from lorafleet_server.models.interface import PagedSpec, SharedSpec
 from lorafleet_server.models.layers.attention import Attention
 from lorafleet_server.models.layers.block import Block, FeedForward, Mixer
 from lorafleet_server.models.layers.mlp import GatedMlp
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Q, K, V, OUT = (f"self_attn.{name}_proj" for name in "qkvo")
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_SINKS = "self_attn.sinks"
 _HEADROOM = 2.0**-6  # an MLP that would overflow fp16 runs its last product on inputs this small
 
 Layer = TypeVar("Layer", covariant=True)
@@ -44,6 +45,13 @@ class AttentionPlan:
     rotary: Rotary
     interleaved_rotary: bool = False
     head_norms: bool = False  # on q and k
+    # The rest are explained in `Attention`.
+    gated: bool = False
+    sinks: bool = False
+    norms_across_heads: bool = False
+    value_norm_eps: float | None = None
+    key_is_value: bool = False
+    cache_of: int | None = None  # an earlier layer, whose keys and values it reads
 
     def shape(self, share: Share) -> AttentionShape:
         """A rank's heads and KV heads, and their size."""
@@ -51,21 +59,33 @@ class AttentionPlan:
         return len(heads), len(kv_heads), self.head_dim
 
     def cuts(self, share: Share) -> Mapping[str, Cut]:
-        q, kv = (span(heads, self.head_dim) for heads in self._heads(share))
-        return {Q: Cut((q,)), K: Cut((kv,)), V: Cut((kv,)), OUT: Cut(inputs=q)}
+        (heads, kv_heads), size = self._heads(share), self.head_dim
+        q = Cut((span(heads, 2 * size if self.gated else size),))
+        kv = Cut((span(kv_heads, size),))
+        cuts = {Q: q, K: kv, V: kv, OUT: Cut(inputs=span(heads, size)), _SINKS: Cut((span(heads),))}
+        return cuts | dict(zip(HEAD_NORMS, (q, kv), strict=True) if self.norms_across_heads else ())
 
     def build(self, builder: "Builder") -> Attention:
         heads, kv_heads, head_dim = self.shape(builder.share)
+        cache: PagedSpec | SharedSpec = PagedSpec(kv_heads, head_dim, self.scoring.window)
+        inputs, norms = [Q, K] if self.key_is_value else [Q, K, V], list(HEAD_NORMS)
+        if self.cache_of is not None:
+            cache, inputs, norms = SharedSpec(self.cache_of), inputs[:1], norms[:1]
         return Attention(
             builder.depth,
-            builder.linear(Q, K, V),
+            builder.linear(*inputs),
             builder.linear(OUT),
-            tuple(builder.norm(name) for name in HEAD_NORMS if self.head_norms),
+            tuple(builder.norm(name) for name in norms if self.head_norms),
             heads,
-            PagedSpec(kv_heads, head_dim, self.scoring.window),
+            cache,
             self.scoring,
             self.rotary,
             self.interleaved_rotary,
+            gated=self.gated,
+            sinks=builder.gain(_SINKS) if self.sinks else None,
+            norms_across_heads=self.norms_across_heads,
+            value_norm_eps=self.value_norm_eps,
+            key_is_value=self.key_is_value,
         )
 
     def _heads(self, share: Share) -> tuple[range, range]:
@@ -117,4 +137,5 @@ class BlockPlan:
             tuple(map(builder.norm, self.input_norms)),
             tuple(map(builder.norm, self.output_norms)),
             self.residual_multiplier,
+            builder.modules.kernels.activation_dtype,
         )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from lorafleet_server.models.families.config import DecoderConfig
 from lorafleet_server.models.families.family import Family
 from lorafleet_server.models.families.llama_spec import llama_spec
 from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, MlpPlan
-from lorafleet_server.models.families.table import FAMILIES, MULTIMODAL, SAME_ON_TEXT
+from lorafleet_server.models.families.table import CAP_LOGITS, FAMILIES, MULTIMODAL, SAME_ON_TEXT
 from lorafleet_server.models.layers.rotary import Rotary
-from lorafleet_server.models.spec import ModelError, ModelSpec, NoNativeFamily
+from lorafleet_server.models.spec import ModelError, NoNativeFamily
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
+_PLAIN_HEAD = {"final_logit_softcapping": None, "logits_scaling": 1.0}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -35,7 +37,8 @@ def text_config(saved: Mapping[str, Any]) -> Any:
         text["tie_word_embeddings"] = bool(
             getattr(whole, "tie_word_embeddings", None) or text.get("tie_word_embeddings")
         )
-        text["final_logit_softcapping"] = None  # which Gemma 3's multimodal class leaves out
+        if kind not in CAP_LOGITS:  # they have a head of their own, which is a plain product
+            text |= {field: plain for field, plain in _PLAIN_HEAD.items() if field in text}
         if (kind := text["model_type"]) in SAME_ON_TEXT:
             rope = text["rope_parameters"].items()
             text["rope_parameters"] = {k: v for k, v in rope if "mrope" not in f"{k} {v}"}
@@ -61,14 +64,19 @@ def model_config(
     `folder` has the whole config.json, from which a wrapped model's modules get their paths.
     """
     family = FAMILIES[config.model_type]
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise ModelError("use_bidirectional_attention is set: it embeds text, and generates none.")
     read = {field: getattr(config, field, None) for field in family.reads}
     blocks, longest = _blocks(config, family, read)
     if family.described_by_class:
-        spec = _spec_of_class(config, folder)
+        from lorafleet_server.models.transformers import architecture  # which takes seconds
+
+        whole = architecture.read_config(folder) if folder else copy.deepcopy(config)
+        spec = architecture.spec_of(architecture.build(whole))
     else:
-        spec = llama_spec(config, family, blocks, longest)
+        whole, spec = config, llama_spec(config, family, blocks, longest)
+    wrapped = whole.model_type in MULTIMODAL
+    placeholders = [getattr(whole, field, None) for field in family.placeholders if wrapped]
     scale = config.hidden_size**0.5 if family.scaled_embedding else 1.0
     return DecoderConfig(
         family=family,
@@ -80,16 +88,11 @@ def model_config(
         logit_divisor=read.get("logits_scaling", 1.0),
         logit_cap=read.get("final_logit_softcapping") or 0.0,
         tied_head=spec.tied_head,
-        skipped=family.skipped(config) if family.skipped else (),
+        layer_inputs=family.layer_inputs(config) if family.layer_inputs else None,
+        placeholders=tuple(token for token in placeholders if token is not None),
+        pad_token=getattr(config, "pad_token_id", None),
         quantisation=quantisation,
     )
-
-
-def _spec_of_class(config: Any, folder: Path | None) -> ModelSpec:
-    from lorafleet_server.models.transformers import architecture  # which takes seconds
-
-    whole = architecture.read_config(folder) if folder else copy.deepcopy(config)
-    return architecture.spec_of(architecture.build(whole))
 
 
 def _blocks(
@@ -118,6 +121,8 @@ def _attention(
     config: Any, family: Family, read: Mapping[str, Any], kind: str
 ) -> tuple[AttentionPlan, int]:
     """The attention of one type of layer, and the length that its rotary scaling reaches."""
+    if "per_layer_config" in read:
+        config = config.per_layer_config[kind]
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if heads % kv_heads or head_dim % 2:
@@ -130,6 +135,8 @@ def _attention(
     )
     own = kind if kind in config.rope_parameters else None  # Gemma 3 has one for each
     rotary, reach = _rotary(config, own, head_dim, "partial_rotary_factor" in read)
+    if family.scaled_queries:
+        rotary = _with_scaled_queries(rotary, config.rope_parameters)
     interleaved, norms = family.interleaved_rotary, family.head_norms
     return AttentionPlan(heads, kv_heads, head_dim, scoring, rotary, interleaved, norms), reach
 
@@ -173,3 +180,15 @@ def _rotary(config: Any, layer: str | None, head_dim: int, partial: bool) -> tup
     trained = rope.get("original_max_position_embeddings") or trained
     long = scaled(trained + 1)[0] if kind == "longrope" else ()
     return Rotary(*scaled(None), trained, long), 0 if kind == "llama3" else int(trained * factor)
+
+
+def _with_scaled_queries(rotary: Rotary, rope: Mapping[str, Any]) -> Rotary:
+    beta, length = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
+    if not beta:
+        return rotary
+    if not length or rotary.trained_length not in (0, length):
+        raise NoNativeFamily(
+            "llama_4_scaling_beta needs original_max_position_embeddings, as the length that the "
+            "rotary scaling starts from."
+        )
+    return replace(rotary, trained_length=length, query_beta=beta)

@@ -1,9 +1,25 @@
 """The native families, by the `model_type` of transformers."""
 
 from dataclasses import replace
+from typing import Any
 
-from lorafleet_server.models.families import mixtures, qwen3_5
+from lorafleet_server.models.families import gemma4, mixtures, qwen3_5
 from lorafleet_server.models.families.family import QKV, Family
+from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan
+from lorafleet_server.models.layers.rotary import NO_ROTARY
+
+
+def _olmo3(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    """It norms each branch's output and not its input, and q and k across all their heads."""
+    assert isinstance(usual.mixer, AttentionPlan)
+    return replace(usual, mixer=replace(usual.mixer, norms_across_heads=True), input_norms=())
+
+
+def _smollm3(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    assert isinstance(usual.mixer, AttentionPlan)
+    turns = config.no_rope_layers[depth]  # despite its name, 1 is a layer with rotary
+    return usual if turns else replace(usual, mixer=replace(usual.mixer, rotary=NO_ROTARY))
+
 
 _PLAIN = Family()
 _MLP_BIAS = ("mlp_bias", ("gate_proj", "up_proj", "down_proj"))
@@ -42,6 +58,25 @@ FAMILIES = {
     "glm4": replace(
         _GLM, output_norms=("post_self_attn_layernorm", "post_mlp_layernorm"), outgrows_float16=True
     ),
+    "granite": Family(
+        described_by_class=True,
+        reads=(
+            "embedding_multiplier",
+            "attention_multiplier",
+            "residual_multiplier",
+            "logits_scaling",
+        ),
+    ),
+    "ministral3": Family(described_by_class=True, windows="every layer", scaled_queries=True),
+    "olmo3": Family(
+        described_by_class=True,
+        output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+        head_norms=True,
+        windows="layer_types",
+        block=_olmo3,
+    ),
+    "smollm3": Family(described_by_class=True, windows="layer_types", block=_smollm3),
+    **gemma4.FAMILIES,
     **mixtures.FAMILIES,
     **qwen3_5.FAMILIES,
 }
@@ -55,7 +90,10 @@ MULTIMODAL = (
     "qwen2_5_vl",
     "qwen2_vl",
     "qwen3_vl",
+    *gemma4.MULTIMODAL,
+    *mixtures.MULTIMODAL,
     *qwen3_5.MULTIMODAL,
 )
+CAP_LOGITS = gemma4.MULTIMODAL  # those that apply their language model's cap
 # On text, the three rotary axes of these have the same position, which is plain rotary.
 SAME_ON_TEXT = {"qwen2_5_vl_text": "qwen2", "qwen2_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from lorafleet_server.lora.batch import AdapterBatch
@@ -40,9 +41,10 @@ class Block:
 
     mixer: Mixer
     mlp: FeedForward
-    input_norms: tuple[Norm, ...]  # before the mixer and before the MLP
+    input_norms: tuple[Norm, ...]  # before the mixer and before the MLP, in all but OLMo
     output_norms: tuple[Norm, ...] = ()  # after each, in some families
     residual_multiplier: float = 1.0  # on the output of each
+    activation_dtype: torch.dtype = torch.float32
 
     def __call__(
         self,
@@ -51,14 +53,21 @@ class Block:
         batch: ForwardBatch,
         cache: LayerCache,
         outputs_only: bool = False,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         adapters = batch.adapters
-        x = self.input_norms[0].after_adding(residual, delta, adapters)
+        x = self._input(0, residual, delta, adapters)
         delta = self.mixer(x, batch, cache, outputs_only)
         if outputs_only:
             residual, adapters = residual[batch.output_rows], batch.output_adapters
-        x = self.input_norms[1].after_adding(residual, self._output(0, delta, adapters), adapters)
+        x = self._input(1, residual, self._output(0, delta, adapters), adapters)
         return residual, self._output(1, self.mlp(x, adapters), adapters)
+
+    def _input(
+        self, branch: int, residual: Tensor, delta: Tensor | None, adapters: AdapterBatch
+    ) -> Tensor:
+        if self.input_norms:
+            return self.input_norms[branch].after_adding(residual, delta, adapters)
+        return (residual if delta is None else residual.add_(delta)).to(self.activation_dtype)
 
     def _output(self, branch: int, delta: Tensor, adapters: AdapterBatch) -> Tensor:
         if self.output_norms:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, MAGNITUDE, REPLACE, ROWS
+from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.lora.change import BaseWeight, Change
 from lorafleet_server.lora.modules import A, B, ModuleLayout, Modules, Room, SavedModule
@@ -54,9 +55,12 @@ class Embedding:
             rows = put_rows(room, change.weight, change, ids, kernels)
             override.rows = room.put("ids", ids), rows
         if LOW_RANK_A in saved.parts:
+            a, b = saved.parts[LOW_RANK_A], saved.parts[LOW_RANK_B]
+            # Only the token embedding's pair is stored as that of a layer on one-hot inputs.
+            by_token, by_channel = (a.T, b.T) if self.name == EMBEDDING else (b, a)
             override.low_rank = (
-                room.put(A, saved.parts[LOW_RANK_A].T, kernels.dtype),
-                room.put(B, saved.parts[LOW_RANK_B].T, kernels.dtype),
+                room.put(A, by_token, kernels.dtype),
+                room.put(B, by_channel, kernels.dtype),
                 saved.header.scales[self.name],
             )
         if change.gain is not None:

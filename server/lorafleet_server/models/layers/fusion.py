@@ -11,7 +11,7 @@ from lorafleet_kernels.stack import LayerWeights, RunStack, Stack
 from lorafleet_kernels.tables import AttentionBatch, KVCache
 from lorafleet_server.lora.batch import AdapterBatch
 from lorafleet_server.models.batch import ForwardBatch
-from lorafleet_server.models.interface import Cache
+from lorafleet_server.models.interface import Cache, PagedSpec
 from lorafleet_server.models.layers.attention import Attention
 from lorafleet_server.models.layers.block import Block
 from lorafleet_server.models.layers.mlp import GatedMlp
@@ -45,16 +45,16 @@ def fuse(blocks: Sequence[Block], kernels: Kernels) -> FusedBlocks | None:
         attention, mlp = block.mixer, block.mlp
         if type(attention) is not Attention or type(mlp) is not GatedMlp:
             break
-        if type(block) is not Block or block.residual_multiplier != 1:
+        if not (_is_plain(block) and attention.is_plain):
             break
+        cache = cast(PagedSpec, attention.cache_spec)
         linears = (attention.qkv, attention.out, mlp.gate_up, mlp.down)
-        settings = (
-            attention.heads,
-            block.input_norms[0].eps,
-            mlp.gelu,
-            attention.interleaved_rotary,
-        )
-        if any(len(linear.weights) > 1 for linear in linears) or shared not in (None, settings):
+        eps = block.input_norms[0].eps
+        settings = (attention.heads, eps, mlp.gelu, attention.interleaved_rotary)
+        sizes = (cache.kv_heads, cache.head_dim, mlp.gate_up.projection.widths)
+        if any(len(linear.weights) > 1 for linear in linears) or mlp.down.input_scale != 1:
+            break
+        if shared not in (None, (settings, sizes)):
             break
         norms = (block.input_norms, block.output_norms, attention.head_norms)
         gains, output_gains, head_gains = ([norm.gain for norm in group] for group in norms)
@@ -63,6 +63,11 @@ def fuse(blocks: Sequence[Block], kernels: Kernels) -> FusedBlocks | None:
         attentions.append(attention)
         modules.update(name for linear in linears for name in linear.names)
         modules.update(norm.name for group in norms for norm in group)
-        shared = settings
-    run = shared and kernels.stack(Stack(layers, *shared))
+        shared = settings, sizes
+    run = shared and kernels.stack(Stack(layers, *shared[0]))
     return FusedBlocks(run, attentions, frozenset(modules)) if run else None
+
+
+def _is_plain(block: Block) -> bool:
+    """Whether it joins its parts as a `Stack` does. A subclass may do anything."""
+    return type(block) is Block and bool(block.input_norms) and block.residual_multiplier == 1

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lorafleet_adapters.artifact import REPLACE
+from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B, REPLACE
 from lorafleet_server.lora.batch import AdapterBatch
-from lorafleet_server.lora.change import BaseWeight, Change
+from lorafleet_server.lora.expert_pairs import add_products, pairs_of
 from lorafleet_server.lora.modules import ModuleLayout, Modules, Room, SavedModule
 from lorafleet_server.models.cuts import Cut
 
 
 class Parameter:
-    """Such as a convolution's taps, attention's sinks or a router's bias.
+    """Such as a convolution's taps, or a router's bias.
 
-    An adapter may replace it or put LoRA or DoRA on it. Either way the arena holds the merged
+    An adapter may replace it or put LoRA on it. Either way the arena holds the merged
     tensor, as an override, so that a step with such an adapter runs outside any CUDA graph.
     `value` and the overrides are in fp32, cut to the rank's part and then passed to `prepare`.
     """
@@ -67,17 +67,24 @@ class Parameter:
         return room.put(REPLACE, self._as_value(self._merged(saved)))
 
     def _merged(self, saved: SavedModule) -> Tensor:
-        whole = self._whole
-        if set(saved.parts) == {REPLACE}:
-            return saved.parts[REPLACE].float().reshape(whole.shape)
-        matrix = whole.view(len(whole), -1)  # as LoRA sees a convolution
-        parts = dict(saved.parts)
-        if REPLACE in parts:
-            parts[REPLACE] = parts[REPLACE].reshape(matrix.shape)
-        base = BaseWeight(lambda rows: matrix[rows], None, list(matrix.shape), matrix.device)
-        change = Change(self.name, parts, saved.header, base)
-        return torch.cat([change.merged(rows) for rows in change.blocks()]).view(whole.shape)
+        parts, scale = saved.parts, saved.header.scales.get(self.name, 0.0)
+        merged = parts.get(REPLACE, self._whole).to(torch.float32, copy=True)
+        if merged.dim() == 3:  # PEFT takes any such tensor for a stack of matrices
+            return add_products(merged, pairs_of(self.name, parts, len(merged)), scale, False)
+        if LOW_RANK_A in parts:
+            merged.addmm_(parts[LOW_RANK_B].float(), parts[LOW_RANK_A].float(), alpha=scale)
+        return merged
 
     def _as_value(self, whole: Tensor) -> Tensor:
         part = self._cut.rows(whole).to(self._device)
         return (self._prepare(part) if self._prepare else part).contiguous()
+
+
+class Unused:
+    """A module that text never passes through, so that an adapter's change to it needs no room."""
+
+    def measure(self, saved: SavedModule) -> ModuleLayout:
+        return ModuleLayout()
+
+    def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> None:
+        return None
