@@ -329,8 +329,9 @@ class SelfTest:
 
     def _cache(self, blocks: int, kv_heads: int, head_dim: int) -> KVCache:
         """Full of NaN, which shows if a kernel uses a place that was never written."""
-        cache = KVCache.empty(blocks, kv_heads, head_dim, self.kernels.dtype, self.kernels.device)
-        return KVCache(cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan))
+        dtype, device = self.kernels.dtype, self.kernels.device
+        spaced = KVCache.empty(blocks, kv_heads + 1, head_dim, dtype, device)
+        return KVCache(*(part.fill_(torch.nan)[:, 1:] for part in (spaced.keys, spaced.values)))
 
     def _angles(self, tokens: int, pairs: int) -> Tensor:
         turns = self._random(tokens, pairs).float() * 3

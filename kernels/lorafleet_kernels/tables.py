@@ -128,7 +128,10 @@ class LoraBatch:
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's pages. Keys are transposed, so that a block's scores are one vector."""
+    """One layer's pages. Keys are transposed, so that a block's scores are one vector.
+
+    Each block is contiguous. Blocks may lie further apart, as far in `keys` as in `values`.
+    """
 
     keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK_TOKENS]
     values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]

@@ -68,4 +68,4 @@ def layer(of: LayerWeights) -> bytes:
 
 def layer_step(cache: KVCache, angles: Tensor) -> bytes:
     keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
-    return struct.pack("4q", keys, values, angles.data_ptr(), angles.shape[1])
+    return struct.pack("5q", keys, values, cache.keys.stride(0), angles.data_ptr(), angles.shape[1])

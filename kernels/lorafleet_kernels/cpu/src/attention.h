@@ -94,9 +94,10 @@ void mix(float* const* out, const float* norms, const float* weights, i64 stride
 }
 
 inline void attention(i64 dtype, float* out, const float* q, void* keys, void* values,
-                      const Sequences* sequences, i64 heads, i64 head_dim, i64 kv_heads,
-                      float scale, float cap, i64 window, const float* sinks = nullptr,
-                      i64 sink_stride = 0, const float* gated_qkv = nullptr, i64 qkv_width = 0) {
+                      i64 block_stride, const Sequences* sequences, i64 heads, i64 head_dim,
+                      i64 kv_heads, float scale, float cap, i64 window,
+                      const float* sinks = nullptr, i64 sink_stride = 0,
+                      const float* gated_qkv = nullptr, i64 qkv_width = 0) {
   const i64 group = heads / kv_heads, head_size = head_dim * BLOCK_TOKENS;
   const i64 tasks = sequences->chunk_count * kv_heads;
   with_dtype(dtype, [&](auto* type) {
@@ -109,7 +110,7 @@ inline void attention(i64 dtype, float* out, const float* q, void* keys, void* v
       const i64 position = chunk.first_position - skipped * BLOCK_TOKENS;
       return Pages<W>{static_cast<W*>(keys) + head, static_cast<W*>(values) + head,
                       sequences->tables + chunk.sequence * sequences->table_stride + skipped,
-                      kv_heads * head_size, head_dim, position};
+                      block_stride, head_dim, position};
     };
     parallel(tasks, [&](i64 task) {
       const AttentionChunk chunk = sequences->chunks[task / kv_heads];

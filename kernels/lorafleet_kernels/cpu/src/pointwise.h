@@ -86,8 +86,8 @@ struct Rotation {
 };
 
 // With no `kv_heads` it stores nothing.
-inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, const float* qkv,
-                             const float* angles, i64 width, bool interleaved,
+inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, i64 block_stride,
+                             const float* qkv, const float* angles, i64 width, bool interleaved,
                              const Sequences* sequences, i64 tokens, i64 heads, i64 head_dim,
                              i64 kv_heads, i64 query_step = 1) {
   with_dtype(dtype, [&](auto* type) {
@@ -104,7 +104,7 @@ inline void rotate_and_store(i64 dtype, float* q, void* keys, void* values, cons
       const i64 block = slot / BLOCK_TOKENS, place = slot % BLOCK_TOKENS;
       float* rotated = scratch(head_dim);
       for (i64 h = 0; h < kv_heads; h++, head += head_dim) {
-        const i64 page = (block * kv_heads + h) * head_dim * BLOCK_TOKENS;
+        const i64 page = block * block_stride + h * head_dim * BLOCK_TOKENS;
         auto* key = static_cast<decltype(type)>(keys) + page + place;
         auto* value = static_cast<decltype(type)>(values) + page + place * head_dim;
         prefetch_for_writing(key, head_dim * BLOCK_TOKENS);

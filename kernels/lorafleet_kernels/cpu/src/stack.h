@@ -21,17 +21,17 @@ inline void run_layers(float* residual, float* delta, i64 tokens, const Layer* l
   };
   for (i64 i = 0; i < count; i++) {
     const Layer& layer = layers[i];
-    const auto& [keys, values, angles, angle_width] = steps[i];
+    const auto& [keys, values, block_stride, angles, angle_width] = steps[i];
     add_norm(x, residual, delta, layer.attention_gain, 0, tokens, hidden, eps);
     project(wide, x, tokens, &layer.qkv, adapters);
     if (layer.q_gain) {
       norm_heads(wide, layer.q_gain, 0, tokens, qkv_width, 0, heads, head_dim, eps);
       norm_heads(wide, layer.k_gain, 0, tokens, qkv_width, heads, kv_heads, head_dim, eps);
     }
-    rotate_and_store(dtype, x, keys, values, wide, angles, angle_width, interleaved, sequences,
-                     tokens, heads, head_dim, kv_heads);
-    attention(dtype, wide, x, keys, values, sequences, heads, head_dim, kv_heads, layer.scale,
-              layer.cap, layer.window);
+    rotate_and_store(dtype, x, keys, values, block_stride, wide, angles, angle_width, interleaved,
+                     sequences, tokens, heads, head_dim, kv_heads);
+    attention(dtype, wide, x, keys, values, block_stride, sequences, heads, head_dim, kv_heads,
+              layer.scale, layer.cap, layer.window);
     project(delta, wide, tokens, &layer.out, adapters);
     norm_delta(layer.attention_output_gain);
     add_norm(x, residual, delta, layer.mlp_gain, 0, tokens, hidden, eps);

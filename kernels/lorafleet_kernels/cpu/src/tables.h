@@ -68,6 +68,7 @@ struct Layer {
 
 struct LayerStep {
   void *keys, *values;
+  i64 block_stride;
   const float* angles;
   i64 angle_width;
 };
