@@ -60,12 +60,12 @@ class CpuKernels(ReferenceKernels):
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.name = f"native-{variant}"
-        self._native = _native(variant)
-        self._native.set_threads(threads)
+        self.native = _native(variant)
+        self.native.set_threads(threads)
         self._code = records.DTYPE_CODES[dtype]
         self._slabs = Slabs()
-        self._panel: int = self._native.PANEL_COLUMNS
-        self._step: int = self._native.DEPTH_STEP
+        self._panel: int = self.native.PANEL_COLUMNS
+        self._step: int = self.native.DEPTH_STEP
         self._integers: IntegerProducts | None = None
         self._bfloat16_product: int | None = None
 
@@ -148,7 +148,7 @@ class CpuKernels(ReferenceKernels):
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, batch: LoraBatch) -> None:
         tables = (records.projection(projection), records.adapters(batch))
-        self._native.add_lora(y.data_ptr(), x.data_ptr(), x.shape[1], *tables)
+        self.native.add_lora(y.data_ptr(), x.data_ptr(), x.shape[1], *tables)
 
     def stack(self, stack: Stack) -> RunStack | None:
         if any(_reorders(linear) for layer in stack.layers for linear, _ in layer.products):
@@ -170,7 +170,7 @@ class CpuKernels(ReferenceKernels):
             for _, run in itertools.groupby(attention[: len(layers)], id):
                 start, end = end, end + len(list(run))
                 steps = map(records.layer_step, caches[start:end], angles[start:end])
-                self._native.run_layers(
+                self.native.run_layers(
                     *(residual.data_ptr(), delta.data_ptr(), residual.shape[0]),
                     *(b"".join(layers[start:end]), b"".join(steps), end - start),
                     *(adapters, records.sequences(attention[start]), self._code),
@@ -185,7 +185,7 @@ class CpuKernels(ReferenceKernels):
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(residual)
-        self._native.add_norm(
+        self.native.add_norm(
             out.data_ptr(),
             residual.data_ptr(),
             records.address(delta),
@@ -200,11 +200,11 @@ class CpuKernels(ReferenceKernels):
         self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float, step: int = 1
     ) -> None:
         sizes = (*qkv.shape, first, heads, gain.shape[-1], eps, step)
-        self._native.norm_heads(qkv.data_ptr(), gain.data_ptr(), _gain_stride(gain), *sizes)
+        self.native.norm_heads(qkv.data_ptr(), gain.data_ptr(), _gain_stride(gain), *sizes)
 
     def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
         out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._native.gate(out.data_ptr(), gate_up.data_ptr(), *out.shape, gelu, factor)
+        self.native.gate(out.data_ptr(), gate_up.data_ptr(), *out.shape, gelu, factor)
         return out
 
     def rotate_and_store(
@@ -218,7 +218,7 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         heads, kv_heads = layout.counts(qkv, cache)
         q = qkv.new_empty(qkv.shape[0], heads, cache.values.shape[3])
-        self._native.rotate_and_store(
+        self.native.rotate_and_store(
             self._code,
             q.data_ptr(),
             cache.keys.data_ptr(),
@@ -246,7 +246,7 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         tokens, heads, head_dim = q.shape
         out = q.new_empty(tokens, heads * head_dim)
-        self._native.attention(
+        self.native.attention(
             self._code,
             out.data_ptr(),
             q.data_ptr(),
@@ -272,7 +272,7 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         y = x.new_empty(x.shape[0], layer.out_features)
         tables = (records.product(layer, projection), records.adapters(batch))
-        self._native.project(y.data_ptr(), x.data_ptr(), x.shape[0], *tables)
+        self.native.project(y.data_ptr(), x.data_ptr(), x.shape[0], *tables)
         return y
 
 

@@ -61,12 +61,12 @@ class Checkpoint:
                 if modules.is_other_modality(key) or modules.is_rotary_constant(key):
                     continue
                 module, name = place_of(key, spec.parameters, has_sparse_blocks)
-                if not (kind and _ACTIVATION_SCALE.fullmatch(name)):
-                    tensors = self._modules.setdefault(module, self._module(module))
-                    if tensors.unread.setdefault(name, (file, key))[1] != key:
-                        other = tensors.unread[name][1]
-                        raise ModelError(f"the checkpoint has a tensor twice: {other} and {key}.")
-                    tensors.unread[name] = file, key
+                if kind and _ACTIVATION_SCALE.fullmatch(name):
+                    continue
+                unread = self._modules.setdefault(module, self._module(module)).unread
+                if name in unread and (other := unread[name][1]) != key:
+                    raise ModelError(f"the checkpoint has a tensor twice: {other} and {key}.")
+                unread[name] = file, key
         if config.tied_head and (head := self._modules.pop(HEAD, None)):  # a copy, or the only one
             self._modules.setdefault(EMBEDDING, head)
         self._holders = {part: name for name in self._modules for part in modules.unfused(name)}
@@ -109,7 +109,9 @@ class Checkpoint:
             return (self._one_expert(name, f"{parent}.{e}.{matrix}") for e in range(count))
         if self._is_quantised(tensors):
             return self._quantised_stack(name, StackedTensors(tensors, count))
-        if name in self._transposed:
+        # Qwen3-VL's files are either way round, and transformers goes by the shape too.
+        turned = outputs != inputs and tensors.peek("weight").shape[1:] == (inputs, outputs)
+        if turned or name in self._transposed:
             return map(DenseWeight, tensors.take("weight", count, inputs, outputs).mT)
         return map(DenseWeight, tensors.take("weight", count, outputs, inputs))
 
