@@ -5,7 +5,7 @@ import torch
 
 from lorafleet_kernels.tables import NO_WINDOW
 from lorafleet_server.engine.cache.layout import CacheLayout
-from lorafleet_server.models.interface import PagedSpec
+from lorafleet_server.models.interface import PagedSpec, SharedSpec
 from lorafleet_server.models.spec import ModelError
 from support import models
 from support.caches import WithState, poison_freed_blocks
@@ -38,10 +38,33 @@ def windowed(base, blocks, backend="reference-float32", **settings):
         ([WINDOW] * 32, 8192, [512], 32),
         ([WINDOW, FULL] * 13, 8192, [NO_WINDOW, 512], 13),
         ([WINDOW] * 22 + [FULL] * 4, 32768, [NO_WINDOW, *[512] * 6], 4),
+        ([WINDOW] * 52 + [FULL] * 10, 131072, [NO_WINDOW, *[512] * 6], 10),
+        (
+            ([PagedSpec(16, 256, 512)] * 5 + [PagedSpec(4, 512)]) * 10,
+            32768,
+            [NO_WINDOW, *[512] * 10],
+            80,
+        ),
+        (
+            ([WINDOW] * 4 + [PagedSpec(1, 512)]) * 3 + [SharedSpec(14)] * 20,
+            32768,
+            [NO_WINDOW, 512, 512],
+            6,
+        ),
         ([WINDOW, FULL] * 13, 600, [NO_WINDOW], 26),
         ([FULL] * 27 + [WINDOW], 32768, [NO_WINDOW], 28),
     ],
-    ids=["llama", "mistral", "gemma-2", "gemma-3", "short-context", "one-window"],
+    ids=[
+        "llama",
+        "mistral",
+        "gemma-2",
+        "gemma-3",
+        "gemma-3-27b",
+        "gemma-4-31b",
+        "gemma-4-edge",
+        "short-context",
+        "one-window",
+    ],
 )
 def test_layers_are_split_into_groups_only_where_that_saves_memory(
     specs, context, windows, tensors
@@ -50,17 +73,22 @@ def test_layers_are_split_into_groups_only_where_that_saves_memory(
     assert (layout.windows, layout.block_bytes) == (windows, tensors * 16 * 2 * 256 * 2)
 
 
-@pytest.mark.parametrize("groups", range(1, 9))
-def test_every_layer_has_a_tensor_of_its_shape_that_no_other_of_its_group_uses(groups):
+@pytest.mark.parametrize("room", [1, 1024, 1600, 3072, 5000, 8000])
+def test_every_layer_has_room_of_its_shape_that_no_other_of_its_group_uses(room):
     specs = [PagedSpec(2, 8, 16), PagedSpec(1, 32), PagedSpec(2, 8, 64), PagedSpec(2, 8)] * 3
-    layout = CacheLayout(specs, torch.float32, 16, groups)
-    cache = layout.allocate(5, torch.device("cpu"))
-    for spec, group, one in zip(specs, layout.group_of, cache, strict=True):
-        assert one.values.shape == (5, spec.kv_heads, 16, spec.head_dim)
+    layout = CacheLayout([*specs, SharedSpec(2)], torch.float32, 16, room)
+    blocks = len(layout.windows)
+    *cache, shared = layout.allocate(blocks, torch.device("cpu"))
+    assert shared is cache[2] and layout.group_of[-1] == layout.group_of[2]
+    owners = list(enumerate(zip(specs, layout.group_of, cache, strict=False), 1))
+    for number, (spec, group, one) in owners:
+        assert one.values.shape == (blocks, spec.kv_heads, 16, spec.head_dim)
         assert layout.windows[group] >= spec.window
-    assert len(set(zip(layout.group_of, map(id, cache), strict=True))) == len(specs)
-    distinct = {id(one): one.keys.nbytes + one.values.nbytes for one in cache}
-    assert sum(distinct.values()) == 5 * layout.block_bytes
+        one.keys[group], one.values[group] = number, -number
+    for number, (_, group, one) in owners:
+        assert (one.keys[group] == number).all() and (one.values[group] == -number).all()
+    storages = [part.untyped_storage() for one in cache for part in (one.keys, one.values)]
+    assert sum({s.data_ptr(): s.nbytes() for s in storages}.values()) == blocks * layout.block_bytes
 
 
 @pytest.mark.parametrize("backend", [b for b in BACKENDS if str(b).endswith("-float32")])

@@ -1,15 +1,17 @@
 """How the layers' cache specs become tensors and block tables.
 
-Paged layers are split into cache groups of one size. A sequence has a block table for each group,
-so a group of sliding-window layers can free blocks that the others still need. All groups use the
-same tensors (the n-th layer of each uses the n-th), so any block can serve any group and there is
-one pool, which suits long and short requests alike. Most models have a single group.
+Paged layers are split into cache groups of about one size in bytes. A sequence has a block table
+for each group, so a group of sliding-window layers can free blocks that the others still need.
+Each group lays its layers over the same bytes of a block, whatever their shapes. So any block can
+serve any group and there is one pool, which suits long and short requests alike. Most models have a
+single group.
 """
 
 import bisect
+import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,39 +28,53 @@ from lorafleet_server.models.interface import (
     StateSpec,
 )
 
-_MOST_GROUPS = 8  # each costs the host a set of tables in every step
+_MOST_GROUPS = 12  # each costs the host a set of tables in every step
+
+
+class _Place(NamedTuple):
+    """Where a layer's keys and then its values lie in a block, in elements."""
+
+    offset: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def size(self) -> int:
+        return 2 * self.kv_heads * self.head_dim * BLOCK_TOKENS
 
 
 class CacheLayout:
     """A model's cache groups, and what a block and a sequence cost.
 
-    `step_tokens` is the most that one step computes.
+    `step_tokens` is the most that one step computes. A group takes layers up to `room` elements.
     """
 
     def __init__(
-        self, specs: Sequence[CacheSpec], dtype: torch.dtype, step_tokens: int, groups: int = 1
+        self,
+        specs: Sequence[CacheSpec],
+        dtype: torch.dtype,
+        step_tokens: int,
+        room: float = math.inf,
     ) -> None:
         self._dtype = dtype
         self._step_tokens = step_tokens
         self.windows: list[int] = []  # by group: the widest of its layers'
         self.group_of: list[int | None] = [None] * len(specs)  # by layer; None for a state
-        self._tensor_of: dict[int, tuple[int, int, int]] = {}  # KV heads, head size, a number
+        self._places: dict[int, _Place] = {}  # by layer
 
-        paged = [(layer, spec) for layer, spec in enumerate(specs) if isinstance(spec, PagedSpec)]
-        paged.sort(key=lambda item: -item[1].window)
-        size = -(-len(paged) // groups) or 1
-        for first in range(0, len(paged), size):
-            taken: Counter[tuple[int, int]] = Counter()
-            for layer, spec in paged[first : first + size]:
-                shape = spec.kv_heads, spec.head_dim
-                self.group_of[layer] = len(self.windows)
-                self._tensor_of[layer] = *shape, taken[shape]
-                taken[shape] += 1
-            self.windows.append(paged[first][1].window)
+        offset = self._block_size = 0
+        for layer, spec in _widest_windows_first(specs):
+            place = _Place(offset, spec.kv_heads, spec.head_dim)
+            if not self.windows or offset + place.size > room:
+                self.windows.append(spec.window)
+                place = place._replace(offset=0)
+            self.group_of[layer], self._places[layer] = len(self.windows) - 1, place
+            offset = place.offset + place.size
+            self._block_size = max(self._block_size, offset)
         for layer, one in enumerate(specs):
             if isinstance(one, SharedSpec):
                 self.group_of[layer] = self.group_of[one.layer]
-                self._tensor_of[layer] = self._tensor_of[one.layer]
+                self._places[layer] = self._places[one.layer]
 
         states = [spec for spec in specs if isinstance(spec, StateSpec)]
         self.has_state = bool(states)  # in layers' own forms, which cannot be copied or captured
@@ -71,8 +87,7 @@ class CacheLayout:
         if token_bytes := sum(spec.token_bytes for spec in states):
             # State that grows is counted in the blocks, so one group must keep all of them.
             self.windows[:1] = [NO_WINDOW]
-        elements = sum(2 * heads * width for heads, width, _ in set(self._tensor_of.values()))
-        self.block_bytes = BLOCK_TOKENS * (elements * dtype.itemsize + token_bytes)
+        self.block_bytes = self._block_size * dtype.itemsize + BLOCK_TOKENS * token_bytes
 
     @classmethod
     def best(
@@ -80,9 +95,12 @@ class CacheLayout:
     ) -> "CacheLayout":
         """The grouping that gains most on the longest sequence, less what it costs the shortest.
 
-        A short one pays when the layers do not divide evenly, or differ in shape.
+        A short one pays when the layers do not divide evenly.
         """
-        layouts = [cls(specs, dtype, step_tokens, n + 1) for n in range(_MOST_GROUPS)]
+        sizes = [_Place(0, s.kv_heads, s.head_dim).size for _, s in _widest_windows_first(specs)]
+        rooms = sorted(itertools.accumulate(sizes), reverse=True) or [0]
+        layouts = [cls(specs, dtype, step_tokens, room) for room in rooms]
+        layouts = [layout for layout in layouts if len(layout.windows) <= _MOST_GROUPS]
         plain = {n: layouts[0].peak_blocks(n) * layouts[0].block_bytes or 1 for n in (1, context)}
         return min(
             layouts,
@@ -104,37 +122,39 @@ class CacheLayout:
 
     def allocate(self, blocks: int, device: torch.device, slots: int = 0) -> Cache:
         """Each layer's cache. A `State` starts empty, and its layer fills it."""
-        names = dict.fromkeys(self._tensor_of.values())
-        return self._by_layer(
-            {name: KVCache.empty(blocks, *name[:2], self._dtype, device) for name in names},
-            slots,
-            device,
-        )
+        places = dict.fromkeys(self._places.values())
+        if sum(place.size for place in places) > self._block_size:  # groups cut a block unalike
+            return self.lay_out(lasting((blocks * self._block_size,), self._dtype, device), slots)
+        paged = {
+            place: KVCache.empty(blocks, place.kv_heads, place.head_dim, self._dtype, device)
+            for place in places
+        }
+        return self._by_layer(paged, slots, device)
 
     def lay_out(self, buffer: Tensor, slots: int = 0) -> Cache:
         """Each layer's cache, as views of a buffer in which each block is one run of bytes."""
-        names = list(dict.fromkeys(self._tensor_of.values()))
-        pages = [heads * width * BLOCK_TOKENS for heads, width, _ in names for _ in "kv"]
-        count = len(buffer) // sum(pages)
-        parts = buffer[: count * sum(pages)].view(count, -1).split(pages, dim=1)
-        return self._by_layer(
-            {
-                name: KVCache(
-                    keys.unflatten(1, (name[0], -1, BLOCK_TOKENS)),
-                    values.unflatten(1, (name[0], BLOCK_TOKENS, -1)),
-                )
-                for name, keys, values in zip(names, parts[::2], parts[1::2], strict=True)
-            },
-            slots,
-            buffer.device,
-        )
+        count = len(buffer) // self._block_size
+        blocks = buffer[: count * self._block_size].view(count, -1)
 
-    def _by_layer(
-        self, tensors: dict[tuple[int, int, int], KVCache], slots: int, device: torch.device
-    ) -> Cache:
+        def view(place: _Place) -> KVCache:
+            keys, values = blocks.narrow(1, place.offset, place.size).chunk(2, dim=1)
+            return KVCache(
+                keys.unflatten(1, (place.kv_heads, -1, BLOCK_TOKENS)),
+                values.unflatten(1, (place.kv_heads, BLOCK_TOKENS, -1)),
+            )
+
+        paged = {place: view(place) for place in self._places.values()}
+        return self._by_layer(paged, slots, buffer.device)
+
+    def _by_layer(self, paged: dict[_Place, KVCache], slots: int, device: torch.device) -> Cache:
         def cache(layer: int) -> LayerCache:
             if shapes := self._slot_shapes.get(layer):
                 return tuple(lasting((slots, *shape), torch.float32, device) for shape in shapes)
-            return tensors[self._tensor_of[layer]] if layer in self._tensor_of else {}
+            return paged[self._places[layer]] if layer in self._places else {}
 
         return [cache(layer) for layer in range(len(self.group_of))]
+
+
+def _widest_windows_first(specs: Sequence[CacheSpec]) -> list[tuple[int, PagedSpec]]:
+    paged = [(layer, spec) for layer, spec in enumerate(specs) if isinstance(spec, PagedSpec)]
+    return sorted(paged, key=lambda item: -item[1].window)
