@@ -10,12 +10,14 @@ SOURCES = Path("kernels/lorafleet_kernels/cpu/src")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
 FLAGS += ["-Wno-uninitialized"]  # GCC 12's own AVX-512 header sets off hundreds of them
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-VARIANTS = {"portable": [], "integers/portable": []}
+VARIANTS = {"portable": [], "coded/portable": [], "integers/portable": []}
 if sysconfig.get_platform().endswith("x86_64"):
     VARIANTS |= {
         "avx2": AVX2,
         "avx512": [*AVX2, "-mavx512f"],
         "bfloat16_dots": [*AVX2, "-mavx512bw", "-mavx512bf16"],
+        "coded/avx2": AVX2,
+        "coded/avx512": [*AVX2, "-mavx512f"],
         "integers/avx2": AVX2,
         "integers/avx_vnni": [*AVX2, "-mavxvnni"],
         "integers/avx512": [*AVX2, "-mavx512bw"],

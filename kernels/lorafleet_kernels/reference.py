@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorafleet_kernels.coded.weight import Coded
 from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.stack import RunStack, Stack
 from lorafleet_kernels.tables import (
@@ -51,7 +52,7 @@ class ReferenceKernels(Kernels):
 
     def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
         out_features, in_features = weight.shape
-        if isinstance(weight, FourBit):
+        if isinstance(weight, FourBit | Coded):
             order = None if weight.order is None else weight.order.to(self.device)
             weight = replace(
                 weight.map(lambda part: part.to(self.device).contiguous()), order=order
@@ -85,8 +86,9 @@ class ReferenceKernels(Kernels):
         weight = layer.weight
         if isinstance(weight, Int8):
             return weight.product(x) if layer.bias is None else weight.product(x) + layer.bias
-        if isinstance(weight, FourBit):
-            x = weight.rounded(x) if weight.int8_inputs else x
+        if isinstance(weight, FourBit) and weight.int8_inputs:
+            x = weight.rounded(x)
+        if isinstance(weight, FourBit | Coded):
             weight = weight.dense()
         return functional.linear(x, weight.to(x.dtype), layer.bias)
 

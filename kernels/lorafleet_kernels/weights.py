@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorafleet_kernels.coded.weight import Coded
+
 GROUP_STEP = 16  # a group's size is a multiple of this
 ROTATION_BLOCK = 64  # inputs of an `Int8` that are rotated together
 _SAMPLED_ROWS = 256  # that tell the sizes of a weight's columns
@@ -181,7 +183,7 @@ def _column_sizes(weight: Tensor) -> Tensor:
     return sizes.log2().round().clamp(min=-4).exp2()
 
 
-Matrix = Tensor | FourBit | Int8  # of [outputs, inputs]
+Matrix = Tensor | FourBit | Int8 | Coded  # of [outputs, inputs]
 
 
 @dataclass(frozen=True)

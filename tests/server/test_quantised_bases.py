@@ -1,4 +1,4 @@
-"""Each 4-bit format against its dequantised model, with adapters on top."""
+"""Each format of 4-bit integers against its dequantised model, with adapters on top."""
 
 import json
 from unittest import mock
@@ -83,7 +83,7 @@ def test_settings_in_a_file_of_their_own_are_found(qwen, tmp_path):
     ("part", "tensor", "message"),
     [
         ("g_idx", torch.arange(96).int() % 5, "of one size"),
-        ("qweight", torch.zeros(24, 96).int(), r"shape \[24, 96\]"),
+        ("qweight", torch.zeros(18, 96).int(), r"shape \[18, 96\]"),
         ("qweight", torch.zeros(12, 96), "dtype"),
         ("bias", torch.ones(96), "has a bias"),
     ],
@@ -95,13 +95,4 @@ def test_a_layer_that_is_not_as_its_format_says_is_refused(qwen, tmp_path, part,
         {k: v.clone() for k, v in models.load_file(packed / FILE).items()} | odd, packed / FILE
     )
     with pytest.raises(ModelError, match=message):
-        Driver(packed)
-
-
-def test_quantised_activations_are_refused_and_not_passed_over(qwen, tmp_path):
-    packed, _ = with_compressed_tensors(qwen, tmp_path, {"strategy": "channel"})
-    settings = json.loads((packed / "config.json").read_text())["quantization_config"]
-    settings["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8}
-    models.set_config(packed, quantization_config=settings)
-    with pytest.raises(ModelError, match="input_activations"):
         Driver(packed)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorafleet_kernels.coded.weight import Coded
 from lorafleet_kernels.cpu import records
+from lorafleet_kernels.cpu.coded import coded_rows, pack_coded
 from lorafleet_kernels.cpu.integers import IntegerProducts, four_bit_panels, int8_rows
 from lorafleet_kernels.memory import Slabs
 from lorafleet_kernels.reference import ReferenceKernels
@@ -60,6 +62,7 @@ class CpuKernels(ReferenceKernels):
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.name = f"native-{variant}"
+        self._variant = variant
         self.native = _native(variant)
         self.native.set_threads(threads)
         self._code = records.DTYPE_CODES[dtype]
@@ -85,6 +88,8 @@ class CpuKernels(ReferenceKernels):
 
     def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
         """Panels of [in, PANEL_COLUMNS], in the order that `panels.h` reads them."""
+        if isinstance(weight, Coded):
+            return pack_coded(self._variant, weight, bias)
         if isinstance(weight, Int8) or (isinstance(weight, FourBit) and weight.int8_inputs):
             assert self._integers
             return self._integers.pack(weight, bias)
@@ -116,6 +121,8 @@ class CpuKernels(ReferenceKernels):
         start, stop, _ = rows.indices(layer.out_features)
         if isinstance(layer.weight, Int8):
             return int8_rows(layer.weight, torch.arange(start, stop), layer.in_features)
+        if isinstance(layer.weight, Coded):
+            return coded_rows(layer.weight, start, stop)
         panel = layer.weight.words.shape[2] if isinstance(layer.weight, FourBit) else self._panel
         panels = slice(start // panel, -(-stop // panel))
         if isinstance(layer.weight, FourBit):
@@ -136,7 +143,7 @@ class CpuKernels(ReferenceKernels):
         return replace(layer, weight=kept)
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
-        x = layer.weight.ordered(x) if isinstance(layer.weight, FourBit) else x
+        x = layer.weight.ordered(x) if isinstance(layer.weight, FourBit | Coded) else x
         return self._project(x, layer, _NO_MODULES, None)
 
     def project(
@@ -277,8 +284,8 @@ class CpuKernels(ReferenceKernels):
 
 
 def _reorders(layer: PackedWeight) -> bool:
-    """Whether it is 4-bit with permuted inputs, which adapters cannot share in a fused call."""
-    return isinstance(layer.weight, FourBit) and layer.weight.order is not None
+    """Whether its inputs are permuted, which adapters cannot share in a fused call."""
+    return isinstance(layer.weight, FourBit | Coded) and layer.weight.order is not None
 
 
 def _by_row(layer: PackedWeight) -> Tensor:

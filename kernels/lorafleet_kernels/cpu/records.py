@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.coded.weight import Coded
 from lorafleet_kernels.stack import LayerWeights
 from lorafleet_kernels.tables import AttentionBatch, KVCache, LoraBatch, Projection
 from lorafleet_kernels.weights import FourBit, Int8, PackedWeight
@@ -37,6 +38,9 @@ def product(of: PackedWeight, modules: Projection) -> bytes:
     if isinstance(weight, FourBit):
         parts = map(address, (weight.words, weight.scales, weight.zeros))
         stored = (kind or _FOUR_BIT, *parts, weight.group_size)
+    elif isinstance(weight, Coded):
+        parts = map(address, (weight.codes, weight.scales, weight.extra))
+        stored = (kind, *parts, weight.group_size)
     elif isinstance(weight, Int8):
         stored = (kind, *map(address, (weight.values, weight.scales, weight.input_scales)), 0)
     else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lorafleet_kernels.coded.weight import Coded
 from lorafleet_kernels.reference import ReferenceKernels
 from lorafleet_kernels.tables import (
     PLAIN_HEADS,
@@ -21,7 +22,7 @@ from lorafleet_kernels.tables import (
     Scoring,
     TableWriter,
 )
-from lorafleet_kernels.triton import attention, four_bit, lora, pointwise, prefill, tables
+from lorafleet_kernels.triton import attention, coded, four_bit, lora, pointwise, prefill, tables
 from lorafleet_kernels.triton.graphs import CudaGraphs
 from lorafleet_kernels.weights import FourBit, Matrix, PackedWeight
 
@@ -91,15 +92,20 @@ class TritonKernels(ReferenceKernels):
         return replace(layer, weight=four_bit.TiledFourBit.of(layer.weight, for_torch))
 
     def linear(self, x: Tensor, layer: PackedWeight) -> Tensor:
-        if not isinstance(weight := layer.weight, four_bit.TiledFourBit):
+        if not isinstance(weight := layer.weight, four_bit.TiledFourBit | Coded):
             return super().linear(x, layer)
         large = len(x) > four_bit.most_tokens(x.dtype, self.tensor_cores)
-        if large and Mechanism.CUBLAS_FOUR_BIT in self.mechanisms:
+        widened = large and Mechanism.CUBLAS_FOUR_BIT in self.mechanisms
+        split = Mechanism.SPLIT_INPUTS in self.mechanisms and not large
+        if isinstance(weight, Coded) and widened:
+            y = coded.linear_in_cublas(x, weight)
+        elif isinstance(weight, Coded):
+            y = coded.linear(x, weight, tensor_cores=self.tensor_cores, split=split)
+        elif widened:
             y = four_bit.linear_in_cublas(x, weight)
         elif weight.affine is not None and 0 < len(x) <= four_bit.TORCH_TOKENS:
             y = four_bit.linear_in_torch(x, weight)
         else:
-            split = Mechanism.SPLIT_INPUTS in self.mechanisms and not large
             y = four_bit.linear(x, weight, tensor_cores=self.tensor_cores, split=split)
         return y if layer.bias is None else y.add_(layer.bias)
 

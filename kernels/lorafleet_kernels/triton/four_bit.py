@@ -5,7 +5,9 @@ steps widen the weight and use cuBLAS. Our own kernel takes the rest, and widens
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -103,6 +105,19 @@ def _scaled(levels, factors, COLUMNS: tl.constexpr, STEP: tl.constexpr):
     return tl.reshape(by_step * factors[:, :, None], (COLUMNS, 128))
 
 
+@triton.jit
+def int4_tile(
+    words, scales, zeros, columns, tile, out_features, in_features, group_size,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """These outputs' weights for 128 inputs, in fp32."""
+    levels, factors = _tile(
+        words, scales, zeros, columns, tile, out_features, in_features, group_size,
+        False, COLUMNS, STEP,
+    )  # fmt: skip
+    return _scaled(levels, factors, COLUMNS, STEP)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def four_bit_product(
     y, x, words, scales, zeros, tokens, out_features, in_features, group_size,
@@ -148,11 +163,9 @@ def widen(
     """dense[output, input], for a product that cuBLAS makes."""
     tile, columns = tl.program_id(0), tl.program_id(1).to(tl.int64) * COLUMNS
     columns += tl.arange(0, COLUMNS)
-    levels, factors = _tile(
-        words, scales, zeros, columns, tile, out_features, in_features, group_size,
-        False, COLUMNS, STEP,
-    )  # fmt: skip
-    weights = _scaled(levels, factors, COLUMNS, STEP)
+    weights = int4_tile(
+        words, scales, zeros, columns, tile, out_features, in_features, group_size, COLUMNS, STEP
+    )
     k = tile * 128 + tl.arange(0, 128)[None, :]
     inside = (columns < out_features)[:, None] & (k < in_features)
     tl.store(dense + columns[:, None] * in_features + k, weights.to(dense.dtype.element_ty), inside)
@@ -177,14 +190,20 @@ def most_tokens(dtype: torch.dtype, tensor_cores: bool) -> int:
 def linear(x: Tensor, weight: TiledFourBit, *, tensor_cores: bool, split: bool) -> Tensor:
     """With `split`, programs share the inputs of a weight whose outputs would not fill a GPU."""
     (outputs, inputs), sizes = weight.shape, tile(len(x), weight.group_size, x.dtype, tensor_cores)
+    tensors = (weight.ordered(x), weight.words, weight.scales, weight.zeros)
+    given = (*tensors, len(x), outputs, inputs, weight.group_size)
+    return launch(four_bit_product, x, outputs, given, sizes, split)
+
+
+def launch(
+    product: Any, x: Tensor, outputs: int, given: Sequence[Any], sizes: dict[str, int], split: bool
+) -> Tensor:
+    """Runs a kernel that writes y[split, token, output] from `given`, and adds its splits up."""
     grid = (triton.cdiv(len(x), sizes["ROWS"]), triton.cdiv(outputs, sizes["COLUMNS"]))
-    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // grid[1], inputs // _SPLIT_INPUTS) * split)
+    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // grid[1], x.shape[1] // _SPLIT_INPUTS) * split)
     y = x.new_empty(len(x), outputs)
     sums = y if splits == 1 else x.new_empty(splits, *y.shape, dtype=torch.float32)
-    four_bit_product[(*grid, splits)](
-        sums, weight.ordered(x), weight.words, weight.scales, weight.zeros,
-        len(x), outputs, inputs, weight.group_size, **sizes,
-    )  # fmt: skip
+    product[(*grid, splits)](sums, *given, **sizes)
     if splits > 1:
         programs = triton.cdiv(y.numel(), SUM_TILE["ELEMENTS"])
         add_splits[(programs,)](y, sums, len(x), outputs, splits, **SUM_TILE)

@@ -5,14 +5,7 @@
 #include "threads.h"
 #include "warming.h"
 
-constexpr int TILE_ROWS = REGISTERS / 2 - 2;
 constexpr i64 ROW_BLOCK_BYTES = 128 << 10;  // activations that stay in L2 while weights stream by
-
-// With so few tokens the time goes on reading weights, and a core reads several distant runs of
-// memory at once a third faster than one.
-constexpr int FEW_TOKENS = 3;
-// The most rows whose sums fit in registers beside the unpacking of 4-bit weights.
-constexpr int UNPACKING_ROWS = REGISTERS == 32 ? TILE_ROWS : 3;
 
 // A product that was compiled apart, for its own instructions. It runs on its caller's threads.
 using Multiply = void (*)(Pool&, float* y, const float* x, i64 tokens, const Weight&,
@@ -79,14 +72,16 @@ inline void pack_tile(float* to, const float* x, i64 rows, i64 in_features) {
 
 // `panel_at(column, depth)` gives the reader of a panel.
 template <class PanelAt>
-void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bias, i64 tokens,
-              i64 out_features, i64 in_features, const Warming& warming) {
+void multiply(Pool& pool, float* y, const float* x, const PanelAt& panel_at, const Weight& w,
+              i64 tokens, const Warming& warming) {
   using Panel = decltype(panel_at(0, 0));
+  const float* const bias = w.bias;
+  const i64 out_features = w.out_features, in_features = w.in_features;
   const i64 depth = ceil_div(in_features, DEPTH_STEP) * DEPTH_STEP;
   const i64 tiles = ceil_div(tokens, TILE_ROWS);
   const auto first_row = [=](i64 tile) { return tile * tokens / tiles; };
   float* packed = scratch(tokens * depth);
-  parallel(tiles, [&](i64 tile) {
+  pool.for_each(tiles, [&](i64 tile) {
     i64 row = first_row(tile);
     pack_tile(packed + row * depth, x + row * in_features, first_row(tile + 1) - row, in_features);
   });
@@ -96,14 +91,14 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
     return Outputs{y + row * out_features + column, bias ? bias + column : nullptr,
                    out_features - column};
   };
-  // 4-bit weights wait on arithmetic, not memory, and are widened once for each block of tiles.
-  constexpr bool widened = std::is_same_v<Panel, FourBitPanel>;
-  if constexpr (!widened) {
-    if (tokens <= FEW_TOKENS) {
-      return with_constant<FEW_TOKENS>(tokens, [&](auto rows) {
-        constexpr int STREAMS = decltype(rows)::value == 1 ? 4 : 2;
+  // Packed weights wait on arithmetic, not memory, and are widened once for each block of tiles.
+  constexpr bool widened = Panel::UNPACKED_TOKENS > 0;
+  if constexpr (Panel::STREAMED_TOKENS > 0) {
+    if (tokens <= Panel::STREAMED_TOKENS) {
+      return with_constant<Panel::STREAMED_TOKENS>(tokens, [&](auto rows) {
+        constexpr int STREAMS = decltype(rows)::value == 1 && !widened ? 4 : 2;
         const i64 tasks = ceil_div(panels, STREAMS);
-        parallel(tasks, [&](i64 task) {
+        pool.for_each(tasks, [&](i64 task) {
           Panel starts[STREAMS];
           Outputs outputs[STREAMS];
           for (int s = 0; s < STREAMS; s++) {
@@ -122,7 +117,7 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
 
   const i64 cached_tiles = ROW_BLOCK_BYTES / (TILE_ROWS * depth * 4);
   const i64 blocks = ceil_div(tiles, std::max<i64>(widened ? 16 : 4, cached_tiles));
-  parallel(blocks * panels, [&](i64 task) {
+  pool.for_each(blocks * panels, [&](i64 task) {
     const i64 block = task / panels, p = task % panels, column = p * PANEL_COLUMNS;
     const i64 first_tile = block * tiles / blocks, last_tile = (block + 1) * tiles / blocks;
     const auto* next = panel_at((p + 1) % panels * PANEL_COLUMNS, depth).data;
@@ -131,9 +126,10 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
     const i64 steps = (last_tile - first_tile) * depth / DEPTH_STEP;
     auto cursor = warming.share(task, blocks * panels, steps);
     const auto run = [&](const auto& panel) {
+      constexpr int UNPACKED = std::decay_t<decltype(panel)>::UNPACKED_TOKENS;
       for (i64 tile = first_tile; tile < last_tile; tile++, ahead += ahead_step * depth) {
-        const i64 row = first_row(tile);
-        with_constant<TILE_ROWS>(first_row(tile + 1) - row, [&](auto rows) {
+        const i64 row = first_row(tile), count = first_row(tile + 1) - row;
+        with_constant<UNPACKED ? UNPACKED : TILE_ROWS>(count, [&](auto rows) {
           const Outputs outputs = outputs_at(row, column);
           linear_tile<rows, 1>(&outputs, out_features, packed + row * depth, &panel, depth, ahead,
                                ahead_step, cursor);
@@ -141,7 +137,7 @@ void multiply(float* y, const float* x, const PanelAt& panel_at, const float* bi
       }
     };
     if constexpr (widened)
-      if (tokens > UNPACKING_ROWS) return run(panel_at(column, depth).widen(depth));
+      if (tokens > Panel::UNPACKED_TOKENS) return run(widen(panel_at(column, depth), depth));
     run(panel_at(column, depth));
   });
 }

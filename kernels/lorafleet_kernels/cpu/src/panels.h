@@ -4,10 +4,18 @@
 
 constexpr int PANEL_COLUMNS = 2 * LANES;
 constexpr int DEPTH_STEP = 16;
+constexpr int TILE_ROWS = REGISTERS / 2 - 2;
 
+// With so few tokens the time goes on reading weights, and a core reads several distant runs of
+// memory at once a third faster than one.
+constexpr int FEW_TOKENS = 3;
+
+// A reader says up to how many tokens several panels are read side by side (STREAMED_TOKENS), and,
+// if it has to unpack, how many tokens' sums fit in registers beside that (UNPACKED_TOKENS).
 template <class W>
 struct DensePanel {
   static constexpr i64 ROW_BYTES = PANEL_COLUMNS * sizeof(W);
+  static constexpr int STREAMED_TOKENS = FEW_TOKENS, UNPACKED_TOKENS = 0;
   const W* data;
 
   // Calls `use(k, left, right)` for each of the next DEPTH_STEP inputs.
@@ -27,6 +35,7 @@ struct DensePanel {
 
 struct FourBitPanel {
   static constexpr i64 ROW_BYTES = PANEL_COLUMNS / 2;
+  static constexpr int STREAMED_TOKENS = 0, UNPACKED_TOKENS = REGISTERS == 32 ? TILE_ROWS : 3;
   const std::uint32_t* data;  // a word has eight inputs of one output
   const float* scales;
   const std::uint8_t* zeros;
@@ -58,17 +67,17 @@ struct FourBitPanel {
     Integers nibbles = (Integers)(words >> k % 8 * 4 & 15);
     return __builtin_convertvector(nibbles, Floats) * scale[half] - offset[half];
   }
-
-  // For many tokens, widening once is cheaper than widening for each tile of them.
-  DensePanel<float> widen(i64 depth) const {
-    float* wide = scratch<1>(depth * PANEL_COLUMNS);
-    FourBitPanel reader = *this;
-    for (i64 done = 0; done < depth; done += DEPTH_STEP) {
-      reader.step([&](int k, Floats left, Floats right) ALWAYS {
-        store(wide + (done + k) * PANEL_COLUMNS, left);
-        store(wide + (done + k) * PANEL_COLUMNS + LANES, right);
-      });
-    }
-    return {wide};
-  }
 };
+
+// For many tokens, widening once is cheaper than widening for each tile of them.
+template <class Panel>
+DensePanel<float> widen(Panel reader, i64 depth) {
+  float* wide = scratch<1>(depth * PANEL_COLUMNS);
+  for (i64 done = 0; done < depth; done += DEPTH_STEP) {
+    reader.step([&](int k, Floats left, Floats right) ALWAYS {
+      store(wide + (done + k) * PANEL_COLUMNS, left);
+      store(wide + (done + k) * PANEL_COLUMNS + LANES, right);
+    });
+  }
+  return {wide};
+}

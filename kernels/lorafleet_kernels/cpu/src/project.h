@@ -8,22 +8,23 @@ constexpr i64 FOUR_BIT = 3;  // after the codes of `with_dtype`
 // By a weight of any format.
 inline void multiply_base(float* y, const float* x, i64 tokens, const Weight& w,
                           const Warming& warming) {
+  Pool& pool = Pool::instance();
   if (w.kind > FOUR_BIT) {
-    reinterpret_cast<Multiply>(w.kind)(Pool::instance(), y, x, tokens, w, warming);
+    reinterpret_cast<Multiply>(w.kind)(pool, y, x, tokens, w, warming);
   } else if (w.kind == FOUR_BIT) {
     const i64 groups = ceil_div(w.in_features, w.group_size);
     const auto panel_at = [&](i64 column, i64 depth) {
       return FourBitPanel{static_cast<std::uint32_t*>(w.data) + column * depth / 8,
                           w.scales + column * groups, w.zeros + column * groups, w.group_size};
     };
-    multiply(y, x, panel_at, w.bias, tokens, w.out_features, w.in_features, warming);
+    multiply(pool, y, x, panel_at, w, tokens, warming);
   } else {
     with_dtype(w.kind, [&](auto* type) {
       using W = std::remove_pointer_t<decltype(type)>;
       const auto panel_at = [&](i64 column, i64 depth) {
         return DensePanel<W>{static_cast<W*>(w.data) + column * depth};
       };
-      multiply(y, x, panel_at, w.bias, tokens, w.out_features, w.in_features, warming);
+      multiply(pool, y, x, panel_at, w, tokens, warming);
     });
   }
 }

@@ -24,8 +24,9 @@ struct Weight {
   void* data;
   const float* scales;  // of quantised weights
   union {
-    const std::uint8_t* zeros;  // of 4-bit ones
-    const float* input_scales;  // of int8 ones
+    const std::uint8_t* zeros;  // of stored integers
+    const float* input_scales;  // of weights that are multiplied in int8
+    const float* floats;        // NVFP4's scale for each output, or a table of 16 values
   };
   i64 group_size;
   const float* bias;

@@ -11,6 +11,8 @@ from lorafleet_kernels.interface import Kernels
 from lorafleet_kernels.weights import PackedWeight
 
 Settings = Mapping[str, Any]
+# For each setting that matters: what the config has, and the values that can be read.
+Requirements = dict[str, tuple[Any, tuple[Any, ...]]]
 
 
 class Weight(Protocol):
@@ -20,7 +22,7 @@ class Weight(Protocol):
     def shape(self) -> Sequence[int]: ...
 
     def outputs(self, rows: slice) -> Self:
-        """Some of its rows."""
+        """Some of its rows. The slice may have a step."""
 
     def inputs(self, columns: slice, module: str) -> Self:
         """Some of its columns, or a `ModelError` that names `module`."""
@@ -57,8 +59,7 @@ class WeightFormat:
 
     method: str  # the `quant_method` that it goes by
     marker: str  # a tensor that a module has only if it is stored so
-    # For each setting that matters: what the config has, and the only value that can be read.
-    requirements: Callable[[Settings], dict[str, tuple[Any, Any]]]
+    requirements: Callable[[Settings], Requirements]
     read: Callable[[Tensors, int, int], Weight]  # given a module's outputs and inputs
 
 

@@ -1,0 +1,2 @@
+#define VARIANT _coded_avx2
+#include "module.h"

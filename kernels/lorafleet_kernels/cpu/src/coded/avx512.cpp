@@ -1,0 +1,2 @@
+#define VARIANT _coded_avx512
+#include "module.h"

@@ -1,0 +1,2 @@
+#define VARIANT _coded_portable
+#include "module.h"

@@ -1,0 +1,221 @@
+"""FP8, 8-bit integers, MXFP4, NVFP4 and NF4, against what their makers' libraries dequantise."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from lorafleet_kernels.coded.weight import Coded
+from lorafleet_server.models.loading.checkpoint import Checkpoint
+from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.loading.weights import LinearWeights, join
+from lorafleet_server.models.spec import ModelError
+from support import models, quantisers
+from support.engines import Driver, driver_on, prompt
+from support.models import TOLERANCE
+from support.quantisers import FILE, from_makers_file, with_transformers_fp8
+from support.quantisers import with_compressed_tensors as compressed
+
+FP8, INT8 = {"num_bits": 8, "type": "float"}, {"num_bits": 8}
+BY_CHANNEL, BY_TENSOR = {"strategy": "channel"}, {"strategy": "tensor"}
+BY_BLOCK = {"strategy": "block", "block_structure": [24, 64]}  # the last of which are partial
+MX = {"type": "float", "group_size": 32, "scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
+NVFP4 = {"type": "float", "strategy": "tensor_group", "group_size": 16}
+NVFP4 |= {"scale_dtype": torch.float8_e4m3fn, "zp_dtype": torch.float8_e4m3fn}
+ASYMMETRIC = {"group_size": 16, "symmetric": False}
+MAKERS = sorted(path.stem for path in quantisers.MAKERS_FILES.glob("*.safetensors"))
+FORMATS = {
+    "fp8-block": (with_transformers_fp8, (16, 32)),
+    "fp8-block-of-exponents": (with_transformers_fp8, (32, 16), "ue8m0"),
+    "fp8-tensor": (with_transformers_fp8, None),
+    "compressed-fp8-tensor": (compressed, FP8 | BY_TENSOR, FP8 | BY_TENSOR),
+    "compressed-fp8-channel": (compressed, FP8 | BY_CHANNEL),
+    "compressed-fp8-block": (compressed, FP8 | BY_BLOCK),
+    "compressed-mxfp8": (compressed, FP8 | MX),
+    "compressed-mxfp4": (compressed, MX),
+    "compressed-nvfp4": (compressed, NVFP4, NVFP4 | {"num_bits": 4, "dynamic": "local"}),
+    "compressed-int8": (compressed, INT8 | BY_CHANNEL),
+    "compressed-int8-asymmetric": (compressed, INT8 | ASYMMETRIC),
+    "compressed-w8a8": (compressed, INT8 | ASYMMETRIC, INT8 | BY_TENSOR),
+    "compressed-mixed": (compressed, NVFP4, None, FP8 | BY_CHANNEL),
+} | {name: (from_makers_file, name) for name in MAKERS}
+EXPERTS = {"num_experts_per_tok": 2, "hidden_size": 64, "head_dim": 8, "num_hidden_layers": 1}
+EXPERTS |= {"num_local_experts": 4, "intermediate_size": 32}
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return models.make_base(tmp_path_factory.mktemp("base"), **quantisers.MAKERS_SHAPES)
+
+
+@pytest.fixture(scope="module")
+def adapter(base, tmp_path_factory):
+    return models.make_adapter(base, tmp_path_factory.mktemp("adapter") / "dora", use_dora=True)
+
+
+def quantised(name, base, folder):
+    quantise, *arguments = FORMATS[name]
+    return quantise(base, folder, *arguments)
+
+
+def read(folder):
+    """Each linear's `Weight`, from a checkpoint of which nothing is left over."""
+    files = locate(str(folder))
+    checkpoint = Checkpoint(folder, files.config)
+    weights = {name: checkpoint.linear(name).weight for name in files.spec.linears}
+    for name in files.spec.other_weights:
+        checkpoint.plain(name)
+    checkpoint.finish()
+    return weights
+
+
+def edit_tensors(folder, changes):
+    tensors = {key: value.clone() for key, value in models.load_file(folder / FILE).items()}
+    tensors |= {key: change(tensors.get(key)) for key, change in changes.items()}
+    models.save_file({k: v for k, v in tensors.items() if v is not None}, folder / FILE)
+
+
+def worst_distance(driver, dense, adapter):
+    adapted, plain = driver.submit(prompt(0, 20), driver.add(adapter)), driver.submit(prompt(1, 3))
+    driver.finish()
+    return max(
+        adapted.distance(models.oracle(dense, adapter)), plain.distance(models.oracle(dense))
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_is_read_cut_and_joined_as_its_library_dequantises_it(name, base, tmp_path):
+    packed, dense = quantised(name, base, tmp_path)
+    weights, theirs = read(packed), models.load_file(dense / FILE)
+    del weights["lm_head"]
+    for module, weight in weights.items():
+        assert isinstance(weight.values, Coded)
+        # NVFP4's two scales may be multiplied in another order.
+        torch.testing.assert_close(
+            weight.dense(), theirs[f"model.{module}.weight"], rtol=3e-7, atol=0
+        )
+    weight = weights["layers.0.mlp.down_proj"]
+    halves = [LinearWeights(weight.outputs(slice(first, None, 2))) for first in (0, 1)]
+    assert torch.equal(join(halves).weight.dense()[16:], weight.dense()[1::2])
+    if "activation-order" in name:
+        with pytest.raises(ModelError, match="activation order"):
+            weight.inputs(slice(48, 96), "down")
+    else:
+        assert torch.equal(weight.inputs(slice(48, 96), "down").dense(), weight.dense()[:, 48:])
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("bitsandbytes-nf4-double", "native"),
+        ("compressed-mixed", "native"),
+        ("auto-gptq-8-activation-order", "native"),
+        ("nvidia-modelopt-nvfp4", "reference"),
+    ],
+)
+def test_a_base_answers_as_its_dequantised_model_under_dora(name, backend, base, adapter, tmp_path):
+    packed, dense = quantised(name, base, tmp_path)
+    driver = driver_on(f"{backend}-float32", packed)
+    assert worst_distance(driver, dense, adapter) < TOLERANCE["float32"]
+    assert isinstance(driver.engine.model.modules.by_name[DOWN[6:]].weight.weight, Coded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "quantise"),
+    [
+        ("gpt_oss", quantisers.as_gpt_oss),
+        ("mixtral", lambda *at: compressed(*at, NVFP4)),
+        ("mixtral", lambda *at: with_transformers_fp8(*at, (16, 16))),
+    ],
+)
+def test_quantised_experts_answer_as_their_dequantised_model(family, quantise, tmp_path):
+    plain = models.make_base(tmp_path / "base", family=family, **EXPERTS)
+    packed, dense = quantise(plain, tmp_path)
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = models.make_adapter(
+        dense, tmp_path / "adapter", target_modules=["q_proj"], target_parameters=experts
+    )
+    assert worst_distance(Driver(packed), dense, adapter) < TOLERANCE["float32"]
+
+
+def test_stacked_fp8_experts_are_read_with_each_one_s_own_scales(tmp_path):
+    plain = models.make_base(tmp_path / "base", family="granitemoe", **EXPERTS)
+    codes, scales = torch.randn(4, 64, 32).to(torch.float8_e4m3fn), torch.rand(4, 2, 2)
+    stack = "model.layers.0.block_sparse_moe"
+    changes = {
+        f"{stack}.output_linear.weight": lambda _: None,
+        f"{stack}.experts.down_proj": lambda _: codes,
+        f"{stack}.experts.down_proj_scale_inv": lambda _: scales,
+    }
+    edit_tensors(plain, changes)
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 16]}
+    models.set_config(plain, quantization_config=settings)
+    experts = Checkpoint(plain, locate(str(plain)).config).experts(f"{stack[6:]}.experts.down_proj")
+    expected = codes.float() * scales.repeat_interleave(32, 1).repeat_interleave(16, 2)
+    assert torch.equal(torch.stack([weight.dense() for weight in experts]), expected)
+
+
+def test_modelopt_s_own_file_of_settings_is_found(base, tmp_path):
+    packed, _ = quantised("nvidia-modelopt-fp8", base, tmp_path)
+    models.set_config(packed, quantization_config=None)
+    stated = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (packed / "hf_quant_config.json").write_text(json.dumps(stated))
+    edit_tensors(packed, {"model.layers.0.self_attn.k_proj.k_scale": lambda _: torch.tensor(0.5)})
+    assert isinstance(read(packed)[DOWN[6:]].values, Coded)
+
+
+@pytest.mark.parametrize("part", ["weight", "weight_scale_inv"])
+def test_the_fingerprint_reads_8_bit_floats(part, base, tmp_path):
+    packed, _ = quantised("fp8-block-of-exponents", base, tmp_path)
+    other = shutil.copytree(packed, tmp_path / "other")
+    edit_tensors(other, {f"{DOWN}.{part}": lambda t: (t.view(torch.uint8) ^ 2).view(t.dtype)})
+    assert locate(str(packed)).fingerprint != locate(str(other)).fingerprint
+
+
+NF4, STATE = "bitsandbytes-nf4-double", "weight.quant_state.bitsandbytes__nf4"
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "change", "message"),
+    [
+        ("fp8-block", "weight_scale_inv", lambda _: None, "dtype torch.float8_e4m3fn"),
+        ("fp8-block", "weight_scale_inv", lambda t: t[:, :2].clone(), "no blocks that fit"),
+        ("fp8-block", "weight", lambda t: t.to(torch.float8_e5m2), "dtype torch.float8_e5m2"),
+        ("fp8-block", "weight", lambda t: torch.full_like(t, torch.nan), "has a NaN"),
+        ("nvidia-modelopt-nvfp4", "weight_scale_2", lambda _: None, "no tensor .*weight_scale_2"),
+        ("nvidia-modelopt-nvfp4", "weight_scale", lambda t: t[:, :4].clone(), "of one size"),
+        ("nvidia-modelopt-nvfp4", "pre_quant_scale", lambda _: torch.ones(96), "does not use"),
+        (NF4, STATE, lambda t: t[:9].clone(), "is damaged"),
+        (NF4, "weight.nested_absmax", lambda _: None, "dtype torch.uint8"),
+    ],
+)
+def test_a_layer_that_is_not_as_its_format_says_is_refused(
+    name, part, change, message, base, tmp_path
+):
+    packed, _ = quantised(name, base, tmp_path)
+    edit_tensors(packed, {f"{DOWN}.{part}": change})
+    with pytest.raises(ModelError, match=message):
+        read(packed)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "hqq"}, "quantised with hqq.* bitsandbytes"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_4bit"),
+        ({"quant_method": "gptq", "bits": 3}, "bits is 3, and only 4 or 8"),
+        ({"quant_algo": "NVFP4_AWQ"}, "quant_algo is NVFP4_AWQ"),
+    ],
+)
+def test_a_kind_that_cannot_be_read_is_refused_by_name(settings, message, base, tmp_path):
+    models.set_config(copy := shutil.copytree(base, tmp_path / "b"), quantization_config=settings)
+    with pytest.raises(ModelError, match=message):
+        locate(str(copy))
+
+
+def test_integer_products_are_refused_for_other_weights_than_4_bit_integers(base, tmp_path):
+    with pytest.raises(ModelError, match="4-bit integers"):
+        Driver(quantised("fp8-block", base, tmp_path)[0], activation_dtype="int8")
