@@ -26,7 +26,7 @@ def copy(base, tmp_path):
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "chatglm", "rmsnorm": False}, "rmsnorm"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "bits is 8"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3"),
         ({"quantization_config": {"quant_method": "gptq", "format": "marlin"}}, "marlin"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "novel"),

@@ -97,7 +97,7 @@ def _check_arithmetic(
     if stored and quantization:
         raise ModelError(
             f"--quantization int8 is for a base that is not quantised, and this one is {stored}. "
-            "To multiply it in integers, use --activation-dtype int8 instead."
+            "If its weights are 4-bit integers, use --activation-dtype int8 instead."
         )
     if not stored and activation_dtype == "int8":
         raise ModelError(
