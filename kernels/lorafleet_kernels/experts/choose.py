@@ -20,4 +20,11 @@ def choose_expert_kernels(kernels: Kernels) -> ExpertKernels:
 
 
 def _tuned(kernels: Kernels) -> ExpertKernels | None:
+    if kernels.name.startswith("triton"):
+        # Triton exists only on Linux.
+        from lorafleet_kernels.experts.triton_backend import TritonExperts
+        from lorafleet_kernels.triton.backend import TritonKernels
+
+        assert isinstance(kernels, TritonKernels)
+        return TritonExperts(kernels)
     return None
