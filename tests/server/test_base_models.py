@@ -21,7 +21,7 @@ def copy(base, tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "mixtral", "architectures": None}, "mixtral"),
+        ({"model_type": "olmoe", "architectures": None}, "olmoe"),
         ({"model_type": "llava", "text_config": {"model_type": "olmo"}}, "olmo"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "chatglm", "rmsnorm": False}, "rmsnorm"),

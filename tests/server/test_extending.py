@@ -3,14 +3,19 @@
 import dataclasses
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorafleet_server.models.families.build import Builder
-from lorafleet_server.models.families.table import FAMILIES, Family
+from lorafleet_server.models.cuts import Indivisible
+from lorafleet_server.models.families.family import Family
+from lorafleet_server.models.families.table import FAMILIES
 from lorafleet_server.models.interface import StateSpec
+from lorafleet_server.models.load import check_ranks
+from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.loading.quantised import FORMATS
 from lorafleet_server.models.loading.weights import DenseWeight, WeightFormat
+from lorafleet_server.models.spec import ModelError
 from support import models
 from support.engines import Driver, prompt
 
@@ -36,6 +41,27 @@ class RunningMean:
         return self.out(x, batch.adapters)
 
 
+@dataclasses.dataclass(frozen=True)
+class RunningMeanPlan:
+    """Its `Plan`. It stands in for attention, whose tensors the test's checkpoint has."""
+
+    hidden_size: int
+
+    def cuts(self, share):
+        if share.size > 1:
+            raise Indivisible("its running mean is not cut.")
+        return {}
+
+    def build(self, builder):
+        builder.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        return RunningMean(builder.linear("self_attn.o_proj"), self.hidden_size)
+
+
+def second_is_recurrent(config, depth, usual):
+    mixer = RunningMeanPlan(config.hidden_size)
+    return dataclasses.replace(usual, mixer=mixer) if depth == 1 else usual
+
+
 def with_running_mean(oracle):
     layer = next(m for name, m in oracle.named_modules() if name.endswith("layers.1.self_attn"))
 
@@ -54,18 +80,15 @@ def distances(driver, oracles):
 
 
 def test_a_new_layer_kind_gets_its_cache_and_adapters_features(tmp_path, monkeypatch):
-    base, block = models.make_base(tmp_path / "base"), Builder.block
-
-    def second_is_recurrent(builder, number):
-        usual = block(builder, number)
-        mixer = RunningMean(usual.mixer.out, hidden_size=72)
-        return dataclasses.replace(usual, mixer=mixer) if number == 1 else usual
-
-    monkeypatch.setattr(Builder, "block", second_is_recurrent)
+    base = models.make_base(tmp_path / "base")
+    family = Family(described_by_class=True, block=second_is_recurrent)
+    monkeypatch.setitem(FAMILIES, "llama", family)
     driver = Driver(base, max_num_batched_tokens=13)
     adapter = models.make_adapter(base, tmp_path / "a", use_dora=True)
     oracles = {None: models.oracle(base), driver.add(adapter): models.oracle(base, adapter)}
     assert max(distances(driver, {k: with_running_mean(v) for k, v in oracles.items()})) < EXACT
+    with pytest.raises(ModelError, match=r"running mean is not cut\. .* may be 1\."):
+        check_ranks(locate(str(base)), 2)
 
 
 def test_a_new_family_is_a_row(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from lorafleet_server.models.loading.locate import locate, locate_shapes
 from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
-from support import chatglm, models
+from support import chatglm, models, modern_models
 from support.engines import Driver, driver_on, prompt
 from support.models import TOLERANCE
 
@@ -49,8 +49,9 @@ MULTIMODAL = {
 
 
 def test_these_tests_cover_the_whole_table():
-    assert set(models.FAMILIES) == set(families.FAMILIES)
-    assert set(MULTIMODAL) == set(families.MULTIMODAL)
+    modern = modern_models.BASES.values()  # which test_modern_families.py runs
+    assert {*models.FAMILIES, *(row[0] for row in modern)} == set(families.FAMILIES)
+    assert {*MULTIMODAL, *(row[2] for row in modern if row[2:])} == set(families.MULTIMODAL)
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)

@@ -91,7 +91,7 @@ def test_two_adapters_and_the_base_share_steps_and_answer_as_peft(family, tmp_pa
     base = models.make_base(tmp_path / "base", family=family, **settings)
     first = {"exclude_modules": ["router"]} if family == "llama4_text" else {}
     oracles = with_adapters(base, tmp_path, first, first | {"r": 3} | second)
-    driver = Driver(base, threads=1, max_num_batched_tokens=60)
+    driver = start(base, max_num_batched_tokens=60)
     assert driver.engine.model.implementation == implementation
     assert ask_together(driver, oracles) < EXACT
 

@@ -195,14 +195,18 @@ def oracle(base, adapter=None, vocab_size=None):
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
 
 
-@torch.no_grad()
 def distance(model, prompt, tokens, logprobs):
     """How far greedy tokens, and the log-probabilities given for them, are from the oracle's."""
+    return errors(model, prompt, tokens, logprobs).max().item()
+
+
+@torch.no_grad()
+def errors(model, prompt, tokens, logprobs):
+    """The same for each token."""
     logits = model(input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
     expected = logits.log_softmax(-1)
     chosen = expected[range(len(tokens)), tokens]
-    errors = torch.maximum((chosen - torch.tensor(logprobs)).abs(), expected.amax(-1) - chosen)
-    return errors.max().item()
+    return torch.maximum((chosen - torch.tensor(logprobs)).abs(), expected.amax(-1) - chosen)
 
 
 def token_id(spelling):
