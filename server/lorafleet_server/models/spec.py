@@ -28,7 +28,7 @@ class ModelSpec:
     other_weights: dict[str, list[int]]  # of every other module: embeddings, norms, routers
     biases: list[str]  # the linears that have one
     tied_head: bool
-    # The rest is empty for a base with a native family, whichever implementation runs it.
+    # The rest is empty for a native family that is not `described_by_class`, whatever runs it.
     # Every other saved tensor, named by its own path: stacked experts, or a LayerNorm's bias.
     parameters: dict[str, list[int]] = field(default_factory=dict)
     # Those stored as [..., inputs, outputs]. Shapes here and in artifacts have the outputs first.
