@@ -65,8 +65,8 @@ class BaseDescription:
     special_tokens: dict[str, str]  # such as "eos_token", which chat templates read
     stop_tokens: dict[str, int]
     chat_templates: list[str]  # `template_digest` of the model's own, and of the one in use
-    # Each module's and parameter's path in transformers, in the model's own order. A base with a
-    # native family has none, since its paths follow from the names.
+    # Each module's and parameter's path in transformers, in the model's own order. Llama and its
+    # like have none, since their paths follow from the names.
     paths: dict[str, str] = field(default_factory=dict)
     vllm: VllmLimits | None = None
     commit: str = ""  # on the Hub, if that is known
@@ -74,7 +74,7 @@ class BaseDescription:
     identity: dict[str, str] = field(default_factory=dict)
     generation_config: dict[str, Any] | None = None  # the fields that change tokens
     tokenizer: BaseTokenizer | None = None
-    # The next three are as in `ModelSpec`, and only for a base that has no native family.
+    # The next three are as in `ModelSpec`, and only for a base that its class describes.
     parameters: dict[str, list[int]] = field(default_factory=dict)
     transposed: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
@@ -91,6 +91,9 @@ class BaseDescription:
     def module_at(self, path: str) -> str:
         """The canonical name for a path in an adapter, whether or not the base has that module."""
         name = canonical(path)
+        layer, is_short, rest = name.partition(".attn.")
+        if is_short and f"{layer}.self_attn.sinks" in self.parameters:  # Tinker's, for gpt-oss
+            return f"{layer}.self_attn.{rest}"
         return self._names.get(path) or self._names.get(name, name)
 
     def has_parameter_at(self, path: str) -> bool:
@@ -104,7 +107,9 @@ class BaseDescription:
     def tensors_at(self, path: str) -> dict[str, str]:
         """The canonical names of a module's own tensors, by attribute, in the model's order."""
         module = self.module_at(path)
-        return self._tensors.get(module, {"weight": module})
+        # What was a module's weight in transformers 4 may be a bare parameter now.
+        former = self.aliases.get(f"{module}.weight", module)
+        return self._tensors.get(module, {"weight": former})
 
     @cached_property
     def _names(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Canonical module names, from the paths that checkpoints and adapters use."""
 
 import re
+from collections.abc import Sequence
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 TINKER_HEAD = "unembed_tokens"
@@ -62,6 +63,11 @@ def kind(module: str) -> str:
 def may_be_fused(module: str) -> bool:
     """Whether some architectures hold this module as part of a fused layer."""
     return any(module.endswith(parts) for parts in FUSED.values())
+
+
+def is_stack(module: str, shape: Sequence[int]) -> bool:
+    """Whether it is a matrix for each of a layer's routed experts."""
+    return len(shape) == 3 and ".experts." in module
 
 
 def is_other_modality(path: str) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import shutil
 
 import pytest
@@ -145,21 +144,6 @@ def test_the_names_of_transformers_4_give_the_same_artifact(
     assert digest(renamed, described) == digest(adapter, described)
 
 
-def pair_for_each_expert(tensors):
-    key = "base_model.model.model.layers.0.mlp.experts.1.down_proj.lora_{}.weight"
-    return {key.format("A"): torch.ones(RANK, 20), key.format("B"): torch.ones(72, RANK)}
-
-
-def tinkers(tensors):
-    key = "base_model.model.model.layers.0.mlp.experts.w2.lora_{}.weight"
-    return {key.format("A"): torch.ones(3, RANK, 20), key.format("B"): torch.ones(1, 72, RANK)}
-
-
-def exchanged(tensors):
-    other = functools.partial(re.sub, "_[AB]", lambda found: "_A" if found[0] == "_B" else "_B")
-    return {other(key): t.T.contiguous() for key, t in tensors.items() if "experts" in key}
-
-
 def fewer_experts(tensors):
     rows = slice(2 * RANK)
     cut = {k: t[rows] if "lora_A" in k else t[:, rows] for k, t in tensors.items()}
@@ -172,11 +156,6 @@ UNSUPPORTED, INVALID = Reason.UNSUPPORTED_FEATURE, Reason.INVALID_ADAPTER
 @pytest.mark.parametrize(
     ("edit", "reason", "words"),
     [
-        ({"tensors": pair_for_each_expert}, UNSUPPORTED, "one pair for each expert"),
-        ({"tensors": tinkers}, UNSUPPORTED, "3-D pairs"),
-        ({"tensors": exchanged}, UNSUPPORTED, "PEFT 0.18"),
-        ({"config": {"lora_B_layout": "grouped_by_expert"}}, UNSUPPORTED, "grouped_by_expert"),
-        ({"config": {"auto_mapping": {"unsloth_fixed": True}}}, UNSUPPORTED, "Unsloth's"),
         ({"config": {"target_parameters": None}}, INVALID, "does not name"),
         ({"config": {"target_parameters": STACKED[1:]}}, INVALID, "does not name"),
         ({"config": {"rank_pattern": {"down_proj": 5}}}, INVALID, "no multiple"),
@@ -186,15 +165,6 @@ UNSUPPORTED, INVALID = Reason.UNSUPPORTED_FEATURE, Reason.INVALID_ADAPTER
 def test_experts_that_could_be_misread_are_refused(edit, reason, words, stacked, bases, tmp_path):
     found = refusal(models.edited(stacked, tmp_path / "a", **edit), bases("qwen3_moe")[1])
     assert found.reason == reason and words in found.message
-
-
-def test_square_experts_are_judged_by_the_version_of_peft(bases, tmp_path):
-    base, described = bases("mixtral")
-    lora = ON_EXPERTS | {"target_parameters": STACKED[:1]}
-    adapter = models.make_adapter(base, tmp_path / "a", **lora)
-    assert validate(adapter, described)[1].rank == RANK
-    old = models.edited(adapter, tmp_path / "b", {"peft_version": "0.18.1"})
-    assert "PEFT 0.18" in refusal(old, described).message
 
 
 def test_unsloths_mark_for_pefts_layout_changes_nothing(stacked, bases, tmp_path):

@@ -1,5 +1,6 @@
 """An adapter's tensors, grouped by the base's modules and checked against its config."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,7 @@ class ModuleTensors:
     trained_copy: Parts = field(default_factory=dict)  # from `modules_to_save`
     parameter: str | None = None  # its path in `target_parameters`, if its LoRA is from there
     is_embedding: bool = False  # whether its LoRA was saved as an embedding's
+    scale: float | None = None  # if it was put together from pairs that were checked one by one
 
     @property
     def effective(self) -> Parts:
@@ -69,7 +71,8 @@ def group_by_module(
         if key.copy == Copy.TRAINED and not is_trained_copy:
             problem = f"{text} is not among the config's modules_to_save."
             raise invalid(f"{problem}{config.hint()} {USE_ITS_CONFIG}")
-        tensor = tensor.T if key.transposed else tensor
+        # MLX transposes a linear's pair, but not its experts'.
+        tensor = tensor.T if key.transposed and tensor.ndim == 2 else tensor
         parts = saved.trained_copy if is_trained_copy else saved.parts
         first = parts.setdefault(key.part, tensor)
         if first is not tensor and not np.array_equal(first, tensor):
@@ -113,6 +116,16 @@ def _spellings(module: str, path: str, base: BaseDescription) -> list[str]:
     return [path, base.paths.get(module, path), *(modules.path_of(module, c) for c in classes)]
 
 
+def move_tinkers_head(found: dict[str, ModuleTensors], base: BaseDescription) -> None:
+    """On a tied base, Tinker's export gives the head's pair the embedding's name. Undoes that."""
+    saved, (tokens, hidden) = found.get(EMBEDDING), base.linears[HEAD]
+    if not saved or saved.is_embedding or saved.parameter or HEAD in found or tokens == hidden:
+        return
+    is_pair = saved.effective.keys() == {LOW_RANK_A, LOW_RANK_B}
+    if is_pair and saved.parts[LOW_RANK_A].shape[1:] == (hidden,):
+        found[HEAD] = found.pop(EMBEDDING)
+
+
 def check_pair(module: str, saved: ModuleTensors, base: BaseDescription) -> None:
     """Checks that a module with any LoRA tensor has both matrices, of one rank."""
     if not _LORA_PARTS & set(saved.parts):
@@ -120,12 +133,14 @@ def check_pair(module: str, saved: ModuleTensors, base: BaseDescription) -> None
     for part, name in ((LOW_RANK_A, "lora_A"), (LOW_RANK_B, "lora_B")):
         if part not in saved.parts:
             raise invalid(f"{module} has no {name} to go with its other tensors. Save it again.")
-        if saved.parts[part].ndim != 2:
+        # Unsloth may keep the experts apart in B, as (out, experts, rank).
+        apart = part == LOW_RANK_B and len(base.parameters.get(module, ())) == 3 and saved.parameter
+        if saved.parts[part].ndim not in ((2, 3) if apart else (2,)):
             if len(base.other_weights.get(module, ())) > 2:
                 raise unsupported(f"{module} has LoRA on a convolution")
             shape = list(saved.parts[part].shape)
             raise invalid(f"{module}'s {name} has shape {shape}, and is no matrix.")
-    a, b = len(saved.parts[LOW_RANK_A]), saved.parts[LOW_RANK_B].shape[1]
+    a, b = len(saved.parts[LOW_RANK_A]), math.prod(saved.parts[LOW_RANK_B].shape[1:])
     if a != b:
         raise invalid(f"{module} has rank {a} in lora_A, and {b} in lora_B. Save it again.")
     if module != EMBEDDING and (saved.parameter or module in base.other_weights):
@@ -166,11 +181,23 @@ def orient(module: str, saved: ModuleTensors, base: BaseDescription) -> None:
         saved.parts |= {LOW_RANK_A: b.T, LOW_RANK_B: a.T}
 
 
-def scale_of(module: str, saved: ModuleTensors, config: LoraConfig, base: BaseDescription) -> float:
-    """The scale of a module's LoRA. Refuses whatever PEFT would leave out or make up."""
+def scale_of(
+    module: str,
+    saved: ModuleTensors,
+    config: LoraConfig,
+    base: BaseDescription,
+    implied: bool = False,
+) -> float:
+    """The scale of a module's LoRA. Refuses whatever PEFT would leave out or make up.
+
+    With `implied`, the config targets something that holds the module.
+    """
+    if saved.scale is not None:
+        return saved.scale
     path = saved.parameter
     if path is None and not config.excludes(saved.path):
-        path = next(filter(config.targets, _spellings(module, saved.path, base)), None)
+        targeted = filter(config.targets, _spellings(module, saved.path, base))
+        path = next(targeted, saved.path if implied else None)
     if path is None:
         raise invalid(
             f"{module} has LoRA matrices, but {CONFIG} does not target it, so they would be left "

@@ -1,5 +1,6 @@
 """An adapter's weights file, as arrays by key. Each holds finite floating-point numbers."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,17 @@ from lorafleet_adapters.reading.text import refuse_stand_ins
 from lorafleet_adapters.refusal import Refusal, invalid, unsupported
 
 _ZERO_3 = "DeepSpeed ZeRO-3 and FSDP save such files unless the weights are gathered first."
+# Tinker saves an empty pair for the third projection of experts that have only two.
+_PLACEHOLDER = re.compile(r"\.experts\.w3\.lora_[AB]\.weight$")
 
 
 def read(path: Path) -> dict[str, NDArray[Any]]:
     """Reads a whole weights file, and refuses empty or non-finite tensors."""
-    tensors = {key: _checked(key, tensor) for key, tensor in iterate(path)}
+    tensors = {
+        key: _checked(key, tensor)
+        for key, tensor in iterate(path)
+        if tensor.size or not _PLACEHOLDER.search(key)
+    }
     if not tensors:
         raise invalid(f"{path.name} holds no tensors. {_ZERO_3}")
     return tensors

@@ -9,16 +9,26 @@ from lorafleet_adapters import modules
 from lorafleet_adapters.artifact import (
     BIAS,
     LOW_RANK_A,
-    LOW_RANK_B,
+    PAIR_PARTS,
     REPLACE,
     ROWS,
     Contents,
     Parts,
+    pairs_in,
     rank_of,
 )
 from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.modules import EMBEDDING, HEAD
-from lorafleet_adapters.reading import experts, extra_files, keys, tensors, tokenizer, weights
+from lorafleet_adapters.reading import (
+    extra_files,
+    keys,
+    packed_experts,
+    separate_experts,
+    split_layers,
+    tensors,
+    tokenizer,
+    weights,
+)
 from lorafleet_adapters.reading.config import LoraConfig, parse
 from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, ModuleTensors
 from lorafleet_adapters.reading.text import read_object
@@ -41,9 +51,8 @@ def validate(
     if base.vllm:
         vllm.check_target_parameters(config.fields.target_parameters)
     warnings, trained_on = list(config.warnings), config.fields.base_model_name_or_path
-    found, left_out = ({}, None) if stored else _read_weights(folder, config, base)
-    warnings += [left_out] if left_out else []
     try:
+        found, left_out = ({}, None) if stored else _read_weights(folder, config, base, warnings)
         parts, scales, vocab_size = (
             stored.fit(base) if stored else _fit_to_base(found, config, base)
         )
@@ -59,6 +68,8 @@ def validate(
         vllm.check_limits({module: rank_of(parts[module]) for module in scales}, text, base.vllm)
     paths = base.paths or _paths_as_trained(found, base)
     _refuse_missing_tensors(parts, paths, config, base)
+    if HEAD in found and base.module_at(found[HEAD].path) == EMBEDDING:  # Tinker's name for it
+        paths = {module: path for module, path in paths.items() if module != EMBEDDING}
     other_base = lineage.other_base(folder, base)
     doubts = (
         _warn_of_absent_targets(parts, paths, config, base),
@@ -82,9 +93,9 @@ def _paths_as_trained(found: dict[str, ModuleTensors], base: BaseDescription) ->
 
 
 def _read_weights(
-    folder: Path, config: LoraConfig, base: BaseDescription
+    folder: Path, config: LoraConfig, base: BaseDescription, warnings: list[str]
 ) -> tuple[dict[str, ModuleTensors], str | None]:
-    """The tensors by module, in the artifact's layout, and a warning if some are left out."""
+    """The tensors by module, in the artifact's layout, and the warning if some are left out."""
     path = weights_in(folder)
     by_key = weights.read(path)
     unused = [key for key in by_key if modules.is_other_modality(keys.unwrapped(key))]
@@ -94,20 +105,24 @@ def _read_weights(
             f"{len(unused)} tensors for images or audio, such as {unused[0]}, are left out. They "
             "do not affect text."
         )
+        warnings.append(left_out)
     for key in {*unused, *filter(modules.is_rotary_constant, by_key)}:
         del by_key[key]
     found = tensors.group_by_module(by_key, config, base)
-    experts.refuse_other_layouts(found, base)
+    tensors.move_tinkers_head(found, base)
+    separate_experts.gather(found, config, base)
     for module, saved in found.items():
-        tensors.check_pair(module, saved, base)
+        if saved.scale is None:
+            tensors.check_pair(module, saved, base)
         tensors.add_token_ids(module, saved, config)
-    if not any(LOW_RANK_A in saved.parts for saved in found.values()):
+    if not any(pairs_in(saved.parts) for saved in found.values()):
         raise invalid(
             f"{path.name} holds no LoRA matrices for the language model. Save the adapter, not "
             "the whole or the merged model."
         )
     extra_files.refuse_trained_weights(folder, found, base)
-    experts.unpack(found, config, base)
+    warnings += packed_experts.unpack(found, config, base)
+    split_layers.join(found, config, base)
     for module, saved in found.items():
         tensors.orient(module, saved, base)
     return found, left_out
@@ -141,7 +156,7 @@ def _fit_to_base(
         parts |= split
     vocabulary.check_resize(parts, size, base)
     scales: dict[str, float] = {}
-    for module in (module for module in effective if LOW_RANK_A in effective[module]):
+    for module in (module for module in effective if pairs_in(effective[module])):
         scale = tensors.scale_of(module, found[module], config, base)
         scales |= dict.fromkeys([module] if module in shapes else modules.unfused(module), scale)
     return parts, scales, size
@@ -201,13 +216,14 @@ def _warn_of_absent_targets(
 def _warn_of_no_effect(parts: dict[str, Parts], scales: dict[str, float]) -> str | None:
     """Only a warning, since the first step of a reinforcement learning run is such an adapter."""
     for module, scale in scales.items():
-        if scale and parts[module][LOW_RANK_A].any() and parts[module][LOW_RANK_B].any():
+        own = parts[module]
+        if scale and any(own[a].any() and own[b].any() for a, b in pairs_in(own)):
             return None
     cause = (
         "lora_B or lora_A is all zeros in every module"
         if any(scales.values())
         else "lora_alpha is 0"
     )
-    if all(set(own) == {LOW_RANK_A, LOW_RANK_B} for own in parts.values()):
+    if all(set(own) <= PAIR_PARTS for own in parts.values()):
         return f"it changes nothing, and answers with the base's weights: {cause}. Was it trained?"
     return f"its LoRA matrices change nothing, so only its other tensors can: {cause}."

@@ -51,8 +51,13 @@ def check_parts(parts: Mapping[str, Iterable[str]]) -> None:
                 )
             raise _refusal(problem, _ELSEWHERE)
     for module in (module for module in parts if ".experts." in module):
-        problem = f"{module} is an expert's layer, and those are not served through vLLM."
-        raise _refusal(problem, "Train without the experts, or merge it into its base.")
+        raise expert_refusal(module)
+
+
+def expert_refusal(module: str) -> Refusal:
+    """The refusal for LoRA on routed experts, in any layout."""
+    problem = f"{module} is an expert's layer, and those are not served through vLLM."
+    return _refusal(problem, _ELSEWHERE)
 
 
 def check_limits(ranks: Mapping[str, int], text: Text, limits: VllmLimits) -> None:
