@@ -28,6 +28,12 @@ class ExpertPair:
             return slice(half, outputs, 2)
         return slice(half * outputs // 2, (half + 1) * outputs // 2)
 
+    def of(self, expert: int) -> "ExpertPair":
+        """The same for a stack of that expert alone. It has no experts if that is left alone."""
+        places = (self.experts == expert).nonzero()[:, 0]
+        a, b = (factor if len(factor) == 1 else factor[places] for factor in (self.a, self.b))
+        return ExpertPair(self.name, torch.zeros_like(places), a, b)
+
 
 def is_interleaved(module: object) -> bool:
     """Whether gate and up alternate in the outputs of one of transformers' experts modules."""
@@ -50,28 +56,6 @@ def pairs_of(module: str, parts: Mapping[str, Tensor], experts: int) -> list[Exp
         if changed.any():
             pairs.append(ExpertPair(name, ids[changed], a, b))
     return pairs
-
-
-def joined(pairs: Sequence[ExpertPair], outputs: int, interleaved: bool) -> ExpertPair | None:
-    """One pair for all outputs, whose rank is the sum of the gate's and up's."""
-    if not pairs or pairs[0].name == WHOLE:
-        return next(iter(pairs), None)
-    experts = torch.cat([pair.experts for pair in pairs]).unique()
-    count, rank = len(experts), sum(pair.a.shape[1] for pair in pairs)
-    # An expert that a pair leaves alone gets zeros in one factor, so only the other can be shared.
-    shares_a = all(len(pair.a) == 1 for pair in pairs)
-    shares_b = all(len(pair.b) == 1 for pair in pairs)
-    if shares_a and any(len(pair.experts) < count for pair in pairs):
-        shares_b = False
-    a = torch.zeros(1 if shares_a else count, rank, pairs[0].a.shape[2])
-    b = torch.zeros(1 if shares_b else count, outputs, rank)
-    end = 0
-    for pair in pairs:
-        ranks = slice(end, end := end + pair.a.shape[1])
-        places = torch.searchsorted(experts, pair.experts)
-        a[slice(1) if shares_a else places, ranks] = pair.a.float()
-        b[slice(1) if shares_b else places, pair.rows(outputs, interleaved), ranks] = pair.b.float()
-    return ExpertPair(WHOLE, experts, a, b)
 
 
 def add_products(

@@ -1,5 +1,6 @@
 """Applies an artifact to a base's weights, one tensor at a time."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -10,7 +11,8 @@ from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_adapters.refusal import invalid
 from lorafleet_server.lora.artifact_file import ArtifactFile
 from lorafleet_server.lora.change import BaseWeight, Change
-from lorafleet_server.models.loading.weights import LinearWeights
+from lorafleet_server.lora.expert_pairs import add_products, pairs_of
+from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights, Weight
 
 
 class Merger:
@@ -35,8 +37,21 @@ class Merger:
         merged = torch.cat([self._cast(module, change.merged(rows)) for rows in change.blocks()])
         return merged, None if bias is None else self._cast(module, change.bias())
 
+    def experts(
+        self, name: str, weights: Iterable[Weight], shape: list[int], interleaved: bool
+    ) -> Tensor:
+        """A merged stack of experts, [experts, outputs, inputs]. Only one is in fp32 at a time."""
+        parts, merged = self._file.parts(name), torch.empty(shape, dtype=self.dtype)
+        pairs, scale = pairs_of(name, parts, shape[0]), self.header.scales.get(name, 0.0)
+        for expert, weight in enumerate(weights):
+            weight = DenseWeight(parts[REPLACE][expert]) if REPLACE in parts else weight
+            own = [pair.of(expert) for pair in pairs]
+            one = add_products(weight.dense().clone()[None], own, scale, interleaved)
+            merged[expert] = self._cast(name, one[0])
+        return merged
+
     def parameter(self, name: str, base: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Any other merged tensor, such as a norm's weight, a router or stacked experts."""
+        """Any other merged tensor, such as a norm's weight or a router."""
         parts = self._file.parts(name)
         merged = parts.get(REPLACE, base)
         if LOW_RANK_A in parts:

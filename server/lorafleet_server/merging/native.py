@@ -1,5 +1,7 @@
 """Merges into a base of a native family, one layer at a time, however it is quantised."""
 
+import copy
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,16 +9,19 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lorafleet_adapters import modules
 from lorafleet_adapters.modules import EMBEDDING, HEAD
 from lorafleet_adapters.reading.text import read_object
+from lorafleet_server.lora.expert_pairs import is_interleaved
 from lorafleet_server.merging.merger import Merger
 from lorafleet_server.models.families import pretrained
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 from lorafleet_server.models.spec import BaseFiles
+from lorafleet_server.models.transformers import architecture
 
 
 class NativeWriter:
@@ -29,6 +34,8 @@ class NativeWriter:
         for field in ("quantization_config", "compression_config"):
             vars(config).pop(field, None)
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+        self._model = architecture.build(architecture.eager(copy.deepcopy(config)))  # no weights
+        self._theirs = architecture.spec_of(self._model)
 
     def write_weights(self, output: Path, shard_bytes: int) -> None:
         """Writes the shards and their index, and unties `config` if the head now differs."""
@@ -37,14 +44,11 @@ class NativeWriter:
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         decoder, merger = self._base.config, self._merger
         checkpoint = Checkpoint(self._base.folder, decoder)
-        for norm in decoder.norms():
-            yield f"model.{norm}.weight", merger.parameter(norm, checkpoint.plain(norm))
-        linears = (module for module in self._base.spec.linears if module != HEAD)
-        for layer in dict.fromkeys(map(self._fused_name, linears)):
-            merged = [merger.layer(m, checkpoint.linear(m)) for m in modules.unfused(layer)]
-            yield f"model.{layer}.weight", torch.cat([weight for weight, _ in merged])
-            if biases := [bias for _, bias in merged if bias is not None]:
-                yield f"model.{layer}.bias", torch.cat(biases)
+        names = (name for name in self._theirs.paths if name not in (EMBEDDING, HEAD))
+        for _, layer in itertools.groupby(names, lambda name: name.split(".")[:2]):
+            merged = {key: t for name in layer for key, t in self._merged(name, checkpoint)}
+            # As transformers saves the family, so that other engines read it too.
+            yield from revert_weight_conversion(self._model, merged).items()
         table = LinearWeights(DenseWeight(checkpoint.plain(EMBEDDING)))
         embedding, _ = merger.layer(EMBEDDING, table)
         head, _ = merger.layer(HEAD, table if decoder.tied_head else checkpoint.linear(HEAD))
@@ -54,11 +58,23 @@ class NativeWriter:
         if not self.config.tie_word_embeddings:
             yield f"{HEAD}.weight", head
 
-    def _fused_name(self, module: str) -> str:
-        """The layer that holds this module in the family's class: itself, or a fused one."""
-        parent, _, name = module.rpartition(".")
-        fused = (layer for layer in self._base.config.family.fused if name in modules.FUSED[layer])
-        return f"{parent}.{next(fused, name)}"
+    def _merged(self, name: str, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+        """One of the class's modules or parameters, with the keys that it has in memory."""
+        theirs, merger, path = self._theirs, self._merger, self._theirs.paths[name]
+        if name in theirs.linears:
+            members = [name] if name in self._base.spec.linears else modules.unfused(name)
+            merged = [merger.layer(member, checkpoint.linear(member)) for member in members]
+            yield f"{path}.weight", torch.cat([weight for weight, _ in merged])
+            if biases := [bias for _, bias in merged if bias is not None]:
+                yield f"{path}.bias", torch.cat(biases)
+        elif modules.is_stack(name, shape := theirs.parameters.get(name, [])):
+            interleaved = is_interleaved(architecture.holder(self._model, theirs, name)[0])
+            stack = merger.experts(name, checkpoint.experts(name), shape, interleaved)
+            yield path, stack.mT if name in theirs.transposed else stack
+        else:
+            dtype = architecture.own_dtype(self._model, path)
+            key = path if name in theirs.parameters else f"{path}.weight"
+            yield key, merger.parameter(name, checkpoint.plain(name), dtype)
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path, shard_bytes: int) -> None:
@@ -71,11 +87,15 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path, shard_byt
         files.update(dict.fromkeys(shard, name))
         shard.clear()
 
-    total = 0
+    total = written = 0
     for key, tensor in tensors:
-        if shard and sum(held.nbytes for held in (*shard.values(), tensor)) > shard_bytes:
+        if shard and total - written + tensor.nbytes > shard_bytes:
             flush()
-        shard[key], total = tensor.contiguous(), total + tensor.nbytes
+            written = total
+        # One expert is a view, which would keep its whole stack in memory.
+        is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
+        shard[key] = (tensor.clone() if is_view else tensor).contiguous()
+        total += tensor.nbytes
     flush()
     index = json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2)
     (output / "model.safetensors.index.json").write_text(index + "\n", encoding="utf-8")

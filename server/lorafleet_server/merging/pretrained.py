@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from lorafleet_adapters.modules import EMBEDDING
+from lorafleet_adapters.modules import EMBEDDING, is_stack
 from lorafleet_adapters.refusal import Reason, Refusal
+from lorafleet_server.lora.expert_pairs import is_interleaved
 from lorafleet_server.merging.merger import Merger
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 from lorafleet_server.models.spec import BaseFiles
@@ -54,10 +55,12 @@ class PretrainedWriter:
             weight, bias = self._merger.layer(name, LinearWeights(DenseWeight(weight), bias))
             if bias is not None:
                 _set_tensor(module, "bias", bias)
+        elif is_stack(name, weight.shape):
+            experts = map(DenseWeight, weight)
+            weight = self._merger.experts(name, experts, [*weight.shape], is_interleaved(module))
         else:
-            in_fp32 = self._model._keep_in_fp32_modules_strict or ()
-            wide = any(part in spec.paths[name] for part in in_fp32)
-            weight = self._merger.parameter(name, weight, torch.float32 if wide else None)
+            dtype = architecture.own_dtype(self._model, spec.paths[name])
+            weight = self._merger.parameter(name, weight, dtype)
         _set_tensor(module, attribute, weight.mT if name in spec.transposed else weight)
 
     def _tie_again(self, groups: list[list[str]]) -> bool:

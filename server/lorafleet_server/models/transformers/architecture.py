@@ -26,8 +26,11 @@ _DEFAULT_CONTEXT, _LONGEST_CONTEXT = 2048, 1 << 20
 def read_config(folder: Path) -> Any:
     """Returns transformers' config for the model in `folder`."""
     with _explain_failure():
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    # config.json may name kernels that are not installed, or a Hub repository of code to run.
+        return eager(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+
+def eager(config: Any) -> Any:
+    """Drops any kernels that a config names: they may be missing, or a Hub repository's code."""
     config._attn_implementation = config._experts_implementation = "eager"
     return config
 
@@ -111,6 +114,12 @@ def holder(model: Any, spec: ModelSpec, name: str) -> tuple[Any, str]:
     if name in spec.parameters:
         path, _, attribute = path.rpartition(".")
     return model.get_submodule(path), attribute
+
+
+def own_dtype(model: Any, path: str) -> torch.dtype | None:
+    """fp32 for a tensor that the class keeps so in every dtype, such as a router's bias."""
+    kept = model._keep_in_fp32_modules_strict or ()
+    return torch.float32 if any(part in path for part in kept) else None
 
 
 def _has_weight(module: Any) -> bool:

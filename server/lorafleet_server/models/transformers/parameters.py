@@ -4,7 +4,7 @@ Reading one gives its value under the running rows' adapter, so any code that us
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,15 @@ from lorafleet_adapters.artifact import (
     LOW_RANK_B,
     LOW_RANK_BIAS,
     MAGNITUDE,
+    PAIRS,
     REPLACE,
     ROWS,
+    pairs_in,
 )
 from lorafleet_adapters.modules import EMBEDDING
 from lorafleet_kernels.interface import Kernels
 from lorafleet_server.lora.change import BaseWeight, Change
+from lorafleet_server.lora.expert_pairs import ExpertPair, add_products, is_interleaved, pairs_of
 from lorafleet_server.lora.modules import ModuleLayout, Room, SavedModule
 from lorafleet_server.models.transformers.rows import Context
 
@@ -78,23 +81,10 @@ class WeightOverride:
     """An adapter's weight is `(replace or the base's) + scale * b @ a`."""
 
     replace: Tensor | None = None
-    low_rank: tuple[Tensor, Tensor, float] | None = None  # a, b, scale
+    low_rank: tuple[Tensor, Tensor] | None = None  # a, b
+    expert_pairs: list[ExpertPair] = field(default_factory=list)  # for a stack, in place of that
+    scale: float = 0.0
     bias: Tensor | None = None
-
-
-def measure_low_rank(saved: SavedModule, kernels: Kernels) -> dict[str, int]:
-    """The room that `bind_low_rank` needs."""
-    parts = (part for part in (LOW_RANK_A, LOW_RANK_B) if part in saved.parts)
-    return {part: saved.parts[part].numel() * kernels.dtype.itemsize for part in parts}
-
-
-def bind_low_rank(
-    saved: SavedModule, room: Room, kernels: Kernels
-) -> tuple[Tensor, Tensor, float] | None:
-    if LOW_RANK_A not in room.places:
-        return None
-    a, b = (room.put(part, saved.parts[part], kernels.dtype) for part in (LOW_RANK_A, LOW_RANK_B))
-    return a, b, saved.header.scales[saved.name]
 
 
 class AdaptedParameter:
@@ -115,7 +105,9 @@ class AdaptedParameter:
             shape = saved.header.adapted_shape(saved.name, held.shape)
             sizes[REPLACE] = torch.Size(shape).numel() * held.itemsize
         else:
-            sizes = measure_low_rank(saved, self._kernels)
+            factors = (part for pair in pairs_in(saved.parts) for part in pair)
+            itemsize = self._kernels.dtype.itemsize
+            sizes = {part: saved.parts[part].numel() * itemsize for part in factors}
             if REPLACE in saved.parts and not saved.parts[REPLACE].to(held).equal(held):
                 sizes[REPLACE] = saved.parts[REPLACE].numel() * held.itemsize
         if BIAS in saved.parts or LOW_RANK_BIAS in saved.parts:
@@ -123,7 +115,16 @@ class AdaptedParameter:
         return ModuleLayout(sizes)
 
     def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> WeightOverride:
-        override = WeightOverride(low_rank=bind_low_rank(saved, room, self._kernels))
+        override = WeightOverride(scale=saved.header.scales.get(saved.name, 0.0))
+        dtype = self._kernels.dtype
+        if self._holder.held().dim() == 3:
+            for pair in pairs_of(saved.name, saved.parts, len(self._holder.held())):
+                a_part, b_part, _ = PAIRS[pair.name]
+                a, b = room.put(a_part, pair.a, dtype), room.put(b_part, pair.b, dtype)
+                override.expert_pairs.append(replace(pair, a=a, b=b))
+        elif LOW_RANK_A in room.places:
+            a, b = (room.put(part, saved.parts[part], dtype) for part in (LOW_RANK_A, LOW_RANK_B))
+            override.low_rank = a, b
         if self._is_stored_merged(saved):
             change = self._change(saved)
             merged = torch.cat([change.merged(rows) for rows in change.blocks()])
@@ -160,8 +161,11 @@ class AdaptedParameter:
         holder, override = self._holder, override or WeightOverride()
         weight = holder.oriented(holder.held()) if override.replace is None else override.replace
         if override.low_rank:
-            a, b, scale = override.low_rank
-            weight = (b.float() @ a.float()).view(weight.shape).mul_(scale).add_(weight)
+            a, b = override.low_rank
+            weight = (b.float() @ a.float()).mul_(override.scale).add_(weight)
+        if pairs := override.expert_pairs:
+            weight = weight.to(torch.float32, copy=True)
+            add_products(weight, pairs, override.scale, is_interleaved(holder.module))
         return holder.oriented(weight.to(self._dtype))
 
     def _bias(self) -> Any:
