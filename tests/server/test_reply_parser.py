@@ -6,18 +6,38 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorafleet_server.text.parsing.reasoning import thinking_after
+from lorafleet_server.text.parsing.reasoning import GEMMA_THOUGHT, thinking_after
 from lorafleet_server.text.parsing.reply import ReplyParser, ReplySpec
-from lorafleet_server.text.tools.formats import HERMES, LATER_MISTRAL, LLAMA, MISTRAL, format_of
+from lorafleet_server.text.tools.formats import (
+    GEMMA,
+    GLM,
+    HARMONY,
+    HERMES,
+    LATER_MISTRAL,
+    LLAMA,
+    MISTRAL,
+    QWEN_XML,
+    format_of,
+)
+from lorafleet_server.text.tools.schema import Tool
 
 FORMS = [HERMES, LLAMA, MISTRAL, LATER_MISTRAL]
-NAMES = frozenset({"tide", "chart.plot"})
+LATER_FORMS = [QWEN_XML, GLM, GEMMA, HARMONY]
+TOOLS = {
+    "tide": Tool("tide", {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}),
+    "chart.plot": Tool("chart.plot"),
+}
+XML = "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>"
+KEYED = "<tool_call>tide<arg_key>port</arg_key><arg_value>Brest</arg_value></tool_call>"
+BRACED = '<|tool_call>call:tide{port:<|"|>Brest<|"|>}'
+SENT = '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"port":"Brest"}'
+NEXT = "<|end|><|start|>assistant"
 TIDE = '{"name": "tide", "arguments": {"port": "Brest"}}'
 CALL = [("call", "tide"), ("arguments", '{"port": "Brest"}')]
 
 
 def read(pieces, **shape):
-    reader, parts = ReplyParser(ReplySpec(**{"tool_names": NAMES} | shape)), []
+    reader, parts = ReplyParser(ReplySpec(**{"tools": TOOLS} | shape)), []
     for place, piece in enumerate(pieces, 1):
         for kind, text in reader.add(piece, place == len(pieces)):
             if parts and parts[-1][0] == kind != "call":
@@ -40,6 +60,21 @@ def read(pieces, **shape):
         (MISTRAL, f'[TOOL_CALLS][{TIDE[:-1]}, "id": "a12345678"}}, {TIDE}]', CALL * 2),
         (MISTRAL, 'So[TOOL_CALLS]tide[ARGS]{"port":"Brest"}', [("text", "So"), *CALL]),
         (MISTRAL, '[TOOL_CALLS]tide[CALL_ID]a12345678[ARGS]{"port": "Brest"}', CALL),
+        (QWEN_XML, f"Wait.\n\n{XML}\n</tool_call>\n{XML}", [("text", "Wait."), *CALL * 2]),
+        (QWEN_XML, XML.replace("\n", "").replace("</function>", "</tool_call>"), CALL),
+        (QWEN_XML, f"<tool_call> {XML}", [("text", "<tool_call> "), *CALL]),
+        (GLM, KEYED + KEYED.replace("<arg", "\n<arg"), CALL * 2),
+        (GLM, "<tool_call>tide</tool_call>", [("call", "tide"), ("arguments", "{}")]),
+        (GEMMA, f"{BRACED}<tool_call|>{BRACED}", CALL * 2),
+        (GEMMA, '<|tool_call>call:tide{ "port" : "Brest" }<tool_call|>', CALL),
+        (GEMMA, BRACED.replace("port", '<|"|>port<|"|>'), CALL),
+        (GEMMA, '<|tool_call>call:tide{days:<|"|>2<|"|>}', [CALL[0], ("arguments", '{"days": 2}')]),
+        (HARMONY, SENT, CALL),
+        (HARMONY, ' to=tide<|channel|>analysis<|message|>{"port": "Brest"}<|call|>', CALL),
+        (HARMONY, f"<|channel|>commentary<|message|>Wait.{NEXT}{SENT}", [("text", "Wait."), *CALL]),
+        (HARMONY, SENT[:-1], [("text", 'to=functions.tide {"port":"Brest"')]),
+        (HARMONY, "<|channel|>analysis to=python<|message|>1+1", [("text", "to=python 1+1")]),
+        (HARMONY, "<|channel|>fin", []),
     ],
 )
 def test_calls_are_read_as_each_family_writes_them(form, text, expected):
@@ -65,6 +100,16 @@ def test_calls_are_read_as_each_family_writes_them(form, text, expected):
         (MISTRAL, f"[TOOL_CALLS] [{TIDE}, 4]"),
         (MISTRAL, "[TOOL_CALLS] []"),
         (MISTRAL, "[TOOL_CALLS]tide is high"),
+        (QWEN_XML, XML[:-1]),
+        (QWEN_XML, XML.replace("tide", "moon")),
+        (QWEN_XML, XML.replace("port>", "port\n")),
+        (QWEN_XML, XML.replace("port", "days").replace("Brest", "1e999")),
+        (GLM, KEYED[:-1]),
+        (GLM, "<tool_call>tide is high</tool_call>"),
+        (GEMMA, BRACED[:-1]),
+        (GEMMA, "<|tool_call>call:tide{port:Brest}<tool_call|>"),
+        pytest.param(GEMMA, BRACED[:27] + "[" * 3000 + "]" * 3000 + "}", id="deep-gemma"),
+        (HARMONY, "An adapter answers at once."),
     ],
 )
 def test_what_only_looks_like_a_call_comes_back_as_text(form, text):
@@ -90,11 +135,61 @@ def test_reasoning_is_set_apart_whoever_opens_it(prompt, text, expected):
     assert read(text, thinking=thinking_after(prompt)) == expected
 
 
+def test_gemmas_thoughts_and_harmonys_analysis_are_reasoning():
+    expected = [("reasoning", "Hm."), ("text", "Yes")]
+    gemma = {"thinking": "maybe", "reasoning_tags": GEMMA_THOUGHT}
+    assert read("<|channel>thought\nHm.\n<channel|>Yes", **gemma) == expected
+    assert read("<|channel>thought\n<channel|>Yes", **gemma) == expected[1:]
+    harmony = f"<|channel|>analysis<|message|>Hm.{NEXT}<|channel|>final<|message|>Yes"
+    assert read(harmony, thinking="maybe", tool_format=HARMONY) == expected
+    assert read(harmony, thinking="no", tool_format=HARMONY) == [("text", "Hm.\nYes")]
+
+
+@pytest.mark.parametrize("must_call", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '\n  "a" \\\n', '\n  "a" \\\n'),
+        ({"type": "string"}, "a</parameter></tool_cal>b", "a</parameter></tool_cal>b"),
+        ({"type": "string"}, "", ""),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/name"}, "12", "12"),
+        ({"$ref": "#/$defs/loop"}, "12", 12),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, "a"]', [1, "a"]),
+        ({}, '{"a": 1}', {"a": 1}),
+        ({}, '"a"', '"a"'),
+        ({"type": [{}], "anyOf": 4, "$ref": 4}, "4", 4),
+    ],
+)
+def test_a_value_between_tags_is_typed_by_the_schema(schema, text, expected, must_call):
+    definitions = {"name": {"type": "string"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 2}}
+    tools = {"tide": Tool("tide", {"properties": {"port": schema}, "$defs": definitions})}
+    reply = XML.replace("Brest", text)
+    _, (_, arguments) = read(reply, tool_format=QWEN_XML, tools=tools, must_call=must_call)
+    assert arguments == json.dumps({"port": expected})
+
+
+@pytest.mark.parametrize(
+    ("form", "text"), [(QWEN_XML, XML), (GLM, KEYED), (GEMMA, BRACED), (HARMONY, SENT)]
+)
+def test_a_forced_string_is_streamed_in_every_notation(form, text):
+    parser = ReplyParser(ReplySpec(tools=TOOLS, tool_format=form, must_call=True))
+    call, (_, arguments) = parser.add(text.rpartition("st")[0], False)
+    assert call == CALL[0] and arguments.replace(" ", "") == '{"port":"Bre'
+
+
 def test_text_and_forced_arguments_are_not_held_back():
-    free = ReplyParser(ReplySpec(tool_names=NAMES, thinking="maybe"))
+    free = ReplyParser(ReplySpec(tools=TOOLS, thinking="maybe"))
     assert free.add("High at <", False) == [("text", "High at")]
     assert free.add("6", False) == [("text", " <6")]
-    forced = ReplyParser(ReplySpec(tool_names=NAMES, must_call=True))
+    forced = ReplyParser(ReplySpec(tools=TOOLS, must_call=True))
     assert forced.add(f"<tool_call>\n{TIDE[:-5]}", False) == [
         CALL[0],
         ("arguments", '{"port": "Bre'),
@@ -125,6 +220,40 @@ def test_a_stream_equals_the_whole_reply_however_it_is_cut(text, cuts, form, thi
         assert "".join(part for _, part in whole) == text
 
 
+@pytest.mark.parametrize("form", LATER_FORMS, ids=lambda form: form.parser)
+@settings(max_examples=60)
+@given(data=st.data(), thinking=st.sampled_from(["no", "maybe", "begun"]), must_call=st.booleans())
+def test_a_damaged_reply_is_read_alike_however_it_is_cut(form, data, thinking, must_call):
+    text = form.written([("tide", '{"port": "Brest", "days": 2, "more": [{"a": "é"}]}')] * 2)
+    shape = {"tool_format": form, "thinking": thinking, "must_call": must_call}
+    if form is GEMMA:
+        text, shape["reasoning_tags"] = f"<|channel>thought\nHm\n<channel|>{text}", GEMMA_THOUGHT
+    elif form is HARMONY:
+        text = f"<|channel|>analysis<|message|>Hm{NEXT}{text}"
+    else:
+        text = f"<think>Hm</think>{text}"
+    places = st.integers(0, len(text))
+    damage = st.tuples(places, st.integers(0, 30), st.sampled_from([*form.marks, *' \n"<{', ""]))
+    for start, length, put in data.draw(st.lists(damage, max_size=2)):
+        text = text[:start] + put + text[start + length :]
+    text = text[: len(text) - data.draw(places)]
+    cuts = sorted(data.draw(st.lists(places, max_size=20)))
+    pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert read(pieces, **shape) == read([*text, ""], **shape) == read([text], **shape)
+
+
+@pytest.mark.parametrize("must_call", [False, True])
+@pytest.mark.parametrize("form", LATER_FORMS, ids=lambda form: form.parser)
+def test_calls_in_other_notations_are_read_back_as_they_were_written(form, must_call):
+    arguments = json.dumps({"a": [{"b": '{c:"\\'}, None], "é": -1.5e-9, "d": " e\n"})
+    text = form.written([("chart.plot", arguments), ("tide", "{}")])
+    if form is HARMONY and must_call:  # its grammar allows one call
+        text = text.partition(NEXT)[0]
+    parts = read(text, tool_format=form, must_call=must_call)
+    assert parts[0] == ("call", "chart.plot") and json.loads(parts[1][1]) == json.loads(arguments)
+    assert parts[2:] == [("call", "tide"), ("arguments", "{}")] * ("tide" in text)
+
+
 @pytest.mark.parametrize("must_call", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_calls_are_read_back_as_they_were_written(form, must_call):
@@ -139,12 +268,15 @@ def test_calls_are_read_back_as_they_were_written(form, must_call):
     ("template", "forced", "expected"),
     [
         ("<tool_call>{{ call | tojson }}", None, HERMES),
-        ("<tool_call><function={{ call.name }}>", None, None),
+        ("<tool_call><function={{ call.name }}>", None, QWEN_XML),
         ('ipython {"name": "{{ call.name }}", "parameters": ', None, LLAMA),
         ("[TOOL_CALLS]{{ calls | tojson }}", None, MISTRAL),
         ("[TOOL_CALLS]{{ call.name }}[ARGS]", None, LATER_MISTRAL),
         ("{{ messages }}", None, None),
         ("<tool_call>", "llama3_json", LLAMA),
+        ("<tool_call>", "qwen3_xml", QWEN_XML),
+        ("<tool_call>", "glm47", GLM),
+        ("<tool_call>", "openai", HARMONY),
     ],
 )
 def test_the_format_follows_the_template_unless_it_is_forced(template, forced, expected):

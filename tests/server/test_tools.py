@@ -170,11 +170,12 @@ def test_what_a_template_would_drop_is_told_to_the_model_in_words(actor, model):
 
 
 def test_a_template_with_another_tool_format_writes_its_own_prompt(actor):
-    prompt, (first, _) = sent_back(actor, "xml")
-    assert prompt.startswith("offer ") and f"<function={first} tide {ARGUMENTS}>" in prompt
-    call = "<tool_call>\n<function=tide>\n</function>\n</tool_call>"
-    assert chat(actor.says(call), "xml", tools=TOOLS) == (None, call, [], "stop")
-    assert chat(actor.says(ONE["hermes"]), "xml", tools=TOOLS, tool_choice="required")[2] == [TIDE]
+    prompt, (first, _) = sent_back(actor, "unknown")
+    assert prompt.startswith("offer ") and f"<invoke={first} tide {ARGUMENTS}>" in prompt
+    call = "<invoke=tide>"
+    assert chat(actor.says(call), "unknown", tools=TOOLS) == (None, call, [], "stop")
+    forced = chat(actor.says(ONE["hermes"]), "unknown", tools=TOOLS, tool_choice="required")
+    assert forced[2] == [TIDE]
 
 
 def test_calls_are_read_in_the_format_of_the_template_for_tools(actor, monkeypatch):

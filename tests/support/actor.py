@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import threading
+from importlib import metadata
 from types import SimpleNamespace
 
 import httpx
@@ -20,7 +21,10 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models
 
 MARKS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"]
-MARKS += ["[TOOL_CALLS]", "[ARGS]"]
+MARKS += ["[TOOL_CALLS]", "[ARGS]", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+MARKS += ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|channel|>"]
+MARKS += ["<|start|>", "<|end|>", "<|message|>", "<|constrain|>"]
+MARKS += ["<|observation|>", "<|tool_response>", "<|call|>", "<|return|>"]
 FAULT = "\0"  # in a script: the engine fails here
 
 
@@ -43,7 +47,7 @@ TEMPLATES = {
     "plain": models.TEMPLATE,
     "strict-roles": "{% for m in messages %}{% if (m.role == 'user') == loop.index is even %}"
     "{{ raise_exception('take turns') }}{% endif %}<s>{{ m.content }}{% endfor %}",
-    "xml": _template(f"<tool_call><function={_CALL}>"),
+    "unknown": _template(f"<invoke={_CALL}>"),
     "hermes": _template(_HERMES),
     "llama": _template(f'"parameters" {_CALL}', _ONE_CALL),
     "mistral": _template(f"[TOOL_CALLS]{_CALL}", _NINE),
@@ -51,6 +55,22 @@ TEMPLATES = {
     "thinker": _template(_HERMES, ending="{{ '<think></think>' if enable_thinking is false }}"),
     "opener": _template(_HERMES, ending="<think>\n"),
 }
+
+
+def published(name):
+    """A family's own template, as TRL ships it."""
+    path = metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    return path.read_text("utf-8")
+
+
+def with_marks(tokenizer, template, kind):
+    """An adapter's tokenizer, in which the marks are `special` tokens, `added` ones, or none."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [
+        {"id": i, "content": mark, "special": kind == "special", **flags}
+        for i, mark in enumerate(MARKS if kind else [], models.VOCAB)
+    ]
+    return tokenizer.for_adapter(Text(chat_template=template, added_tokens=added))
 
 
 def tool(name, strict=None, **types):
@@ -100,17 +120,11 @@ class Actor:
             if sampling.first_mask and not (await masks.get())[token // 8] >> token % 8 & 1:
                 raise EngineError(f"the grammar forbids token {count}")
             cut = "length" if count == sampling.max_tokens else None
-            yield Output(masks, Token(token), "stop" if token == models.EOS else cut, 16)
+            yield Output(masks, Token(token), "stop" if token in sampling.stop_tokens else cut, 16)
 
     def _extend(self, name, _parsers):
         template, _, kind = name.partition("+")
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-        added = [
-            {"id": i, "content": mark, "special": kind == "special", **flags}
-            for i, mark in enumerate(MARKS if kind else [], models.VOCAB)
-        ]
-        text = Text(chat_template=TEMPLATES[template], added_tokens=added)
-        return self.base_tokenizer.for_adapter(text)
+        return with_marks(self.base_tokenizer, TEMPLATES.get(template) or published(template), kind)
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ def _choices(
 ) -> list[Choice]:
     _check(request)
     limits.check_tokens("stop_token_ids", request.stop_token_ids, adapter)
+    tokenizer = tokenizer.with_stop_tokens(request.end_tokens)
     defaults = defaults_of(tokenizer, limits.vocabulary(adapter))
     plans = _tokenize(request, tokenizer, adapter, limits, defaults)
     matcher = request.constraint and GrammarMatcher.compile(

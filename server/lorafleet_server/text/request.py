@@ -55,6 +55,7 @@ class GenerationRequest:
     constraint: Constraint | None = None
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    end_tokens: frozenset[int] = frozenset()  # that end a chat's turn, as the model's own do
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None

@@ -21,7 +21,7 @@ from lorafleet_server.api.protocol.strict import (
 )
 from lorafleet_server.api.protocol.tools import FunctionTool, ToolCall, ToolChoice, tool_use
 from lorafleet_server.text.parsing.reply import ReplySpec
-from lorafleet_server.text.reply_plan import plan_reply, thinking
+from lorafleet_server.text.reply_plan import follows_effort, plan_reply
 from lorafleet_server.text.request import Chat, GenerationRequest
 from lorafleet_server.text.size_limits import check_arguments
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
@@ -146,13 +146,7 @@ class ChatRequest(GenerationBody, Conversation):
         return plan_reply(request, chat, use, tokenizer)
 
     def _check_effort(self, chat: Chat, tokenizer: Tokenizer) -> None:
-        template = tokenizer.source_for(chat)
-        effort, template_reads_it = self.reasoning_effort, "reasoning_effort" in template
-        if (
-            effort
-            and not template_reads_it
-            and (effort == "none") != (thinking(chat, tokenizer) == "no")
-        ):
+        if (effort := self.reasoning_effort) and not follows_effort(effort, chat, tokenizer):
             switched = "off" if effort == "none" else "on"
             message = f"reasoning_effort cannot turn reasoning {switched} with this chat template."
             raise ApiError(400, "unsupported_parameter", message, "reasoning_effort")

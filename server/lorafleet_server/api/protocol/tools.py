@@ -10,7 +10,7 @@ from pydantic import Field, ModelWrapValidatorHandler, model_validator
 from lorafleet_fleet.serving.web import ApiError
 from lorafleet_server.api.protocol.strict import LimitedList, Strict
 from lorafleet_server.text.reply_plan import ToolUse
-from lorafleet_server.text.tools.grammar import Tool
+from lorafleet_server.text.tools.schema import Tool
 
 # A name is written into a call with no escapes. OpenAI's are narrower, and MCP's have dots.
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]

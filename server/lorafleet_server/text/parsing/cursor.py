@@ -4,7 +4,7 @@ A parser is a generator. It yields wherever it needs text that has not come yet,
 does not depend on where the tokens were cut.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ class Cursor:
         self.ended = False
         self.stopped = False  # it ended, and not for want of tokens
         self.found: list[Part] = []
+        self.tokens = 0  # that the text has come in
+        self.reasoning_tokens = 0
 
     def since(self, start: int) -> str:
         """The text from `start` up to the cursor."""
@@ -62,6 +64,32 @@ class Cursor:
         """Moves past a run of these characters."""
         while (character := (yield from self.peek())) and character in characters:
             self.at += 1
+
+    def sees(self, *literals: str) -> Waiting[bool]:
+        """Whether one of these comes next."""
+        for literal in literals:
+            if (yield from self.skip(literal)):
+                self.at -= len(literal)
+                return True
+        return False
+
+    def until_any(self, characters: str) -> Waiting[str]:
+        """Moves up to the next of these characters, and returns the text that it passed."""
+        start = self.at
+        while (character := (yield from self.peek())) and character not in characters:
+            self.at += 1
+        return self.since(start)
+
+    def copy_until(
+        self, closes: Callable[[], Waiting[bool]], write: Callable[[str], None]
+    ) -> Waiting[bool]:
+        """Writes characters until `closes` moves past a delimiter. False if the text ends first."""
+        while not (yield from closes()):
+            if not (character := (yield from self.peek())):
+                return False
+            self.at += 1
+            write(character)
+        return True
 
     def emit_rest(self) -> Waiting[None]:
         """Emits all the remaining text, as it comes."""

@@ -3,8 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ToolParser = Literal["hermes", "llama3_json", "mistral", "none"]
-ReasoningParser = Literal["deepseek_r1", "qwen3", "none"]  # the first two both read `<think>`
+ToolParser = Literal[
+    "gemma4",
+    "glm45",
+    "glm47",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "openai",
+    "qwen3_coder",
+    "qwen3_xml",
+    "none",
+]
+# `deepseek_r1`, `glm45` and `qwen3` all read `<think>`.
+ReasoningParser = Literal["deepseek_r1", "gemma4", "glm45", "openai_gptoss", "qwen3", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,3 +25,8 @@ class Parsers:
 
     tool_call_parser: ToolParser | None = None
     reasoning_parser: ReasoningParser | None = None
+
+    @property
+    def forced_format(self) -> ToolParser | None:
+        """The format of calls that the flags name. Harmony is one format for calls and thoughts."""
+        return "openai" if self.reasoning_parser == "openai_gptoss" else self.tool_call_parser

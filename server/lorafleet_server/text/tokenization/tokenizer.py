@@ -133,6 +133,12 @@ class Tokenizer:
             adapted.stop_tokens |= {token}
         return adapted
 
+    def with_stop_tokens(self, tokens: frozenset[int]) -> "Tokenizer":
+        """A copy whose answers also end at these."""
+        extended = copy.copy(self)
+        extended.stop_tokens |= tokens
+        return extended
+
     def template_for(self, chat: Chat) -> ChatTemplate | None:
         """The template that transformers would pick for a chat."""
         if (name := chat.template_kwargs.get("chat_template")) is None:
@@ -212,7 +218,7 @@ class Tokenizer:
             )
 
         is_for_tools = template is self.templates.get(TOOL_USE)
-        form = format_of(template.source, self.parsers.tool_call_parser)
+        form = format_of(template.source, self.parsers.forced_format)
         try:
             text = render_with_tools(prompt, template, is_for_tools, form, run)
         except TemplateFailure as error:
@@ -234,7 +240,7 @@ class Tokenizer:
 
     def _without_template(self, chat: Chat) -> list[int]:
         _check_length(chat)
-        chat = described(chat, format_of("", self.parsers.tool_call_parser))
+        chat = described(chat, format_of("", self.parsers.forced_format))
         for message in chat.messages:
             _valid(message["content"], "messages")
         for name, asked in (

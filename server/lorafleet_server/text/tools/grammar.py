@@ -1,124 +1,126 @@
 """Writes one Lark grammar for a whole reply: its reasoning, then its calls or constrained text."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
 from llguidance import LLMatcher, regex_to_lark
 
 from lorafleet_server.engine.request import InvalidRequest
-from lorafleet_server.text.parsing.reasoning import CLOSE, OPEN
 from lorafleet_server.text.parsing.reply import ReplySpec
 from lorafleet_server.text.request import Constraint
 from lorafleet_server.text.structured.validation import as_lark, check
-
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
-
-
-@dataclass(frozen=True)
-class Tool:
-    """A function that a reply may call. A `strict` one's arguments must follow its schema."""
-
-    name: str
-    parameters: Mapping[str, Any] | None
-    strict: bool
+from lorafleet_server.text.tools.argument_grammar import arguments_rule, gap
+from lorafleet_server.text.tools.formats import CHANNEL, CONSTRAIN, END, HARMONY, MESSAGE, START
+from lorafleet_server.text.tools.lark import Rules, json_expression
+from lorafleet_server.text.tools.schema import Tool
 
 
 def reply_grammar(
-    spec: ReplySpec,
-    tools: Sequence[Tool],
-    parallel: bool,
-    constraint: Constraint | None,
-    tokens: Mapping[str, int],
-) -> str:
+    spec: ReplySpec, parallel: bool, constraint: Constraint | None, tokens: Mapping[str, int]
+) -> Constraint:
     """The grammar of a reply. `tokens` has the ids of the spec's marks that are special tokens."""
-    writer = _Writer(spec, tokens)
-    text = constraint and _inline(constraint)
-    if not tools:
-        answer = text
-    else:
-        first, rest = writer.calls(tools, parallel)
-        if spec.must_call:
-            answer = f"{first} {rest}"
-        elif text:
-            answer = f"{first} {rest} | {writer.rule(text)}"
-        elif spec.tool_format.parser == "llama3_json":
-            mark = writer.literal(spec.tool_format.marks[0])
-            answer = rf"({mark})? {first} {rest} | /\s*[^{{\s](?s:.*)/?"
+    rules = Rules(spec.marks, tokens)
+    at_fault = constraint.parameter if constraint and not spec.must_call else "tools"
+    inlined = constraint and _inline(constraint)
+    try:
+        text = inlined and rules.rule(inlined)
+        if spec.tool_format is HARMONY:
+            start = _harmony(rules, spec, text)
         else:
-            answer = f"{writer.until(spec.tool_format.marks[0])} {rest} | ANY?"
-    start = writer.rule(str(answer))
-    if spec.thinking != "no":
-        # As many line ends as a model puts there, and no more: a weak one would never stop.
-        reasoning = rf'{writer.until(CLOSE)} "\n"{{0,2}}'
-        if spec.thinking == "maybe":
-            # Lazy, so that free text cannot run on past the tag and take the reasoning as text.
-            opening = writer.rule(writer.literal(OPEN), "" if OPEN in tokens else "[lazy]")
-            reasoning = f"({opening} {reasoning})?"
-        start = f"{reasoning} {start}"
-    return "\n".join([f"start: {start}", "ANY: /(?s:.*)/", *writer.rules])
+            start = f"{_reasoning(rules, spec)} {rules.rule(_answer(rules, spec, parallel, text))}"
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(at_fault, f"{at_fault} cannot be enforced: {error}") from error
+    return Constraint("lark", rules.grammar(start), at_fault)
 
 
-class _Writer:
-    def __init__(self, spec: ReplySpec, tokens: Mapping[str, int]) -> None:
-        self.rules: list[str] = []
-        self._spec = spec
-        self._tokens = tokens
-
-    def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {body}")
-        return name
-
-    def literal(self, text: str) -> str:
-        return " ".join(self._lexemes(text))
-
-    def until(self, mark: str) -> str:
-        """Any text, and the mark: as its token, or spelt out, which reads the same."""
-        spelt = self.rule(f"ANY {json.dumps(mark)}", "[lazy]")
-        return f"({spelt} | ANY? <[{self._tokens[mark]}]>)" if mark in self._tokens else spelt
-
-    def calls(self, tools: Sequence[Tool], parallel: bool) -> tuple[str, str]:
-        """The first lexeme of a turn's calls, and all that follows it."""
-        form = self._spec.tool_format
-        # A quote that opens a name belongs to the name's lexeme.
-        head, quote = form.head.removesuffix('"'), '"' * form.head.endswith('"')
-        each = (
-            f"{self.literal(quote + tool.name + form.middle)} {self._arguments(tool)}"
-            for tool in tools
-        )
-        call = f"{self.rule(' | '.join(each))} {self.literal(form.tail)}"
-        more = f"({self.literal(form.separator + head)} {call})*"
-        first, *opening = self._lexemes(form.opening + head)
-        calls = [call, more] if parallel and not form.one_per_turn else [call]
-        return first, " ".join([*opening, *calls, self.literal(form.closing)])
-
-    def _arguments(self, tool: Tool) -> str:
-        if not (tool.strict or self._spec.must_call):
-            return self.rule(_json({"type": "object"}))
-        schema = {"properties": {}, **(tool.parameters or {}), "type": "object"}
-        declared = tool.parameters is None or "properties" in tool.parameters
-        if declared and not _COMBINING & schema.keys() and _requires_only_declared(schema):
-            schema.setdefault("additionalProperties", False)  # no function takes made-up names
-        return self.rule(_json(schema, lenient=not tool.strict))
-
-    def _lexemes(self, text: str) -> list[str]:
-        """Splits a literal as JSON is split, since the lexer cannot back out of a JSON answer."""
-        marks = "|".join(map(re.escape, self._spec.marks))
-        pieces = re.findall(f'{marks}|"[^"]*"|[:,] |.', text, re.DOTALL)
-        # Only some of Mistral's models put a space after their mark.
-        special = {mark: f"<[{token}]>" for mark, token in self._tokens.items()} | {" ": '" "?'}
-        return [special.get(piece) or json.dumps(piece) for piece in pieces]
+def _reasoning(rules: Rules, spec: ReplySpec) -> str:
+    if spec.thinking == "no":
+        return ""
+    tags = spec.reasoning_tags
+    # As many line ends as a model puts there, and no more: a weak one would never stop.
+    reasoning = rf'{rules.until(tags.close)} "\n"{{0,2}}'
+    if spec.thinking == "begun":
+        return reasoning
+    # Lazy, so that free text cannot run on past the tag and take the reasoning as text.
+    options = "" if tags.marks[0] in rules.tokens else "[lazy]"
+    opening = rules.rule(rf'"\n"? {rules.literal(tags.open)}', options)  # GLM-4.5 begins a line
+    return f"({opening} {reasoning})?"
 
 
-def _requires_only_declared(schema: Mapping[str, Any]) -> bool:
-    required, known = schema.get("required", []), schema["properties"]
-    if not (isinstance(required, list) and isinstance(known, dict)):
-        return False
-    return all(isinstance(name, str) and name in known for name in required)
+def _answer(rules: Rules, spec: ReplySpec, parallel: bool, text: str | None) -> str:
+    if not spec.tools:
+        return str(text)
+    form = spec.tool_format
+    is_parallel = parallel and not form.one_per_turn
+    first, rest = (_json_calls if form.has_json else _calls_in_notation)(rules, spec, is_parallel)
+    if spec.must_call:
+        return f"{first} {rest}"
+    if text:
+        return f"{first} {rest} | {text}"
+    if form.parser == "llama3_json":
+        return rf"({rules.literal(form.marks[0])})? {first} {rest} | /\s*[^{{\s](?s:.*)/?"
+    return f"{rules.until(form.marks[0])} {rest} | ANY?"
+
+
+def _json_calls(rules: Rules, spec: ReplySpec, parallel: bool) -> tuple[str, str]:
+    """The first lexeme of a turn's calls, and all that follows it."""
+
+    def literal(text: str) -> str:
+        return " ".join(rules.json_lexemes(text))
+
+    form = spec.tool_format
+    # A quote that opens a name belongs to the name's lexeme.
+    head, quote = form.head.removesuffix('"'), '"' * form.head.endswith('"')
+    each = (
+        f"{literal(quote + tool.name + form.middle)} {_arguments(rules, spec, tool)}"
+        for tool in spec.tools.values()
+    )
+    call = f"{rules.rule(' | '.join(each))} {literal(form.tail)}"
+    more = [f"({literal(form.separator + head)} {call})*"] if parallel else []
+    first, *opening = rules.json_lexemes(form.opening + head)
+    return first, " ".join([*opening, call, *more, literal(form.closing)])
+
+
+def _calls_in_notation(rules: Rules, spec: ReplySpec, parallel: bool) -> tuple[str, str]:
+    """As `_json_calls`, for arguments between tags or in Gemma's notation."""
+    form = spec.tool_format
+    between = gap(form.tags) if form.tags else ""
+    middle = f"{rules.literal(form.middle.strip())} {between}"
+    each = (
+        f"{json.dumps(tool.name)} {middle} {_arguments(rules, spec, tool)}"
+        for tool in spec.tools.values()
+    )
+    first, head = rules.literal(form.marks[0]), rules.literal(form.head.removeprefix(form.marks[0]))
+    call = f"{head} {rules.rule(' | '.join(each))} {rules.literal(form.tail)}"
+    return first, f"{call} ({between} {first} {call})*" if parallel else call
+
+
+def _harmony(rules: Rules, spec: ReplySpec, text: str | None) -> str:
+    """Any analysis, and then one call or the final message. A free reply may announce its call."""
+    literal, answers = rules.literal, []
+    if spec.continues and not spec.must_call:
+        return text or "ANY?"
+    next_header = literal(f"{START}assistant")
+    kind = f'(" "? {literal(f"{CONSTRAIN}json")} | " json")? {literal(MESSAGE)}'
+    commentary = literal(f"{CHANNEL}commentary")
+    for tool in spec.tools.values():
+        # The model names the recipient after the channel, and its template before.
+        recipient = f'" to=functions." {json.dumps(tool.name)}'
+        header = f"({commentary} {recipient} | {recipient} {commentary})"
+        answers.append(f"{header} {kind} {_arguments(rules, spec, tool)}")
+    if not spec.must_call:
+        answers.append(f"{literal(f'{CHANNEL}final')} {kind} {text or 'ANY?'}")
+    channels = ["analysis"] if spec.must_call or text else ["analysis", "commentary"]
+    before = [f"{literal(END)} {next_header}"] if spec.continues else []
+    before += [
+        f"({literal(CHANNEL + channel + MESSAGE)} {rules.until(END)} {next_header})?"
+        for channel in channels
+    ]
+    return " ".join([*before, rules.rule(" | ".join(answers))])
+
+
+def _arguments(rules: Rules, spec: ReplySpec, tool: Tool) -> str:
+    return arguments_rule(rules, spec.tool_format, tool, tool.strict or spec.must_call)
 
 
 def _inline(constraint: Constraint) -> str:
@@ -136,13 +138,9 @@ def _inline(constraint: Constraint) -> str:
             check(LLMatcher.grammar_from_lark(lark := as_lark(value)))
             return f"%lark {{\n{lark}\n}}"
         if constraint.kind == "json_schema":
-            return _json(json.loads(value) if isinstance(value, str) else value)
+            return json_expression(json.loads(value) if isinstance(value, str) else value)
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequest(name, f"{name} cannot be enforced: {error}") from error
     if not value:
         raise InvalidRequest(name, f"{name} has nothing to choose from.")
     return " | ".join(json.dumps(text, ensure_ascii=False) for text in value)
-
-
-def _json(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING | {'lenient': lenient}})}"

@@ -19,7 +19,7 @@ from lorafleet_adapters.text.chat import (
     TemplateFailure,
 )
 from lorafleet_server.text.request import Chat
-from lorafleet_server.text.tools.formats import HERMES, ToolFormat
+from lorafleet_server.text.tools.formats import HARMONY, HERMES, ToolFormat
 
 Message = Mapping[str, Any]
 Render = Callable[[Chat], str]
@@ -52,6 +52,8 @@ def render_with_tools(
     chat: Chat, template: ChatTemplate, is_for_tools: bool, form: ToolFormat | None, render: Render
 ) -> str:
     """Renders a chat. A template that reads `tools` writes them in its own format."""
+    if form is HARMONY:
+        chat = _for_harmony(chat)
     if not _has_tools(chat):
         return render(chat)
     support = _support_of(template)
@@ -81,6 +83,29 @@ def described(chat: Chat, form: ToolFormat | None, support: _Support | None = No
         example=form.written([("tool_name", '{"parameter": "value"}')]),
     )
     return replace(chat, messages=_led_by(description, messages, support.system), tools=())
+
+
+def _for_harmony(chat: Chat) -> Chat:
+    """Rewrites what gpt-oss's template would drop or refuse.
+
+    It reads reasoning as `thinking`, shows only a message's first call, takes no text beside a
+    call's thinking, and needs each tool to have a description.
+    """
+
+    def with_thinking(message: Message) -> Message:
+        texts = [message.get("reasoning")]
+        if message.get("tool_calls"):  # it would put the text in the analysis channel anyway
+            texts, message = [*texts, message["content"]], {**message, "content": ""}
+        thinking = "\n".join(filter(None, texts))
+        return {**message, "thinking": thinking} if thinking else message
+
+    def with_description(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        if (function := tool.get("function")) and function.get("description") is None:
+            return {**tool, "function": {**function, "description": ""}}
+        return tool
+
+    messages = list(_as_fields([*map(with_thinking, chat.messages)], HARMONY))
+    return replace(chat, messages=messages, tools=[*map(with_description, chat.tools)])
 
 
 def _has_tools(chat: Chat) -> bool:
@@ -154,30 +179,32 @@ def _support_of(template: ChatTemplate) -> _Support:
 def _as_fields(messages: Messages, form: ToolFormat) -> Iterator[Message]:
     # Calls that get a turn of their own, each before its result. Clients may repeat an id.
     waiting: dict[str, deque[Message]] = defaultdict(deque)
+    thinking: list[str] = []  # of the message that they came from, for the first such turn
+
+    def turn(call: Message) -> Message:
+        message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return message | {"thinking": thinking.pop()} if thinking else message
 
     def unanswered() -> Iterator[Message]:
-        yield from (_turn(call) for calls in waiting.values() for call in calls)
+        yield from (turn(call) for calls in waiting.values() for call in calls)
         waiting.clear()
 
     for message in messages:
         if message["role"] == "tool":
             identity = form.template_id(message["tool_call_id"])
             if waiting.get(identity):
-                yield _turn(waiting[identity].popleft())
+                yield turn(waiting[identity].popleft())
             yield {**message, "tool_call_id": identity}
             continue
         yield from unanswered()
         calls = [c | {"id": form.template_id(c["id"])} for c in message.get("tool_calls", ())]
         if form.one_per_turn and len(calls) > 1:
+            thinking += [message["thinking"]] if "thinking" in message else []
             for call in calls:
                 waiting[call["id"]].append(call)
         else:
             yield {**message, "tool_calls": calls} if calls else message
     yield from unanswered()
-
-
-def _turn(call: Message) -> Message:
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _as_words(messages: Messages, form: ToolFormat) -> Iterator[Message]:
