@@ -89,8 +89,13 @@ __attribute__((noinline)) inline void recur(float* state, float* values, const f
     const i64 width = VECTORS * lanes;
     float* const tile = state + column * key_dim;
     Floats recalled[1][VECTORS] = {};
-    accumulate(recalled, keys, 0, key_dim,
-               [&](i64 k, int v) { return load(tile + k * width + v * LANES, lanes); });
+    // A decode step waits on memory, so each of its two passes fetches half of the next tile.
+    const float* const ahead = tile + key_dim * width;
+    const i64 half = width / 2;
+    accumulate(recalled, keys, 0, key_dim, [&](i64 k, int v) {
+      if (v == 0) prefetch(ahead + k * half, half);
+      return load(tile + k * width + v * LANES, lanes);
+    });
     const auto pass = [&](i64 t, auto last) ALWAYS {
       const float *key = keys + t * key_dim, *query = queries + t * key_dim, decay = decays[t];
       float* value = values + t * value_dim + column;
@@ -101,8 +106,9 @@ __attribute__((noinline)) inline void recur(float* state, float* values, const f
       }
       float* row = tile;
       for (i64 k = 0; k < key_dim; k++, row += width) {
-        if constexpr (last) prefetch(row + key_dim * width, width);
-        const float own = key[k], asked = query[k], next = last ? 0 : key[key_dim + k];
+        if constexpr (last) prefetch(ahead + (key_dim + k) * half, half);
+        const Floats own = splat(key[k]), asked = splat(query[k]);
+        const Floats next = last ? Floats{} : splat(key[key_dim + k]);
         UNROLL for (int v = 0; v < VECTORS; v++) {
           const Floats updated = load(row + v * LANES, lanes) * decay + change[v] * own;
           store(row + v * LANES, updated, lanes);
