@@ -1,6 +1,8 @@
 """Picks the operations on experts that go with a backend, if they pass their self-test."""
 
 from lorafleet_kernels import slow_paths
+from lorafleet_kernels.cpu.backend import CpuKernels
+from lorafleet_kernels.experts.cpu import CpuExperts
 from lorafleet_kernels.experts.interface import ExpertKernels
 from lorafleet_kernels.experts.reference import ReferenceExperts
 from lorafleet_kernels.experts.selftest import ExpertsSelfTest
@@ -27,4 +29,7 @@ def _tuned(kernels: Kernels) -> ExpertKernels | None:
 
         assert isinstance(kernels, TritonKernels)
         return TritonExperts(kernels)
+    # With no thread pool, its products have fallen back, and its weights are not in panels.
+    if isinstance(kernels, CpuKernels) and kernels.has_thread_pool:
+        return CpuExperts(kernels)
     return None

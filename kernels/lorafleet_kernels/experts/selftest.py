@@ -15,7 +15,7 @@ from lorafleet_kernels.experts.interface import (
     Gating,
     Routing,
 )
-from lorafleet_kernels.experts.reference import ReferenceExperts
+from lorafleet_kernels.experts.reference import ReferenceExperts, weighted_sum
 from lorafleet_kernels.selftest import KernelMismatch, compare
 from lorafleet_kernels.tables import MATRIX_ALIGNMENT, LoraWeights, Projection
 from lorafleet_kernels.weights import Matrix
@@ -108,7 +108,8 @@ class ExpertsSelfTest:
             for what, (ours, plain) in pairs.items():
                 compare(f"the experts' {what} differs from the reference", ours, plain, dtype)
             # By our own steps, since a product that rounds its inputs magnifies any difference.
-            plain = ReferenceExperts.mix(self.ours, x, gate_up, down, gating, choice, lora)  # type: ignore[arg-type]
+            narrow = self.ours.gate(self.ours.project(x, gate_up, chosen, lora), gating)
+            plain = weighted_sum(self.ours.project(narrow, down, chosen, lora), choice.weights)
             ours = self.ours.mix(x, gate_up, down, gating, choice, lora)
             compare("the experts' sum differs from that of their steps", ours, plain, dtype)
 

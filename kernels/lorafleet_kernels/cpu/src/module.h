@@ -10,6 +10,7 @@
 #endif
 
 #include "delta_rule.h"
+#include "experts.h"
 #include "stack.h"
 
 namespace {
@@ -107,6 +108,10 @@ PyMethodDef methods[] = {
     KERNEL(gate),
     KERNEL(rotate_and_store),
     KERNEL(delta_rule),
+    KERNEL(route),
+    KERNEL(project_experts),
+    KERNEL(gate_experts),
+    KERNEL(mix_experts),
     KERNEL(set_threads),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"integer_instruction_sets", integer_instruction_sets, METH_NOARGS, nullptr},

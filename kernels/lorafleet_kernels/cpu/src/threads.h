@@ -24,6 +24,9 @@ class Pool {
       std::thread([this, self = threads_++] { work(self); }).detach();
   }
 
+  int threads() const { return threads_; }
+
+  // Called from within a task, it runs them all on that task's thread.
   template <class Task>
   void for_each(i64 count, const Task& task) {
     run(count, &task, [](const void* erased, i64 i) { (*static_cast<const Task*>(erased))(i); });
@@ -33,7 +36,7 @@ class Pool {
   using Call = void (*)(const void* task, i64 index);
 
   __attribute__((noinline)) void run(i64 count, const void* task, Call call) {
-    if (count <= 1 || threads_ == 1) {
+    if (count <= 1 || threads_ == 1 || unfinished_ > 0) {
       for (i64 i = 0; i < count; i++) call(task, i);
       return;
     }
