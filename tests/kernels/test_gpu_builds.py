@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize("generation", [[70], [75], [80, 89], [90]], ids=str)
+@pytest.mark.parametrize("generation", [[70, 75], [80, 89], [90]], ids=str)
 def test_every_gpu_from_v100_and_t4_on_has_a_kernel_image_that_fits(generation):
     program = Path(__file__).with_name("compile_for_gpus.py")
     done = subprocess.run(

@@ -192,11 +192,12 @@ def merge_tile(head_dim: int) -> dict[str, int]:
 
 
 def tile(single: bool, head_dim: int, dtype: torch.dtype, tensor_cores: bool) -> dict[str, int]:
-    """Fewer keys at once for wide heads, to fit the shared memory of a T4 or an L4."""
+    """Fewer keys and rows for wide heads, to fit the shared memory of a T4 or an L4."""
     dims = merge_tile(head_dim)["DIMS"]
     wide = tensor_cores and dtype.itemsize == 2
+    rows = (16 if single else min(64, 16384 // dims)) if wide else min(16, 4096 // dims)
     return {
-        "ROWS": min(64, 16384 // dims) if wide and not single else 16,
+        "ROWS": rows,
         "KEYS": min(64, max(16, (16384 if wide else 8192) // (dims * dtype.itemsize))),
         "DIMS": dims,
         "HEAD_DIM": head_dim,
