@@ -1,5 +1,7 @@
 """A merged model, loaded by transformers alone, against PEFT on the base."""
 
+import functools
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -12,7 +14,7 @@ from lorafleet_server.merging import merge
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
-from support import chatglm, models, quantisers, tokenizing
+from support import chatglm, expert_layouts, models, quantisers, tokenizing
 from support.engines import Driver, description, prompt
 
 pytestmark = pytest.mark.slow
@@ -63,6 +65,24 @@ def test_a_4_bit_base_is_dequantised(tmp_path):
     packed, dense = quantisers.by_hand(base, tmp_path, {"quant_method": "awq", "group_size": 32})
     adapter = models.make_adapter(dense, tmp_path / "a")
     assert distance(merged(packed, adapter), models.oracle(dense, adapter)) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("family", "quantise"),
+    [
+        ("gpt_oss", quantisers.as_gpt_oss),
+        ("mixtral", functools.partial(quantisers.with_transformers_fp8, block=(16, 32))),
+    ],
+)
+def test_quantised_experts_are_dequantised_and_saved_under_their_keys(family, quantise, tmp_path):
+    sizes = {"hidden_size": 64, "head_dim": 16, "num_local_experts": 4, "intermediate_size": 32}
+    base = models.make_base(tmp_path / "base", family=family, num_experts_per_tok=2, **sizes)
+    packed, dense = quantise(base, tmp_path)
+    pieces = expert_layouts.pieces(oracle := models.oracle(dense), shared=True)
+    output = merged(packed, expert_layouts.save(tmp_path / "a", expert_layouts.three_d(pieces)))
+    assert distance(output, expert_layouts.merged_by_hand(oracle, pieces)) < EXACT
+    (shard,) = output.glob("*.safetensors")
+    assert models.load_file(shard).keys() == models.load_file(base / quantisers.FILE).keys()
 
 
 def test_chatglm3_becomes_a_glm_model_that_keeps_its_tokenizer(tmp_path):

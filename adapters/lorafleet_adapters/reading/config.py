@@ -1,5 +1,6 @@
 """What an adapter's config says of each module: whether it is adapted, its rank and its scale."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
@@ -19,10 +20,11 @@ class _PatternTable(Generic[T]):
     """Looks up the value of the first name or pattern that matches a path."""
 
     def __init__(self, keys: Matcher, values: Mapping[str, T], default: T) -> None:
-        self._keys, self._values, self._default = keys, list(values.values()), default
+        self._values, self._default = list(values.values()), default
+        self._first = functools.lru_cache(1)(keys.first)  # a rank is asked for again with its scale
 
     def __getitem__(self, path: str) -> T:
-        number = self._keys.first(path)
+        number = self._first(path)
         return self._default if number is None else self._values[number]
 
 
@@ -100,7 +102,9 @@ class LoraConfig:
             return True
         if self.fields.target_modules == "all-linear":  # Tinker's includes the head; PEFT's not
             return end is None or path.endswith(TINKER_HEAD)
-        if self._targeted_layers is None or path in self._targeted_paths:
+        if path in self._targeted_paths:
+            return True
+        if self._targeted_layers is None:
             return self._targeted.matches(path)
         return self._targeted.matches(path) and self._targeted_layers.matches(path)
 
