@@ -95,45 +95,53 @@ def _softplus(x):
 def recur(
     reads, mixed, gates, matrices, segments,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """A head's matrix is kept as [value, key], and a program takes ROWS of one key head's rows."""
+    """A head's matrix is kept as [value, key], and a program takes ROWS of one key head's rows.
+
+    It holds them as [RUNS, ROWS, 16 keys]. Only four threads then share a row, so its sums take two
+    shuffles, where a whole warp's would take five for each row.
+    """
     segment, key_head = segments + 4 * tl.program_id(0), tl.program_id(1)
     count = tl.load(segment + 1)
     if count > 0:
         first, read = tl.load(segment).to(tl.int64), tl.load(segment + 2).to(tl.int64)
         key_width, value_width = KEY_HEADS * KEY_DIM, KEY_HEADS * GROUP * VALUE_DIM
         channels, gate_width = 2 * key_width + value_width, 2 * KEY_HEADS * GROUP
-        own = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None]
-        row, dims = key_head * GROUP * VALUE_DIM + own, tl.arange(0, COLUMNS)[None, :]
+        own = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
+        dims = tl.arange(0, RUNS)[:, None, None] * 16 + tl.arange(0, 16)[None, None, :]
+        # So that q and k are loaded in the matrix's layout, and not the matrix moved to theirs.
+        dims = tl.broadcast_to(dims, (RUNS, ROWS, 16))
+        row = key_head * GROUP * VALUE_DIM + own
         is_row, is_dim = own < GROUP * VALUE_DIM, dims < KEY_DIM
-        places, live = matrices + row * KEY_DIM + dims, is_row & is_dim
+        places = matrices + row[None, :, None] * KEY_DIM + dims
+        live = is_row[None, :, None] & is_dim
         matrix = tl.load(places + read * value_width * KEY_DIM, live & (read >= 0), 0.0)
 
-        q_at = mixed + first * channels + key_head * KEY_DIM + dims
-        v_at = mixed + first * channels + 2 * key_width + row
-        gate_at = gates + first * gate_width + row // VALUE_DIM * 2
-        read_at = reads + first * value_width + row
-        q, k = tl.load(q_at, is_dim, 0.0), tl.load(q_at + key_width, is_dim, 0.0)
-        v = tl.load(v_at, is_row, 0.0)
-        decay, rate = tl.load(gate_at, is_row, 0.0), tl.load(gate_at + 1, is_row, 0.0)
+        q_at, v_at, gate_at = key_head * KEY_DIM + dims, 2 * key_width + row, row // VALUE_DIM * 2
+        inputs, pairs = mixed + first * channels, gates + first * gate_width
+        q, k = tl.load(inputs + q_at, is_dim, 0.0), tl.load(inputs + key_width + q_at, is_dim, 0.0)
+        v, decay = tl.load(inputs + v_at, is_row, 0.0), tl.load(pairs + gate_at, is_row, 0.0)
+        rate = tl.load(pairs + gate_at + 1, is_row, 0.0)
         for token in range(count):
             # The next token's inputs are on their way while this one's sums wait on each other.
-            q_at, v_at, gate_at = q_at + channels, v_at + channels, gate_at + gate_width
-            more_dims, more_rows = is_dim & (token + 1 < count), is_row & (token + 1 < count)
-            next_q, next_k = (
-                tl.load(q_at, more_dims, 0.0),
-                tl.load(q_at + key_width, more_dims, 0.0),
-            )
-            next_v = tl.load(v_at, more_rows, 0.0)
-            next_decay = tl.load(gate_at, more_rows, 0.0)
-            next_rate = tl.load(gate_at + 1, more_rows, 0.0)
-            matrix *= decay
-            matrix += (v - tl.sum(matrix * k, 1)[:, None]) * rate * k
-            tl.store(read_at, tl.sum(matrix * q, 1)[:, None], is_row)
-            read_at += value_width
+            ahead = first + tl.minimum(token + 1, count - 1)
+            inputs, pairs = mixed + ahead * channels, gates + ahead * gate_width
+            next_q = tl.load(inputs + q_at, is_dim, 0.0)
+            next_k = tl.load(inputs + key_width + q_at, is_dim, 0.0)
+            next_v = tl.load(inputs + v_at, is_row, 0.0)
+            next_decay = tl.load(pairs + gate_at, is_row, 0.0)
+            next_rate = tl.load(pairs + gate_at + 1, is_row, 0.0)
+            matrix *= decay[None, :, None]
+            matrix += ((v - _by_row(matrix * k)) * rate)[None, :, None] * k
+            tl.store(reads + (first + token) * value_width + row, _by_row(matrix * q), is_row)
             q, k, v, decay, rate = next_q, next_k, next_v, next_decay, next_rate
         tl.store(places + tl.load(segment + 3).to(tl.int64) * value_width * KEY_DIM, matrix, live)
+
+
+@triton.jit
+def _by_row(products):
+    return tl.sum(tl.sum(products, 0), 1)
 
 
 @triton.jit(do_not_specialize=["rows", "own_gains"])
@@ -165,7 +173,7 @@ def tiles(shape: DeltaShape, interpreted: bool = False) -> list[dict[str, int]]:
     rows = power(shape.group * shape.value_dim) if interpreted else 8
     return [
         heads | {"KEPT": kept, "KEPT_ROWS": power(kept), "ROWS": 8, "COLUMNS": columns},
-        heads | {"ROWS": rows, "COLUMNS": power(shape.key_dim), "num_warps": 1},
+        heads | {"ROWS": rows, "RUNS": power(triton.cdiv(shape.key_dim, 16)), "num_warps": 1},
         values | pointwise.tile(shape.value_dim),
     ]
 
