@@ -69,12 +69,20 @@ struct FourBitPanel {
   }
 };
 
+// Calls `use(panel, k, left, right)` for each of the next DEPTH_STEP inputs of each panel.
+template <class Panel, int PANELS, class Use>
+INLINE void step_each(Panel (&panels)[PANELS], Use&& use) {
+  UNROLL for (int p = 0; p < PANELS; p++)
+    panels[p].step([&](int k, Floats left, Floats right) ALWAYS { use(p, k, left, right); });
+}
+
 // For many tokens, widening once is cheaper than widening for each tile of them.
 template <class Panel>
-DensePanel<float> widen(Panel reader, i64 depth) {
+DensePanel<float> widen(const Panel& panel, i64 depth) {
+  Panel reader[] = {panel};
   float* wide = scratch<1>(depth * PANEL_COLUMNS);
   for (i64 done = 0; done < depth; done += DEPTH_STEP) {
-    reader.step([&](int k, Floats left, Floats right) ALWAYS {
+    step_each(reader, [&](int, int k, Floats left, Floats right) ALWAYS {
       store(wide + (done + k) * PANEL_COLUMNS, left);
       store(wide + (done + k) * PANEL_COLUMNS + LANES, right);
     });

@@ -22,17 +22,23 @@ constexpr float E4M3_UNIT = 256;
 
 // In units of E4M3_UNIT, since its bits are read as a float16's. That widens subnormals at full
 // speed, where a product with a subnormal float stalls some CPUs.
-INLINE Floats load_e4m3(const Byte* from) {
+INLINE void load_e4m3(const Byte* from, Floats (&to)[2]) {
 #if defined(__AVX512F__)
-  const auto extended = (Shorts)_mm256_cvtepi8_epi16(read_as<__m128i>(from));
+  UNROLL for (int half = 0; half < 2; half++) {
+    const auto extended = (Shorts)_mm256_cvtepi8_epi16(read_as<__m128i>(from + half * LANES));
+    to[half] = _mm512_cvtph_ps((__m256i)(extended << 7 & 0xbfff));
+  }
 #elif defined(__AVX2__)
-  const auto extended = (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read_as<i64>(from)));
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read_as<__m128i>(from)), 7);
+  const auto halves = (__m256i)((Words)shifted & 0xbfffbfff);
+  to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 #else
-  typedef std::int8_t Signed __attribute__((vector_size(LANES)));
-  const auto extended = __builtin_convertvector(read_as<Signed>(from), Shorts);
+  Float16 halves[2 * LANES];
+  for (int i = 0; i < 2 * LANES; i++)
+    halves[i].bits = (from[i] & 0x7f) << 7 | (from[i] & 0x80) << 8;
+  to[0] = load(halves), to[1] = load(halves + LANES);
 #endif
-  const Shorts halves = extended << 7 & 0xbfff;
-  return load(reinterpret_cast<const Float16*>(&halves));
 }
 
 // To the nearest value of that type, and to the even one in a tie: a sum with a larger number has

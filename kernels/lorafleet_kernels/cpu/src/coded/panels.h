@@ -9,10 +9,13 @@ struct Fp8 {
   using Scale = float;
 
   void begin(const Weight&, i64, i64) {}
-  INLINE Floats next_scales(const Scale* from, int) { return load(from) * E4M3_UNIT; }
-  INLINE void widen(const Byte* row, const Floats* scales, Floats (&to)[1][2]) const {
+  INLINE void begin_group(const Scale* from, Floats (&scales)[2]) {
     UNROLL for (int half = 0; half < 2; half++)
-      to[0][half] = load_e4m3(row + half * LANES) * scales[half];
+      scales[half] = load(from + half * LANES) * E4M3_UNIT;
+  }
+  INLINE void widen(const Byte* row, const Floats* scales, Floats (&to)[1][2]) const {
+    load_e4m3(row, to[0]);
+    UNROLL for (int half = 0; half < 2; half++) to[0][half] *= scales[half];
   }
 };
 
@@ -23,10 +26,11 @@ struct Int8 {
   Floats zeros[2];
 
   void begin(const Weight& w, i64 column, i64 groups) { next_zeros = w.zeros + column * groups; }
-  INLINE Floats next_scales(const Scale* from, int half) {
-    zeros[half] = load_unsigned(next_zeros);
-    next_zeros += LANES;
-    return load(from);
+  INLINE void begin_group(const Scale* from, Floats (&scales)[2]) {
+    UNROLL for (int half = 0; half < 2; half++, next_zeros += LANES) {
+      scales[half] = load(from + half * LANES);
+      zeros[half] = load_unsigned(next_zeros);
+    }
   }
   INLINE void widen(const Byte* row, const Floats* scales, Floats (&to)[1][2]) const {
     UNROLL for (int half = 0; half < 2; half++)
@@ -53,7 +57,10 @@ struct MxFp4 : FourBitCodes<2, float> {
   using Scale = Byte;
 
   void begin(const Weight&, i64, i64) { nibbles.set(E2M1); }
-  INLINE Floats next_scales(const Scale* from, int) { return (Floats)(load_bytes(from) << 23); }
+  INLINE void begin_group(const Scale* from, Floats (&scales)[2]) {
+    UNROLL for (int half = 0; half < 2; half++)
+      scales[half] = (Floats)(load_bytes(from + half * LANES) << 23);
+  }
 };
 
 struct NvFp4 : FourBitCodes<2, float> {
@@ -65,8 +72,9 @@ struct NvFp4 : FourBitCodes<2, float> {
     for (int half = 0; half < 2; half++)
       output_scales[half] = load(w.floats + column + half * LANES) * E4M3_UNIT;
   }
-  INLINE Floats next_scales(const Scale* from, int half) {
-    return load_e4m3(from) * output_scales[half];
+  INLINE void begin_group(const Scale* from, Floats (&scales)[2]) {
+    load_e4m3(from, scales);
+    UNROLL for (int half = 0; half < 2; half++) scales[half] *= output_scales[half];
   }
 };
 
@@ -75,7 +83,9 @@ struct Table : FourBitCodes<4, Rounding> {
   using Scale = float;
 
   void begin(const Weight& w, i64, i64) { this->nibbles.set(w.floats); }
-  INLINE Floats next_scales(const Scale* from, int) { return load(from); }
+  INLINE void begin_group(const Scale* from, Floats (&scales)[2]) {
+    UNROLL for (int half = 0; half < 2; half++) scales[half] = load(from + half * LANES);
+  }
 };
 
 template <class Codes>
@@ -99,18 +109,28 @@ struct CodedPanel {
     return panel;
   }
 
-  template <class Use>
-  INLINE void step(Use&& use) {
+  INLINE void begin_step() {
     if (left_in_group == 0) {
-      UNROLL for (int half = 0; half < 2; half++, next_scales += LANES)
-        scales[half] = codes.next_scales(next_scales, half);
+      codes.begin_group(next_scales, scales);
+      next_scales += PANEL_COLUMNS;
       left_in_group = group_size;
     }
     left_in_group -= DEPTH_STEP;
-    _Pragma("GCC unroll 2") for (int k = 0; k < DEPTH_STEP; k += PER_BYTE, data += PANEL_COLUMNS) {
-      Floats weights[PER_BYTE][2];
-      codes.widen(data, scales, weights);
-      UNROLL for (int i = 0; i < PER_BYTE; i++) use(k + i, weights[i][0], weights[i][1]);
-    }
   }
 };
+
+// The panels take turns row by row, so that one's sums go on while the other's wait for theirs.
+template <class Codes, int PANELS, class Use>
+INLINE void step_each(CodedPanel<Codes> (&panels)[PANELS], Use&& use) {
+  constexpr int PER_BYTE = Codes::PER_BYTE;
+  UNROLL for (int p = 0; p < PANELS; p++) panels[p].begin_step();
+  _Pragma("GCC unroll 2") for (int row = 0; row < DEPTH_STEP / PER_BYTE; row++) {
+    UNROLL for (int p = 0; p < PANELS; p++) {
+      Floats weights[PER_BYTE][2];
+      panels[p].codes.widen(panels[p].data + row * PANEL_COLUMNS, panels[p].scales, weights);
+      UNROLL for (int i = 0; i < PER_BYTE; i++)
+        use(p, row * PER_BYTE + i, weights[i][0], weights[i][1]);
+    }
+  }
+  UNROLL for (int p = 0; p < PANELS; p++) panels[p].data += DEPTH_STEP / PER_BYTE * PANEL_COLUMNS;
+}
