@@ -6,16 +6,21 @@ import shutil
 import pytest
 import torch
 
+from lorafleet_adapters import artifact
+from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.coded.weight import Coded
+from lorafleet_server.merging.merge import merge
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.loading.weights import LinearWeights, join
 from lorafleet_server.models.spec import ModelError
+from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 from support import models, quantisers
-from support.engines import Driver, driver_on, prompt
+from support.engines import Driver, description, driver_on, prompt
 from support.models import TOLERANCE
 from support.quantisers import FILE, from_makers_file, with_transformers_fp8
 from support.quantisers import with_compressed_tensors as compressed
+from support.ranks import Ranks, stop_followers
 
 FP8, INT8 = {"num_bits": 8, "type": "float"}, {"num_bits": 8}
 BY_CHANNEL, BY_TENSOR = {"strategy": "channel"}, {"strategy": "tensor"}
@@ -42,6 +47,7 @@ FORMATS = {
 } | {name: (from_makers_file, name) for name in MAKERS}
 EXPERTS = {"num_experts_per_tok": 2, "hidden_size": 64, "head_dim": 8, "num_hidden_layers": 1}
 EXPERTS |= {"num_local_experts": 4, "intermediate_size": 32}
+NF4, STATE = "bitsandbytes-nf4-double", "weight.quant_state.bitsandbytes__nf4"
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -123,6 +129,34 @@ def test_a_base_answers_as_its_dequantised_model_under_dora(name, backend, base,
 
 
 @pytest.mark.slow
+def test_two_ranks_share_an_nf4_base_within_its_blocks(base, adapter, tmp_path):
+    packed, dense = quantised(NF4, base, tmp_path)
+    try:
+        assert worst_distance(Ranks(packed, 2), dense, adapter) < TOLERANCE["float32"]
+    finally:
+        stop_followers()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [NF4, "mxfp4-experts"])
+def test_a_merge_is_the_dequantised_model_with_its_adapter(name, base, tmp_path):
+    if name == NF4:
+        packed, dense = quantised(name, base, tmp_path)
+    else:
+        plain = models.make_base(tmp_path / "base", family="gpt_oss", **EXPERTS)
+        packed, dense = quantisers.as_gpt_oss(plain, tmp_path)
+    adapter, path = models.make_adapter(dense, tmp_path / "a"), tmp_path / "artifact"
+    artifact.write(validate(adapter, description(packed))[0], path)
+    (output := tmp_path / "merged").mkdir()
+    merge(locate(str(packed)), Tokenizer(packed, None), path, "float32", output)
+    ours, theirs = (
+        model(input_ids=torch.tensor([prompt(0, 20)])).logits
+        for model in (models.oracle(output), models.oracle(dense, adapter))
+    )
+    assert (ours - theirs).abs().max() < TOLERANCE["float32"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "quantise"),
     [
@@ -163,7 +197,8 @@ def test_modelopt_s_own_file_of_settings_is_found(base, tmp_path):
     models.set_config(packed, quantization_config=None)
     stated = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     (packed / "hf_quant_config.json").write_text(json.dumps(stated))
-    edit_tensors(packed, {"model.layers.0.self_attn.k_proj.k_scale": lambda _: torch.tensor(0.5)})
+    of_cache = [f"model.layers.0.self_attn.k_proj.k_{part}" for part in ("scale", "bias")]
+    edit_tensors(packed, dict.fromkeys(of_cache, lambda _: torch.tensor(0.5)))
     assert isinstance(read(packed)[DOWN[6:]].values, Coded)
 
 
@@ -173,9 +208,6 @@ def test_the_fingerprint_reads_8_bit_floats(part, base, tmp_path):
     other = shutil.copytree(packed, tmp_path / "other")
     edit_tensors(other, {f"{DOWN}.{part}": lambda t: (t.view(torch.uint8) ^ 2).view(t.dtype)})
     assert locate(str(packed)).fingerprint != locate(str(other)).fingerprint
-
-
-NF4, STATE = "bitsandbytes-nf4-double", "weight.quant_state.bitsandbytes__nf4"
 
 
 @pytest.mark.parametrize(

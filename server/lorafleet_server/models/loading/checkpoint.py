@@ -29,7 +29,7 @@ _LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _KEYS_AND_VALUES = re.compile(r"self_attn\.[kv]_(proj|norm)")
 # For rounding activations and the KV cache, which are kept exact here.
 _ACTIVATION_SCALE = re.compile(
-    r"(input|output|activation|[qkv]|kv)_(scale|global_scale|zero_point)"
+    r"(input|output|activation|[qkv]|kv)_(scale|global_scale|zero_point)|[kv]_bias"
 )
 
 
