@@ -14,6 +14,11 @@ import triton
 from gpu_rig import TINY, Rig, prompts
 
 from lorafleet_kernels import slow_paths
+from lorafleet_kernels.delta_rule.choose import check_delta_rule, tuned_delta_rule
+from lorafleet_kernels.delta_rule.interface import DeltaShape
+from lorafleet_kernels.experts.choose import choose_expert_kernels
+from lorafleet_kernels.experts.selftest import ROUTINGS, ExpertsSelfTest
+from lorafleet_kernels.recurrent import ZEROS, Segment
 from lorafleet_kernels.selftest import SelfTest
 from lorafleet_kernels.tables import Scoring
 from lorafleet_kernels.triton.backend import TritonKernels
@@ -57,6 +62,22 @@ def kernels(place, dtype):
     test.pointwise(33, 4096)
     for tokens in (1, 32, 300):
         test.four_bit(tokens, 1024, 4096, 128)
+
+
+def delta_rule_and_experts(place, dtype):
+    """The delta rule and the experts: their start-up checks, and then Qwen3.5's sizes."""
+    backend = TritonKernels(place.device, _dtype(place, dtype))
+    experts = ExpertsSelfTest(choose_expert_kernels(backend))
+    assert not slow_paths.reported(), f"these failed: {slow_paths.reported()}"
+    shape = DeltaShape(1, 2, 16, 16, 4) if place.tiny else DeltaShape(16, 32, 128, 128, 4)
+    check_delta_rule(rule := tuned_delta_rule(backend, shape), backend)
+    if place.tiny:
+        return
+    prompt = Segment(0, 600, ZEROS, 0), Segment(600, 1, ZEROS, 1)
+    check_delta_rule(rule, backend, (prompt, (Segment(601, 70, 0, 2), Segment(671, 1, 1, 1))))
+    for tokens in (1, 32, 300):
+        experts.route(tokens, 256, ROUTINGS[0])
+        experts.mix(tokens, experts=32, top_k=8, hidden=2048, inner=512)
 
 
 def without_tensor_cores(place):

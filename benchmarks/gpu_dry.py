@@ -1,29 +1,26 @@
-"""The dry run: the real engine with an 8B shape, on a GPU that only counts (gpu_null.py)."""
+"""The dry run: the real engine with real shapes, on a GPU that only counts (gpu_null.py)."""
 
 import argparse
 import contextlib
-import functools
 import itertools
 import logging
 import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import numpy as np
+import gpu_shapes
 import torch
-import transformers
 from gpu_null import H100, T4, Card, NullGpu
 
-from lorafleet_adapters import artifact
 from lorafleet_kernels import selftest
 from lorafleet_kernels.choose import choose_device, choose_kernels
 from lorafleet_kernels.tables import BLOCK_TOKENS
-from lorafleet_kernels.weights import FourBit
 from lorafleet_server.engine.core import Engine
 from lorafleet_server.engine.ipc.rpc import frame
 from lorafleet_server.engine.parallel.group import Channels, Rank
@@ -33,11 +30,9 @@ from lorafleet_server.engine.settings import EngineSettings, NgramSettings
 from lorafleet_server.lora import residency
 from lorafleet_server.models.decoder import Decoder
 from lorafleet_server.models.families.pretrained import model_config
-from lorafleet_server.models.loading.four_bit import FourBitWeight
-from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 from lorafleet_server.models.shard import Shard
 
-DECODES, GROUP_SIZE = 32, 128
+DECODES = 32
 SMALL = {"max_num_seqs": 33, "max_num_batched_tokens": 128}  # for fewer graphs
 TOP_P = {"temperature": 0.8, "top_p": 0.9}
 # Each takes a way of its own through the sampler.
@@ -55,54 +50,24 @@ class Case(NamedTuple):
 
     card: Card = H100
     dtype: torch.dtype = torch.bfloat16
-    four_bit: bool = False
+    stored: Callable | None = None  # see `EmptyWeights`
     ranks: int = 1
     drafts: bool = False
     layers: int = 32
+    shape: Callable = gpu_shapes.llama
 
 
 CASES = {
     "h100": Case(),
-    "h100-4bit": Case(four_bit=True),
+    "h100-4bit": Case(stored=gpu_shapes.four_bit),
     "h100-two-ranks": Case(ranks=2),
     "h100-drafts": Case(drafts=True),
-    "t4-4bit": Case(T4, torch.float16, four_bit=True),
+    "t4-4bit": Case(T4, torch.float16, gpu_shapes.four_bit),
+    "h100-qwen3.5": Case(shape=gpu_shapes.qwen3_5),
+    "h100-qwen3.5-two-ranks": Case(shape=gpu_shapes.qwen3_5, ranks=2),
+    "h100-gemma4": Case(shape=gpu_shapes.gemma4),
+    "h100-gpt-oss": Case(shape=gpu_shapes.gpt_oss),
 }
-
-
-def llama_8b(layers):
-    return transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-    )
-
-
-class _EmptyWeights:
-    """Stands in for a checkpoint."""
-
-    def __init__(self, shapes, case):
-        self._shapes, self._case = shapes, case
-
-    def plain(self, module):
-        return torch.empty(self._shapes[module], dtype=self._case.dtype, device="cuda")
-
-    def linear(self, module):
-        if not self._case.four_bit or module == "lm_head":
-            return LinearWeights(DenseWeight(self.plain(module)))
-        outputs, inputs = self._shapes[module]
-        words, scales, zeros = (
-            torch.empty(inputs // size, outputs, dtype=dtype, device="cuda")
-            for size, dtype in ((8, torch.int32), (GROUP_SIZE, None), (GROUP_SIZE, torch.uint8))
-        )
-        return LinearWeights(FourBitWeight(FourBit(words, scales, zeros, GROUP_SIZE, inputs)))
-
-    def finish(self):
-        pass
 
 
 class _Inline:
@@ -126,38 +91,6 @@ class _SlowPaths(logging.Handler):
             self._faults[self.format(record)] += 1
 
 
-def _write_adapters(config, folder):
-    """One of plain LoRA, and some with weights of their own. All have few modules."""
-    shapes, (vocabulary, hidden) = config.shapes(), config.shapes()["lm_head"]
-    zeros = functools.partial(np.zeros, dtype=np.float16)
-    q, k = (f"layers.0.self_attn.{name}_proj" for name in "qk")
-
-    def lora(rank):
-        return {
-            artifact.LOW_RANK_A: zeros((rank, hidden)),
-            artifact.LOW_RANK_B: zeros((hidden, rank)),
-        }
-
-    rows = {artifact.ROW_IDS: np.array([3, vocabulary]), artifact.ROWS: zeros((2, hidden))}
-    embedding = {
-        artifact.LOW_RANK_A: zeros((4, vocabulary)),
-        artifact.LOW_RANK_B: zeros((hidden, 4)),
-    }
-    kinds = {
-        "lora": {q: lora(16)},
-        "dora": {q: lora(70) | {artifact.MAGNITUDE: zeros(hidden)}},
-        "norms": {name: {artifact.REPLACE: zeros(shape)} for name, shape in config.norms().items()},
-        "new tokens": {"embed_tokens": rows, "lm_head": rows},
-        "embedding": {"embed_tokens": embedding},
-        "saved linear": {k: {artifact.REPLACE: zeros(shapes[k])}},
-    }
-    for name, parts in kinds.items():
-        scales = {module: 2 for module in parts if artifact.LOW_RANK_A in parts[module]}
-        size = vocabulary + 1 if name == "new tokens" else None
-        artifact.write(artifact.Contents(parts, scales, size), folder / name)
-        yield name, (folder / name, size)
-
-
 class _Twin:
     """Stands in for a second rank, which finds what the first does."""
 
@@ -175,9 +108,13 @@ class _Twin:
 def _start(gpu, case, config, settings):
     shard = Shard(config, 0, case.ranks) if case.ranks > 1 else None
     shapes = config.attention_shapes(Shard(config, 0, case.ranks).share)
-    kernels = choose_kernels(choose_device("cuda"), case.dtype, 1, shapes, case.four_bit)
+    kernels = choose_kernels(
+        choose_device("cuda"), case.dtype, 1, shapes, case.stored is gpu_shapes.four_bit
+    )
     gpu.launched.clear()  # the self-test's shapes are many, and no step has them
-    model = Decoder(config, _EmptyWeights(config.shapes(), case), kernels, shard)
+    model = Decoder(
+        config, gpu_shapes.EmptyWeights(config.shapes(), case.dtype, case.stored), kernels, shard
+    )
     if not shard:
         return Engine(model, settings)
 
@@ -210,7 +147,7 @@ class DryEngine:
         )
         self.engine = _start(gpu, case, config, settings)
         gpu.all_equal = False  # so that an adapter's weights differ from the base's
-        kinds = dict(_write_adapters(config, folder))
+        kinds = dict(gpu_shapes.write_adapters(config, folder))
         self.plain = [f"lora {number}" for number in range(DECODES + 1)]
         self.others = list(kinds)[1:]
         for name in self.plain + self.others:
@@ -302,7 +239,7 @@ class DryEngine:
 @contextlib.contextmanager
 def dry_engine(case, **settings):
     """A `DryEngine` on a null GPU. Any warning of the engine's is among the GPU's faults."""
-    gpu, config = NullGpu(case.card), model_config(llama_8b(case.layers), None)
+    gpu, config = NullGpu(case.card), model_config(case.shape(case.layers), None)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(logging.root, "handlers", [_SlowPaths(gpu.faults)]),

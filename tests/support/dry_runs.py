@@ -1,5 +1,6 @@
 """Prints the dry runs as JSON. It is a program, since Triton only interprets in the tests."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -9,8 +10,11 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import gpu_dry
+import gpu_shapes
 
 from lorafleet_kernels.triton import pointwise
+from lorafleet_server.engine.execution import cuda_graphs
+from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key
 
 
 def planted(dry):
@@ -78,6 +82,12 @@ if __name__ == "__main__":
         dry.assorted_load()
         dry.gpu.build()
         plain |= {"faults": list(dry.gpu.faults), "memory": memory(dry), "planted": planted(dry)}
-    rest = gpu_dry.Case(four_bit=True, ranks=2, drafts=True, layers=1)
+    rest = gpu_dry.Case(stored=gpu_shapes.four_bit, ranks=2, drafts=True, layers=1)
     rest = gpu_dry.dry_run(rest, build=False, max_num_seqs=16, max_num_batched_tokens=32)
-    print(json.dumps({"plain": plain, "4 bits, two ranks and drafts": rest}))
+    hybrid = gpu_dry.Case(shape=functools.partial(gpu_shapes.qwen3_5, num_experts=8), layers=2)
+    # Two graphs that can take every step, since each costs the test time.
+    keys = [Key(128, True, adapted) for adapted in list(Adapted)[1:]]
+    with mock.patch.object(cuda_graphs, "graph_keys", lambda *_: keys):
+        hybrid = gpu_dry.dry_run(hybrid, build=False, **gpu_dry.SMALL)
+    runs = {"plain": plain, "4 bits, two ranks and drafts": rest, "a hybrid with experts": hybrid}
+    print(json.dumps(runs))
