@@ -15,12 +15,13 @@ pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpretedFunction
 
 from lorafleet_kernels import slow_paths
+from lorafleet_kernels.recurrent import ZEROS
 from lorafleet_kernels.selftest import KernelMismatch
 from lorafleet_kernels.triton import pointwise
 from lorafleet_kernels.triton.backend import TritonKernels
 from lorafleet_kernels.triton.graphs import CudaGraphs
 from lorafleet_server.engine.cache import budget
-from lorafleet_server.engine.execution import cuda_graphs
+from lorafleet_server.engine.execution import batch_builder, cuda_graphs
 from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
 from lorafleet_server.engine.execution.executor import Executor
 from lorafleet_server.engine.execution.graph_tables import _Writer
@@ -30,7 +31,7 @@ from lorafleet_server.models.batch import Span
 from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
-from support import graphs, models, ranks
+from support import graphs, models, modern_models, ranks
 from support.caches import WithState, poison_freed_blocks
 from support.engines import Driver, prompt
 
@@ -186,6 +187,27 @@ def test_graphs_follow_each_cache_groups_table_with_a_step_in_flight(tmp_path, q
     driver.finish()
     assert set(taken) == {key}
     assert max(answer.distance(models.oracle(base)) for answer in answers) < 1e-4
+
+
+@pytest.mark.slow
+def test_graphs_follow_a_hybrids_slots_and_the_self_test_notices_wrong_ones(tmp_path, quick):
+    key = Key(28, True, Adapted.NOT)
+    taken, base = only(quick, key), modern_models.make_base(tmp_path, "qwen3.5")
+    sizes = {"max_num_seqs": 1, "max_model_len": 64, "max_num_batched_tokens": 28}
+    driver = Driver(base.folder, decoder_of(base.folder), overlap=True, **sizes)
+    answers = [driver.ask(prompt(0, 25), max_tokens=tokens) for tokens in (1, 2)]
+    assert set(taken) == {key} and answers[1].outputs[0].cached_tokens == 16
+    assert max(answer.distance(base.model) for answer in answers) < EXACT
+
+    def from_zeros(sequences, writer, plan=batch_builder.plan_recurrent):
+        if isinstance(writer, _Writer):
+            sequences = [[part._replace(read=ZEROS) for part in parts] for parts in sequences]
+        return plan(sequences, writer)
+
+    quick.setattr(batch_builder, "plan_recurrent", from_zeros)
+    engine, runner = driver.engine, driver.engine.model_runner
+    with torch.inference_mode(), pytest.raises(KernelMismatch, match="differs"):
+        WarmUp(engine.model, runner.layout, engine.adapters.weights).check(runner.graphs, key, 8)
 
 
 def stale_inputs(function):

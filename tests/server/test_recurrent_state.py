@@ -8,7 +8,7 @@ import torch
 from lorafleet_server.engine.request import EngineError
 from lorafleet_server.engine.settings import NgramSettings
 from lorafleet_server.models.spec import ModelError
-from support import models
+from support import models, modern_models, ranks
 from support.caches import WithSlots, poison_freed_blocks
 from support.engines import Driver, model_on, prompt
 
@@ -169,6 +169,20 @@ def test_a_step_that_runs_out_of_memory_leaves_no_copy_unwritten(start, monkeypa
         patch.setattr(WithSlots, "forward", exhausted)
         assert isinstance(driver.ask(SYSTEM + prompt(2, 40)).error, EngineError)
     assert [cached(driver.ask(SYSTEM + prompt(n, 40))) for n in (3, 4)] == [0, 64]
+
+
+@pytest.mark.slow
+def test_qwen3_5_answers_as_peft_from_copies_on_two_ranks_with_a_step_in_flight(tmp_path):
+    base = modern_models.make_base(tmp_path, "qwen3.5")
+    folder, tuned = base.lora_on_every_matrix()
+    driver = ranks.Ranks(base.folder, 2, overlap=True, max_num_batched_tokens=50)
+    oracles, answers = {None: base.model, driver.add(folder): tuned}, []
+    for n in range(3):
+        answers += [driver.submit(SYSTEM + prompt(n + 1, 25), name) for name in oracles]
+        driver.finish()
+    assert [cached(answer) for answer in answers[-2:]] == [64, 64]
+    for answer, oracle in zip(answers, [*oracles.values()] * 3, strict=True):
+        assert answer.distance(oracle) < EXACT
 
 
 def random_request(chance, earlier):
