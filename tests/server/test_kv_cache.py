@@ -38,7 +38,7 @@ def windowed(base, blocks, backend="reference-float32", **settings):
         ([WINDOW] * 32, 8192, [512], 32),
         ([WINDOW, FULL] * 13, 8192, [NO_WINDOW, 512], 13),
         ([WINDOW] * 22 + [FULL] * 4, 32768, [NO_WINDOW, *[512] * 6], 4),
-        ([WINDOW] * 52 + [FULL] * 10, 131072, [NO_WINDOW, *[512] * 6], 10),
+        ([WINDOW] * 52 + [FULL] * 10, 131072, [NO_WINDOW, *[512] * 5], 11),
         (
             ([PagedSpec(16, 256, 512)] * 5 + [PagedSpec(4, 512)]) * 10,
             32768,

@@ -28,7 +28,8 @@ from lorafleet_server.models.interface import (
     StateSpec,
 )
 
-_MOST_GROUPS = 12  # each costs the host a set of tables in every step
+# Each group costs the host a set of tables in every step, so it must save a share of the memory.
+_MOST_GROUPS, _GROUP_COST = 12, 0.01
 
 
 class _Place(NamedTuple):
@@ -102,10 +103,12 @@ class CacheLayout:
         layouts = [cls(specs, dtype, step_tokens, room) for room in rooms]
         layouts = [layout for layout in layouts if len(layout.windows) <= _MOST_GROUPS]
         plain = {n: layouts[0].peak_blocks(n) * layouts[0].block_bytes or 1 for n in (1, context)}
-        return min(
-            layouts,
-            key=lambda one: sum(one.peak_blocks(n) * one.block_bytes / plain[n] for n in plain),
-        )
+
+        def cost(one: "CacheLayout") -> float:
+            memory = sum(one.peak_blocks(n) * one.block_bytes / plain[n] for n in plain)
+            return memory + _GROUP_COST * len(one.windows)
+
+        return min(layouts, key=cost)
 
     def most_blocks(self, window: int) -> int:
         """The most that a sequence holds in a group: the window and a step, however aligned."""
