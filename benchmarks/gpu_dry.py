@@ -20,6 +20,7 @@ from gpu_null import H100, T4, Card, NullGpu
 
 from lorafleet_kernels import selftest
 from lorafleet_kernels.choose import choose_device, choose_kernels
+from lorafleet_kernels.coded import selftest as coded_selftest
 from lorafleet_kernels.tables import BLOCK_TOKENS
 from lorafleet_server.engine.core import Engine
 from lorafleet_server.engine.ipc.rpc import frame
@@ -65,8 +66,12 @@ CASES = {
     "t4-4bit": Case(T4, torch.float16, gpu_shapes.four_bit),
     "h100-qwen3.5": Case(shape=gpu_shapes.qwen3_5),
     "h100-qwen3.5-two-ranks": Case(shape=gpu_shapes.qwen3_5, ranks=2),
+    "h100-qwen3.5-fp8": Case(stored=gpu_shapes.fp8, shape=gpu_shapes.qwen3_5),
     "h100-gemma4": Case(shape=gpu_shapes.gemma4),
     "h100-gpt-oss": Case(shape=gpu_shapes.gpt_oss),
+    "t4-gpt-oss-mxfp4": Case(
+        T4, torch.float16, gpu_shapes.mxfp4, layers=12, shape=gpu_shapes.gpt_oss
+    ),
 }
 
 
@@ -89,6 +94,11 @@ class _SlowPaths(logging.Handler):
     def emit(self, record):
         if record.levelno >= logging.WARNING and "CONTEXT CUT" not in record.msg:
             self._faults[self.format(record)] += 1
+
+
+def _check_on_the_host(kernels, weight, tokens, check=coded_selftest.check_product):
+    """A checkpoint's tensors lie there, unlike those of `EmptyWeights`."""
+    check(kernels, weight.map(torch.Tensor.cpu), tokens)
 
 
 class _Twin:
@@ -246,6 +256,7 @@ def dry_engine(case, **settings):
         mock.patch.object(residency, "ThreadPoolExecutor", _Inline),
         # Start-up checks run, and pass: each error and each largest value reads as 1.
         mock.patch.dict(selftest._TOLERANCE, dict.fromkeys(selftest._TOLERANCE, 1)),
+        mock.patch.object(coded_selftest, "check_product", _check_on_the_host),
         gpu.installed(),
     ):
         yield DryEngine(gpu, case, config, Path(folder), settings)
@@ -279,7 +290,7 @@ def counts(place):
     """For gpu.py: every case, with all layers and the default flags unless it is tiny."""
     figures, layers, settings = {}, *((1, SMALL) if place.tiny else (32, {}))
     for name, case in CASES.items():
-        result = dry_run(case._replace(layers=layers), **settings)
+        result = dry_run(case._replace(layers=min(layers, case.layers)), **settings)
         assert not result["faults"], f"{name}: {result['faults']}"
         steps = result["steps"]
         figures[f"{name}, launches"] = {n: sum(steps[n]["launches"].values()) for n in steps}

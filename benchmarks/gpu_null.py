@@ -92,6 +92,7 @@ class NullGpu:
         with (
             mock.patch.multiple(torch.cuda, **self._cuda()),
             mock.patch("triton.compiler.compile", lambda *a, **k: _Kernel(self, *a, **k)),
+            mock.patch("torch.fx.experimental._config.meta_nonzero_assume_all_nonzero", True),
             _AsCuda(self),
             _Operations(self),
         ):

@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from lorafleet_adapters import artifact
+from lorafleet_kernels.coded.weight import Coded, Coding
 from lorafleet_kernels.weights import FourBit
+from lorafleet_server.models.loading.coded import CodedWeight
 from lorafleet_server.models.loading.four_bit import FourBitWeight
 from lorafleet_server.models.loading.weights import DenseWeight, LinearWeights
 
@@ -37,7 +39,8 @@ def qwen3_5(layers, **changes):
 
 def gemma4(layers, **changes):
     """The config's defaults, with experts too, and shared KV if there are layers enough."""
-    sizes = _one_full_in(6, "sliding_attention", layers) | {"num_kv_shared_layers": layers // 3}
+    sizes = _one_full_in(6, "sliding_attention", layers)
+    sizes |= {"num_kv_shared_layers": max(0, layers - 6) // 2}
     sizes |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "enable_moe_block": True}
     sizes |= {"num_experts": 32, "top_k_experts": 8, "moe_intermediate_size": 704}
     return transformers.Gemma4TextConfig(**sizes | changes)
@@ -79,6 +82,20 @@ def four_bit(outputs, inputs):
         for size, dtype in ((8, torch.int32), (GROUP_SIZE, None), (GROUP_SIZE, torch.uint8))
     )
     return FourBitWeight(FourBit(words, scales, zeros, GROUP_SIZE, inputs))
+
+
+def fp8(outputs, inputs):
+    return _coded(Coding.FP8, outputs, inputs, GROUP_SIZE, torch.float32)
+
+
+def mxfp4(outputs, inputs):
+    return _coded(Coding.MXFP4, outputs, inputs, 32, torch.uint8)
+
+
+def _coded(coding, outputs, inputs, group_size, scales_dtype):
+    codes = torch.empty(outputs, inputs // coding.per_byte, dtype=torch.uint8, device="cuda")
+    scales = torch.empty(outputs, inputs // group_size, dtype=scales_dtype, device="cuda")
+    return CodedWeight(Coded(coding, codes, scales, group_size, inputs))
 
 
 def write_adapters(config, folder):
