@@ -70,6 +70,8 @@ class Graph(TorchDispatchMode):
         given = {memory(tensor) for tensor in tensors((args, kwargs))}
         made = [tensor for tensor in tensors(result) if memory(tensor) not in given]
         self.pool |= {memory(tensor): tensor for tensor in made}
+        if "empty" in name:  # no launch fills it yet, and torch may take it for indices
+            result.zero_()
         if (made and "empty" not in name) or operation._schema.is_mutable:
             self.record(operation, args, kwargs, made)
         return result
