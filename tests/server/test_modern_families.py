@@ -1,6 +1,7 @@
 """The native families that transformers' classes describe, against those classes and PEFT."""
 
 import pickle
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import torch
 from lorafleet_adapters import artifact
 from lorafleet_adapters.modules import HEAD, canonical, kind
 from lorafleet_kernels.reference import ReferenceKernels
+from lorafleet_server.engine.execution import cuda_graphs
+from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
+from lorafleet_server.engine.execution.warmup import WarmUp
 from lorafleet_server.models.load import load_decoder
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
@@ -15,7 +19,7 @@ from lorafleet_server.models.transformers import architecture
 from support import models, modern_models
 from support.engines import Driver, prompt
 from support.models import TOLERANCE
-from support.modern_models import BASES, IMAGE
+from support.modern_models import BASES, FULL, IMAGE
 from support.ranks import Ranks, stop_followers
 
 pytestmark = pytest.mark.slow
@@ -131,3 +135,32 @@ def test_a_gemma_4_that_the_decoder_cannot_honour_is_left_to_transformers_or_ref
     models.set_config(tmp_path, num_kv_shared_layers=3)
     with pytest.raises(ModelError, match="no full_attention layer"):
         locate(str(tmp_path))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Triton")
+def test_a_graph_holds_gemma_4s_shared_caches_layer_inputs_and_an_adapters_own_gains(
+    tmp_path, monkeypatch
+):
+    from lorafleet_kernels.triton.backend import TritonKernels
+    from support import graphs
+
+    depth = {"num_hidden_layers": 2, "layer_types": [FULL] * 2, "num_kv_shared_layers": 1}
+    base = modern_models.make_base(tmp_path, "gemma4-edge", **depth)
+    lora = {"target_modules": r".*language.*1\.mlp\.up_proj"}
+    adapter, oracle = base.adapter("a", **lora, modules_to_save=["per_layer_projection_norm"])
+    key, taken, key_for = Key(8, True, Adapted.BY_OWN_WEIGHTS), [], StepGraphs.key_for
+    monkeypatch.setattr(cuda_graphs, "graph_keys", lambda *_: [key])
+    monkeypatch.setattr(StepGraphs, "key_for", lambda *a: taken.append(key_for(*a)) or taken[-1])
+    monkeypatch.setattr(WarmUp, "compile", lambda self: None)
+    monkeypatch.setattr("lorafleet_kernels.triton.lora._RANK_PROGRAMS", 1)  # idle ones are slow
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kernels = TritonKernels(device, torch.float32)
+    kernels.capture = kernels.capture or graphs.capture
+    model = load_decoder(base.files, kernels)
+    driver = Driver(base.folder, model, **SIZES | {"max_num_batched_tokens": 8})
+    driver.bring_in(driver.add(adapter))
+    # The first token is an output row, and so is named again by the graph's padding.
+    answers = driver.submit([5], "a", max_tokens=1), driver.submit([3, IMAGE, 9], max_tokens=1)
+    driver.finish()
+    assert taken[-1] == key
+    assert max(answers[0].distance(oracle), answers[1].distance(base.model)) < EXACT
