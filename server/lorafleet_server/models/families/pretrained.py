@@ -66,7 +66,7 @@ def model_config(
     family = FAMILIES[config.model_type]
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise ModelError("use_bidirectional_attention is set: it embeds text, and generates none.")
-    read = {field: getattr(config, field, None) for field in family.reads}
+    read: dict[str, Any] = {field: getattr(config, field, None) for field in family.reads}
     blocks, longest = _blocks(config, family, read)
     if family.described_by_class:
         from lorafleet_server.models.transformers import architecture  # which takes seconds

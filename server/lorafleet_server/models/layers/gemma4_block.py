@@ -32,7 +32,9 @@ class ExpertsBeside:
         routed = self.router_norm(residual, adapters).mul_(residual.shape[1] ** -0.5)
         choice = self.router(routed.to(x.dtype), adapters)
         scales = self.expert_scales.of(x, adapters).expand(len(x), -1)
-        weights = choice.weights * scales.gather(1, choice.experts.long())
+        # Clamped, since a simulated capture runs torch's operations before any kernel has.
+        ids = choice.experts.long().clamp_(0, scales.shape[1] - 1)
+        weights = choice.weights * scales.gather(1, ids)
         y = self.experts(x, choice._replace(weights=weights), adapters)
         return self.output_norms[0](dense, adapters).add_(self.output_norms[1](y, adapters))
 
