@@ -97,6 +97,7 @@ class SelfTest:
             if gpu:  # apart, or the prompt's larger values hide errors
                 for span in ((700, 1), (9, 70)):
                     yield "attention", partial(self.attention, *shape, [span], plain)
+                yield "attention", partial(self.attention, *shape, [(300, 1)], plain, True)
             for extras in (False, True):
                 yield "stack", partial(self.stack, *shape, extras)
 

@@ -8,16 +8,20 @@ import torch
 pytest.importorskip("triton")
 
 from lorafleet_kernels import slow_paths
+from lorafleet_kernels.coded.weight import Coded, Coding
 from lorafleet_kernels.experts import triton_products, triton_routing
 from lorafleet_kernels.experts.choose import choose_expert_kernels
 from lorafleet_kernels.experts.interface import Choice, Gating, Routing
 from lorafleet_kernels.experts.reference import ReferenceExperts
 from lorafleet_kernels.experts.selftest import GATINGS, ExpertsSelfTest
-from lorafleet_kernels.experts.triton_backend import TritonExperts
+from lorafleet_kernels.experts.triton_backend import JoinedStack, TritonExperts
 from lorafleet_kernels.selftest import compare
 from lorafleet_kernels.tables import Projection
 from lorafleet_kernels.triton.backend import TritonKernels
 from lorafleet_kernels.weights import FourBit, pack_nibbles
+
+# The interpreter's numpy warns of NaN, and of rows that nothing has written or will read.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -26,8 +30,18 @@ def experts_in(dtype):
     return TritonExperts(TritonKernels(DEVICE, dtype))
 
 
-def four_bit(values, order=None):
-    outputs, inputs = values.shape
+def coded(coding, outputs, inputs):
+    codes = torch.randint(127, (outputs, inputs // coding.per_byte)).byte()
+    scales = torch.randint(110, 127, (outputs, inputs // 32)).byte()
+    in_bytes = coding in (Coding.MXFP4, Coding.NVFP4)
+    more = {
+        Coding.INT8: {"zeros": scales},
+        Coding.NVFP4: {"output_scales": torch.rand(outputs, 1)},
+    }.get(coding, {})
+    return Coded(coding, codes, scales if in_bytes else scales / 999, 32, inputs, **more)
+
+
+def four_bit(outputs, inputs, order):
     nibbles, groups = torch.randint(16, (inputs, outputs)).byte(), -(-inputs // 32)
     scales = torch.rand(groups, outputs) / 32
     return FourBit(pack_nibbles(nibbles), scales, nibbles[:groups], 32, inputs, order)
@@ -96,6 +110,17 @@ def test_a_token_of_nan_or_an_adapter_changes_no_bit_of_another_token():
     assert beside[2].isfinite().all() and not beside[2].equal(alone[2])
 
 
+@pytest.mark.parametrize("coding", Coding, ids=lambda coding: coding.name)
+def test_experts_in_every_format_answer_as_their_dequantised_weights(coding):
+    ours = experts_in(torch.float32)
+    weights = [coded(coding, 10, 160) for _ in range(2)]
+    stack = ours.stack([ours.kernels.pack(weight) for weight in weights], Projection(0, (5, 5)))
+    x, chosen = torch.randn(1, 160), torch.tensor([[1, 0]], dtype=torch.int32, device=DEVICE)
+    plain = torch.cat([x @ weight.dense().T for weight in reversed(weights)])
+    assert isinstance(stack, JoinedStack)
+    compare("they differ", ours.project(x.to(DEVICE), stack, chosen, None).cpu(), plain, x.dtype)
+
+
 @pytest.mark.parametrize("fault", [None, "reordered", "wrong"])
 def test_small_weights_are_grouped_or_else_left_to_the_reference(monkeypatch, fault):
     reported, ours = [], experts_in(torch.float16)
@@ -104,7 +129,7 @@ def test_small_weights_are_grouped_or_else_left_to_the_reference(monkeypatch, fa
         monkeypatch.setattr(triton_products, "multiply", lambda *_, **__: None)
     ours.kernels.capture, modules = print, Projection(0, (10, 10))
     order = torch.randperm(40) if fault == "reordered" else None
-    weights = [ours.kernels.pack(four_bit(torch.empty(20, 40), order)) for _ in range(2)]
+    weights = [ours.kernels.pack(four_bit(20, 40, order)) for _ in range(2)]
     weights = [replace(one, bias=torch.randn(20, device=DEVICE).half()) for one in weights]
     x = torch.randn(2, 40, device=DEVICE).half()
     chosen = torch.tensor([[1, 0], [2, 1]], dtype=torch.int32, device=DEVICE)
