@@ -79,7 +79,7 @@ def _rewritten(base, folder, settings, tensors, weights):
 
 def _projections(base):
     found = models.load_file(base / FILE).items()
-    return {key: value for key, value in found if re.search(r"(proj|\.w\d)\.weight$", key)}
+    return {key: value for key, value in found if re.search(r"(proj\w*|\.w\d)\.weight$", key)}
 
 
 def with_compressed_tensors(base, folder, weights, activations=None, of_attention=None):

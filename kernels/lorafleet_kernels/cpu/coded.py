@@ -21,7 +21,7 @@ def pack_coded(variant: str, weight: Coded, bias: Tensor | None) -> WeightWithPr
 
     def in_panels(part: Tensor) -> Tensor:
         whole = functional.pad(part, (0, 0, 0, -outputs % panel)) if outputs % panel else part
-        return whole.unflatten(0, (-1, panel)).mT.contiguous()
+        return whole.reshape(-1, panel, whole.shape[1]).mT.contiguous()
 
     if bias is not None:
         bias = functional.pad(bias.float(), (0, -outputs % panel))

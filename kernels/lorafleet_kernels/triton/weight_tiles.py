@@ -89,7 +89,9 @@ def _coded_tile(
             of_outputs = tl.load(extra + columns, inside, 0.0) * (256.0 * 16384.0)
             factors = _from_e4m3(factors.to(tl.int32)) * of_outputs
     else:
-        values = tl.load(extra + codes)
+        # Not a load for each code, which Triton would stage through shared memory tile by tile.
+        table = tl.load(extra + tl.arange(0, 16))
+        values = tl.reshape(tl.gather(table, tl.reshape(codes, (COLUMNS * 128,)), 0), codes.shape)
     weights = tl.reshape(values * factors[:, :, None], (COLUMNS, 128))
     if FORMAT == _TO_BFLOAT16:  # in integers, since a GPU before sm_80 has no such type
         bits = weights.to(tl.int32, bitcast=True)

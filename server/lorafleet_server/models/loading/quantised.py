@@ -72,7 +72,8 @@ def _bitsandbytes_settings(settings: Settings) -> Requirements:
 
 def _read_gptq(tensors: Tensors, outputs: int, inputs: int, zeros_less_one: bool) -> Weight:
     in_bytes = tensors.peek("qweight").shape[:1] == (-(-inputs // 4),)
-    return (eight_bit if in_bytes else four_bit).read_gptq(tensors, outputs, inputs, zeros_less_one)
+    read = eight_bit.read_gptq if in_bytes else four_bit.read_gptq
+    return read(tensors, outputs, inputs, zeros_less_one)
 
 
 def _read_compressed(tensors: Tensors, outputs: int, inputs: int) -> Weight:
@@ -81,7 +82,8 @@ def _read_compressed(tensors: Tensors, outputs: int, inputs: int) -> Weight:
     if (packed := tensors.peek("weight_packed")).dtype == torch.uint8:
         return floats.read_fp4(tensors, outputs, inputs, "weight_packed")
     in_bytes = packed.shape[1:] == (-(-inputs // 4),)
-    return (eight_bit if in_bytes else four_bit).read_packed(tensors, outputs, inputs)
+    read = eight_bit.read_packed if in_bytes else four_bit.read_packed
+    return read(tensors, outputs, inputs)
 
 
 def _read_by_dtype(tensors: Tensors, outputs: int, inputs: int) -> Weight:
