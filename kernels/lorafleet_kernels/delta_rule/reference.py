@@ -1,7 +1,5 @@
 """The gated delta rule in plain torch, token by token. The other backends are held to it."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,11 +8,11 @@ from lorafleet_kernels.delta_rule.interface import LENGTH_EPS, DeltaShape, Round
 from lorafleet_kernels.recurrent import ZEROS
 
 
-@dataclass(frozen=True)
 class ReferenceDeltaRule:
     """A `DeltaRule` for any device. It reads its tables on the host."""
 
-    shape: DeltaShape
+    def __init__(self, shape: DeltaShape) -> None:
+        self.shape = shape
 
     def __call__(
         self, qkvz: Tensor, ba: Tensor, state: State, rounds: Rounds, gain: Tensor, eps: float
