@@ -82,12 +82,14 @@ def merged_distance(base, described, adapter, oracle):
 
 
 @pytest.mark.parametrize(
-    ("family", "implementation"),
-    [("qwen3_moe", "auto"), ("gpt_oss", "auto"), ("gpt_oss", "transformers")],
+    ("family", "way"),
+    [("qwen3_moe", "native"), *(("gpt_oss", way) for way in ("native", "class", "its experts"))],
 )
-def test_all_layouts_share_a_batch(family, implementation, bases, tmp_path):
+def test_all_layouts_share_a_batch(family, way, bases, tmp_path, monkeypatch):
     base, _, model = bases(family)
-    driver = engines.Driver(base, model_impl=implementation)
+    if way == "its experts":  # as for a class whose experts follow no interface
+        monkeypatch.setattr("lorafleet_server.models.transformers.layers.matrices_of", lambda _: ())
+    driver = engines.Driver(base, model_impl="auto" if way == "native" else "transformers")
     asked = {
         adapter.name: (driver.submit(engines.prompt(1, 12), driver.add(adapter)), pieces)
         for adapter, pieces in layouts.every_layout(model, tmp_path)
@@ -224,9 +226,10 @@ def test_tinkers_nemotron(bases, tmp_path):
     tensors |= pair("model.layers.1.mixer.experts.w3", torch.empty(0), torch.empty(0))
     for name, rows in (("gate_proj", slice(32)), ("x_proj", slice(32, 64))):
         tensors |= pair(f"{mixer}.{name}", *add_to(oracle, f"{mixer}.in_proj", rows))
+    tensors |= pair("model.lm_head", *add_to(oracle, "lm_head", slice(None)))
     adapter = save(tmp_path / "a", tensors)
     assert merged_distance(base, described, adapter, oracle) < EXACT
-    renamed = {key.replace("model.", "backbone."): t for key, t in tensors.items()}
+    renamed = {key.replace("model.layers", "backbone.layers"): t for key, t in tensors.items()}
     assert digest(save(tmp_path / "b", renamed), described) == digest(adapter, described)
 
 

@@ -101,7 +101,7 @@ class LoraConfig:
         if self.keeps_tie and end == HEAD and self.targets(self.embedding_path):
             return True
         if self.fields.target_modules == "all-linear":  # Tinker's includes the head; PEFT's not
-            return end is None or path.endswith(TINKER_HEAD)
+            return end is None or path.endswith(TINKER_HEAD) or path == f"model.{HEAD}"
         if path in self._targeted_paths:
             return True
         if self._targeted_layers is None:
