@@ -31,9 +31,9 @@ def test_start_up_self_test_passes(variant, dtype):
     ExpertsSelfTest(native(variant, dtype)).run()
 
 
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 9, 8), (20, 40, 3), (90, 2, 1)])
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 9, 8), (20, 40, 3), (150, 3, 3)])
 def test_experts_are_right_on_one_thread_each_and_on_all_together(tokens, experts, top_k):
-    ExpertsSelfTest(native()).mix(tokens, experts, top_k, hidden=40, inner=33)
+    ExpertsSelfTest(native()).mix(tokens, experts, top_k, hidden=300, inner=203)
 
 
 @pytest.mark.parametrize("stored", [Int8.of, reordered_four_bit])

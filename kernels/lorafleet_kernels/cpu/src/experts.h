@@ -41,22 +41,19 @@ class Grouping {
   i64 start(i64 expert) const { return starts_[expert]; }
   i64 count(i64 expert) const { return starts_[expert + 1] - starts_[expert]; }
 
-  // Calls `run(expert)` for each that has rows. A thread takes whole experts, largest first: it then
-  // waits for no other between the products, and keeps their rows in its own cache. An expert that
-  // is too large a part of the rest for that to come out even is run by all threads together.
+  // Calls `run(expert)` for each that has rows. A thread takes whole experts, largest first: it
+  // then waits for no other between the products, and keeps their rows in its own cache. Where that
+  // would leave threads idle, they first run the largest together. An expert has `size` weights.
   template <class Run>
-  void for_each_expert(const Run& run) const {
+  void for_each_expert(i64 size, const Run& run) const {
     std::vector<i64> used;
-    i64 left = 0, first = 0;
     for (i64 expert = 0; expert + 1 < i64(starts_.size()); expert++)
-      if (count(expert)) used.push_back(expert), left += cost(expert);
-    std::stable_sort(used.begin(), used.end(), [&](i64 a, i64 b) { return count(a) > count(b); });
-    for (; left > 0 && cost(used[first]) * 2 * Pool::instance().threads() > left; first++) {
-      run(used[first]);
-      left -= cost(used[first]);
-    }
-    std::atomic<i64> next{first};
-    parallel(used.size() - first, [&](i64) { run(used[next++]); });
+      if (count(expert)) used.push_back(expert);
+    std::sort(used.begin(), used.end(), [&](i64 a, i64 b) { return count(a) > count(b); });
+    const i64 together = run_together(used, size);
+    for (i64 i = 0; i < together; i++) run(used[i]);
+    std::atomic<i64> next{together};
+    parallel(used.size() - together, [&](i64) { run(used[next++]); });
   }
 
   const i64 top_k;
@@ -66,8 +63,27 @@ class Grouping {
  private:
   // Reading an expert takes about as long as multiplying this many rows by it.
   static constexpr i64 ROWS_PER_READ = 4;
+  // Threads that share an expert meet eight times, in which each could do about so many products.
+  static constexpr double PRODUCTS_PER_SHARING = 1 << 20;
 
-  i64 cost(i64 expert) const { return std::max(count(expert), ROWS_PER_READ); }
+  double cost(i64 expert) const { return std::max(count(expert), ROWS_PER_READ); }
+
+  // How many of the first experts to run on all threads, so that the last ends soonest.
+  i64 run_together(const std::vector<i64>& used, i64 size) const {
+    const i64 threads = Pool::instance().threads(), all = used.size();
+    double left = 0, spent = 0, soonest = INFINITY;
+    for (i64 expert : used) left += cost(expert);
+    i64 best = 0;
+    for (i64 i = 0; i < all; i++) {
+      const double largest = cost(used[i]), smallest = cost(used.back());
+      const double apart = std::max(
+          {largest, ceil_div(all - i, threads) * smallest, left / threads + smallest / 2});
+      if (spent + apart < soonest) soonest = spent + apart, best = i;
+      spent += largest / threads + PRODUCTS_PER_SHARING / size;
+      left -= largest;
+    }
+    return spent < soonest ? all : best;
+  }
 
   std::vector<i64> starts_;
 };
@@ -122,7 +138,8 @@ inline void project_expert(float* y, const float* x, const Grouping& grouping, i
     const auto* arena = static_cast<decltype(type)>(lora.adapters.arena);
     for (i64 i = 0; i < count; i++) {
       const LoraPlace& place = runs[i].place;
-      if (i == 0 || place.a != runs[i - 1].place.a) warming.add(arena + place.a, place.rank * inputs);
+      const bool repeats = i > 0 && place.a == runs[i - 1].place.a;
+      if (!repeats) warming.add(arena + place.a, place.rank * inputs);
       warming.add(arena + place.b, place.rank * runs[i].width);
     }
   });
@@ -152,7 +169,8 @@ inline void gather(float* to, const float* x, i64 width, i64 share, const Groupi
 inline void gate_experts(float* out, const float* gate_up, i64 rows, i64 width,
                          const Gating* gating) {
   // As in `gate`, the activation is x * sigmoid(a x + b x^3).
-  const float a = gating->gelu ? 1.5957691216f : gating->alpha, b = gating->gelu ? a * 0.044715f : 0;
+  const float a = gating->gelu ? 1.5957691216f : gating->alpha;
+  const float b = gating->gelu ? a * 0.044715f : 0;
   const Floats limit = splat(gating->limit), offset = splat(gating->offset);
   for_each_token(rows, [&](i64 row) {
     const float *gates = gate_up + row * 2 * width, *ups = gates + width;
@@ -176,11 +194,12 @@ inline void gate_experts(float* out, const float* gate_up, i64 rows, i64 width,
 inline void project_experts(float* y, const float* x, i64 share, const std::int32_t* chosen,
                             i64 tokens, i64 top_k, const Expert* stack, i64 experts,
                             const ExpertLora* lora) {
-  const i64 inputs = stack->product.weight.in_features, outputs = stack->product.weight.out_features;
+  const i64 inputs = stack->product.weight.in_features;
+  const i64 outputs = stack->product.weight.out_features;
   const Grouping grouping(chosen, tokens, top_k, experts);
   for (i64 row = 0; row < tokens * top_k; row++)
     if (grouping.places[row] < 0) std::fill_n(y + row * outputs, outputs, 0.0f);
-  grouping.for_each_expert([&](i64 expert) {
+  grouping.for_each_expert(inputs * outputs, [&](i64 expert) {
     const i64 *rows = &grouping.rows[grouping.start(expert)], count = grouping.count(expert);
     float *results = scratch<3>(count * (outputs + inputs)), *own = results + count * outputs;
     gather(own, x, inputs, share, grouping, expert);
@@ -198,7 +217,7 @@ inline void mix_experts(float* y, const float* x, const std::int32_t* chosen, co
   const i64 hidden = down->product.weight.out_features, inner = down->product.weight.in_features;
   const Grouping grouping(chosen, tokens, top_k, experts);
   float* results = scratch<4>(grouping.rows.size() * hidden);
-  grouping.for_each_expert([&](i64 expert) {
+  grouping.for_each_expert(3 * hidden * inner, [&](i64 expert) {
     const i64 count = grouping.count(expert);
     // The inputs lie where the results will, so that those lines are in the cache by then.
     float* own = results + grouping.start(expert) * hidden;
