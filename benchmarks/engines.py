@@ -54,9 +54,9 @@ class Engine:
     def count(self, reply):
         return reply["usage"]["completion_tokens"]
 
-    def answers(self, replies):
+    def answers(self, replies, model=workload.MODEL):
         """The tokens of each, and their log-probabilities."""
-        vocabulary = Tokenizer(locate(workload.MODEL).folder, None).vocabulary
+        vocabulary = Tokenizer(locate(model).folder, None).vocabulary
         ids = {vocabulary.token_bytes(token): token for token in range(vocabulary.size)}
 
         def token(text):
@@ -82,7 +82,7 @@ class LlamaCpp(Engine):
     def count(self, reply):
         return reply["tokens_predicted"]
 
-    def answers(self, replies):
+    def answers(self, replies, model=None):
         """Up to the first token that ends within a character, for which it reports nothing."""
         answers = []
         for reply in replies:
@@ -164,8 +164,9 @@ def lorafleet(folder, *options, names=workload.NAMES, model=workload.MODEL, prog
         yield engine
 
 
-def peft(folder):
-    return started([sys.executable, Path(__file__).with_name("peft_peer.py"), folder], Peft)
+def peft(folder, names=workload.NAMES, model=workload.MODEL):
+    command = [sys.executable, Path(__file__).with_name("peft_peer.py"), folder]
+    return started([*command, "--model", model, "--names", *names], Peft)
 
 
 def vllm(folder, program, names=workload.NAMES):
@@ -184,10 +185,18 @@ def vllm(folder, program, names=workload.NAMES):
     return started([*command, *_modules(folder, names)], env=env)
 
 
-def llama_cpp(folder, checkout, weights, names=workload.NAMES, model=workload.MODEL, options=()):
+def llama_cpp(
+    folder,
+    checkout,
+    weights,
+    names=workload.NAMES,
+    model=workload.MODEL,
+    slots=None,
+    converter="convert_lora_to_gguf.py",
+):
     """`checkout` has its converters, and its programs in build/bin. `weights` is such as Q8_0.
 
-    What is converted stays in `folder`.
+    What is converted stays in `folder`. By default it has a slot for each adapter.
     """
     checkout, base, cores = checkout.absolute(), locate(str(model)).folder, usable_cores()
 
@@ -201,7 +210,7 @@ def llama_cpp(folder, checkout, weights, names=workload.NAMES, model=workload.MO
 
     def convert_adapters(into):
         into.mkdir()
-        script = ["convert_lora_to_gguf.py", "--base", base, "--outfile"]
+        script = [converter, "--base", base, "--outfile"]
         convert(*([*script, into / f"{name}.gguf", folder / name] for name in names))
 
     def quantise(file):
@@ -209,9 +218,10 @@ def llama_cpp(folder, checkout, weights, names=workload.NAMES, model=workload.MO
 
     half = workload.cached(folder / "F16.gguf", convert_base)
     file = workload.cached(folder / f"{weights}.gguf", quantise)
-    adapters = workload.cached(folder / "gguf", convert_adapters)
-    command = [checkout / LLAMA_SERVER, "-m", file, "--cache-ram", 0, *options]
-    command += ["-t", cores, "-tb", cores, "-np", len(names), "-c", 256 * len(names)]
+    adapters = workload.cached(folder / f"gguf-{names[0]}-{names[-1]}", convert_adapters)
+    command = [checkout / LLAMA_SERVER, "-m", file, "--cache-ram", 0]
+    slots = slots or len(names)
+    command += ["-t", cores, "-tb", cores, "-np", slots, "-c", 256 * slots]
     command += ["--lora", ",".join(str(adapters / f"{name}.gguf") for name in names)]
     return started(
         [*command, "--lora-init-without-apply"], functools.partial(LlamaCpp, names=names)

@@ -9,6 +9,7 @@ import turns
 from matplotlib.figure import Figure
 
 EXACT, INT8, SPECULATION, BASELINE = "Default", "int8", "Speculation", "Baseline"
+BASE_ONLY = "Base only"  # a workload's title
 LIMITS = {EXACT: "Limit", INT8: "Limit in integers"}  # the label of each one's limit
 
 
@@ -68,6 +69,10 @@ class Results:
             for over, under in pairs
             if over in labels and under in labels
         ]
+        rates = {title: self.rates(title, EXACT) for title in self.rounds}
+        if len(rates) > 1 and (base := rates.get(BASE_ONLY)):  # these rounds do not share a drift
+            shares = (statistics.median(one) / statistics.median(base) for one in rates.values())
+            rows.append([f"{EXACT} over its base-only rate", *(f"{s:.2f}" for s in shares)])
         return _table(["Ratio ± standard error", *self.rounds], rows)
 
     def plot(self, path):

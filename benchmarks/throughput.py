@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import statistics
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +12,12 @@ from typing import NamedTuple
 import engines
 import limit
 import load
+import modern_bases
 import random_base
 import results
 import turns
 import workload
-from results import BASELINE, EXACT, INT8, LIMITS, SPECULATION, Results
+from results import BASE_ONLY, BASELINE, EXACT, INT8, LIMITS, SPECULATION, Results
 from workload import CONCURRENCY, NAMES
 
 
@@ -26,15 +28,16 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = {
-    "base": Scenario("Base only", ["base"], CONCURRENCY),
+    "base": Scenario(BASE_ONLY, ["base"], CONCURRENCY),
     "distinct": Scenario("32 distinct adapters", NAMES, CONCURRENCY),
     "stream": Scenario("One stream, with an adapter", NAMES[:1], 1),
     "one": Scenario("One adapter", NAMES[:1], CONCURRENCY),
 }
 FOUR_BIT = "four_bit"  # the workload that has a model of its own
 STREAM_REQUESTS = 4  # in a round
-VLLM, PEFT = "vLLM", "PEFT"
+VLLM, PEFT, LLAMA_F16 = "vLLM", "PEFT", "llama.cpp F16"
 TOLERANCE = {"float32": 0.005, "bfloat16": 0.18, "float16": 0.05}  # on a log-probability
+MEDIAN_TOLERANCE = 0.1
 KV_BYTES = 320 << 20  # ample for a batch. By default each server would fill gigabytes with prefixes
 
 
@@ -90,6 +93,67 @@ class Run:
             for title, models in (("One stream", ["base"]), ("One stream, with an adapter", names)):
                 list(self._rounds(found, title, running, models, requests=1, at_once=1))
 
+    def modern_base(self, base):
+        """A base with experts or recurrent layers: a round of each workload beside each peer."""
+        options, found, machine = self.options, Results(base.title), limit.Machine()
+        flags = ["--dtype", options.dtype, "--model-impl", options.model_impl]
+        flags += ["--kv-cache-memory-bytes", base.kv_bytes, "--adapter-memory-bytes", 2 << 30]
+        names = [name for kind in base.kinds for name in kind.names]
+        peers = [LLAMA_F16] * bool(options.llama_cpp) + [PEFT] * options.peft
+        heats = [[peer] for peer in peers] if base.is_large and peers else [peers]
+        with engines.lorafleet(base.folder, *flags, names=names, model=base.model) as pod:
+            self._start(found, EXACT, pod)
+            self.parts.append(found)
+            for kind in (None, *base.kinds):
+                title, answers = kind.title if kind else BASE_ONLY, {}
+                for heat in heats if kind else [[p for p in peers if p != PEFT]]:
+                    with contextlib.ExitStack() as stack:
+                        servers = {EXACT: pod}
+                        for label in heat:
+                            servers[label] = stack.enter_context(self._peer(label, base, kind))
+                        if kind:
+                            self._judge(found, base, kind, servers, answers)
+                        # These run one adapter at a time, so a few requests show their rate.
+                        serial = [LLAMA_F16, *[PEFT] * kind.on_experts] if kind else []
+                        samples = dict.fromkeys(serial, options.sample)
+                        models = kind.names if kind else ["base"]
+                        batch = workload.calls(models, CONCURRENCY, next(self.seeds))
+                        (rates,) = turns.rounds(
+                            servers, [batch], CONCURRENCY, options.turn_seconds, samples=samples
+                        )
+                    found.speeds.append(speed := machine.measure())
+                    rates[LIMITS[EXACT]] = modern_bases.limit(speed, base.model, kind, CONCURRENCY)
+                    self._record(found, title, rates)
+
+    def _peer(self, label, base, kind):
+        names = (kind or base.kinds[0]).names
+        sample, on_experts = names[: self.options.sample], kind and kind.on_experts
+        if label == PEFT:
+            return engines.peft(base.folder, sample if on_experts else names, base.model)
+        own = {"converter": Path(__file__).absolute().with_name("experts_to_gguf.py")}
+        settings = {"slots": len(sample) if kind else CONCURRENCY} | (own if on_experts else {})
+        checkout = self.options.llama_cpp
+        return engines.llama_cpp(base.folder, checkout, "F16", sample, base.model, **settings)
+
+    def _judge(self, found, base, kind, servers, answers):
+        """Keeps each server's short answers in `answers`, and compares them once PEFT is up.
+
+        The distance is the answers' median, since a near tie between experts puts a few far off.
+        They are short, since a long one repeats itself with a certainty that hides any error.
+        """
+        sample = kind.names[: min(self.options.sample, 2)]
+        calls = workload.calls(sample, 5, 0, output_tokens=2, prompt_tokens=16)
+        for label in servers.keys() - answers.keys() - {PEFT}:
+            _, replies = load.send(servers[label], calls, len(sample), logprobs=True)
+            answers[label] = servers[label].answers(replies, base.model)
+        for label, given in answers.items() if PEFT in servers else ():
+            pairs = [(call, *one) for call, one in zip(calls, given, strict=True) if one[0]]
+            distance = statistics.median(servers[PEFT].distance(*pair) for pair in pairs)
+            found.distances[label] = max(distance, found.distances.get(label, 0))
+            _report(line := f"{kind.title}: {label} is {distance:.2g} from PEFT")
+            if label == EXACT and not distance <= MEDIAN_TOLERANCE:
+                sys.exit(f"{line}. Its answers are wrong, so its speed would mean nothing.")
+
     def _small_servers(self, folder):
         options, sizes = self.options, ("--kv-cache-memory-bytes", KV_BYTES)
         serve = functools.partial(engines.lorafleet, folder, "--dtype", options.dtype, *sizes)
@@ -134,9 +198,12 @@ class Run:
         most_rounds = {label: 1 if label in once else options.peer_rounds for label in peers}
         for rates in turns.rounds(servers, batches, at_once, options.turn_seconds, most_rounds):
             yield rates
-            found.rounds.setdefault(title, []).append(rates)
-            results.save(self.parts, options.plot)
-            _report(f"{title}: " + ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()))
+            self._record(found, title, rates)
+
+    def _record(self, found, title, rates):
+        found.rounds.setdefault(title, []).append(rates)
+        results.save(self.parts, self.options.plot)
+        _report(f"{title}: " + ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()))
 
 
 def _distance(engine, peft):
@@ -162,13 +229,14 @@ def _report(line):
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    add, names = parser.add_argument, [*SCENARIOS, FOUR_BIT]
+    add, names = parser.add_argument, [*SCENARIOS, FOUR_BIT, *modern_bases.BASES]
     add("--dtype", default="bfloat16", choices=TOLERANCE)
     add("--model-impl", default="auto", help="as for `lorafleet serve`")
     add("--workloads", nargs="+", choices=names, default=list(SCENARIOS))
     add("--requests", type=int, default=2 * CONCURRENCY, help="in a round, 32 at a time")
     add("--rounds", type=int, default=3, help="of each workload; the table has their median")
     add("--peer-rounds", type=int, default=2, help="how many of a batch's rounds the peers are in")
+    add("--sample", type=int, default=2, help="requests for a peer that runs them one by one")
     add("--turn-seconds", type=float, default=turns.SECONDS, help="of the quickest server")
     add("--plot", type=Path, default=Path("build/throughput.png"), help="beside a .md and a .json")
     workload.add_cache_option(parser)
@@ -183,6 +251,8 @@ def parse_options():
     options = parser.parse_args()
     if not all(n > 0 for n in (options.rounds, options.peer_rounds, options.turn_seconds)):
         parser.error("--rounds, --peer-rounds and --turn-seconds must be above 0")
+    if not 1 <= options.sample <= CONCURRENCY:
+        parser.error(f"--sample must be from 1 to {CONCURRENCY}")
     if options.requests < CONCURRENCY:
         parser.error(f"--requests must be at least {CONCURRENCY}, to fill a batch")
     if options.llama_cpp and not (server := options.llama_cpp / engines.LLAMA_SERVER).exists():
@@ -194,12 +264,15 @@ def main():
     run = Run(options := parse_options())
     options.plot.parent.mkdir(parents=True, exist_ok=True)
     engines.stop_on_sigterm()
-    if scenarios := [SCENARIOS[name] for name in options.workloads if name != FOUR_BIT]:
+    if scenarios := [SCENARIOS[name] for name in options.workloads if name in SCENARIOS]:
         run.small_model(scenarios)
         print(f"\n{run.parts[-1].markdown()}\nThe plot is {options.plot}\n", flush=True)
     if FOUR_BIT in options.workloads:
         run.four_bit()
         print(f"\n{run.parts[-1].markdown()}")
+    for name in (name for name in options.workloads if name in modern_bases.BASES):
+        run.modern_base(modern_bases.BASES[name](options.cache))
+        print(f"\n{run.parts[-1].markdown()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,10 +18,11 @@ SECONDS = 0.1  # of the quickest server's turn; refilling the caches takes about
 _PILOT_SHARE = 8  # the pilot's prompts and answers are this many times shorter
 
 
-def rounds(engines, batches, at_once, turn_seconds=SECONDS, most_rounds=None):
+def rounds(engines, batches, at_once, turn_seconds=SECONDS, most_rounds=None, samples=None):
     """For each batch of calls, yields each engine's output tokens a second, by its label.
 
     An engine that has a number in `most_rounds` takes part in only so many of the first rounds.
+    One that has a number in `samples` gets only so many of each batch's calls.
     """
     most_rounds, seconds = most_rounds or {}, dict.fromkeys(engines, 1.0)
     # The pilot warms the engines up, and tells how long their first turns should be.
@@ -30,10 +31,11 @@ def rounds(engines, batches, at_once, turn_seconds=SECONDS, most_rounds=None):
         # A slower engine gets longer turns, so that all finish together.
         quickest = min(seconds.values())
         lengths = {label: turn_seconds * took / quickest for label, took in seconds.items()}
-        seconds = asyncio.run(_round(engines, calls, at_once, lengths))
+        given = {label: calls[: (samples or {}).get(label)] for label in lengths}
+        seconds = asyncio.run(_round(engines, given, at_once, lengths))
         if number:
-            tokens = sum(call.output_tokens for call in calls)
-            yield {label: tokens / took for label, took in seconds.items()}
+            tokens = {label: sum(call.output_tokens for call in given[label]) for label in given}
+            yield {label: tokens[label] / took for label, took in seconds.items()}
 
 
 def ratio(rounds, over, under):
@@ -65,7 +67,7 @@ async def _round(engines, calls, at_once, lengths):
                 start = time.perf_counter()
                 _resume(processes[label])
                 if label not in tasks:
-                    tasks[label] = asyncio.create_task(engines[label].ask(calls, at_once))
+                    tasks[label] = asyncio.create_task(engines[label].ask(calls[label], at_once))
                 # A server that we did not start cannot be suspended, so it has one long turn.
                 length = lengths[label] if processes[label] else None
                 await asyncio.wait([tasks[label]], timeout=length)

@@ -56,6 +56,19 @@ def test_servers_take_the_same_requests_one_at_a_time(benchmark):
     assert all(server.company == {server} and server.running for server in everyone)
 
 
+def test_a_sampled_peer_is_rated_by_the_requests_that_it_got(benchmark, monkeypatch):
+    turns, workload, given = benchmark("turns"), benchmark("workload"), {}
+
+    async def one_second(engines, calls, at_once, lengths):
+        given.update(calls)
+        return dict.fromkeys(engines, 1.0)
+
+    monkeypatch.setattr(turns, "_round", one_second)
+    batch = workload.calls(workload.NAMES, 8, 0, output_tokens=10)
+    (rates,) = turns.rounds(dict.fromkeys(["ours", "peer"]), [batch], 8, samples={"peer": 2})
+    assert given == {"ours": batch, "peer": batch[:2]} and rates == {"ours": 80, "peer": 20}
+
+
 def test_a_failed_request_ends_the_rounds_and_leaves_no_server_suspended(benchmark):
     turns, workload, everyone = benchmark("turns"), benchmark("workload"), []
     servers = {"good": Server(everyone), "bad": Server(everyone, fails=True)}
