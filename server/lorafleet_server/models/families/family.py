@@ -32,7 +32,6 @@ class Family:
     scaled_queries: bool = False  # by the logarithm of their position
     outgrows_float16: bool = False  # its MLP's output may overflow fp16
     interleaved_rotary: bool = False  # neighbouring channels turn together, and not the two halves
-    fused: tuple[str, ...] = ()  # layers that its class in transformers holds as one
     # Whether its modules and their shapes are those of its class in transformers. If not, they are
     # Llama's, which spares a pod the seconds that importing the class takes.
     described_by_class: bool = False

@@ -36,7 +36,6 @@ _GLM = Family(
     biases=(("attention_bias", QKV),),
     reads=("partial_rotary_factor",),
     interleaved_rotary=True,
-    fused=("gate_up_proj",),
 )
 
 FAMILIES = {
@@ -52,7 +51,6 @@ FAMILIES = {
         biases=(),
         windows="every layer",
         reads=("partial_rotary_factor",),
-        fused=("qkv_proj", "gate_up_proj"),
     ),
     "glm": _GLM,
     "glm4": replace(
