@@ -9,7 +9,7 @@ import torch
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.models.spec import ModelError
-from support import models
+from support import models, modern_models
 
 FILE = "model.safetensors"
 SHAPES = {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8}
@@ -33,6 +33,8 @@ def read(folder):
     files = locate(str(folder))
     checkpoint, found = Checkpoint(folder, files.config), {}
     for name, shape in files.spec.shapes().items():
+        if name == "lm_head" and files.spec.tied_head:
+            continue
         if name in files.spec.linears:
             found[name] = checkpoint.linear(name).weight.dense()
         elif len(shape) == 3:
@@ -94,3 +96,15 @@ def test_any_other_leftover_or_missing_tensor_is_an_error(key, message, mixtral,
 
     with pytest.raises(ModelError, match=message):
         read(rewritten(mixtral, tmp_path, added_or_removed))
+
+
+def test_keys_and_values_of_a_layer_that_shares_a_cache_are_passed_over(tmp_path):
+    base = modern_models.make_base(tmp_path, "gemma4-edge").folder
+    prefix = next(
+        key for key in models.load_file(base / FILE) if "layers.3.self_attn.q_proj" in key
+    )
+    spare = {
+        prefix.replace("q_proj", name): torch.ones(2) for name in ("k_proj", "v_proj", "k_norm")
+    }
+    found = read(rewritten(base, tmp_path, lambda tensors: tensors | spare))
+    assert "layers.3.self_attn.k_proj" not in found
