@@ -58,7 +58,7 @@ STAGES = {
         for check in ("kernels", "engine")
     },
     **{
-        f"check-layers-{dtype}": Stage("gpu_checks.delta_rule_and_experts", 240, None, (dtype,))
+        f"check-layers-{dtype}": Stage("gpu_checks.layers", 240, None, (dtype,))
         for dtype in ("bfloat16", "float16", "float32")
     },
     **{
@@ -79,7 +79,7 @@ STAGES = {
     "sweep-lora": Stage("gpu_sweeps.lora", 120, "sweeps"),
     "sweep-four-bit": Stage("gpu_sweeps.four_bit", 120, "sweeps"),
     "tests": Stage("gpu_checks.tests", 240),
-    "dry": Stage("gpu_dry.counts", 3600, NO_GPU),
+    "dry": Stage("gpu_dry.counts", 7200, NO_GPU),
     "host": Stage("gpu_dry.host_time", 300, NO_GPU),
 }
 # For an H100: the stage, its figure, and the least or the most that it should be.

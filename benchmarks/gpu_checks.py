@@ -14,6 +14,8 @@ import triton
 from gpu_rig import TINY, Rig, prompts
 
 from lorafleet_kernels import slow_paths
+from lorafleet_kernels.coded.selftest import check_product
+from lorafleet_kernels.coded.weight import Coded, Coding
 from lorafleet_kernels.delta_rule.choose import check_delta_rule, tuned_delta_rule
 from lorafleet_kernels.delta_rule.interface import DeltaShape
 from lorafleet_kernels.experts.choose import choose_expert_kernels
@@ -59,16 +61,40 @@ def kernels(place, dtype):
     for spans in ([(20000, 1)], [(3000, 300)], [(900, 1), (70, 65), (0, 1)]):
         test.attention(32, 8, 128, spans, Scoring(0.1))
     test.attention(2, 1, 256, [(900, 1), (100, 90)], Scoring(0.1, cap=30, window=512))
+    for spans in ([(900, 1)], [(100, 90), (0, 1)]):
+        test.attention(64, 8, 64, spans, Scoring(0.1, window=128), extras=True)
+        test.attention(8, 1, 512, spans, Scoring(0.05))
     test.pointwise(33, 4096)
     for tokens in (1, 32, 300):
         test.four_bit(tokens, 1024, 4096, 128)
 
 
-def delta_rule_and_experts(place, dtype):
-    """The delta rule and the experts: their start-up checks, and then Qwen3.5's sizes."""
+def _random_coded(coding, outputs, inputs):
+    def codes(columns, low=0, high=256):
+        return torch.randint(low, high, (outputs, columns), dtype=torch.uint8)
+
+    values, groups = codes(inputs // coding.per_byte), inputs // 32
+    scales, rest = torch.rand(outputs, groups) / 512, {}
+    if coding == Coding.FP8:
+        values &= 0xF7  # so that none is NaN
+    elif coding == Coding.INT8:
+        rest = {"zeros": codes(groups)}
+    elif coding == Coding.MXFP4:
+        scales = codes(groups, 118, 123)
+    elif coding == Coding.NVFP4:
+        scales, rest = codes(groups, 48, 64), {"output_scales": torch.rand(outputs, 1) / 64}
+    return Coded(coding, values, scales, 32, inputs, **rest)
+
+
+def layers(place, dtype):
+    """Coded weights, the delta rule and the experts: at start-up's sizes, and then Qwen3.5's."""
     backend = TritonKernels(place.device, _dtype(place, dtype))
     experts = ExpertsSelfTest(choose_expert_kernels(backend))
     assert not slow_paths.reported(), f"these failed: {slow_paths.reported()}"
+    for coding in Coding:
+        weight = _random_coded(coding, *((67, 64) if place.tiny else (1024, 2048)))
+        for tokens in (3,) if place.tiny else (1, 32, 300):
+            check_product(backend, weight, tokens)
     shape = DeltaShape(1, 2, 16, 16, 4) if place.tiny else DeltaShape(16, 32, 128, 128, 4)
     check_delta_rule(rule := tuned_delta_rule(backend, shape), backend)
     if place.tiny:

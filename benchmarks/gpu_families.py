@@ -42,7 +42,8 @@ def engine(place, family):
     """In float32, since in a half type a near tie may choose another expert."""
     on_gpu = place.device.type == "cuda"
     torch.manual_seed(0)
-    config = getattr(gpu_shapes, family)(2 if place.tiny else 9, **_SMALL | FAMILIES[family])
+    layers = 2 if place.tiny else 9 if family == "gemma4" else 4  # enough to share a KV cache
+    config = getattr(gpu_shapes, family)(layers, **_SMALL | FAMILIES[family])
     base = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     base.save_pretrained(folder := place.scratch / family)
     files = locate(str(folder))

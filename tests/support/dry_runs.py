@@ -85,8 +85,8 @@ if __name__ == "__main__":
     rest = gpu_dry.Case(stored=gpu_shapes.four_bit, ranks=2, drafts=True, layers=1)
     rest = gpu_dry.dry_run(rest, build=False, max_num_seqs=16, max_num_batched_tokens=32)
     hybrid = gpu_dry.Case(shape=functools.partial(gpu_shapes.qwen3_5, num_experts=8), layers=2)
-    # Two graphs that can take every step, since each costs the test time.
-    keys = [Key(128, True, adapted) for adapted in list(Adapted)[1:]]
+    # The fewest graphs that take every step, since each costs the test time.
+    keys = [*(Key(128, True, adapted) for adapted in Adapted), Key(32, False, Adapted.BY_LORA)]
     with mock.patch.object(cuda_graphs, "graph_keys", lambda *_: keys):
         hybrid = gpu_dry.dry_run(hybrid, build=False, **gpu_dry.SMALL)
     runs = {"plain": plain, "4 bits, two ranks and drafts": rest, "a hybrid with experts": hybrid}
