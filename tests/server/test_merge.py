@@ -14,7 +14,7 @@ from lorafleet_server.merging import merge
 from lorafleet_server.models.loading.locate import locate
 from lorafleet_server.text.request import Chat
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
-from support import chatglm, expert_layouts, models, quantisers, tokenizing
+from support import chatglm, expert_layouts, models, modern_models, quantisers, tokenizing
 from support.engines import Driver, description, prompt
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ def distance(folder, oracle):
         folder, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
-    ids = torch.tensor([[*prompt(0, 30), 5, 200, oracle.config.vocab_size - 1]])
+    ids = torch.tensor([[*prompt(0, 30), 5, 200, model.config.vocab_size - 1]])
     return (model(input_ids=ids).logits - oracle(input_ids=ids).logits).abs().max()
 
 
@@ -58,6 +58,13 @@ def test_every_family_merges_into_shards_of_its_own_layout(family, tmp_path, mon
     assert distance(output, models.oracle(base, adapter)) < EXACT
     assert len(list(output.glob("*.safetensors"))) > 2
     assert locate(str(output)).config.tied_head == family.startswith("gemma")
+
+
+@pytest.mark.parametrize("name", ["gemma4-edge", "glm4-moe", "qwen3-vl-moe", "qwen3.5-moe"])
+def test_a_family_that_its_class_describes_merges_every_tensor(name, tmp_path):
+    base = modern_models.make_base(tmp_path, name)
+    for adapter, oracle in (base.lora_on_every_matrix(), base.copy_of_everything()):
+        assert distance(merged(base.folder, adapter), oracle) < EXACT, adapter.name
 
 
 def test_a_4_bit_base_is_dequantised(tmp_path):

@@ -5,10 +5,12 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import Qwen3MoeConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -30,7 +32,7 @@ class NativeWriter:
     def __init__(self, base: BaseFiles, merger: Merger) -> None:
         self._base = base
         self._merger = merger
-        self.config = config = pretrained.text_config(read_object(base.folder / "config.json"))
+        self.config = config = _causal_config(base.folder)
         for field in ("quantization_config", "compression_config"):
             vars(config).pop(field, None)
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
@@ -75,6 +77,17 @@ class NativeWriter:
             dtype = architecture.own_dtype(self._model, path)
             key = path if name in theirs.parameters else f"{path}.weight"
             yield key, merger.parameter(name, checkpoint.plain(name), dtype)
+
+
+def _causal_config(folder: Path) -> Any:
+    """The language model's config, for a class that generates text from it alone."""
+    config = pretrained.text_config(read_object(folder / "config.json"))
+    if config.model_type != "qwen3_vl_moe_text":
+        return config
+    # It has no such class. On text it is Qwen3-MoE, with weights that are always renormalised.
+    rope = {k: v for k, v in config.rope_parameters.items() if "mrope" not in f"{k} {v}"}
+    changes = {"model_type": "qwen3_moe", "rope_parameters": rope, "norm_topk_prob": True}
+    return Qwen3MoeConfig.from_dict(config.to_dict() | changes)
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path, shard_bytes: int) -> None:
