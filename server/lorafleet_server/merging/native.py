@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import Qwen3MoeConfig
+from transformers import CONFIG_MAPPING
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -87,7 +87,7 @@ def _causal_config(folder: Path) -> Any:
     # It has no such class. On text it is Qwen3-MoE, with weights that are always renormalised.
     rope = {k: v for k, v in config.rope_parameters.items() if "mrope" not in f"{k} {v}"}
     changes = {"model_type": "qwen3_moe", "rope_parameters": rope, "norm_topk_prob": True}
-    return Qwen3MoeConfig.from_dict(config.to_dict() | changes)
+    return CONFIG_MAPPING["qwen3_moe"].from_dict(config.to_dict() | changes)
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], output: Path, shard_bytes: int) -> None:
