@@ -23,7 +23,7 @@ from lorafleet_kernels.weights import PackedWeight
 
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     """Adds up each token's rows by a `Choice`'s weights."""
-    return (rows.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(rows.dtype)
+    return (rows.reshape(*weights.shape, rows.shape[1]) * weights[..., None]).sum(1).to(rows.dtype)
 
 
 class ReferenceExperts(ExpertKernels):

@@ -96,6 +96,7 @@ class AdapterBatch:
 
 
 def _token_slots(runs: Sequence[AdapterRun], writer: TableWriter) -> Tensor:
-    slots = [NO_ADAPTER if run.slot is None else run.slot for run in runs]
-    by_token = np.repeat(slots, [run.tokens for run in runs]) if runs else []
-    return writer.put(by_token, 1, writer.bucket.tokens if writer.bucket else 0, NO_ADAPTER)[:, 0]
+    slots: list[int] = []
+    for count, slot, _ in runs:
+        slots += [NO_ADAPTER if slot is None else slot] * count
+    return writer.put(slots, 1, writer.bucket.tokens if writer.bucket else 0, NO_ADAPTER)[:, 0]

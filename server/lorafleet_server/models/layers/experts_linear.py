@@ -129,7 +129,7 @@ class StackedLinear:
         """From the parameter's order of outputs to that of the results."""
         if not self._interleaved:
             return outputs
-        return outputs.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+        return torch.unflatten(outputs, dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
 
     def _in_halves(self, weight: Weight) -> Weight:
         if not self._interleaved:
