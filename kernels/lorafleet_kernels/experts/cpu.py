@@ -95,7 +95,7 @@ class CpuExperts(ExpertKernels):
 
 
 def _gating(of: Gating) -> bytes:
-    return struct.pack("4f", of.gelu, of.alpha, of.limit, of.offset)
+    return struct.pack("5f", of.gelu, of.alpha, of.limit, of.offset, of.factor)
 
 
 def _lora(of: ExpertLora | None) -> bytes:

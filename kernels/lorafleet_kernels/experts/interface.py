@@ -51,6 +51,7 @@ class Gating:
     alpha: float = 1.0
     limit: float = math.inf
     offset: float = 0.0
+    factor: float = 1.0  # on the result: below 1 where the last product would overflow fp16
 
 
 @dataclass(frozen=True)

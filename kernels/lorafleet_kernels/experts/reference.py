@@ -76,7 +76,7 @@ class ReferenceExperts(ExpertKernels):
             opened = functional.gelu(gate, approximate="tanh")
         else:
             opened = gate * (gating.alpha * gate).sigmoid()
-        return (opened * (up + gating.offset)).to(gate_up.dtype)
+        return (opened * (up + gating.offset) * gating.factor).to(gate_up.dtype)
 
     def mix(
         self,

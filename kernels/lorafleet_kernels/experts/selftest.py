@@ -25,7 +25,7 @@ ROUTINGS = (
     Routing(2, renormalise=False),
     Routing(3, sigmoid=True, groups=4, top_groups=2, scale=2.5),
 )
-GATINGS = (Gating(), Gating(gelu=True), Gating(alpha=1.702, limit=1.5, offset=1.0))
+GATINGS = (Gating(), Gating(gelu=True), Gating(alpha=1.702, limit=1.5, offset=1.0, factor=0.5))
 # For each adapter: its rank in the gate, up and down, and how its experts share their factors.
 _ADAPTERS = (((3, 3, 1), "own"), ((0, 40, 8), "some"), ((8, 0, 2), "a"), ((2, 5, 0), "both"))
 

@@ -14,7 +14,7 @@ _WIDEST = 1024  # columns of a program
 
 @triton.jit(do_not_specialize=["rows"])
 def activate(
-    out, gate_up, rows, width, slope, cubic, limit, offset,
+    out, gate_up, rows, width, slope, cubic, limit, offset, factor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -24,7 +24,7 @@ def activate(
     gate, up = tl.load(at, live, 0.0).to(tl.float32), tl.load(at + width, live, 0.0).to(tl.float32)
     gate = tl.where(gate > limit, limit, gate)  # `minimum` would hide a NaN
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    values = gate * tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + offset)
+    values = gate * tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + offset) * factor
     tl.store(out + row * width + columns, values.to(out.dtype.element_ty), live)
 
 
@@ -49,7 +49,8 @@ def add_rows(
 def gate(gate_up: Tensor, gating: Gating) -> Tensor:
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
     grid, sizes = _cover(out)
-    numbers = *(_GELU if gating.gelu else (gating.alpha, 0)), gating.limit, gating.offset
+    curve = _GELU if gating.gelu else (gating.alpha, 0)
+    numbers = *curve, gating.limit, gating.offset, gating.factor
     activate[grid](out, gate_up, *out.shape, *map(float, numbers), **sizes)
     return out
 

@@ -20,7 +20,7 @@ struct ExpertLora {
 };
 
 struct Gating {
-  float gelu, alpha, limit, offset;
+  float gelu, alpha, limit, offset, factor;
 };
 
 // A step's rows in the order of their experts, and within an expert of their tokens.
@@ -172,6 +172,7 @@ inline void gate_experts(float* out, const float* gate_up, i64 rows, i64 width,
   const float a = gating->gelu ? 1.5957691216f : gating->alpha;
   const float b = gating->gelu ? a * 0.044715f : 0;
   const Floats limit = splat(gating->limit), offset = splat(gating->offset);
+  const float factor = gating->factor;
   for_each_token(rows, [&](i64 row) {
     const float *gates = gate_up + row * 2 * width, *ups = gates + width;
     for_each_column_tile<1>(width, [&](i64 column, auto vectors, auto lanes) ALWAYS {
@@ -184,7 +185,7 @@ inline void gate_experts(float* out, const float* gate_up, i64 rows, i64 width,
       exponentiate(closing);
       UNROLL for (int v = 0; v < VECTORS; v++) {
         const Floats up = larger(-limit, smaller(limit, load(ups + column + v * LANES, lanes)));
-        const Floats gated = x[v] / (1.0f + closing[v]) * (up + offset);
+        const Floats gated = x[v] / (1.0f + closing[v]) * (up + offset) * factor;
         store(out + row * width + column + v * LANES, gated, lanes);
       }
     });

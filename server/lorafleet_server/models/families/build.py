@@ -16,6 +16,8 @@ from lorafleet_server.models.layers.parameter import Parameter
 from lorafleet_server.models.loading.checkpoint import Checkpoint
 from lorafleet_server.models.shard import Shard
 
+_HEADROOM = 2.0**-6
+
 
 class Summed(Protocol):
     """A layer that needs a sum over all ranks. It is given the function once they have joined."""
@@ -34,7 +36,9 @@ class Builder:
         self.modules = modules
         self.shard = shard
         self.share = shard.share if shard else WHOLE
-        self.in_float16 = modules.kernels.activation_dtype == torch.float16
+        in_float16 = modules.kernels.activation_dtype == torch.float16
+        # What the inputs of an MLP's or an expert's last product are multiplied by.
+        self.headroom = _HEADROOM if in_float16 and config.family.outgrows_float16 else 1.0
         self.summed: list[Summed] = []
         self.depth, self.prefix = 0, ""  # of the block; a module outside the blocks has no prefix
 

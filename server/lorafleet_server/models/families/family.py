@@ -30,7 +30,7 @@ class Family:
     reads: tuple[str, ...] = ()  # optional config fields that it honours, and other families ignore
     scaled_embedding: bool = False  # by the square root of the hidden size
     scaled_queries: bool = False  # by the logarithm of their position
-    outgrows_float16: bool = False  # its MLP's output may overflow fp16
+    outgrows_float16: bool = False  # its MLP's or its experts' output may overflow fp16
     interleaved_rotary: bool = False  # neighbouring channels turn together, and not the two halves
     # Whether its modules and their shapes are those of its class in transformers. If not, they are
     # Llama's, which spares a pod the seconds that importing the class takes.

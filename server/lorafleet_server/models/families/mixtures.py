@@ -64,12 +64,13 @@ class ExpertsPlan:
     def build(self, builder: "Builder", summed: bool = True) -> Experts:
         """If it is not `summed`, its caller must add up the ranks' results."""
         gate_up = self._stacked(builder, "gate_up_proj", gated=True, interleaved=self.interleaved)
-        experts = Experts(gate_up, self._stacked(builder, "down_proj"), self.gating)
+        down = self._stacked(builder, "down_proj", input_scale=builder.headroom)
+        experts = Experts(gate_up, down, replace(self.gating, factor=builder.headroom))
         if summed and builder.shard:
             builder.summed.append(experts)
         return experts
 
-    def _stacked(self, builder: "Builder", name: str, **layout: bool) -> StackedLinear:
+    def _stacked(self, builder: "Builder", name: str, **options: Any) -> StackedLinear:
         path, checkpoint, share = (
             f"{builder.prefix}{self.name}.{name}",
             builder.checkpoint,
@@ -79,7 +80,7 @@ class ExpertsPlan:
         has_bias = f"{path}_bias" in builder.config.described.parameters
         bias = checkpoint.plain(f"{path}_bias") if has_bias else None
         weights = checkpoint.experts(path)
-        return StackedLinear(builder.modules, path, weights, self.count, bias, held, **layout)
+        return StackedLinear(builder.modules, path, weights, self.count, bias, held, **options)
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,8 @@ FAMILIES = {
     "granitemoe": Family(
         described_by_class=True, block=_granite, reads=(*_MULTIPLIERS, "logits_scaling")
     ),
-    "gpt_oss": Family(described_by_class=True, block=_gpt_oss, windows="layer_types"),
+    "gpt_oss": Family(
+        described_by_class=True, block=_gpt_oss, windows="layer_types", outgrows_float16=True
+    ),
 }
 MULTIMODAL = ("qwen3_vl_moe",)

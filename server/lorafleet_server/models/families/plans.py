@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 Q, K, V, OUT = (f"self_attn.{name}_proj" for name in "qkvo")
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _SINKS = "self_attn.sinks"
-_HEADROOM = 2.0**-6  # an MLP that would overflow fp16 runs its last product on inputs this small
 
 Layer = TypeVar("Layer", covariant=True)
 
@@ -98,7 +97,6 @@ class MlpPlan:
 
     width: int
     gelu: bool = False
-    outgrows_float16: bool = False
     name: str = "mlp"
 
     def cuts(self, share: Share) -> Mapping[str, Cut]:
@@ -108,8 +106,7 @@ class MlpPlan:
     def build(self, builder: "Builder", summed: bool = True) -> GatedMlp:
         """If it is not `summed`, its caller must add up the ranks' results."""
         gate, up, down = self.modules
-        scale = _HEADROOM if self.outgrows_float16 and builder.in_float16 else 1.0
-        gate_up = builder.linear(gate, up)
+        gate_up, scale = builder.linear(gate, up), builder.headroom
         return GatedMlp(gate_up, builder.linear(down, input_scale=scale, summed=summed), self.gelu)
 
     @property

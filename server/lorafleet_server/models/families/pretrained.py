@@ -103,7 +103,7 @@ def _blocks(
     if activation not in _IS_GELU:
         raise NoNativeFamily(f"the activation {activation} is not one of {', '.join(_IS_GELU)}.")
     width = getattr(config, "intermediate_size", 0)  # which a model with only experts may lack
-    mlp = MlpPlan(width, _IS_GELU[activation], family.outgrows_float16)
+    mlp = MlpPlan(width, _IS_GELU[activation])
     types, longest = _layer_types(config, family), config.max_position_embeddings
     usual = {}
     for kind in dict.fromkeys(types):

@@ -37,7 +37,7 @@ class Experts:
             y = kernels.mix(x, gate_up.stack, down.stack, self.gating, choice, adapters.expert_lora)
         if self.all_reduce:
             self.all_reduce(y)
-        return y
+        return y if self.gating.factor == 1 else y.float() / self.gating.factor
 
 
 @dataclass

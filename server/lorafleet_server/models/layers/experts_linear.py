@@ -1,7 +1,6 @@
 """A matrix for each expert, with every adapter's LoRA on them and every weight format."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -27,7 +26,8 @@ class StackedLinear:
 
     If it is `gated`, its results have the gate and then up, also where those alternate in the
     parameter, which is then `interleaved`. LoRA goes into the kernels' tables. Only a changed
-    bias needs an override, or an expert that an adapter has saved whole and that differs.
+    bias needs an override, or an expert that an adapter has saved whole and that differs. If the
+    caller has multiplied its inputs by `input_scale`, the biases are scaled too.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class StackedLinear:
         *,
         gated: bool = False,
         interleaved: bool = False,
+        input_scale: float = 1.0,
     ) -> None:
         self.name = name
         self.held = held or range(experts)
@@ -49,8 +50,10 @@ class StackedLinear:
         self._interleaved = interleaved
         self._bias = None
         if bias is not None:
-            cut, in_order = Cut((span(self.held),)), functools.partial(self._in_order, dim=1)
-            self._bias = Parameter(modules, f"{name}_bias", bias, cut, in_order)
+            cut = Cut((span(self.held),))
+            self._bias = Parameter(
+                modules, f"{name}_bias", bias, cut, lambda b: self._in_order(b, 1) * input_scale
+            )
         biases = iter(self._bias.value) if self._bias else itertools.repeat(None)
         packed = [
             pack(modules, LinearWeights(self._in_halves(weight), next(biases)))
