@@ -24,6 +24,7 @@ def copy(base, tmp_path):
         ({"model_type": "olmoe", "architectures": None}, "olmoe"),
         ({"model_type": "llava", "text_config": {"model_type": "olmo"}}, "olmo"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"is_causal": False}, "is_causal"),
         ({"model_type": "chatglm", "rmsnorm": False}, "rmsnorm"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3"),
@@ -42,6 +43,13 @@ def test_a_base_that_would_run_wrongly_is_refused_by_name(copy, change, message)
     models.set_config(copy, **change)
     with pytest.raises(ModelError, match=message):
         Driver(copy)
+
+
+def test_a_config_that_states_no_dtype_has_that_of_its_weights(copy):
+    models.oracle(copy).bfloat16().save_pretrained(copy)
+    models.set_config(copy, dtype=None)
+    files = locate(str(copy))
+    assert files.spec.checkpoint_dtype == "bfloat16" and files.spec == files.config.spec()
 
 
 def test_a_config_that_our_own_decoder_lacks_goes_to_the_class_in_transformers(copy):

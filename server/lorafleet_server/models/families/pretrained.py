@@ -66,6 +66,8 @@ def model_config(
     family = FAMILIES[config.model_type]
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
         raise ModelError("use_bidirectional_attention is set: it embeds text, and generates none.")
+    if getattr(config, "is_causal", None) is False:
+        raise ModelError("is_causal is false: it embeds text, and generates none.")
     read: dict[str, Any] = {field: getattr(config, field, None) for field in family.reads}
     blocks, longest = _blocks(config, family, read)
     if family.described_by_class:

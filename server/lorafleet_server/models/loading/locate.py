@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +25,7 @@ from lorafleet_server.models.spec import BaseFiles, ModelError, ModelSpec, NoNat
 
 _COMPARED_ROWS = 4096
 _COSMETIC = ("transformers_version", "_name_or_path", "use_cache")
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # by safetensors' names
 _DAMAGE = (SafetensorError, StrictDataclassError, OSError, LookupError, ValueError, TypeError)
 
 
@@ -35,7 +38,8 @@ def locate(name: str, revision: str | None = None) -> BaseFiles:
         base = _with_quantisation(base, saved)
         if base.commit:  # only now, so that a refusal costs no download
             hub.weights(name, base.commit, set(_weight_map(folder).values()))
-        return replace(_with_saved_tie(base), fingerprint=fingerprint_of(folder, saved))
+        base = _with_saved_tie(_with_saved_dtype(base))
+        return replace(base, fingerprint=fingerprint_of(folder, saved))
 
 
 def locate_shapes(name: str, revision: str | None = None) -> BaseFiles:
@@ -91,6 +95,19 @@ def _with_quantisation(base: BaseFiles, saved: Mapping[str, Any]) -> BaseFiles:
             f"its unquantised version: {base.why_not_native}"
         )
     return base
+
+
+def _with_saved_dtype(base: BaseFiles) -> BaseFiles:
+    """A config may state none, as gpt-oss's does. It is then the one that most weights have."""
+    if base.spec.checkpoint_dtype != "None":
+        return base
+    counts: Counter[str] = Counter()
+    for path in weight_files(base.folder):
+        with safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    spec = replace(base.spec, checkpoint_dtype=_DTYPES[max(_DTYPES, key=counts.__getitem__)])
+    return replace(base, spec=spec, native=base.native and replace(base.native, described=spec))
 
 
 def _with_saved_tie(base: BaseFiles) -> BaseFiles:
