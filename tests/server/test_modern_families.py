@@ -59,6 +59,12 @@ class Case:
         return torch.cat([models.errors(o, a.prompt, a.tokens, a.logprobs) for o, a in pairs])
 
 
+def with_float16_activations(base):
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float16)
+    kernels.activation_dtype = torch.float16
+    return load_decoder(base.files, kernels)
+
+
 @pytest.fixture(scope="module", params=BASES)
 def case(request, tmp_path_factory):
     return Case(modern_models.make_base(tmp_path_factory.mktemp("modern"), request.param))
@@ -101,14 +107,38 @@ def test_a_saved_copy_of_every_name_in_the_spec_changes_the_answer_as_in_peft(ca
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_half_types_stay_close(case, dtype):
     """In float16 the activations are narrow too, as on a GPU."""
-    model = None
-    if dtype == "float16":
-        kernels = ReferenceKernels(torch.device("cpu"), torch.float16)
-        kernels.activation_dtype = torch.float16
-        model = load_decoder(case.base.files, kernels)
+    model = with_float16_activations(case.base) if dtype == "float16" else None
     errors = case.errors(case.ask(Driver(case.base.folder, model, dtype=dtype, **SIZES)))
     # A near tie may give a token another expert, and so another answer altogether.
     assert errors.quantile(0.9 if case.base.has_experts else 1.0) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-moe"])
+def test_experts_whose_outputs_outgrow_float16_stay_close(tmp_path, name):
+    base, peaks = modern_models.make_base(tmp_path, name), []
+    *_, experts = (one for path, one in base.model.named_modules() if path.endswith("experts"))
+    experts.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max()))
+    for key, tensor in experts.state_dict().items():
+        tensor *= 2**17 if key.startswith("down") else 2
+    base.model.save_pretrained(base.folder)
+    answer = Driver(base.folder, with_float16_activations(base), **SIZES).ask(prompt(0, 9))
+    assert answer.distance(base.model) < TOLERANCE["float16"]
+    assert min(peaks) > torch.finfo(torch.float16).max  # or this test would show nothing
+
+
+def test_a_gain_that_changes_only_a_followers_part_is_known_to_the_leader(tmp_path):
+    """The leader picks the graph for all ranks, and only some graphs read adapters' gains."""
+    base, path = modern_models.make_base(tmp_path, "gpt-oss"), tmp_path / "artifact"
+    sinks = base.model.model.layers[0].self_attn.sinks.data
+    sinks[-1] += 3
+    parts = {"layers.0.self_attn.sinks": {artifact.REPLACE: sinks.numpy()}}
+    artifact.write(artifact.Contents(parts, {}, None), path)
+    try:
+        driver = Ranks(base.folder, 2, **SIZES)
+        assert driver.ask([3, 4], driver.add_artifact("a", path)).distance(base.model) < EXACT
+        assert driver.engine.adapters.find(driver.digests["a"])[1].gain_pages is not None
+    finally:
+        stop_followers()
 
 
 def test_two_ranks_answer_as_peft(case):

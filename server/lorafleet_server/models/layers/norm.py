@@ -1,5 +1,6 @@
 """The RMS norm, and its gain, which an adapter may replace."""
 
+import torch
 from torch import Tensor
 
 from lorafleet_adapters.artifact import REPLACE
@@ -23,6 +24,7 @@ class Gain:
         self._kernels = modules.kernels
         self._offset = offset
         self._part = part
+        self._whole = weight.to("cpu", torch.float32, copy=True)
         self.gain = self._as_gain(weight)
         self._number = len(modules.norms)
         modules.by_name[name], modules.norms[name] = self, self.gain
@@ -38,8 +40,9 @@ class Gain:
         return gain
 
     def measure(self, saved: SavedModule) -> ModuleLayout:
-        gain = self._as_gain(saved.parts[REPLACE])
-        return ModuleLayout({} if gain.equal(self.gain) else {GAIN: gain.nbytes})
+        # The whole is compared, since the first rank picks for all whether a graph reads gains.
+        is_same = saved.parts[REPLACE].float().equal(self._whole)
+        return ModuleLayout({} if is_same else {GAIN: self.gain.nbytes})
 
     def bind(self, saved: SavedModule, layout: ModuleLayout, room: Room) -> Tensor:
         return room.put(GAIN, self._as_gain(saved.parts[REPLACE]))
