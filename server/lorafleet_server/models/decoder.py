@@ -38,12 +38,13 @@ class Decoder:
         self.modules = modules = Modules(kernels)
         self.ranks = shard.size if shard else 1
         build = Builder(config, checkpoint, modules, shard)
+        # First, while there is most room: its table has gigabytes, and packing copies it twice.
+        self._layer_inputs = config.layer_inputs and config.layer_inputs.build(build)
         self.blocks = [plan.build(build.at(depth)) for depth, plan in enumerate(config.blocks)]
         self._norm = build.norm(FINAL_NORM)
         self._embedding = Embedding(modules, EMBEDDING, checkpoint.plain(EMBEDDING))
         head = self._embedding.weight if config.tied_head else checkpoint.linear(HEAD)
         self._head = Head(modules, head, config.logit_cap, config.logit_divisor)
-        self._layer_inputs = config.layer_inputs and config.layer_inputs.build(build)
         checkpoint.finish()
         unused = (name for name in config.shapes() if name.startswith(config.family.unused))
         modules.by_name.update(dict.fromkeys(unused, Unused()))

@@ -49,15 +49,6 @@ class Parameter:
             values[rows] = value
         return values
 
-    def runs(self, adapters: AdapterBatch, tokens: int) -> list[tuple[slice, Tensor]]:
-        """All the tokens in order, in runs that share a value, each with that value."""
-        runs, end = [], 0
-        for rows, value in adapters.overrides(self.name):
-            runs += [(slice(end, rows.start), self.value), (rows, value)]
-            end = rows.stop
-        runs.append((slice(end, tokens), self.value))
-        return [(rows, value) for rows, value in runs if rows.start < rows.stop]
-
     def measure(self, saved: SavedModule) -> ModuleLayout:
         # The whole is compared, so that all ranks agree on whether there is an override.
         is_same = self._merged(saved).equal(self._whole)
