@@ -26,6 +26,11 @@ from lorafleet_server.text.tokenization.tokenizer import Tokenizer
 
 START_SECONDS = 900
 LLAMA_SERVER = "build/bin/llama-server"  # in a checkout
+_UNJOINED = """import sys
+sys.path.insert(0, "gguf-py")
+from conversion.qwen import Qwen3_5TextModel
+Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+"""
 
 
 @dataclass
@@ -101,13 +106,14 @@ class Peft(Engine):
                 batch = [*map(asdict, calls[first : first + at_once])]
                 await (await session.post(f"{self.url}/generate", json=batch)).read()
 
-    def distance(self, call, tokens, logprobs):
+    def distance(self, call, tokens, logprobs, is_greedy=True):
         """How far another server's greedy answer to `call` is from PEFT's."""
         body = {
             "adapter": call.model,
             "prompt": call.prompt,
             "tokens": tokens,
             "logprobs": logprobs,
+            "is_greedy": is_greedy,
         }
         reply = httpx.post(f"{self.url}/distance", json=body, timeout=load.TIMEOUT.total)
         return reply.raise_for_status().json()
@@ -193,20 +199,25 @@ def llama_cpp(
     model=workload.MODEL,
     slots=None,
     converter="convert_lora_to_gguf.py",
+    unjoined=False,
 ):
     """`checkout` has its converters, and its programs in build/bin. `weights` is such as Q8_0.
 
     What is converted stays in `folder`. By default it has a slot for each adapter.
+    Its converter joins the projections of Qwen3.5's linear attention, on which an adapter then
+    cannot be loaded. `unjoined` keeps them apart.
     """
     checkout, base, cores = checkout.absolute(), locate(str(model)).folder, usable_cores()
 
     def convert(*jobs):  # in one process, since each import of torch takes seconds
         jobs = [[*map(str, job), "--outtype", "f16"] for job in jobs]
         code = "import runpy, sys\nfor sys.argv in %r: runpy.run_path(sys.argv[0], {}, '__main__')"
+        code = _UNJOINED * unjoined + code
         _run([sys.executable, "-c", code % jobs], cwd=checkout)
 
     def convert_base(file):
-        convert(["convert_hf_to_gguf.py", base, "--outfile", file])
+        has_mtp = "mtp_num_hidden_layers" in (base / "config.json").read_text()
+        convert(["convert_hf_to_gguf.py", base, "--outfile", file, *["--no-mtp"] * has_mtp])
 
     def convert_adapters(into):
         into.mkdir()
@@ -216,13 +227,15 @@ def llama_cpp(
     def quantise(file):
         _run([checkout / "build/bin/llama-quantize", half, file, weights])
 
-    half = workload.cached(folder / "F16.gguf", convert_base)
-    file = workload.cached(folder / f"{weights}.gguf", quantise)
-    adapters = workload.cached(folder / f"gguf-{names[0]}-{names[-1]}", convert_adapters)
+    ending = "-unjoined.gguf" if unjoined else ".gguf"
+    half = workload.cached(folder / f"F16{ending}", convert_base)
+    file = workload.cached(folder / f"{weights}{ending}", quantise)
     command = [checkout / LLAMA_SERVER, "-m", file, "--cache-ram", 0]
     slots = slots or len(names)
     command += ["-t", cores, "-tb", cores, "-np", slots, "-c", 256 * slots]
-    command += ["--lora", ",".join(str(adapters / f"{name}.gguf") for name in names)]
+    if names:
+        adapters = workload.cached(folder / f"gguf-{names[0]}-{names[-1]}", convert_adapters)
+        command += ["--lora", ",".join(str(adapters / f"{name}.gguf") for name in names)]
     return started(
         [*command, "--lora-init-without-apply"], functools.partial(LlamaCpp, names=names)
     )

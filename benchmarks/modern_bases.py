@@ -28,6 +28,7 @@ QWEN3_5 = {
     "head_dim": 256,
     "vocab_size": 248_320,
     "tie_word_embeddings": True,
+    "mtp_num_hidden_layers": 1,  # llama.cpp's converters need it, though nothing runs that layer
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 1e7,
@@ -57,7 +58,8 @@ class Base(NamedTuple):
     folder: Path  # of its adapters
     kinds: list[Adapters]
     kv_bytes: int  # ample for a batch
-    is_large: bool  # so that a pod, llama.cpp and PEFT do not fit in 14 GB together
+    is_hybrid: bool = False
+    is_large: bool = False  # so that a pod, llama.cpp and PEFT do not fit in 14 GB together
 
 
 DISTINCT = Adapters("32 distinct adapters", "adapter", workload.RANK)
@@ -68,7 +70,7 @@ def granite(cache):
     """Its only linear layers are attention's."""
     kinds = [DISTINCT, ON_EXPERTS]
     folder = workload.cached(cache / "granite", functools.partial(_write_adapters, GRANITE, kinds))
-    return Base(GRANITE, GRANITE, folder, kinds, 512 << 20, True)
+    return Base(GRANITE, GRANITE, folder, kinds, 512 << 20, is_large=True)
 
 
 def qwen3_5(cache):
@@ -76,7 +78,7 @@ def qwen3_5(cache):
     model = str(workload.cached(cache / "qwen3_5" / "bfloat16", _write_qwen3_5))
     write = functools.partial(_write_adapters, model, [DISTINCT])
     folder = workload.cached(cache / "qwen3_5" / "adapters", write)
-    return Base("The Qwen3.5 shape", model, folder, [DISTINCT], 1536 << 20, False)
+    return Base("The Qwen3.5 shape", model, folder, [DISTINCT], 1536 << 20, is_hybrid=True)
 
 
 BASES = {"granite": granite, "qwen3_5": qwen3_5}

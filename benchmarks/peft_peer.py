@@ -95,13 +95,15 @@ def _generate(model, calls, **options):
     )
 
 
-def distance(peer, adapter, prompt, tokens, logprobs):
-    """How far greedy tokens and their log-probabilities are from PEFT's."""
+def distance(peer, adapter, prompt, tokens, logprobs, is_greedy):
+    """How far the log-probabilities are from PEFT's, and if `is_greedy` the choice of tokens."""
     ids = torch.tensor([prompt + tokens[:-1]])
     logits = peer.logits(adapter, input_ids=ids, logits_to_keep=len(tokens))[0]
     expected = logits.log_softmax(-1)
     chosen = expected[range(len(tokens)), tokens]
-    errors = torch.maximum((chosen - torch.tensor(logprobs)).abs(), expected.amax(-1) - chosen)
+    errors = (chosen - torch.tensor(logprobs)).abs()
+    if is_greedy:
+        errors = torch.maximum(errors, expected.amax(-1) - chosen)
     return errors.max().item()
 
 

@@ -126,14 +126,18 @@ class Run:
                     self._record(found, title, rates)
 
     def _peer(self, label, base, kind):
-        names = (kind or base.kinds[0]).names
-        sample, on_experts = names[: self.options.sample], kind and kind.on_experts
+        llama_cpp = functools.partial(
+            engines.llama_cpp, base.folder, self.options.llama_cpp, "F16", model=base.model
+        )
+        if not kind:
+            return llama_cpp(names=[], slots=CONCURRENCY)
+        sample = kind.names[: self.options.sample]
         if label == PEFT:
-            return engines.peft(base.folder, sample if on_experts else names, base.model)
-        own = {"converter": Path(__file__).absolute().with_name("experts_to_gguf.py")}
-        settings = {"slots": len(sample) if kind else CONCURRENCY} | (own if on_experts else {})
-        checkout = self.options.llama_cpp
-        return engines.llama_cpp(base.folder, checkout, "F16", sample, base.model, **settings)
+            return engines.peft(base.folder, sample if kind.on_experts else kind.names, base.model)
+        if kind.on_experts:
+            converter = Path(__file__).absolute().with_name("experts_to_gguf.py")
+            return llama_cpp(names=sample, converter=converter)
+        return llama_cpp(names=sample, unjoined=base.is_hybrid)
 
     def _judge(self, found, base, kind, servers, answers):
         """Keeps each server's short answers in `answers`, and compares them once PEFT is up.
@@ -148,7 +152,8 @@ class Run:
             answers[label] = servers[label].answers(replies, base.model)
         for label, given in answers.items() if PEFT in servers else ():
             pairs = [(call, *one) for call, one in zip(calls, given, strict=True) if one[0]]
-            distance = statistics.median(servers[PEFT].distance(*pair) for pair in pairs)
+            is_greedy = label == EXACT  # to ignore the end token, llama.cpp never picks it
+            distance = statistics.median(servers[PEFT].distance(*p, is_greedy) for p in pairs)
             found.distances[label] = max(distance, found.distances.get(label, 0))
             _report(line := f"{kind.title}: {label} is {distance:.2g} from PEFT")
             if label == EXACT and not distance <= MEDIAN_TOLERANCE:
