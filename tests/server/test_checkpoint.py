@@ -108,3 +108,11 @@ def test_keys_and_values_of_a_layer_that_shares_a_cache_are_passed_over(tmp_path
     }
     found = read(rewritten(base, tmp_path, lambda tensors: tensors | spare))
     assert "layers.3.self_attn.k_proj" not in found
+
+
+def test_gemma_4s_experts_are_also_read_under_vllms_name(tmp_path):
+    def renamed(tensors):
+        return {key.replace(".experts.", ".moe.experts."): t for key, t in tensors.items()}
+
+    base = modern_models.make_base(tmp_path, "gemma4-moe").folder
+    torch.testing.assert_close(read(rewritten(base, tmp_path, renamed)), read(base))

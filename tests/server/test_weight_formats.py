@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from lorafleet_adapters.validation.validate import validate
 from lorafleet_kernels.coded.weight import Coded
 from lorafleet_server.merging.merge import merge
 from lorafleet_server.models.loading.checkpoint import Checkpoint
-from lorafleet_server.models.loading.locate import locate
+from lorafleet_server.models.loading.locate import fingerprint_of, locate
+from lorafleet_server.models.loading.quantised import read_format
 from lorafleet_server.models.loading.weights import LinearWeights, join
 from lorafleet_server.models.spec import ModelError
 from lorafleet_server.text.tokenization.tokenizer import Tokenizer
@@ -192,6 +194,49 @@ def test_stacked_fp8_experts_are_read_with_each_one_s_own_scales(tmp_path):
     assert torch.equal(torch.stack([weight.dense() for weight in experts]), expected)
 
 
+def test_stacked_4_bit_experts_are_the_same_as_one_by_one(tmp_path):
+    plain = models.make_base(tmp_path / "base", family="mixtral", **EXPERTS)
+    packed, _ = compressed(plain, tmp_path, {"group_size": 16})
+
+    def down_proj():
+        checkpoint = Checkpoint(packed, locate(str(packed)).config)
+        return [weight.dense() for weight in checkpoint.experts("layers.0.mlp.experts.down_proj")]
+
+    expected, tensors = down_proj(), models.load_file(packed / FILE)
+    changes = {key: lambda _: None for key in tensors if ".w2." in key}
+    for part in ("packed", "scale"):
+        stack = torch.stack([tensors[key] for key in sorted(changes) if key.endswith(f"t_{part}")])
+        changes[f"model.layers.0.mlp.experts.down_proj_{part}"] = lambda _, stack=stack: stack
+    edit_tensors(packed, changes)
+    torch.testing.assert_close(down_proj(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"quantization_config": {"quantization": {"quant_algo": "NVFP4"}}}, "modelopt"),
+        (
+            {"quantization_config": {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}},
+            "modelopt",
+        ),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+    ],
+)
+def test_settings_are_found_in_each_form_that_quantisers_write(saved, expected, tmp_path):
+    assert read_format(saved, tmp_path) == expected
+
+
+def test_the_fingerprint_holds_one_expert_at_a_time(tmp_path):
+    models.save_file({str(n): torch.zeros(2, 256, 256) for n in range(16)}, tmp_path / FILE)
+    tracemalloc.start()
+    try:
+        fingerprint_of(tmp_path, {})
+        assert tracemalloc.get_traced_memory()[1] < 4 * 256 * 256 * 4
+    finally:
+        tracemalloc.stop()
+
+
 def test_modelopt_s_own_file_of_settings_is_found(base, tmp_path):
     packed, _ = quantised("nvidia-modelopt-fp8", base, tmp_path)
     models.set_config(packed, quantization_config=None)
@@ -217,6 +262,8 @@ def test_the_fingerprint_reads_8_bit_floats(part, base, tmp_path):
         ("fp8-block", "weight_scale_inv", lambda t: t[:, :2].clone(), "no blocks that fit"),
         ("fp8-block", "weight", lambda t: t.to(torch.float8_e5m2), "dtype torch.float8_e5m2"),
         ("fp8-block", "weight", lambda t: torch.full_like(t, torch.nan), "has a NaN"),
+        ("fp8-block", "weight_scale_inv", lambda t: t * torch.nan, "has a NaN"),
+        (NF4, "weight.nested_absmax", lambda t: t * torch.nan, "has a NaN"),
         ("nvidia-modelopt-nvfp4", "weight_scale_2", lambda _: None, "no tensor .*weight_scale_2"),
         ("nvidia-modelopt-nvfp4", "weight_scale", lambda t: t[:, :4].clone(), "of one size"),
         ("nvidia-modelopt-nvfp4", "pre_quant_scale", lambda _: torch.ones(96), "does not use"),
@@ -239,6 +286,7 @@ def test_a_layer_that_is_not_as_its_format_says_is_refused(
         ({"quant_method": "hqq"}, "quantised with hqq.* bitsandbytes"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_4bit"),
         ({"quant_method": "gptq", "bits": 3}, "bits is 3, and only 4 or 8"),
+        ({"group_size": 64, "bits": 4}, "a method that its config does not name"),
         ({"quant_algo": "NVFP4_AWQ"}, "quant_algo is NVFP4_AWQ"),
     ],
 )

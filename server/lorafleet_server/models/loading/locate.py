@@ -121,15 +121,14 @@ def _with_saved_tie(base: BaseFiles) -> BaseFiles:
 def _has_own_head(folder: Path, spec: ModelSpec) -> bool:
     """Without the weights to compare, any head that the index lists counts as its own."""
     names = spec.aliases | {canonical(spec.paths.get(end, end)): end for end in (EMBEDDING, HEAD)}
-    files = [safe_open(path, "pt") for path in weight_files(folder)] if has_weights(folder) else []
-    holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    holders = _files_by_key(folder) if has_weights(folder) else {}
     keys = {}
     for key in holders or _weight_map(folder):
         module, _, attribute = canonical(key).rpartition(".")
         if attribute != "bias":
             keys[names.get(module), attribute] = key
     head, embedding = keys.get((HEAD, "weight")), keys.get((EMBEDDING, "weight"))
-    if not (files and head):  # a quantised head's tensors have other names
+    if not (holders and head):  # a quantised head's tensors have other names
         return any(module == HEAD for module, _ in keys)
     if not embedding:
         return False
@@ -137,6 +136,12 @@ def _has_own_head(folder: Path, spec: ModelSpec) -> bool:
     starts = range(0, max(one.get_shape()[0], other.get_shape()[0]), _COMPARED_ROWS)
     blocks = (slice(start, start + _COMPARED_ROWS) for start in starts)
     return not all(torch.equal(one[rows], other[rows]) for rows in blocks)
+
+
+def _files_by_key(folder: Path) -> dict[str, Any]:
+    """The open file that holds each tensor."""
+    files = (safe_open(path, "pt") for path in weight_files(folder))
+    return {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
@@ -172,13 +177,9 @@ def fingerprint_of(folder: Path, saved: Mapping[str, Any]) -> str:
     """
     settings = {field: value for field, value in saved.items() if field not in _COSMETIC}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    samples = {}
-    for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                tensor = file.get_slice(name)
-                row = tensor[:1] if len(tensor.get_shape()) > 1 else file.get_tensor(name)
-                samples[name] = row.float().numpy().tobytes()
-    for name in sorted(samples):
-        digest.update(name.encode() + samples[name])
+    holders = _files_by_key(folder)
+    for key in sorted(holders):  # one at a time, since a row of stacked experts is a whole expert
+        tensor = holders[key].get_slice(key)
+        row = tensor[:1] if len(tensor.get_shape()) > 1 else holders[key].get_tensor(key)
+        digest.update(key.encode() + row.float().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -125,21 +125,28 @@ _SIDE_FILES = {
 
 def read_settings(saved: Mapping[str, Any], folder: Path) -> Settings:
     """What config.json, or else a file beside it, says of the model's quantisation."""
-    settings = saved.get("quantization_config") or saved.get("compression_config")
+    settings = (
+        saved.get("quantization_config")
+        or saved.get("compression_config")
+        or (saved.get("text_config") or {}).get("quantization_config")
+    )
     for file, method in _SIDE_FILES.items():
         if not settings and (folder / file).exists():
-            stated = read_object(folder / file)
-            settings = {"quant_method": method} | stated.get("quantization", stated)
-    if settings and "quant_algo" in settings:  # ModelOpt has not always named itself
-        return {"quant_method": "modelopt", **settings}
-    return settings or {}
+            settings = {"quant_method": method} | read_object(folder / file)
+    if not settings:
+        return {}
+    settings = {**settings, **settings.get("quantization", {})}  # ModelOpt nests its own
+    # ModelOpt has gone by several names, and neither it nor bitsandbytes has always given one.
+    if "quant_algo" in settings:
+        return settings | {"quant_method": "modelopt"}
+    return {"quant_method": "bitsandbytes"} | settings if "load_in_4bit" in settings else settings
 
 
 def read_format(saved: Mapping[str, Any], folder: Path) -> str | None:
     """The key in `FORMATS` for a model's config.json, or None if it is not quantised."""
     if not (settings := read_settings(saved, folder)):
         return None
-    method = str(settings.get("quant_method")).lower()
+    method = str(settings.get("quant_method") or "a method that its config does not name").lower()
     if method not in FORMATS:
         methods = ", ".join(dict.fromkeys(one.method for one in FORMATS.values()))
         raise ModelError(

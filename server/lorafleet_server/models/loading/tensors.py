@@ -21,14 +21,16 @@ _RENAMED = [
         r"(\.experts\.\d+)\.w2\.": r"\1.down_proj.",
         r"(\.block_sparse_moe)\.input_linear\.": r"\1.experts.gate_up_proj.",  # Granite
         r"(\.block_sparse_moe)\.output_linear\.": r"\1.experts.down_proj.",
+        r"(\.\d+)\.moe\.experts\.": r"\1.experts.",  # vLLM's name, in quantised copies of Gemma 4
         r"\.router\.(layer|linear)\.": ".router.",
         r"\.experts\.(gate_up_proj|down_proj)s\.(\d+)\.": r".experts.\2.\1.",  # Unsloth's gpt-oss
-        r"(\.experts\.\w+_proj)_(blocks|scales|scale|scale_inv)$": r"\1.weight_\2",
+        r"(\.experts\.\w+_proj)_(blocks|packed|scales|scale|scale_inv)$": r"\1.weight_\2",
         r"(\.experts\.\w+_proj)_(\w+_scale(_2)?)$": r"\1.\2",
         r"\.weight_scale_inv$": ".weight_scale",  # despite its name, it multiplies
     }.items()
 ]
 _MODULE_AND_TENSOR = re.compile(r"(.*?)\.?((?<=\.)weight\..*|[^.]*)")  # bitsandbytes' have dots
+_SCALES = re.compile("scale|absmax")
 
 
 def place_of(key: str, known: Container[str], has_sparse_blocks: bool) -> tuple[str, str]:
@@ -77,6 +79,8 @@ class ModuleTensors:
         plain = tensor.is_floating_point() and tensor.itemsize > 1
         if tensor.dtype != dtype if dtype else name == "weight" and not plain:
             raise ModelError(f"{key} has the dtype {tensor.dtype}, which is not supported there.")
+        if plain and _SCALES.search(name) and tensor.isnan().any():
+            raise ModelError(f"{key} has a NaN, so the checkpoint is damaged.")
         return tensor
 
 
