@@ -266,6 +266,8 @@ def ones(path, a=(RANK, 20), b=(72, RANK)):
 DOWN, MISMATCH = ones("0.down_proj"), Reason.BASE_MODEL_MISMATCH
 ONLY_A, STACK = f"{BLOCK}.1.down_proj.lora_A.weight", pair(BLOCK, noise(12, 20), noise(72, 12))
 ON_DOWN = {"target_parameters": ["down_proj"]}
+SHARED_A = {f"{BLOCK}.down_proj.lora_A.weight": torch.ones(1, RANK, 20)}
+ONE_B = {f"{BLOCK}.0.down_proj.lora_B.weight": torch.ones(72, RANK)}
 
 
 @pytest.mark.parametrize(
@@ -276,6 +278,9 @@ ON_DOWN = {"target_parameters": ["down_proj"]}
         (ones("0.down_proj", (RANK, 21)), {}, MISMATCH, "takes 21 inputs"),
         (ones("0.up_proj", (RANK, 72), (40, RANK)), {}, MISMATCH, "gives 40 outputs"),
         (DOWN | {ONLY_A: torch.ones(RANK, 20)}, {}, INVALID, "1.down_proj has no lora_B"),
+        (SHARED_A | ONE_B, {}, INVALID, "1.down_proj has no lora_B"),
+        (STACK, ON_DOWN | {"r": 2}, MISMATCH, "rank of 2 in .* has 6 experts"),
+        (pair(BLOCK, noise(12, 20), noise(72, 4, 3)), ON_DOWN, INVALID, "rank 3 in lora_B"),
         (ones("0.w2", (1, RANK, 20)), {}, INVALID, "is no matrix"),
         (DOWN | ones("0.w2"), {}, INVALID, "given twice"),
         (DOWN | ones("w2"), {}, INVALID, "given twice"),
@@ -291,6 +296,22 @@ def test_what_could_be_misread_is_refused(tensors, config, reason, words, bases,
     with pytest.raises(Refusal, match=words) as caught:
         validate(save(tmp_path / "a", tensors, **config), bases("qwen3_moe")[1])
     assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("tensors", "targets", "warns"),
+    [
+        (DOWN, ["down_proj"], True),
+        (DOWN, ["experts"], True),
+        (DOWN, ["0.down_proj"], False),
+        (SHARED_A | ONE_B, ["0.down_proj"], False),
+    ],
+)
+def test_targeted_experts_with_no_tensors_get_a_warning(tensors, targets, warns, bases, tmp_path):
+    adapter = save(tmp_path / "a", tensors, target_modules=targets)
+    warnings = validate(adapter, bases("qwen3_moe")[1])[1].warnings
+    expected = f"2 targeted layers of experts, such as {BLOCK}.1.down_proj, have no tensors"
+    assert [warning.startswith(expected) for warning in warnings] == [True] * warns
 
 
 def test_one_high_rank_cannot_pad_the_others_past_the_limit(bases, tmp_path, monkeypatch):

@@ -361,6 +361,7 @@ def test_what_peft_passes_over_too_is_served_with_a_warning(adapters, described,
     ("named", "warned"),
     [
         ("unsloth/meta-llama-3.1-8b-instruct-bnb-4bit", False),
+        ("RedHatAI/Llama-3.1-8B-Instruct-NVFP4A16", False),
         ("unsloth/Llama-3.1-8B-Instruct-unsloth-bnb-4bit", False),
         ("/cache/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/0e9e39f2/", False),
         ("C:\\models\\Llama-3.1-8B-Instruct", False),

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorafleet_adapters.artifact import LOW_RANK_A, LOW_RANK_B
-from lorafleet_adapters.base import BaseDescription
+from lorafleet_adapters.base import BaseDescription, Mismatch
 from lorafleet_adapters.reading import fields
 from lorafleet_adapters.reading.config import LoraConfig
 from lorafleet_adapters.reading.tensors import USE_ITS_CONFIG, ModuleTensors
@@ -19,7 +19,7 @@ from lorafleet_adapters.sources.files import CONFIG
 # An expert has every E-th column of B in PEFT's order, and consecutive ones in Unsloth's.
 _PEFTS, _UNSLOTHS = "rank_major", "grouped_by_expert"
 _LAYOUT, _DETAIL = "lora_B_layout", "unsloth_fused_expert_lora"
-# Until it began to record the order, Unsloth trained these families in its own.
+# The families that Unsloth trained in its own order, before it recorded which one it used.
 _ONCE_IN_UNSLOTHS_ORDER = re.compile(
     r"_(deepseek_v3|ernie4_5(_vl)?_moe|gemma4|glm4_moe(_lite)?|gpt_oss|lfm2_moe|mixtral"
     r"|qwen3(_5|_vl)?_moe|qwen3_next)$"
@@ -38,12 +38,22 @@ def unpack(
     for module, saved in packed.items():
         assert saved.parameter
         a, b, rank = saved.parts[LOW_RANK_A], saved.parts[LOW_RANK_B], config.rank(saved.parameter)
-        if len(a) % rank or (b.ndim == 3 and b.shape[2] != rank):
+        if b.ndim == 3 and b.shape[2] != rank:
+            raise invalid(
+                f"{module} has rank {b.shape[2]} in lora_B, and {rank} in {CONFIG}."
+                f"{config.hint()} {USE_ITS_CONFIG}"
+            )
+        if len(a) % rank:
             raise invalid(
                 f"{module} has {len(a)} rows in lora_A for its experts, which is no multiple of "
                 f"its rank of {rank} in {CONFIG}.{config.hint()} {USE_ITS_CONFIG}"
             )
-        # Unsloth now saves its own order as (out, experts, rank), so that PEFT refuses it.
+        if len(a) != rank * shapes[module][0]:  # the base may be wrong, or the config
+            raise Mismatch(
+                f"by its rank of {rank} in {CONFIG}, {module} has {len(a) // rank} experts in this "
+                f"adapter, and {shapes[module][0]} in the base"
+            )
+        # Unsloth may save its own order as (out, experts, rank), so that PEFT refuses it.
         order = _UNSLOTHS if b.ndim == 3 else _stated_order(module, config.saved)
         if order is None:
             order, doubt = _assumed_order(config.saved)

@@ -55,8 +55,11 @@ class _Projection:
     factors: dict[str, dict[int | None, _Factor]] = field(default_factory=lambda: defaultdict(dict))
 
 
-def gather(found: dict[str, ModuleTensors], config: LoraConfig, base: BaseDescription) -> None:
-    """Replaces such tensors with the artifact's pairs on the stacked parameters, in place."""
+def gather(found: dict[str, ModuleTensors], config: LoraConfig, base: BaseDescription) -> list[str]:
+    """Replaces such tensors with the artifact's pairs on the stacked parameters, in place.
+
+    Returns a warning if the config targets experts that have none.
+    """
     by_module: dict[str, dict[str, _Projection]] = defaultdict(dict)
     for name, saved in list(found.items()):
         if name in base.linears or saved.parameter or not (match := _PATH.fullmatch(saved.path)):
@@ -67,7 +70,7 @@ def gather(found: dict[str, ModuleTensors], config: LoraConfig, base: BaseDescri
         projection = by_module[module].setdefault(pair, _Projection(module, pair))
         number = match["before"] or match["after"]
         _add(projection, found.pop(name), int(number) if number else None, base)
-    size = 0
+    size, absent = 0, list[str]()
     for module, projections in by_module.items():
         if module in found or (WHOLE in projections and len(projections) > 1):
             raise invalid(f"{module} is given twice, in two layouts. Save one adapter.")
@@ -76,6 +79,7 @@ def gather(found: dict[str, ModuleTensors], config: LoraConfig, base: BaseDescri
             for name, projection in projections.items()
             for expert, pair in _pairs(projection, config, base).items()
         }
+        absent += (path for one in projections.values() for path in _absent(one, config, base))
         # An adapter that changes nothing keeps one pair, so that it is still an adapter.
         changed = {key: pair for key, pair in pairs.items() if pair.a.any() and pair.b.any()}
         pairs = changed or {min(pairs): pairs[min(pairs)]}
@@ -87,6 +91,12 @@ def gather(found: dict[str, ModuleTensors], config: LoraConfig, base: BaseDescri
                 what = "padding the experts to one rank takes more than {} bytes"
                 limits.check("weights_bytes", size, what)
                 stacked.parts |= _stack(name, own, base.parameters[module][0])
+    if not absent:
+        return []
+    return [
+        f"{len(absent)} targeted layers of experts, such as {absent[0]}, have no tensors. They "
+        "stay as in the base. If it was trained with expert parallelism, save every rank's experts."
+    ]
 
 
 def _place_of(match: re.Match[str], base: BaseDescription) -> tuple[str, str]:
@@ -140,9 +150,7 @@ def _pairs(projection: _Projection, config: LoraConfig, base: BaseDescription) -
     shape = [outputs if projection.pair == WHOLE else outputs // 2, inputs]
     sides = [projection.factors[part] for part in _FACTORS]
     numbers = sorted({number for side in sides for number in side if number is not None})
-    # Some configs name the experts, or their stack, and not each expert's layer.
-    stack = base.paths[projection.module]
-    implied = config.targets(stack.rpartition(".")[0]) or config.targets_parameter(stack)
+    implied = _targets_all(projection, config, base)
     pairs = {}
     for expert in numbers or range(experts):
         own = [side[expert] for side in sides if expert in side]
@@ -155,6 +163,33 @@ def _pairs(projection: _Projection, config: LoraConfig, base: BaseDescription) -
         scale = tensors.scale_of(base.module_at(path), saved, config, base, implied)
         pairs[expert] = Pair(parts[LOW_RANK_A], parts[LOW_RANK_B], scale)
     return pairs
+
+
+def _targets_all(projection: _Projection, config: LoraConfig, base: BaseDescription) -> bool:
+    """Some configs name the experts, or their stack, and not each expert's layer."""
+    stack = base.paths[projection.module]
+    return config.targets(stack.rpartition(".")[0]) or config.targets_parameter(stack)
+
+
+def _absent(projection: _Projection, config: LoraConfig, base: BaseDescription) -> list[str]:
+    """The paths of targeted experts with no tensors. Refuses one that has only a shared factor."""
+    sides = projection.factors
+    own = {number: one for side in sides.values() for number, one in side.items()}
+    own.pop(None, None)
+    match = _PATH.fullmatch(next(iter(own.values())).path) if own else None
+    if not match or not (match["before"] or match["after"]):  # 3-D pairs have every expert
+        return []
+    start, end = match.span("before" if match["before"] else "after")
+    numbers = (n for n in range(base.parameters[projection.module][0]) if n not in own)
+    paths = (f"{match[0][:start]}{number}{match[0][end:]}" for number in numbers)
+    implied = _targets_all(projection, config, base)
+    absent = [
+        path for path in paths if (implied or config.targets(path)) and not config.excludes(path)
+    ]
+    if absent and any(None in side for side in sides.values()):
+        lacking = next(name for part, name in _FACTORS.items() if None not in sides[part])
+        raise invalid(f"{absent[0]} has no {lacking} to go with the shared factor. Save it again.")
+    return absent
 
 
 def _padded_bytes(pairs: dict[int, Pair]) -> int:

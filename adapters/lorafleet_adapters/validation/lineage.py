@@ -26,8 +26,8 @@ _LOCAL = re.compile(
 # What mirrors and quantised copies add to a model's name.
 _DECORATION = re.compile(
     r"^meta-|-(unsloth|bnb|awq|gptq|gptqmodel|autoround|mlx|hf|gguf|exl\d|hqq|marlin|gemm|sharded"
-    r"|safetensors|quantized|quantised|dynamic|bf16|(nv|mx)?fp\d+|nf4|int\d|q\d|\d+-?bits?|w\da\d+"
-    r"|g\d+|\d+g|dwq|kv|block|actorder(-true|-false)?)(?![^-])"
+    r"|safetensors|quantized|quantised|dynamic|bf16|(nv|mx)?fp\d+(a\d+)?|nf4|int\d|q\d|\d+-?bits?"
+    r"|w\da\d+|g\d+|\d+g|dwq|kv|block|actorder(-true|-false)?)(?![^-])"
 )
 _AS_TRAINED = "The shapes fit, but its answers are as trained only if the weights are the same."
 

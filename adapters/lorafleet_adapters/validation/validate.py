@@ -110,7 +110,7 @@ def _read_weights(
         del by_key[key]
     found = tensors.group_by_module(by_key, config, base)
     tensors.move_tinkers_head(found, base)
-    separate_experts.gather(found, config, base)
+    warnings += separate_experts.gather(found, config, base)
     for module, saved in found.items():
         if saved.scale is None:
             tensors.check_pair(module, saved, base)
