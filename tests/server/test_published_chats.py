@@ -27,7 +27,7 @@ FAMILIES = {
     "glm4moe": "<|observation|>",
     "gptoss": "<|call|>",
 }
-OTHERS = ["qwen3_6", "gemma4", "glm4_7", "glm5_3"]
+OTHERS = ["qwen3_6", "gemma4", "glm4_7", "glm5_3", "nemotron_3_nano"]
 ASK = [{"role": "user", "content": "When is high water?"}]
 THOUGHT = "Look it up."
 # In the schema's order, which is also Gemma's alphabetical one.

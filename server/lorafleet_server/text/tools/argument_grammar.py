@@ -28,7 +28,9 @@ from lorafleet_server.text.tools.schema import (
 _OBJECT = {"type": "object"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
-_ANY_VALUE = [{"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object")]
+_ANY_VALUE: list[Schema] = [
+    {"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object")
+]
 
 
 class _Members(NamedTuple):

@@ -21,7 +21,7 @@ def reply_grammar(
     """The grammar of a reply. `tokens` has the ids of the spec's marks that are special tokens."""
     rules = Rules(spec.marks, tokens)
     at_fault = constraint.parameter if constraint and not spec.must_call else "tools"
-    inlined = constraint and _inline(constraint)
+    inlined = _inline(constraint) if constraint else None
     try:
         text = inlined and rules.rule(inlined)
         if spec.tool_format is HARMONY:
@@ -92,7 +92,10 @@ def _calls_in_notation(rules: Rules, spec: ReplySpec, parallel: bool) -> tuple[s
     )
     first, head = rules.literal(form.marks[0]), rules.literal(form.head.removeprefix(form.marks[0]))
     call = f"{head} {rules.rule(' | '.join(each))} {rules.literal(form.tail)}"
-    return first, f"{call} ({between} {first} {call})*" if parallel else call
+    if not parallel:
+        return first, call
+    # Nemotron ends the last call's line too, and must not be held to another call by that.
+    return first, f"{call} ({between} {first} {call})*" + r' "\n"?' * bool(form.tags)
 
 
 def _harmony(rules: Rules, spec: ReplySpec, text: str | None) -> str:

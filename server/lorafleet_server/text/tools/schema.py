@@ -153,7 +153,7 @@ def standalone(schema: Schema, root: Any) -> Schema:
 
 def _parts(schema: Any, root: Any) -> list[Schema]:
     """A schema and its branches, with references followed."""
-    parts = [schema] if isinstance(schema, dict) else []
+    parts: list[Schema] = [schema] if isinstance(schema, dict) else []
     for part in parts:  # which grows
         branches = [referred(part.get("$ref"), root)]
         for name in ("anyOf", "oneOf", "allOf"):
