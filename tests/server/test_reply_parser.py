@@ -69,7 +69,15 @@ def read(pieces, **shape):
         (GEMMA, '<|tool_call>call:tide{ "port" : "Brest" }<tool_call|>', CALL),
         (GEMMA, BRACED.replace("port", '<|"|>port<|"|>'), CALL),
         (GEMMA, '<|tool_call>call:tide{days:<|"|>2<|"|>}', [CALL[0], ("arguments", '{"days": 2}')]),
+        (GEMMA, BRACED.replace("port", "a:b"), [CALL[0], ("arguments", '{"a:b": "Brest"}')]),
+        (GEMMA, "<|tool_call>call:tide{a : True}", [CALL[0], ("arguments", '{"a": true}')]),
         (HARMONY, SENT, CALL),
+        (
+            HARMONY,
+            SENT.replace("Brest", "<|end|>"),
+            [CALL[0], ("arguments", '{"port": "<|end|>"}')],
+        ),
+        (HARMONY, "<|channel|>final<|message|><|end|> ends.<|end|>", [("text", "<|end|> ends.")]),
         (HARMONY, ' to=tide<|channel|>analysis<|message|>{"port": "Brest"}<|call|>', CALL),
         (HARMONY, f"<|channel|>commentary<|message|>Wait.{NEXT}{SENT}", [("text", "Wait."), *CALL]),
         (HARMONY, SENT[:-1], [("text", 'to=functions.tide {"port":"Brest"')]),
@@ -107,6 +115,7 @@ def test_calls_are_read_as_each_family_writes_them(form, text, expected):
         (GLM, KEYED[:-1]),
         (GLM, "<tool_call>tide is high</tool_call>"),
         (GEMMA, BRACED[:-1]),
+        (GEMMA, "<|tool_call>call:tide{at:12:30}<tool_call|>"),
         (GEMMA, "<|tool_call>call:tide{port:Brest}<tool_call|>"),
         pytest.param(GEMMA, BRACED[:27] + "[" * 3000 + "]" * 3000 + "}", id="deep-gemma"),
         (HARMONY, "An adapter answers at once."),
@@ -183,6 +192,14 @@ def test_a_forced_string_is_streamed_in_every_notation(form, text):
     parser = ReplyParser(ReplySpec(tools=TOOLS, tool_format=form, must_call=True))
     call, (_, arguments) = parser.add(text.rpartition("st")[0], False)
     assert call == CALL[0] and arguments.replace(" ", "") == '{"port":"Bre'
+
+
+@pytest.mark.parametrize("schema", [{"type": "STRING"}, {"type": "str"}, {"pattern": "^[0-9]+$"}])
+@pytest.mark.parametrize(("form", "text"), [(GLM, KEYED), (GEMMA, BRACED)])
+def test_a_free_call_keeps_a_string_that_its_schema_states_loosely(form, text, schema):
+    tools = {"tide": Tool("tide", {"properties": {"port": schema}})}
+    parts = read(text.replace("Brest", "12"), tool_format=form, tools=tools)
+    assert parts == [CALL[0], ("arguments", '{"port": "12"}')]
 
 
 def test_text_and_forced_arguments_are_not_held_back():

@@ -29,6 +29,19 @@ def read_messages(
                 return True
         return False
 
+    def ends_before_header() -> Waiting[bool]:
+        """Text and arguments may quote a mark, so it counts only if a header or nothing follows."""
+        start = cursor.at
+        if not (yield from ends()):
+            return False
+        yield from cursor.skip_any()
+        if (yield from cursor.sees(START, CHANNEL, END, *HARMONY.stops)):
+            return True
+        if not (yield from cursor.peek()):
+            return True
+        cursor.at = start
+        return False
+
     def begin(kind: Kind) -> None:
         cursor.emit(kind, "\n" * (kind in seen))
         seen.add(kind)
@@ -46,7 +59,7 @@ def read_messages(
             characters: list[str] = []
             if is_guided:  # its arguments are JSON, whose strings may hold a mark
                 characters.append((yield from cursor.json()))
-            yield from cursor.copy_until(ends, characters.append)
+            yield from cursor.copy_until(ends_before_header, characters.append)
             body = "".join(characters)
             if name in names and (arguments := checked_arguments(body)):
                 cursor.emit("call", name)
@@ -61,9 +74,9 @@ def read_messages(
         elif is_guided and f"{CHANNEL}final" in header:
             begin("text")
             yield from cursor.emit_rest()
-        elif not (yield from ends()):
+        elif not (yield from ends_before_header()):
             begin("text")
-            yield from cursor.copy_until(ends, functools.partial(cursor.emit, "text"))
+            yield from cursor.copy_until(ends_before_header, functools.partial(cursor.emit, "text"))
 
 
 def _header(cursor: Cursor) -> Waiting[str | None]:

@@ -70,9 +70,7 @@ def read_gemma(cursor: Cursor, write: Write) -> Waiting[bool]:
         elif character.isspace():
             cursor.at += 1
         else:
-            word = (yield from cursor.until_any(NOT_IN_GEMMA_WORD)).rstrip()
-            is_key = (yield from cursor.peek()) == ":"
-            write(_json(word) if is_key else PYTHON_WORDS.get(word, word))
+            write(_gemma_words((yield from cursor.until_any(NOT_IN_GEMMA_WORD.replace(":", "")))))
     return False
 
 
@@ -84,6 +82,19 @@ def with_types(arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
         if isinstance(value, str) and types and "string" not in types:
             converted[key] = json.loads(_typed(value, types, is_json=False))
     return converted
+
+
+def _gemma_words(text: str) -> str:
+    """A bare value, a bare key with its colon, or both, as JSON.
+
+    The templates leave a key such as `xml:lang` bare too. That is unambiguous only before a
+    string, an array or an object.
+    """
+    text = text.rstrip()
+    key, colon, value = text.rpartition(":") if text.endswith(":") else text.partition(":")
+    if not colon:
+        return PYTHON_WORDS.get(text, text)
+    return f"{_json(key.rstrip())}: {PYTHON_WORDS.get(value.lstrip(), value.lstrip())}"
 
 
 def _tagged_value(

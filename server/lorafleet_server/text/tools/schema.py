@@ -15,6 +15,8 @@ STRING, NULL, BOOLEAN = {"type": "string"}, {"type": "null"}, {"type": "boolean"
 _MOST_PARTS = 256  # that are followed for one value, since references may form a loop
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _TYPES |= {list: "array", dict: "object", type(None): "null"}
+# Clients also write Python's names, and Gemini's are in capitals.
+_OTHER_NAMES = {kind.__name__: name for kind, name in _TYPES.items()}
 # The keywords that restrict a value. All others only describe it.
 _RESTRICTING = {
     *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef"),
@@ -54,13 +56,16 @@ def has_type(value: object, types: set[str]) -> bool:
 
 
 def types_of(schema: Any, root: Any) -> set[str]:
-    """The types that a schema names, in any of its branches."""
+    """The types that a schema names or implies, in any of its branches."""
     found: set[str] = set()
     for part in _parts(schema, root):
-        found.update(kind for kind in _listed(part.get("type")) if isinstance(kind, str))
+        named = (kind.lower() for kind in _listed(part.get("type")) if isinstance(kind, str))
+        found.update(_OTHER_NAMES.get(kind, kind) for kind in named)
         if "type" not in part:
             values = [part["const"]] if "const" in part else _listed(part.get("enum"))
             found.update(_TYPES[type(value)] for value in values)
+            if part.keys() & {"pattern", "minLength", "maxLength"}:
+                found.add("string")
         if part.get("nullable") is True:
             found.add("null")
     return found
