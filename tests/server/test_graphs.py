@@ -210,6 +210,16 @@ def test_graphs_follow_a_hybrids_slots_and_the_self_test_notices_wrong_ones(tmp_
         WarmUp(engine.model, runner.layout, engine.adapters.weights).check(runner.graphs, key, 8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("key", [Key(8, True, Adapted.BY_LORA), PLAIN_DECODE])
+def test_the_self_tests_eager_products_have_a_graphs_rows(base, quick, key):
+    """cuBLAS rounds by a product's size, and a router can make another expert of one rounding."""
+    only(quick, key)
+    linear = TritonKernels.linear
+    quick.setattr(TritonKernels, "linear", lambda own, x, w: linear(own, x, w) * (1 + len(x) / 9))
+    assert Driver(base, decoder_of(base), **SIZES).engine.model_runner.graphs
+
+
 def stale_inputs(function):
     function()
     return lambda: None

@@ -148,6 +148,13 @@ class StepGraphs:
         """Lets steps take a captured graph."""
         bisect.insort(self._sizes.setdefault((key.has_prompts, key.adapted), []), key.tokens)
 
+    def buckets(self, key: Key) -> list[Bucket]:
+        """The bounds of a graph's tables: of those by token, and of those by output."""
+        return [
+            Bucket(rows, min(rows, self.block_tables.sequences), key.has_prompts)
+            for rows in (key.tokens, min(key.tokens, self._outputs))
+        ]
+
     def key_for(self, spans: Sequence[Span], find: FindAdapter) -> Key | None:
         """The cheapest graph that can run a step, if any can."""
         needed = Adapted.NOT
@@ -196,10 +203,7 @@ class StepGraphs:
         writers: Writers,
     ) -> _Plan:
         tables = self.block_tables
-        writer, output_writer = (
-            writers(Bucket(rows, min(rows, tables.sequences), key.has_prompts))
-            for rows in (key.tokens, min(key.tokens, self._outputs))
-        )
+        writer, output_writer = map(writers, self.buckets(key))
         finder = None if key.adapted is Adapted.NOT else find
         batch = self._builder.plan(spans, tables.paged(spans), finder, writer, output_writer)
         own = None

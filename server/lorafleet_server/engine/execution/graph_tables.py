@@ -31,6 +31,19 @@ class _Writer(TableWriter):
         return table
 
 
+class PaddingWriter(TableWriter):
+    """Pads an eager step's tables as a graph's are."""
+
+    def __init__(self, bucket: Bucket, device: torch.device) -> None:
+        super().__init__(device)
+        self.bucket = bucket
+
+    def put(self, rows: ArrayLike, width: int, most: int = 0, padding: int = 0) -> Tensor:
+        given = np.asarray(rows, np.int32).reshape(-1, width)
+        spare = np.full((most - len(given), width), padding, np.int32)
+        return super().put(np.concatenate([given, spare]), width)
+
+
 Writers = Callable[[Bucket], TableWriter]  # all of which share one buffer
 
 

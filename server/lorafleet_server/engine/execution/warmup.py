@@ -28,6 +28,7 @@ from lorafleet_server.engine.cache.layout import CacheLayout
 from lorafleet_server.engine.execution.batch_builder import BatchBuilder, completed
 from lorafleet_server.engine.execution.block_tables import BlockTables
 from lorafleet_server.engine.execution.cuda_graphs import Adapted, Key, StepGraphs
+from lorafleet_server.engine.execution.graph_tables import PaddingWriter
 from lorafleet_server.engine.request import SamplingParams
 from lorafleet_server.engine.sampling.sampler import sample, score
 from lorafleet_server.engine.settings import EngineSettings
@@ -133,16 +134,17 @@ class WarmUp:
             for part in states:
                 part.copy_(torch.linspace(-0.1, 0.2, len(part), device=part.device)[:, None])
             before = unused()
-            results = {"logits": step()[: sum(span.output_count for span in spans)]}
+            results = {"logits": step()}
             results["cache"] = torch.cat([part[groups:].flatten() for part in pages[-2:]])
             if states:
                 results["state"] = torch.cat([s[1:, :_CHECKED_STATE] for s in states[-2:]], dim=1)
             return results, before
 
-        # The eager step has the graph's size and takes its kernels, so that both round alike.
+        # The eager step has the graph's tokens and output rows and takes its kernels, so that both
+        # round alike. A router could make another expert of the least difference.
         filled = [*spans, *self._filler(len(spans), key.tokens - sum(len(s.tokens) for s in spans))]
-        bucket = Bucket(key.tokens, len(filled), has_prompts=True)
-        eager, _ = after(lambda: self._eager(filled, graphs.cache, bucket=bucket))
+        buckets = Bucket(key.tokens, len(filled), has_prompts=True), graphs.buckets(key)[1]
+        eager, _ = after(lambda: self._eager(filled, graphs.cache, buckets=buckets))
         replayed, before = after(lambda: self._replay(graphs, key, spans))
         name = f"the graph of {key.tokens} tokens"
         if not unused().equal(before):
@@ -250,9 +252,9 @@ class WarmUp:
         spans: Sequence[Span],
         cache: Cache | None = None,
         max_rank: int = max(_RANKS),
-        bucket: Bucket | None = None,
+        buckets: tuple[Bucket, Bucket] | None = None,
     ) -> Tensor:
-        """Without a cache, it makes a small one."""
+        """Without a cache, it makes a small one. `buckets` are for its tokens and its outputs."""
         model, layout = self._model, self._layout
 
         def find(name: str) -> tuple[int, Binding]:
@@ -265,10 +267,13 @@ class WarmUp:
             )
             for group in range(len(layout.windows))
         ]
-        writer = TableWriter(model.kernels.device)
-        writer.bucket = bucket  # which it pads nothing for
-        batch = completed(self._builder.plan(spans, by_group, find, writer, writer), None)
-        return model.head(model.forward(batch, cache or self._small_cache()), batch)
+        writer = output_writer = TableWriter(model.kernels.device)
+        if buckets:
+            writer.bucket = buckets[0]  # which it pads nothing for
+            output_writer = PaddingWriter(buckets[1], model.kernels.device)
+        batch = completed(self._builder.plan(spans, by_group, find, writer, output_writer), None)
+        hidden = model.forward(batch, cache or self._small_cache())
+        return model.head(hidden[: sum(span.output_count for span in spans)], batch)
 
     def _small_cache(self) -> Cache:
         blocks = _SCRATCH_BLOCKS * len(self._layout.windows)
