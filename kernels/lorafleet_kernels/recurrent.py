@@ -34,17 +34,14 @@ class RecurrentBatch:
     """
 
     rounds: tuple[Tensor, ...]  # each int32 [segments, 4]
-    has_prompts: bool  # if not, no segment has more than one token
 
 
 def plan_recurrent(sequences: Sequence[Sequence[Segment]], writer: TableWriter) -> RecurrentBatch:
     """Builds the tables from each sequence's segments."""
     if bucket := writer.bucket:
-        has_prompts, most = bucket.has_prompts, bucket.sequences
-        count = MOST_ROUNDS if has_prompts else 1
+        count, most = MOST_ROUNDS if bucket.has_prompts else 1, bucket.sequences
     else:
-        has_prompts = any(segment.tokens > 1 for segments in sequences for segment in segments)
         count, most = max(map(len, sequences)), 0
     rounds = ([parts[n] for parts in sequences if n < len(parts)] for n in range(count))
     tables = [writer.put(rows, 4, most) for rows in rounds]
-    return RecurrentBatch(tuple(filter(len, tables)), has_prompts)
+    return RecurrentBatch(tuple(filter(len, tables)))

@@ -28,11 +28,15 @@ class ExpertPair:
             return slice(half, outputs, 2)
         return slice(half * outputs // 2, (half + 1) * outputs // 2)
 
+    def within(self, experts: range) -> "ExpertPair":
+        """Its part for a stack of only those experts. It has none if all are left alone."""
+        own = slice(*(int((self.experts < end).sum()) for end in (experts.start, experts.stop)))
+        a, b = (factor if len(factor) == 1 else factor[own] for factor in (self.a, self.b))
+        return ExpertPair(self.name, self.experts[own] - experts.start, a, b)
+
     def of(self, expert: int) -> "ExpertPair":
-        """The same for a stack of that expert alone. It has no experts if that is left alone."""
-        places = (self.experts == expert).nonzero()[:, 0]
-        a, b = (factor if len(factor) == 1 else factor[places] for factor in (self.a, self.b))
-        return ExpertPair(self.name, torch.zeros_like(places), a, b)
+        """Its part for a stack of that expert alone."""
+        return self.within(range(expert, expert + 1))
 
 
 def is_interleaved(module: object) -> bool:

@@ -59,10 +59,6 @@ class DecoderConfig:
         """[outputs, inputs] by canonical name."""
         return self.described.linears
 
-    def biases(self) -> list[str]:
-        """The linear modules that have a bias."""
-        return self.described.biases
-
     def norms(self) -> dict[str, list[int]]:
         """Each norm, and the shape of its weight."""
         others = self.described.other_weights

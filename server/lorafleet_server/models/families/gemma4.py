@@ -9,7 +9,7 @@ import torch
 from lorafleet_kernels.experts.interface import Gating, Routing
 from lorafleet_server.models.cuts import Cut, Share
 from lorafleet_server.models.families.family import Family
-from lorafleet_server.models.families.mixtures import ExpertsPlan, RouterPlan
+from lorafleet_server.models.families.mixture_plans import ExpertsPlan, RouterPlan
 from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, MlpPlan
 from lorafleet_server.models.layers.embedding import Embedding
 from lorafleet_server.models.layers.gemma4_block import ExpertsBeside, Gemma4Block

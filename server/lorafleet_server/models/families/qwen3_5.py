@@ -9,7 +9,7 @@ from lorafleet_kernels.delta_rule.interface import DeltaShape
 from lorafleet_kernels.experts.interface import Routing
 from lorafleet_server.models.cuts import Cut, Share, span
 from lorafleet_server.models.families.family import Family
-from lorafleet_server.models.families.mixtures import MixturePlan
+from lorafleet_server.models.families.mixture_plans import MixturePlan
 from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, MlpPlan
 from lorafleet_server.models.layers.linear_attention import LinearAttention
 from lorafleet_server.models.spec import ModelError, NoNativeFamily

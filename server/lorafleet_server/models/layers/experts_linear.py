@@ -114,7 +114,7 @@ class StackedLinear:
             directory = torch.full((len(self.held), 2), NO_PAIR, dtype=torch.int32)
             places = torch.arange(len(pair.experts), dtype=torch.int32)
             own = [places % len(pair.a), places % len(pair.b)]
-            directory[pair.experts - self.held.start] = torch.stack(own, dim=1)
+            directory[pair.experts] = torch.stack(own, dim=1)
             room.put(f"{pair.name}.directory", directory)
             room.put(f"{pair.name}.a", pair.a, kernels.dtype)
             for part, b in self._bs(pair).items():
@@ -123,7 +123,7 @@ class StackedLinear:
         for place, base in enumerate(self.stack.weights):
             if (name := f"{REPLACE}.{place}") in layout.sizes:
                 bias = None if base.bias is None else base.bias[: base.out_features]
-                packed = kernels.pack(self._merged(saved, pairs, self.held[place]), bias)
+                packed = kernels.pack(self._merged(saved, pairs, place), bias)
                 assert isinstance(packed.weight, Tensor)
                 replaced[place] = dataclasses.replace(packed, weight=room.put(name, packed.weight))
         return replaced or None
@@ -142,8 +142,9 @@ class StackedLinear:
         return joined
 
     def _pairs(self, saved: SavedModule) -> list[ExpertPair]:
-        pairs = pairs_of(saved.name, saved.parts, self._experts)
-        return [own for pair in pairs if (own := _within(pair, self.held))]
+        """Those that change a held expert. They count experts from the first that is held."""
+        pairs = (one.within(self.held) for one in pairs_of(saved.name, saved.parts, self._experts))
+        return [pair for pair in pairs if len(pair.experts)]
 
     def _bs(self, pair: ExpertPair) -> dict[str, Tensor]:
         """Its B for each module of the tables. The halves of a whole pair share its A."""
@@ -165,20 +166,9 @@ class StackedLinear:
         parts = {REPLACE: self._in_order(saved.parts[REPLACE][self.held[place]], 0)}
         return bool(len(Change(self.name, parts, saved.header, base).replaced_rows(kernels.dtype)))
 
-    def _merged(self, saved: SavedModule, pairs: Sequence[ExpertPair], expert: int) -> Tensor:
+    def _merged(self, saved: SavedModule, pairs: Sequence[ExpertPair], place: int) -> Tensor:
         """A saved expert, with any LoRA on it folded in."""
-        weight = saved.parts[REPLACE][expert][None].to(torch.float32, copy=True)
-        first = torch.zeros(1, dtype=torch.int64)
-        own = (_within(pair, range(expert, expert + 1)) for pair in pairs)
-        alone = [dataclasses.replace(pair, experts=first) for pair in own if pair]
+        weight = saved.parts[REPLACE][self.held[place]][None].to(torch.float32, copy=True)
+        alone = [pair.of(place) for pair in pairs]
         add_products(weight, alone, saved.header.scales.get(self.name, 0.0), self._interleaved)
         return self._in_order(weight[0], 0).to(self.kernels.kernels.dtype)
-
-
-def _within(pair: ExpertPair, experts: range) -> ExpertPair | None:
-    """The part of a pair that is for those experts, if any is."""
-    own = slice(*(int((pair.experts < end).sum()) for end in (experts.start, experts.stop)))
-    if own.start == own.stop:
-        return None
-    a, b = (factor if len(factor) == 1 else factor[own] for factor in (pair.a, pair.b))
-    return ExpertPair(pair.name, pair.experts[own], a, b)
