@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def test_the_base_and_three_adapters_share_steps_and_answer_as_peft(case):
 def test_its_spec_is_that_of_transformers_class_and_each_name_has_a_layer(case):
     files = pickle.loads(pickle.dumps(case.base.files))  # as it reaches the engine's process
     theirs = architecture.spec_of(architecture.build(architecture.read_config(files.folder)))
-    assert files.spec == files.config.spec() == theirs
+    assert files.spec == files.config.spec() == replace(theirs, checkpoint_dtype="float32")
     assert case.driver.engine.model.modules.by_name.keys() == theirs.shapes().keys()
 
 
