@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # cpu, cu126 or cu130. Left empty, it is chosen from the GPU and its driver.
 TORCH_BUILD ?=
+# pip or uv, which is a minute faster but does not read pip's settings, such as a company's mirror.
+INSTALLER ?= pip
 # More arguments for `make run` and `make bench`, such as ARGS="--port 8001".
 ARGS ?=
 # What `make image` builds, and where it pushes.
@@ -79,7 +81,7 @@ $(INSTALLED) $(RUNNABLE): pyproject.toml constraints.txt setup.py \
 		$(shell find kernels/lorafleet_kernels/cpu/src -type f) | $(BIN)/python
 	PIP_COMPILE=false $(BIN)/python scripts/install_torch.py $(TORCH_BUILD)
 	@echo "Installing lorafleet and compiling its kernels, which takes a minute or two"
-	test ! -x "$(CCACHE)" || export $(CACHED); sh scripts/install_editable.sh .venv ".$(EXTRAS)"
+	test ! -x "$(CCACHE)" || export $(CACHED); sh scripts/install_editable.sh .venv ".$(EXTRAS)" $(INSTALLER)
 	@$(BIN)/python -m compileall -qq -j 0 $(SOURCES)
 	@$(BIN)/python -c "import lorafleet_kernels.cpu._portable" 2>/dev/null \
 		|| echo "WARNING: the native kernels were not built, so CPUs take the SLOW PATH." \

@@ -1,16 +1,16 @@
 #!/bin/sh
 # Installs this checkout as the requirement $2 into the environment $1, which has its torch.
+# $3 is the installer: pip or uv.
 set -eu
-python="$1/bin/python"
+python="$1/bin/python" installer=$3
 set -- --quiet --constraint constraints.txt --editable "$2"
 
-# uv takes a fraction of pip's time, but it does not read pip's settings, such as a company's mirror.
-install_with_uv() {
-    ! "$python" -m pip config list | grep -Eq '\.(index-url|no-index|proxy)=' \
-        && "$python" -m pip install --quiet --no-compile uv \
-        && "$python" -m uv pip install --python "$python" --reinstall-package lorafleet "$@"
-}
-install_with_uv "$@" || "$python" -m pip install --no-compile "$@"
+if [ "$installer" = uv ]; then
+    "$python" -m pip install --quiet --no-compile uv
+    "$python" -m uv pip install --python "$python" --system-certs --reinstall-package lorafleet "$@"
+else
+    "$python" -m pip install --no-compile "$@"
+fi
 
 # Most of the libraries' files are never imported, so only these imports are compiled ahead.
 # The tests' libraries come last, since they may be missing.
