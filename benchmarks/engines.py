@@ -91,7 +91,7 @@ class LlamaCpp(Engine):
         """Up to the first token that ends within a character, for which it reports nothing."""
         answers = []
         for reply in replies:
-            pairs = zip(reply["tokens"], reply["completion_probabilities"], strict=False)
+            pairs = zip(reply["tokens"], reply.get("completion_probabilities", []), strict=False)
             kept = [t for _, t in itertools.takewhile(lambda p: p[0] == p[1]["id"], pairs)]
             answers.append(([t["id"] for t in kept], [t["logprob"] for t in kept]))
         return answers
