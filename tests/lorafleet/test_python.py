@@ -16,6 +16,7 @@ import pytest
 
 from lorafleet import Engine, EngineError, Refusal
 from lorafleet.python.quiet import quiet_start
+from lorafleet_server.engine.ipc.client import engine_process
 from support import models
 from support.control_plane import ROOT
 from support.engines import SMALL, prompt
@@ -172,6 +173,21 @@ def test_a_base_that_cannot_be_loaded_says_why_and_leaves_no_process(tmp_path):
     with pytest.raises(TypeError, match=r"dtype.*bfloat16"):
         Engine(tmp_path, dtype="int3")
     assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize(("given", "policy"), [(None, "passive"), ("active", "active")])
+def test_torchs_threads_do_not_spin_in_the_engine_unless_asked_to(monkeypatch, given, policy):
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    if given:
+        monkeypatch.setenv("OMP_WAIT_POLICY", given)
+    before = set(psutil.Process().children())
+
+    async def environment():
+        async with engine_process():
+            (child,) = set(psutil.Process().children()) - before
+            return child.environ()
+
+    assert asyncio.run(environment())["OMP_WAIT_POLICY"] == policy
 
 
 def test_closing_an_engine_fails_its_calls_instead_of_leaving_them_waiting(base, caplog):

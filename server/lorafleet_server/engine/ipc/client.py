@@ -172,6 +172,11 @@ async def engine_process() -> AsyncIterator[EngineClient]:
     """Starts the engine's process, and kills it on the way out."""
     ours, theirs = socket.socketpair()
     output = child_output.stderr()
+    # Loading is many small operations. On shared cores, torch's threads would spin between them,
+    # and make it take ten times as long.
+    env = {"OMP_WAIT_POLICY": "passive", **os.environ}
+    if output is not None:  # as JSON, records keep their level in the `logging` of a library's user
+        env[logs.FORMAT_VARIABLE] = "json"
     with theirs:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "lorafleet_server.engine.ipc.process"),
@@ -179,8 +184,7 @@ async def engine_process() -> AsyncIterator[EngineClient]:
             pass_fds=[theirs.fileno()],
             stdout=output,
             stderr=output,
-            # As JSON, its records keep their level in the `logging` of a library's user.
-            env=None if output is None else os.environ | {logs.FORMAT_VARIABLE: "json"},
+            env=env,
         )
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     try:
