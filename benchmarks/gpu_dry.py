@@ -257,6 +257,7 @@ def dry_engine(case, **settings):
         # Start-up checks run, and pass: each error and each largest value reads as 1.
         mock.patch.dict(selftest._TOLERANCE, dict.fromkeys(selftest._TOLERANCE, 1)),
         mock.patch.object(coded_selftest, "check_product", _check_on_the_host),
+        mock.patch.object(coded_selftest, "compare"),  # its reference has real values
         gpu.installed(),
     ):
         yield DryEngine(gpu, case, config, Path(folder), settings)

@@ -11,7 +11,7 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="no Triton")]
 
 PROGRAM = Path(__file__).parents[1] / "support" / "dry_runs.py"
-CASES = ["plain", "4 bits, two ranks and drafts", "a hybrid with experts"]
+CASES = ["plain", "4 bits, two ranks and drafts", "an FP8 hybrid MoE"]
 
 
 @pytest.fixture(scope="module")

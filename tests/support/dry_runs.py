@@ -84,10 +84,11 @@ if __name__ == "__main__":
         plain |= {"faults": list(dry.gpu.faults), "memory": memory(dry), "planted": planted(dry)}
     rest = gpu_dry.Case(stored=gpu_shapes.four_bit, ranks=2, drafts=True, layers=1)
     rest = gpu_dry.dry_run(rest, build=False, max_num_seqs=16, max_num_batched_tokens=32)
-    hybrid = gpu_dry.Case(shape=functools.partial(gpu_shapes.qwen3_5, num_experts=8), layers=2)
+    shape = functools.partial(gpu_shapes.qwen3_5, num_experts=8)
+    hybrid = gpu_dry.Case(shape=shape, stored=gpu_shapes.fp8, layers=2)
     # The fewest graphs that take every step, since each costs the test time.
     keys = [*(Key(128, True, adapted) for adapted in Adapted), Key(32, False, Adapted.BY_LORA)]
     with mock.patch.object(cuda_graphs, "graph_keys", lambda *_: keys):
         hybrid = gpu_dry.dry_run(hybrid, build=False, **gpu_dry.SMALL)
-    runs = {"plain": plain, "4 bits, two ranks and drafts": rest, "a hybrid with experts": hybrid}
+    runs = {"plain": plain, "4 bits, two ranks and drafts": rest, "an FP8 hybrid MoE": hybrid}
     print(json.dumps(runs))
