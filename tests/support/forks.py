@@ -165,10 +165,10 @@ def _fork_engine():
     theirs.close()
     usual = asyncio.create_subprocess_exec
 
-    async def start(_python, _p, _m, module, *arguments, pass_fds, env, **options):
+    async def start(_python, _p, _m, module, *arguments, pass_fds, env=os.environ, **options):
         assert ".engine." in module and not any(options.values()), (module, options)
         asyncio.create_subprocess_exec = usual
-        job = {"module": module, "arguments": arguments, "env": env}
+        job = {"module": module, "arguments": arguments, "env": dict(env)}
         with ours:
             socket.send_fds(ours, [json.dumps(job | {"numbers": pass_fds}).encode()], pass_fds)
         return SimpleNamespace(
