@@ -50,10 +50,6 @@ def has_bfloat16_dots() -> bool:
     return bool(_native("portable").has_bfloat16_dots())
 
 
-def _gain_stride(gain: Tensor) -> int:
-    return gain.shape[1] if gain.dim() == 2 else 0
-
-
 class CpuKernels(ReferenceKernels):
     """The backend for CPUs: the C++ kernels, as built for one instruction set."""
 
@@ -197,7 +193,7 @@ class CpuKernels(ReferenceKernels):
             residual.data_ptr(),
             records.address(delta),
             gain.data_ptr(),
-            _gain_stride(gain),
+            records.row_stride(gain),
             *out.shape,
             eps,
         )
@@ -207,7 +203,7 @@ class CpuKernels(ReferenceKernels):
         self, qkv: Tensor, first: int, heads: int, gain: Tensor, eps: float, step: int = 1
     ) -> None:
         sizes = (*qkv.shape, first, heads, gain.shape[-1], eps, step)
-        self.native.norm_heads(qkv.data_ptr(), gain.data_ptr(), _gain_stride(gain), *sizes)
+        self.native.norm_heads(qkv.data_ptr(), gain.data_ptr(), records.row_stride(gain), *sizes)
 
     def gate(self, gate_up: Tensor, gelu: bool, factor: float = 1.0) -> Tensor:
         out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
@@ -268,9 +264,9 @@ class CpuKernels(ReferenceKernels):
             rule.cap,
             rule.window,
             records.address(sinks),
-            0 if sinks is None else _gain_stride(sinks),
+            records.row_stride(sinks),
             records.address(gated_qkv),
-            0 if gated_qkv is None else gated_qkv.shape[1],
+            records.row_stride(gated_qkv),
         )
         return out
 

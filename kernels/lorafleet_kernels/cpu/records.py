@@ -33,6 +33,11 @@ def projection(of: Projection) -> bytes:
     return struct.pack("4q", of.first_module, *of.padded_widths)
 
 
+def row_stride(tensor: Tensor | None) -> int:
+    """From one token's row to the next: 0 if all share one vector, or if there is none."""
+    return tensor.shape[1] if tensor is not None and tensor.dim() == 2 else 0
+
+
 def product(of: PackedWeight, modules: Projection) -> bytes:
     weight, kind = of.weight, of.multiply if isinstance(of, WeightWithProduct) else 0
     if isinstance(weight, FourBit):

@@ -6,6 +6,7 @@ from types import ModuleType
 
 from torch import Tensor
 
+from lorafleet_kernels.cpu import records
 from lorafleet_kernels.delta_rule.interface import DeltaShape, Rounds, State
 
 
@@ -28,7 +29,7 @@ class CpuDeltaRule:
                 segments.shape[0],
                 self._record,
                 *map(Tensor.data_ptr, (*weights, gain)),
-                gain.shape[1] if gain.dim() == 2 else 0,
+                records.row_stride(gain),
                 eps,
             )
         return out

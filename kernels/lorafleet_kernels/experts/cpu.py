@@ -53,7 +53,7 @@ class CpuExperts(ExpertKernels):
         counts = (rule.top_k, rule.sigmoid, rule.renormalise, rule.groups, rule.top_groups)
         self._native.route(
             *map(records.address, (*choice, logits, bias)),
-            experts if bias is not None and bias.dim() == 2 else 0,
+            records.row_stride(bias),
             *(tokens, experts, struct.pack("5qd", *counts, rule.scale)),
         )
         return choice

@@ -85,7 +85,7 @@ def _causal_config(folder: Path) -> Any:
     if config.model_type != "qwen3_vl_moe_text":
         return config
     # It has no such class. On text it is Qwen3-MoE, with weights that are always renormalised.
-    rope = {k: v for k, v in config.rope_parameters.items() if "mrope" not in f"{k} {v}"}
+    rope = pretrained.on_one_axis(config.rope_parameters)
     changes = {"model_type": "qwen3_moe", "rope_parameters": rope, "norm_topk_prob": True}
     return CONFIG_MAPPING["qwen3_moe"].from_dict(config.to_dict() | changes)
 

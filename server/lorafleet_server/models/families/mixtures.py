@@ -15,9 +15,14 @@ def _parts(usual: BlockPlan) -> tuple[AttentionPlan, MlpPlan]:
     return usual.mixer, usual.mlp
 
 
-def _qwen3(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+def qwen_has_experts(config: Any, depth: int) -> bool:
+    """Whether that layer of a Qwen model is a mixture, and not a plain MLP."""
     is_dense = depth in config.mlp_only_layers or config.num_experts < 1
-    if is_dense or (depth + 1) % config.decoder_sparse_step:
+    return not (is_dense or (depth + 1) % config.decoder_sparse_step)
+
+
+def _qwen3(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
+    if not qwen_has_experts(config, depth):
         return usual
     # Qwen3-VL's class always renormalises, whatever its config says.
     renormalise = config.model_type != "qwen3_moe" or config.norm_topk_prob
@@ -72,7 +77,10 @@ def _gpt_oss(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
     return replace(usual, mixer=replace(_parts(usual)[0], sinks=True), mlp=mixture)
 
 
-_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier")
+GRANITE = Family(
+    described_by_class=True,
+    reads=("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
+)
 
 FAMILIES = {
     "qwen3_moe": Family(
@@ -86,9 +94,7 @@ FAMILIES = {
         reads=("partial_rotary_factor",),
         outgrows_float16=True,
     ),
-    "granitemoe": Family(
-        described_by_class=True, block=_granite, reads=(*_MULTIPLIERS, "logits_scaling")
-    ),
+    "granitemoe": replace(GRANITE, block=_granite),
     "gpt_oss": Family(
         described_by_class=True, block=_gpt_oss, windows="layer_types", outgrows_float16=True
     ),

@@ -40,8 +40,7 @@ def text_config(saved: Mapping[str, Any]) -> Any:
         if kind not in CAP_LOGITS:  # they have a head of their own, which is a plain product
             text |= {field: plain for field, plain in _PLAIN_HEAD.items() if field in text}
         if (kind := text["model_type"]) in SAME_ON_TEXT:
-            rope = text["rope_parameters"].items()
-            text["rope_parameters"] = {k: v for k, v in rope if "mrope" not in f"{k} {v}"}
+            text["rope_parameters"] = on_one_axis(text["rope_parameters"])
         saved, kind = text, SAME_ON_TEXT.get(kind, kind)
     if kind not in FAMILIES:
         name = (saved.get("architectures") or [kind])[0]
@@ -50,6 +49,11 @@ def text_config(saved: Mapping[str, Any]) -> Any:
             f"{', '.join([*FAMILIES, 'chatglm'])}, and the text part of {', '.join(MULTIMODAL)}."
         )
     return _build("ministral" if kind == "mistral" and "layer_types" in saved else kind, saved)
+
+
+def on_one_axis(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Rotary parameters without those of an image's three axes, which on text are one."""
+    return {key: value for key, value in rope.items() if "mrope" not in f"{key} {value}"}
 
 
 def _build(kind: str, saved: Mapping[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from lorafleet_kernels.experts.interface import Routing
 from lorafleet_server.models.cuts import Cut, Share, span
 from lorafleet_server.models.families.family import Family
 from lorafleet_server.models.families.mixture_plans import MixturePlan
+from lorafleet_server.models.families.mixtures import qwen_has_experts
 from lorafleet_server.models.families.plans import AttentionPlan, BlockPlan, MlpPlan
 from lorafleet_server.models.layers.linear_attention import LinearAttention
 from lorafleet_server.models.spec import ModelError, NoNativeFamily
@@ -106,8 +107,7 @@ def _with_experts(config: Any, depth: int, usual: BlockPlan, renormalise: bool =
 
 
 def _next(config: Any, depth: int, usual: BlockPlan) -> BlockPlan:
-    is_dense = depth in config.mlp_only_layers or config.num_experts < 1
-    if is_dense or (depth + 1) % config.decoder_sparse_step:
+    if not qwen_has_experts(config, depth):
         return _dense(config, depth, usual)
     return _with_experts(config, depth, usual, config.norm_topk_prob)
 

@@ -56,15 +56,7 @@ FAMILIES = {
     "glm4": replace(
         _GLM, output_norms=("post_self_attn_layernorm", "post_mlp_layernorm"), outgrows_float16=True
     ),
-    "granite": Family(
-        described_by_class=True,
-        reads=(
-            "embedding_multiplier",
-            "attention_multiplier",
-            "residual_multiplier",
-            "logits_scaling",
-        ),
-    ),
+    "granite": mixtures.GRANITE,
     "ministral3": Family(described_by_class=True, windows="every layer", scaled_queries=True),
     "olmo3": Family(
         described_by_class=True,
